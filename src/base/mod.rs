@@ -1,0 +1,15 @@
+//! Small pieces that every layer shares and that know nothing of the cache.
+
+pub(crate) mod codec;
+mod error;
+pub(crate) mod glob;
+mod hash;
+pub(crate) mod number;
+mod prefetch;
+mod time;
+pub(crate) mod words;
+
+pub use error::{BoxError, Error, ErrorKind};
+pub(crate) use hash::KeyHasher;
+pub(crate) use prefetch::prefetch;
+pub(crate) use time::{Clock, Millis};

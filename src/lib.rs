@@ -1,0 +1,10 @@
+//! A durable, Redis-compatible cache that shields the database behind it.
+
+mod base;
+#[cfg(feature = "server")]
+mod resp;
+mod source;
+mod sync;
+mod value;
+
+pub use base::{BoxError, Error, ErrorKind};

@@ -1,0 +1,7 @@
+//! The Redis protocol: requests in, replies out. Nothing here knows a socket.
+
+mod reply;
+mod request;
+
+pub(crate) use reply::{Protocol, Reply};
+pub(crate) use request::{Limits, Parser, ProtocolError, Request};

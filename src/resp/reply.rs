@@ -1,0 +1,283 @@
+//! Writes replies straight into a connection's output, in RESP2 or RESP3.
+
+use bytes::Bytes;
+
+use crate::base::number::write_float;
+
+/// From this size on, a value is sent from where it is stored instead of being copied.
+const MIN_SHARED_BYTES: usize = 16 * 1024;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Protocol {
+    #[default]
+    Resp2,
+    Resp3,
+}
+
+/// Encoded replies. Aggregates are written as a header followed by their elements.
+#[derive(Default)]
+pub(crate) struct Reply {
+    encoded: Vec<u8>,
+    /// Large values, each with the offset in `encoded` at which it belongs.
+    shared: Vec<(usize, Bytes)>,
+    shared_bytes: usize,
+    pub(crate) protocol: Protocol,
+}
+
+/// A position in a [`Reply`], to go back to or to put a header at.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Mark(usize);
+
+impl Reply {
+    pub(crate) fn new(protocol: Protocol) -> Self {
+        Self { protocol, ..Self::default() }
+    }
+
+    pub(crate) fn is_resp3(&self) -> bool {
+        self.protocol == Protocol::Resp3
+    }
+
+    #[inline]
+    pub(crate) fn ok(&mut self) {
+        self.raw(b"+OK\r\n");
+    }
+
+    pub(crate) fn status(&mut self, text: impl AsRef<[u8]>) {
+        self.line(b'+', text.as_ref());
+    }
+
+    /// `text` starts with the error's code, such as `ERR`.
+    pub(crate) fn error(&mut self, text: impl AsRef<[u8]>) {
+        self.line(b'-', text.as_ref());
+    }
+
+    #[inline]
+    pub(crate) fn int(&mut self, value: i64) {
+        self.encoded.push(b':');
+        self.raw(itoa::Buffer::new().format(value).as_bytes());
+        self.raw(b"\r\n");
+    }
+
+    /// An integer that counts something.
+    #[inline]
+    pub(crate) fn count(&mut self, count: usize) {
+        self.header(b':', count);
+    }
+
+    /// The integer 1 or 0, in both protocols.
+    #[inline]
+    pub(crate) fn flag(&mut self, value: bool) {
+        self.count(value.into());
+    }
+
+    /// A RESP3 boolean, or 1 or 0.
+    pub(crate) fn boolean(&mut self, value: bool) {
+        match self.protocol {
+            Protocol::Resp2 => self.flag(value),
+            Protocol::Resp3 => self.raw(if value { b"#t\r\n" } else { b"#f\r\n" }),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn bulk(&mut self, bytes: impl AsRef<[u8]>) {
+        let bytes = bytes.as_ref();
+        self.header(b'$', bytes.len());
+        self.raw(bytes);
+        self.raw(b"\r\n");
+    }
+
+    /// A bulk string that, if large, is not copied.
+    pub(crate) fn bulk_shared(&mut self, bytes: &Bytes) {
+        if bytes.len() < MIN_SHARED_BYTES {
+            return self.bulk(bytes);
+        }
+        self.header(b'$', bytes.len());
+        self.shared.push((self.encoded.len(), bytes.clone()));
+        self.shared_bytes += bytes.len();
+        self.raw(b"\r\n");
+    }
+
+    #[inline]
+    pub(crate) fn bulk_or_null(&mut self, bytes: Option<impl AsRef<[u8]>>) {
+        match bytes {
+            Some(bytes) => self.bulk(bytes),
+            None => self.null(),
+        }
+    }
+
+    /// A RESP3 double, or its text as a bulk string.
+    pub(crate) fn double(&mut self, value: f64) {
+        let start = self.mark();
+        write_float(&mut self.encoded, value);
+        let length = self.encoded.len() - start.0;
+        self.insert_at(start, |reply| match reply.protocol {
+            Protocol::Resp2 => reply.header(b'$', length),
+            Protocol::Resp3 => reply.encoded.push(b','),
+        });
+        self.raw(b"\r\n");
+    }
+
+    /// Text for people: a RESP3 verbatim string, or a bulk string.
+    pub(crate) fn text(&mut self, text: impl AsRef<[u8]>) {
+        if !self.is_resp3() {
+            return self.bulk(text);
+        }
+        self.header(b'=', text.as_ref().len() + 4);
+        self.raw(b"txt:");
+        self.raw(text.as_ref());
+        self.raw(b"\r\n");
+    }
+
+    #[inline]
+    pub(crate) fn null(&mut self) {
+        self.raw(if self.is_resp3() { b"_\r\n" } else { b"$-1\r\n" });
+    }
+
+    pub(crate) fn null_array(&mut self) {
+        self.raw(if self.is_resp3() { b"_\r\n" } else { b"*-1\r\n" });
+    }
+
+    #[inline]
+    pub(crate) fn array(&mut self, length: usize) {
+        self.header(b'*', length);
+    }
+
+    /// An array of bulk strings.
+    pub(crate) fn bulks<I>(&mut self, items: I)
+    where
+        I: IntoIterator<Item: AsRef<[u8]>, IntoIter: ExactSizeIterator>,
+    {
+        let items = items.into_iter();
+        self.array(items.len());
+        items.for_each(|item| self.bulk(item));
+    }
+
+    /// A RESP3 map, or a flat array of keys and values.
+    pub(crate) fn map(&mut self, pairs: usize) {
+        if self.is_resp3() { self.header(b'%', pairs) } else { self.array(pairs * 2) }
+    }
+
+    pub(crate) fn set(&mut self, length: usize) {
+        self.header(if self.is_resp3() { b'~' } else { b'*' }, length);
+    }
+
+    pub(crate) fn push(&mut self, length: usize) {
+        self.header(if self.is_resp3() { b'>' } else { b'*' }, length);
+    }
+
+    /// Bytes that are already encoded.
+    #[inline]
+    pub(crate) fn raw(&mut self, encoded: &[u8]) {
+        self.encoded.extend_from_slice(encoded);
+    }
+
+    #[inline]
+    pub(crate) fn mark(&self) -> Mark {
+        Mark(self.encoded.len())
+    }
+
+    /// Takes back everything written since `mark`.
+    pub(crate) fn rewind(&mut self, mark: Mark) {
+        self.encoded.truncate(mark.0);
+        while let Some((_, bytes)) = self.shared.pop_if(|(offset, _)| *offset > mark.0) {
+            self.shared_bytes -= bytes.len();
+        }
+    }
+
+    /// Puts what `header` writes at `mark`, for an aggregate whose length was not known there.
+    pub(crate) fn insert_at(&mut self, mark: Mark, header: impl FnOnce(&mut Self)) {
+        let end = self.encoded.len();
+        header(self);
+        let added = self.encoded.len() - end;
+        self.encoded[mark.0..].rotate_right(added);
+        let moved = self.shared.iter_mut().rev().take_while(|(offset, _)| *offset > mark.0);
+        moved.for_each(|(offset, _)| *offset += added);
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.encoded.len() + self.shared_bytes
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.encoded.is_empty()
+    }
+
+    /// The encoded replies, in order.
+    pub(crate) fn chunks(&self) -> impl Iterator<Item = &[u8]> {
+        let mut sent = 0;
+        let last = self.shared.last().map_or(0, |(offset, _)| *offset);
+        let leading = self.shared.iter().flat_map(move |(offset, bytes)| {
+            [&self.encoded[std::mem::replace(&mut sent, *offset)..*offset], &bytes[..]]
+        });
+        leading.chain([&self.encoded[last..]])
+    }
+
+    /// The encoded replies in one piece, which copies any shared values in.
+    pub(crate) fn contiguous(&mut self) -> &[u8] {
+        if !self.shared.is_empty() {
+            self.encoded = self.chunks().collect::<Vec<_>>().concat();
+            self.shared.clear();
+            self.shared_bytes = 0;
+        }
+        &self.encoded
+    }
+
+    /// Empties the buffer, keeping at most `keep_bytes` of its memory.
+    pub(crate) fn clear(&mut self, keep_bytes: usize) {
+        self.rewind(Mark(0));
+        self.encoded.shrink_to(keep_bytes);
+    }
+
+    #[inline]
+    fn header(&mut self, kind: u8, length: usize) {
+        match length {
+            0..10 => self.raw(&[kind, b'0' + length as u8, b'\r', b'\n']),
+            10..100 => {
+                let (tens, ones) = (length as u8 / 10, length as u8 % 10);
+                self.raw(&[kind, b'0' + tens, b'0' + ones, b'\r', b'\n']);
+            }
+            _ => {
+                self.encoded.push(kind);
+                self.raw(itoa::Buffer::new().format(length).as_bytes());
+                self.raw(b"\r\n");
+            }
+        }
+    }
+
+    /// A line break in a client's text would otherwise start a reply of its own.
+    fn line(&mut self, kind: u8, text: &[u8]) {
+        let unbroken = text.iter().map(|&byte| if b"\r\n".contains(&byte) { b' ' } else { byte });
+        self.encoded.push(kind);
+        self.encoded.extend(unbroken);
+        self.raw(b"\r\n");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shared_values_keep_their_place_through_late_headers_and_rewinds() {
+        let large = Bytes::from(vec![b'x'; MIN_SHARED_BYTES]);
+        let mut reply = Reply::default();
+        let start = reply.mark();
+        reply.bulk_shared(&large);
+        reply.double(1.5);
+        reply.insert_at(start, |reply| reply.array(2));
+        let end = reply.mark();
+        reply.bulk_shared(&large);
+        reply.rewind(end);
+        let expected = format!("*2\r\n$16384\r\n{}\r\n$3\r\n1.5\r\n", "x".repeat(16384));
+        assert_eq!(reply.len(), expected.len());
+        assert_eq!(reply.contiguous(), expected.as_bytes());
+    }
+
+    #[test]
+    fn an_error_stays_one_line() {
+        let mut reply = Reply::default();
+        reply.error("ERR a\r\n+OK");
+        assert_eq!(reply.contiguous(), b"-ERR a  +OK\r\n");
+    }
+}

@@ -1,0 +1,8 @@
+//! Outside sources: where a namespace's rows come from, and how their changes reach us.
+//!
+//! A driver knows its server and nothing of the cache. Bounds, batching, the breaker and the
+//! filter belong to the engine, which sees every driver as a [`Backend`].
+
+mod backend;
+
+pub(crate) use backend::{Backend, Change, Feed, FeedEvent, Row};
