@@ -4,5 +4,13 @@
 //! filter belong to the engine, which sees every driver as a [`Backend`].
 
 mod backend;
+mod connector;
+mod endpoint;
+mod lookup;
+mod settings;
 
 pub(crate) use backend::{Backend, Change, Feed, FeedEvent, Row};
+pub(crate) use connector::Connector;
+pub(crate) use endpoint::Endpoint;
+pub(crate) use lookup::{Lookup, Names, Shape};
+pub(crate) use settings::{Period, Share, SourceTable, TlsMode};
