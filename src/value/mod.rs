@@ -3,13 +3,17 @@
 //! A type implements [`Object`] and gets one row in `objects!`. That is all that the journal,
 //! the store and replicas know of it: a whole encoding, and patches that say what changed.
 
+pub(crate) mod packed;
 mod patch;
 mod string;
+#[cfg(test)]
+pub(crate) mod testing;
 
 use crate::base::{
     Millis,
     codec::{Corrupt, Reader},
 };
+pub(crate) use packed::Element;
 pub(crate) use patch::{Operand, Operands, Operation, Patch, operations};
 pub(crate) use string::LongString;
 
