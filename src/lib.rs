@@ -2,6 +2,8 @@
 
 mod base;
 #[cfg(feature = "server")]
+mod rdb;
+#[cfg(feature = "server")]
 mod resp;
 mod source;
 mod sync;

@@ -1,0 +1,69 @@
+//! What `DUMP` and `FUNCTION DUMP` answer: RDB bytes, then a version and a checksum.
+
+use super::{
+    format::{CHECKSUM, COMMON_VERSION, Dialect, opcode},
+    input::Input,
+    output::Output,
+};
+
+/// The texts are Redis's, without the `ERR` in front.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum PayloadError {
+    #[error("DUMP payload version or checksum are wrong")]
+    Footer,
+    #[error("Bad data format")]
+    Malformed,
+    #[error("given type is not a function")]
+    NotALibrary,
+}
+
+fn seal(mut body: Vec<u8>, version: u16) -> Vec<u8> {
+    body.extend(version.to_le_bytes());
+    body.extend(crc_fast::checksum(CHECKSUM, &body).to_le_bytes());
+    body
+}
+
+fn unseal(payload: &[u8]) -> Option<(&[u8], Dialect)> {
+    let (covered, checksum) = payload.split_last_chunk()?;
+    let (body, version) = covered.split_last_chunk()?;
+    let dialect = Dialect::of(u16::from_le_bytes(*version))?;
+    (crc_fast::checksum(CHECKSUM, covered) == u64::from_le_bytes(*checksum))
+        .then_some((body, dialect))
+}
+
+/// The payload of `FUNCTION DUMP`, from the source code of each library.
+pub(crate) fn dump_libraries(sources: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<u8> {
+    let mut body = Vec::new();
+    for source in sources {
+        body.push(opcode::LIBRARY);
+        body.string(source.as_ref());
+    }
+    seal(body, COMMON_VERSION)
+}
+
+/// The source code of each library in a payload of `FUNCTION DUMP`.
+pub(crate) fn restore_libraries(payload: &[u8]) -> Result<Vec<Vec<u8>>, PayloadError> {
+    let (mut body, _) = unseal(payload).ok_or(PayloadError::Footer)?;
+    let mut sources = Vec::new();
+    while let Some(&first) = body.split_off_first() {
+        if first != opcode::LIBRARY {
+            return Err(PayloadError::NotALibrary);
+        }
+        sources.push(body.string().map_err(|_| PayloadError::Malformed)?);
+    }
+    Ok(sources)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn libraries_dumped_by_redis_and_by_us_are_restored() {
+        let source = b"#!lua name=l\nredis.register_function('f',function() end)";
+        let by_redis = [b"\xf58", &source[..], b"\x0e\x00\xf16A\x85\xb8r]\x0c"].concat();
+        assert_eq!(restore_libraries(&by_redis), Ok(vec![source.to_vec()]));
+        assert_eq!(restore_libraries(&dump_libraries([source])), Ok(vec![source.to_vec()]));
+        assert_eq!(restore_libraries(&by_redis[1..]), Err(PayloadError::Footer));
+    }
+}
