@@ -2,6 +2,8 @@
 
 mod base;
 #[cfg(feature = "server")]
+mod config;
+#[cfg(feature = "server")]
 mod rdb;
 #[cfg(feature = "server")]
 mod resp;

@@ -1,0 +1,99 @@
+//! `CONFIG REWRITE`: makes the file say what the running server does, touching few lines.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use super::{Config, Setting, lines};
+use crate::base::Error;
+
+impl Config {
+    /// `users` are the `user` lines to keep in the file, when no ACL file holds them.
+    pub(crate) fn rewrite(&self, users: Option<&[String]>) -> Result<(), Error> {
+        let file = (self.file.as_ref())
+            .ok_or_else(|| Error::config("The server is running without a config file"))?;
+        let failed = |cause| Error::io("Rewriting config file", cause);
+        let text = fs::read(file).map_err(failed)?;
+        let saved = Self::from_args(&[file.display().to_string()])?;
+
+        let mut changes: BTreeMap<_, _> = Setting::all()
+            .filter(|setting| self.get(*setting) != saved.get(*setting))
+            .map(|setting| (setting.name(), self.line(setting)))
+            .collect();
+        if changes.contains_key("save") || changes.contains_key("appendonly") {
+            // Together these choose the mode, which the next start must find unchanged. The empty
+            // `save` also cancels the points of included files.
+            let mut save = String::from("save \"\"");
+            for point in &self.save {
+                save += &format!("\nsave {} {}", point.seconds, point.changes);
+            }
+            changes.insert("save", save);
+            changes.extend(Setting::find(b"appendonly").map(|it| (it.name(), self.line(it))));
+        }
+        changes.extend(users.map(|users| ("user", users.join("\n"))));
+        replace_file(file, &edit(&text, changes)).map_err(failed)
+    }
+
+    fn line(&self, setting: Setting) -> String {
+        let value = self.get(setting);
+        let is_plain = |byte: u8| {
+            byte.is_ascii_graphic() && !b"\"'\\".contains(&byte)
+                || byte == b' ' && setting.is_list()
+        };
+        if !value.is_empty() && value.bytes().all(is_plain) {
+            return format!("{} {value}", setting.name());
+        }
+        format!("{} \"{}\"", setting.name(), value.as_bytes().escape_ascii())
+    }
+}
+
+/// Puts each change in place of the first line of its directive, or else at the end.
+fn edit(text: &[u8], mut changes: BTreeMap<&str, String>) -> Vec<u8> {
+    let names: BTreeMap<usize, String> = lines(text)
+        .filter_map(|(number, words)| {
+            let name = words.ok()?.first()?.to_ascii_lowercase();
+            Some((number, Setting::find(name.as_bytes()).map_or(name, |it| it.name().into())))
+        })
+        .collect();
+    // A line above an `include` could be overridden by it.
+    let last_include = names.iter().rfind(|(_, name)| *name == "include").map_or(0, |(at, _)| *at);
+    let changed: Vec<_> = changes.keys().copied().collect();
+    let newline = if text.ends_with(b"\r\n") { "\r\n" } else { "\n" };
+    let finish = |lines: String| (lines + "\n").replace('\n', newline).into_bytes();
+
+    let mut edited = Vec::new();
+    for (number, line) in (1..).zip(text.split_inclusive(|byte| *byte == b'\n')) {
+        match names.get(&number).filter(|name| changed.contains(&name.as_str())) {
+            None => edited.extend_from_slice(line),
+            Some(_) if number < last_include => {}
+            Some(name) => edited.extend(changes.remove(name.as_str()).into_iter().flat_map(finish)),
+        }
+    }
+    if edited.last().is_some_and(|byte| *byte != b'\n') {
+        edited.extend_from_slice(newline.as_bytes());
+    }
+    edited.extend(changes.into_values().flat_map(finish));
+    edited
+}
+
+/// Replaces an existing file whole or not at all, and keeps its permissions.
+pub(crate) fn replace_file(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let path = fs::canonicalize(path)?;
+    let draft = path.with_added_extension(format!("{:08x}.tmp", fastrand::u32(..)));
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+    let written = (|| {
+        file.write_all(contents)?;
+        file.set_permissions(fs::metadata(&path)?.permissions())?;
+        file.sync_all()?;
+        fs::rename(&draft, &path)
+    })();
+    if written.is_err() {
+        fs::remove_file(&draft).ok();
+    }
+    written?;
+    File::open(path.parent().unwrap_or(&path))?.sync_all()
+}

@@ -1,0 +1,102 @@
+use std::{collections::HashSet, fs};
+
+use tempfile::TempDir;
+
+use super::*;
+
+fn load(text: &str, options: &[&str]) -> (TempDir, Result<Config, String>) {
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("redis.conf");
+    fs::write(&file, text).unwrap();
+    fs::write(folder.path().join("more.conf"), "timeout 7\nsave 5 5\n").unwrap();
+    let args = [&[file.to_str().unwrap()], options].concat();
+    let args: Vec<_> = args.into_iter().map(String::from).collect();
+    (folder, Config::from_args(&args).map_err(|error| error.to_string()))
+}
+
+fn setting(name: &str) -> Setting {
+    Setting::find(name.as_bytes()).unwrap()
+}
+
+#[test]
+fn names_are_unique_and_values_read_back() {
+    let mut config = Config::default();
+    let mut seen = HashSet::new();
+    for setting in Setting::all() {
+        assert!(setting.names().all(|name| seen.insert(name)), "{}", setting.name());
+        let shown = config.get(setting);
+        config.set(setting, &shown).unwrap();
+        assert_eq!(config.get(setting), shown);
+    }
+}
+
+#[test]
+fn files_are_read_as_people_save_them() {
+    let text = "\u{feff}PORT 7000\r\n\r\n  # note\r\n\tRequirePass \"a b\"\r\nMAXMEMORY 1GB\r\n\
+                save 900 1\r\ninclude mo*.conf\r\nappendfsync ALWAYS\r\nhz 20";
+    let config = load(text, &["--port=7001", "--bind", "::1", "-10.0.0.1"]).1.unwrap();
+    assert_eq!((config.port, config.timeout, config.maxmemory), (7001, 7, 1 << 30));
+    assert_eq!(config.requirepass.as_deref(), Some("a b"));
+    assert_eq!(config.bind, ["::1", "-10.0.0.1"]);
+    assert_eq!(config.appendfsync, AppendFsync::Always);
+    assert_eq!(config.get(setting("save")), "900 1 5 5");
+    assert_eq!(config.get(setting("hz")), "20");
+}
+
+#[test]
+fn errors_name_file_line_and_reason() {
+    for (line, reason) in [
+        ("cluster-enabled yes", "cluster-enabled: Seawall has no cluster mode"),
+        ("loadmodule x.so", "cannot load modules"),
+        ("prot 1", "prot: unknown directive"),
+        ("port 70000", "between 0 and 65535"),
+        ("port 1 # why", "a comment needs a line of its own"),
+        ("requirepass \"a", "unbalanced quotes"),
+        ("include absent.conf", "cannot read"),
+        ("include redis.conf", "files include each other"),
+    ] {
+        let error = load(&format!("# first\n{line}\n"), &[]).1.err().unwrap();
+        assert!(error.contains("redis.conf, line 2: ") && error.contains(reason), "{error}");
+    }
+}
+
+#[test]
+fn only_an_empty_save_without_appendonly_is_memory_only() {
+    for (text, durable) in [
+        ("", true),
+        ("appendonly no", true),
+        ("save \"\"", false),
+        ("save \"\"\nappendonly yes", true),
+        ("save \"\"\nsave 1 1", true),
+    ] {
+        let mut config = load(text, &[]).1.unwrap();
+        assert_eq!(config.is_durable(), durable, "{text}");
+        config.change(setting("save"), "").unwrap();
+        assert_eq!(config.is_durable(), durable, "{text}");
+        assert!(config.change(setting("appendonly"), if durable { "no" } else { "yes" }).is_err());
+    }
+}
+
+#[test]
+fn rewrite_keeps_comments_and_the_mode() {
+    let text = "# mine\ntimeout 1\ninclude more.conf\nLUA-TIME-LIMIT 9\n# end\nappendonly no";
+    let (_folder, config) = load(text, &[]);
+    let mut config = config.unwrap();
+    for (name, value) in
+        [("timeout", "3"), ("busy-reply-threshold", "8"), ("save", ""), ("requirepass", "é \"'\\")]
+    {
+        config.change(setting(name), value).unwrap();
+    }
+    config.rewrite(None).unwrap();
+
+    let file = config.file.clone().unwrap();
+    let text = fs::read_to_string(&file).unwrap();
+    assert!(
+        text.starts_with("# mine\ninclude more.conf\nbusy-reply-threshold 8\n# end\n"),
+        "{text}"
+    );
+    let reread = Config::from_args(&[file.display().to_string()]).unwrap();
+    for setting in Setting::all() {
+        assert_eq!(reread.get(setting), config.get(setting), "{}", setting.name());
+    }
+}
