@@ -1,0 +1,43 @@
+//! Numbers as Redis reads and writes them.
+
+mod double;
+mod long_double;
+
+pub(crate) use double::{parse_float, write_float};
+pub(crate) use long_double::{FloatError, add_floats};
+
+/// A decimal integer in its one canonical spelling: no sign but `-`, no leading zero or space.
+#[inline]
+pub(crate) fn parse_int(text: &[u8]) -> Option<i64> {
+    let (negative, digits) = match text {
+        b"0" => return Some(0),
+        [b'-', digits @ ..] => (true, digits),
+        _ => (false, text),
+    };
+    if digits.len() > 19 || !matches!(digits, [b'1'..=b'9', ..]) {
+        return None;
+    }
+    let mut magnitude = 0u64;
+    for digit in digits {
+        let digit = digit.wrapping_sub(b'0');
+        if digit > 9 {
+            return None;
+        }
+        magnitude = magnitude * 10 + u64::from(digit);
+    }
+    if negative { 0i64.checked_sub_unsigned(magnitude) } else { magnitude.try_into().ok() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn integers_have_one_spelling() {
+        assert_eq!(parse_int(b"-9223372036854775808"), Some(i64::MIN));
+        assert_eq!(parse_int(b"9223372036854775807"), Some(i64::MAX));
+        for refused in ["", "-", "-0", "01", "+1", " 1", "1 ", "9223372036854775808", "1.0"] {
+            assert_eq!(parse_int(refused.as_bytes()), None, "{refused:?}");
+        }
+    }
+}
