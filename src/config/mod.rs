@@ -7,6 +7,7 @@ mod rewrite;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod values;
 
 use inert::Inert;
