@@ -3,8 +3,11 @@
 //! A type implements [`Object`] and gets one row in `objects!`. That is all that the journal,
 //! the store and replicas know of it: a whole encoding, and patches that say what changed.
 
+pub(crate) mod geo;
+pub(crate) mod hyperloglog;
 pub(crate) mod packed;
 mod patch;
+pub(crate) mod stream;
 mod string;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -15,6 +18,7 @@ use crate::base::{
 };
 pub(crate) use packed::Element;
 pub(crate) use patch::{Operand, Operands, Operation, Patch, operations};
+pub(crate) use stream::Stream;
 pub(crate) use string::LongString;
 
 /// A type of value. Every method that changes one takes a [`Patch`] and records the outcome in it.
@@ -158,6 +162,7 @@ macro_rules! objects {
 
 objects! {
     0 => String(LongString),
+    5 => Stream(Stream),
 }
 
 // Every small collection pays for this size, inside its entry.

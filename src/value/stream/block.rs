@@ -1,0 +1,199 @@
+//! A run of neighbouring entries in one allocation.
+//!
+//! ```text
+//! block  = counted(names) record*          the names of the first entry ever added
+//! record = varint(ms - base) varint(seq) counted(names, or nothing if the block's) counted(values)
+//! names  = varint(count) counted(name)*
+//! values = counted(value)*
+//! ```
+
+use super::StreamId;
+use crate::base::codec::{Corrupt, Reader, Write};
+
+/// A block takes no entry that would bring it to this size, which bounds every scan and move.
+const MAX_BYTES: usize = 4096;
+
+/// A field's name and its value.
+pub(crate) type Field<'a> = (&'a [u8], &'a [u8]);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Entry<'a> {
+    pub(crate) id: StreamId,
+    names: &'a [u8],
+    values: &'a [u8],
+}
+
+impl<'a> Entry<'a> {
+    pub(crate) fn fields(&self) -> impl ExactSizeIterator<Item = Field<'a>> + Clone + use<'a> {
+        // These bytes were checked when they were written or decoded.
+        let (mut names, mut values) = (Reader::new(self.names), Reader::new(self.values));
+        (0..names.count().unwrap_or(0)).map(move |_| {
+            (names.counted().unwrap_or_default(), values.counted().unwrap_or_default())
+        })
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Block {
+    bytes: Vec<u8>,
+    base_ms: u64,
+    last: StreamId,
+    len: u32,
+    /// Removed entries count too, so that blocks end where Redis's nodes do and approximate
+    /// trimming removes what it would.
+    ever_added: u32,
+}
+
+#[derive(Clone)]
+pub(super) struct Records<'a> {
+    input: Reader<'a>,
+    base_ms: u64,
+    shared_names: &'a [u8],
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = Entry<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Entry<'a>> {
+        let ms = self.base_ms.checked_add(self.input.varint().ok()?)?;
+        let id = StreamId { ms, seq: self.input.varint().ok()? };
+        let (names, values) = (self.input.counted().ok()?, self.input.counted().ok()?);
+        Some(Entry { id, names: if names.is_empty() { self.shared_names } else { names }, values })
+    }
+}
+
+impl Block {
+    pub(super) fn starting_with<'f>(
+        id: StreamId,
+        fields: impl Iterator<Item = Field<'f>> + Clone,
+        capacity: usize,
+    ) -> Self {
+        let mut bytes = Vec::with_capacity(capacity.min(MAX_BYTES));
+        write_names(&mut bytes, fields.clone());
+        let mut block = Self { bytes, base_ms: id.ms, last: id, len: 0, ever_added: 0 };
+        block.push(id, fields);
+        block
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    pub(super) fn last(&self) -> StreamId {
+        self.last
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.bytes.capacity()
+    }
+
+    pub(super) fn entries(&self) -> Records<'_> {
+        let mut input = Reader::new(&self.bytes);
+        let shared_names = input.counted().unwrap_or_default();
+        Records { input, base_ms: self.base_ms, shared_names }
+    }
+
+    pub(super) fn has_room<'f>(
+        &self,
+        fields: impl Iterator<Item = Field<'f>>,
+        max_entries: u32,
+    ) -> bool {
+        let bytes: usize = fields.map(|(name, value)| name.len() + value.len()).sum();
+        self.ever_added < max_entries && self.bytes.len() + bytes < MAX_BYTES
+    }
+
+    pub(super) fn push<'f>(
+        &mut self,
+        id: StreamId,
+        fields: impl Iterator<Item = Field<'f>> + Clone,
+    ) {
+        let shared = Entry { id, names: self.entries().shared_names, values: &[] };
+        let shares_names = shared.fields().map(|field| field.0).eq(fields.clone().map(|f| f.0));
+        StreamId { ms: id.ms - self.base_ms, seq: id.seq }.encode(&mut self.bytes);
+        if shares_names {
+            self.bytes.counted(&[]);
+        } else {
+            write_names(&mut self.bytes, fields.clone());
+        }
+        let values_bytes: usize = fields.clone().map(|(_, value)| counted_bytes(value)).sum();
+        self.bytes.reserve(varint_bytes(values_bytes) + values_bytes);
+        self.bytes.varint(values_bytes as u64);
+        fields.for_each(|(_, value)| self.bytes.counted(value));
+        self.last = id;
+        self.len += 1;
+        self.ever_added += 1;
+    }
+
+    /// Gives back the room that was kept for more entries.
+    pub(super) fn close(&mut self) {
+        self.bytes.shrink_to_fit();
+    }
+
+    /// Removes the entries for which `judge` answers true, until it answers `None`.
+    pub(super) fn remove_while(&mut self, mut judge: impl FnMut(StreamId) -> Option<bool>) {
+        let mut read = self.bytes.len() - self.entries().input.rest().len();
+        let (mut kept_end, mut last_kept) = (read, self.last);
+        loop {
+            let mut records = Records { input: Reader::new(&self.bytes[read..]), ..self.entries() };
+            let Some(Entry { id, .. }) = records.next() else {
+                self.last = last_kept;
+                break;
+            };
+            let end = self.bytes.len() - records.input.rest().len();
+            match judge(id) {
+                None => break,
+                Some(true) => self.len -= 1,
+                Some(false) => {
+                    if kept_end < read {
+                        self.bytes.copy_within(read..end, kept_end);
+                    }
+                    (kept_end, last_kept) = (kept_end + end - read, id);
+                }
+            }
+            read = end;
+        }
+        self.bytes.drain(kept_end..read);
+    }
+
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        out.varint(self.base_ms);
+        out.varint(self.ever_added.into());
+        out.counted(&self.bytes);
+    }
+
+    /// Returns the first id too. Every id must be greater than `after`.
+    pub(super) fn decode(
+        input: &mut Reader<'_>,
+        after: StreamId,
+    ) -> Result<(StreamId, Self), Corrupt> {
+        const DAMAGED: Corrupt = Corrupt("a stream has a damaged block");
+        let (base_ms, ever_added) = (input.varint()?, input.narrow()?);
+        let bytes = input.counted()?.to_vec();
+        let mut block = Self { bytes, base_ms, last: after, len: 0, ever_added };
+        let (mut records, mut last, mut len) = (block.entries(), after, 0);
+        while !records.input.is_empty() {
+            last = records.next().filter(|entry| entry.id > last).ok_or(DAMAGED)?.id;
+            len += 1;
+        }
+        let first = block.entries().next().ok_or(DAMAGED)?.id;
+        (block.last, block.len) = (last, len);
+        Ok((first, block))
+    }
+}
+
+fn write_names<'f>(out: &mut Vec<u8>, fields: impl Iterator<Item = Field<'f>> + Clone) {
+    let count = fields.clone().count();
+    let names_bytes: usize = fields.clone().map(|(name, _)| counted_bytes(name)).sum();
+    out.varint((varint_bytes(count) + names_bytes) as u64);
+    out.varint(count as u64);
+    fields.for_each(|(name, _)| out.counted(name));
+}
+
+fn counted_bytes(bytes: &[u8]) -> usize {
+    varint_bytes(bytes.len()) + bytes.len()
+}
+
+fn varint_bytes(value: usize) -> usize {
+    (value | 1).ilog2() as usize / 7 + 1
+}

@@ -1,0 +1,106 @@
+//! Removing a stream's oldest entries.
+
+use super::{Stream, StreamId, replay::Op};
+use crate::value::{
+    Operand::{Bytes, Int},
+    Patch,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Threshold {
+    MaxLen(usize),
+    MinId(StreamId),
+}
+
+/// What removing an entry does about the groups that still need it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum References {
+    /// It stays in their pending lists.
+    #[default]
+    Keep,
+    /// It leaves their pending lists too.
+    Delete,
+    /// It is not removed.
+    Respect,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Trim {
+    pub(crate) threshold: Threshold,
+    pub(crate) references: References,
+    /// Stops short rather than edit a block.
+    pub(crate) approximate: bool,
+    /// Stops before a block that could bring the entries removed above this.
+    pub(crate) limit: usize,
+}
+
+impl Trim {
+    pub(crate) fn exact(threshold: Threshold, references: References) -> Self {
+        Self { threshold, references, approximate: false, limit: usize::MAX }
+    }
+}
+
+impl Stream {
+    /// Returns how many entries went.
+    pub(crate) fn trim(&mut self, trim: Trim, patch: &mut Patch<'_>) -> usize {
+        let state = &mut *self.0;
+        let before = state.entries.len();
+        let respects = trim.references == References::Respect;
+        let positions = state.groups.values().map(|group| group.last_delivered);
+        let read_by_all = if respects { positions.min() } else { None }.unwrap_or(StreamId::MAX);
+        let (mut passed, mut last_removed) = (StreamId::ZERO, StreamId::ZERO);
+        let mut orphans = Vec::new();
+        while let Some((key, block)) = state.entries.block_after(passed) {
+            let mut len = state.entries.len();
+            if before - len + block.len() > trim.limit || key > read_by_all {
+                break;
+            }
+            let whole_block = match trim.threshold {
+                Threshold::MaxLen(max) => len - block.len() >= max,
+                Threshold::MinId(min) => block.last() < min,
+            };
+            passed = block.last();
+            if trim.references == References::Keep && whole_block {
+                state.entries.remove_block(key);
+                continue;
+            }
+            if trim.references == References::Keep && trim.approximate {
+                break;
+            }
+            state.entries.remove_in_block(key, |id| {
+                let is_excess = match trim.threshold {
+                    Threshold::MaxLen(max) => len > max,
+                    Threshold::MinId(min) => id < min,
+                };
+                if !is_excess {
+                    return None;
+                }
+                let is_needed = trim.references != References::Keep
+                    && state.groups.values().any(|group| group.needs(id));
+                if is_needed && respects {
+                    return Some(false);
+                }
+                orphans.extend(is_needed.then_some(id));
+                (len, last_removed) = (len - 1, id);
+                Some(true)
+            });
+            if !whole_block {
+                break;
+            }
+        }
+        let len = state.entries.len();
+        if len < before && respects {
+            match last_removed.next() {
+                Some(next) => patch
+                    .record(Op::TrimAcked as u8, [b"MINID", &next.text()[..], b"ACKED"].map(Bytes)),
+                None => {
+                    patch.record(Op::TrimAcked as u8, [Bytes(b"MAXLEN"), Int(0), Bytes(b"ACKED")])
+                }
+            }
+        } else if len < before {
+            patch.record(Op::Trim as u8, [Bytes(b"MAXLEN"), Int(len as i64)]);
+        }
+        self.acknowledge_everywhere(&orphans, patch);
+        before - len
+    }
+}
