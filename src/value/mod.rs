@@ -4,11 +4,15 @@
 //! the store and replicas know of it: a whole encoding, and patches that say what changed.
 
 pub(crate) mod geo;
+mod hash;
 pub(crate) mod hyperloglog;
+mod list;
 pub(crate) mod packed;
 mod patch;
+mod set;
 pub(crate) mod stream;
 mod string;
+pub(crate) mod table;
 #[cfg(test)]
 pub(crate) mod testing;
 
@@ -16,8 +20,11 @@ use crate::base::{
     Millis,
     codec::{Corrupt, Reader},
 };
+pub(crate) use hash::{Field, Hash};
+pub(crate) use list::{End, List};
 pub(crate) use packed::Element;
 pub(crate) use patch::{Operand, Operands, Operation, Patch, operations};
+pub(crate) use set::Set;
 pub(crate) use stream::Stream;
 pub(crate) use string::LongString;
 
@@ -144,7 +151,6 @@ macro_rules! objects {
                 }
             }
 
-            #[allow(irrefutable_let_patterns)]
             impl Variant for $object {
                 #[inline]
                 fn of(value: &Value) -> Option<&Self> {
@@ -162,6 +168,9 @@ macro_rules! objects {
 
 objects! {
     0 => String(LongString),
+    1 => Hash(Hash),
+    2 => List(List),
+    3 => Set(Set),
     5 => Stream(Stream),
 }
 

@@ -78,13 +78,19 @@ pub(crate) struct Packed<const TWO_WAY: bool = false> {
     /// The elements, then the rest of what the allocator would have handed out anyway.
     buffer: Box<[u8]>,
     used: u32,
-    count: u32,
+    count: u16,
+    /// One bit for the owner, in what would be padding.
+    pub(crate) marked: bool,
 }
 
 impl<const TWO_WAY: bool> Packed<TWO_WAY> {
+    pub(crate) fn with_capacity(bytes: usize) -> Self {
+        Self { buffer: vec![0; allocation_size(bytes)].into(), ..Self::default() }
+    }
+
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.count as usize
+        usize::from(self.count)
     }
 
     #[inline]
@@ -116,6 +122,18 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
             tag @ SHORT..INTEGER => Element::Bytes(&body[..usize::from(tag - SHORT)]),
             tag @ INTEGER..LONG => read_integer(&body[..=usize::from(tag - INTEGER)]).into(),
             LONG => Element::Bytes(read_long(body).0),
+        }
+    }
+
+    /// The element at `at`, if it is an integer.
+    #[inline]
+    pub(crate) fn integer(&self, at: Position) -> Option<i64> {
+        match self.buffer[at.0] {
+            tag @ ..SHORT => Some(tag.into()),
+            tag @ INTEGER..LONG => {
+                Some(read_integer(&self.buffer[at.0 + 1..][..=usize::from(tag - INTEGER)]))
+            }
+            _ => None,
         }
     }
 
@@ -206,8 +224,8 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
             element.write(slot);
         }
         self.used = u32::try_from(used).expect("owners keep a packed sequence short");
-        self.count = (self.len() + N - removed) as u32;
-        if used < self.buffer.len() / 2 {
+        self.count = (self.len() + N - removed) as u16;
+        if removed > 0 && used < self.buffer.len() / 2 {
             self.reallocate(used);
         }
     }
@@ -217,7 +235,7 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
         let at = self.position(index).0;
         let mut tail = Self::default();
         tail.extend_encoded(&self.buffer[at..self.used_bytes()], self.len() - index);
-        (self.used, self.count) = (at as u32, index as u32);
+        (self.used, self.count) = (at as u32, index as u16);
         self.reallocate(at);
         tail
     }
@@ -230,7 +248,7 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
         let (start, end) = (self.used_bytes(), self.used_bytes() + encoded.len());
         self.reallocate(end);
         self.buffer[start..end].copy_from_slice(encoded);
-        (self.used, self.count) = (end as u32, self.count + count as u32);
+        (self.used, self.count) = (end as u32, self.count + count as u16);
     }
 
     fn reallocate(&mut self, needed: usize) {
@@ -271,8 +289,14 @@ fn varint_bytes(value: usize) -> usize {
     if value < 0x80 { 1 } else { value.ilog2() as usize / 7 + 1 }
 }
 
+/// How many little-endian bytes `value` needs.
 #[inline]
-fn read_integer(bytes: &[u8]) -> i64 {
+pub(super) fn integer_bytes(value: i64) -> usize {
+    (64 - (value ^ (value >> 63)).leading_zeros()) as usize / 8 + 1
+}
+
+#[inline]
+pub(super) fn read_integer(bytes: &[u8]) -> i64 {
     let unused_bits = 64 - 8 * bytes.len();
     let unsigned = bytes.iter().rfold(0, |value, &byte| value << 8 | i64::from(byte));
     unsigned << unused_bits >> unused_bits
@@ -302,7 +326,7 @@ impl<'a> Encoded<'a> {
                 (1, &[][..])
             }
             Some(value) => {
-                let width = (64 - (value ^ (value >> 63)).leading_zeros()) as usize / 8 + 1;
+                let width = integer_bytes(value);
                 head[0] = INTEGER + (width - 1) as u8;
                 head[1..].copy_from_slice(&value.to_le_bytes());
                 (1 + width, &[][..])

@@ -2,6 +2,9 @@
 
 use fastrand::Rng;
 
+use super::{Object, Patch, operations};
+use crate::base::codec::Reader;
+
 /// A generator whose seed a failing test shows.
 pub(crate) fn seeded() -> Rng {
     let seed = fastrand::u64(..);
@@ -18,4 +21,28 @@ pub(crate) fn element(random: &mut Rng) -> Vec<u8> {
         4 => vec![random.u8(254..); random.choice([118, 119, 126, 127, 128, 300]).unwrap()],
         _ => format!("member:{}", random.u8(..100)).into(),
     }
+}
+
+/// Makes `rounds` changes to a new value, and checks that a copy which only gets their patches, and
+/// is now and then stored and read back, ends up the same.
+pub(crate) fn check_changes<T: Object + Default>(
+    rounds: usize,
+    mut change: impl FnMut(&mut T, &mut Rng, &mut Patch<'_>),
+) -> T {
+    let encoded = |value: &T| {
+        let mut bytes = Vec::new();
+        value.encode(&mut bytes);
+        bytes
+    };
+    let (mut value, mut copy, mut random) = (T::default(), T::default(), seeded());
+    for round in 0..rounds {
+        let mut patch = Vec::new();
+        change(&mut value, &mut random, &mut Patch::writing_to(&mut patch));
+        operations(&patch).for_each(|operation| copy.replay(operation.unwrap()).unwrap());
+        if round % 97 == 0 {
+            copy = T::decode(&mut Reader::new(&encoded(&copy))).unwrap();
+        }
+    }
+    assert!(encoded(&copy) == encoded(&value) && copy.encoding() == value.encoding());
+    value
 }

@@ -1,0 +1,245 @@
+//! Sets. They change form at Redis's default sizes, since the form decides the order of members.
+
+mod integers;
+
+use super::{
+    Element, Object, Operand, Operation, Patch,
+    packed::{Packed, Position, encode_elements},
+    table::{Blob, Table},
+};
+use crate::base::{
+    codec::{Corrupt, Reader},
+    number::parse_int,
+};
+use integers::Integers;
+
+const ADD: u8 = 0;
+const REMOVE: u8 = 1;
+
+const MAX_INTEGERS: usize = 512;
+const MAX_PACKED_MEMBERS: usize = 128;
+const MAX_PACKED_MEMBER_BYTES: usize = 64;
+
+#[derive(Clone)]
+pub(crate) struct Set(Form);
+
+#[derive(Clone)]
+enum Form {
+    Integers(Integers),
+    /// In the order they were added.
+    Packed(Packed),
+    Table(Box<Table<Blob>>),
+}
+
+impl Default for Set {
+    fn default() -> Self {
+        Self(Form::Integers(Integers::default()))
+    }
+}
+
+impl Set {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        match &self.0 {
+            Form::Integers(integers) => integers.len(),
+            Form::Packed(packed) => packed.len(),
+            Form::Table(table) => table.len(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn contains(&self, member: &[u8]) -> bool {
+        match &self.0 {
+            Form::Integers(integers) => {
+                parse_int(member).is_some_and(|n| integers.search(n).is_ok())
+            }
+            Form::Packed(packed) => packed.find(member, 1).is_some(),
+            Form::Table(table) => table.find(member).is_ok(),
+        }
+    }
+
+    /// The member that `iter` gives at `index`.
+    #[inline]
+    pub(crate) fn at(&self, index: usize) -> Element<'_> {
+        match &self.0 {
+            Form::Integers(integers) => integers.get(index).into(),
+            Form::Packed(packed) => packed.get(packed.position(index)),
+            Form::Table(table) => Element::Bytes(&table[index]),
+        }
+    }
+
+    pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = Element<'_>> {
+        let mut next = Position::START;
+        (0..self.len()).map(move |index| match &self.0 {
+            Form::Packed(packed) => {
+                let at = next;
+                next = packed.after(at);
+                packed.get(at)
+            }
+            _ => self.at(index),
+        })
+    }
+
+    /// One step of `SSCAN`, giving the next cursor. A small set is visited whole.
+    pub(crate) fn scan(&self, cursor: u64, count: usize, mut visit: impl FnMut(&[u8])) -> u64 {
+        if let Form::Table(table) = &self.0 {
+            return table.scan(cursor, count, |member| visit(member));
+        }
+        self.iter().for_each(|member| visit(&member));
+        0
+    }
+
+    /// Whether `member` is new.
+    #[inline]
+    pub(crate) fn insert(&mut self, member: &[u8], patch: &mut Patch<'_>) -> bool {
+        match &mut self.0 {
+            Form::Integers(integers) => match parse_int(member).map(|n| (n, integers.search(n))) {
+                Some((_, Ok(_))) => return false,
+                Some((n, Err(index))) if integers.len() < MAX_INTEGERS => integers.insert(index, n),
+                _ => self.outgrow(member),
+            },
+            Form::Packed(packed) if packed.find(member, 1).is_some() => return false,
+            Form::Packed(packed) if fits_packed(packed.len(), member) => packed.push(member),
+            Form::Packed(_) => self.outgrow(member),
+            Form::Table(table) => match table.find(member) {
+                Ok(_) => return false,
+                Err(vacancy) => table.insert(vacancy, Blob::concat(&[member])),
+            },
+        }
+        patch.record(ADD, [Operand::Bytes(member)]);
+        true
+    }
+
+    /// Whether `member` was there.
+    pub(crate) fn remove(&mut self, member: &[u8], patch: &mut Patch<'_>) -> bool {
+        let removed = match &mut self.0 {
+            Form::Integers(integers) => parse_int(member)
+                .and_then(|n| integers.search(n).ok())
+                .map(|at| integers.remove(at)),
+            Form::Packed(packed) => packed.find(member, 1).map(|at| packed.remove(at, 1)),
+            Form::Table(table) => table.find(member).ok().map(|at| drop(table.swap_remove(at))),
+        };
+        removed.inspect(|()| patch.record(REMOVE, [Operand::Bytes(member)])).is_some()
+    }
+
+    /// Removes and gives the member at `index`.
+    pub(crate) fn take(&mut self, index: usize, patch: &mut Patch<'_>) -> Blob {
+        if let Form::Table(table) = &mut self.0 {
+            let member = table.swap_remove(index);
+            patch.record(REMOVE, [Operand::Bytes(&member)]);
+            return member;
+        }
+        let member = Blob::concat(&[&self.at(index)]);
+        self.remove(&member, patch);
+        member
+    }
+
+    /// Moves to the smallest form that also holds `member`, and adds it.
+    #[cold]
+    fn outgrow(&mut self, member: &[u8]) {
+        let mut grown = Self(if fits_packed(self.len(), member) {
+            Form::Packed(Packed::default())
+        } else {
+            Form::Table(Box::default())
+        });
+        for member in self.iter().chain([Element::Bytes(member)]) {
+            grown.insert(&member, &mut Patch::discarding());
+        }
+        *self = grown;
+    }
+}
+
+fn fits_packed(members: usize, member: &[u8]) -> bool {
+    members < MAX_PACKED_MEMBERS && member.len() <= MAX_PACKED_MEMBER_BYTES
+}
+
+impl Object for Set {
+    const TYPE_NAME: &'static str = "set";
+    const OPERATIONS: &'static [&'static str] = &["SADD", "SREM"];
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.push(match self.0 {
+            Form::Integers(_) => 0,
+            Form::Packed(_) => 1,
+            Form::Table(_) => 2,
+        });
+        encode_elements(out, self.len(), self.iter());
+    }
+
+    fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
+        let mut set = match input.byte()? {
+            0 => Self::default(),
+            1 => Self(Form::Packed(Packed::default())),
+            2 => Self(Form::Table(Box::default())),
+            _ => return Err(Corrupt("a set has an unknown form")),
+        };
+        for _ in 0..input.count()? {
+            set.insert(input.counted()?, &mut Patch::discarding());
+        }
+        Ok(set)
+    }
+
+    fn replay(&mut self, Operation { code, mut operands }: Operation<'_>) -> Result<(), Corrupt> {
+        match code {
+            ADD => self.insert(operands.bytes()?, &mut Patch::discarding()),
+            REMOVE => self.remove(operands.bytes()?, &mut Patch::discarding()),
+            _ => return Err(Corrupt("a set has an impossible patch")),
+        };
+        Ok(())
+    }
+
+    #[inline]
+    fn heap_bytes(&self) -> usize {
+        match &self.0 {
+            Form::Integers(integers) => integers.heap_bytes(),
+            Form::Packed(packed) => packed.heap_bytes(),
+            Form::Table(table) => size_of::<Table<Blob>>() + table.heap_bytes(),
+        }
+    }
+
+    #[inline]
+    fn ends_key(&self) -> bool {
+        self.len() == 0
+    }
+
+    fn encoding(&self) -> &'static str {
+        match self.0 {
+            Form::Integers(_) => "intset",
+            Form::Packed(_) => "listpack",
+            Form::Table(_) => "hashtable",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::value::testing::{check_changes, element};
+
+    #[test]
+    fn every_form_follows_a_model() {
+        for (encoding, rounds) in [("intset", 400), ("listpack", 150), ("hashtable", 1500)] {
+            let mut model = BTreeSet::new();
+            let set = check_changes(rounds, |set: &mut Set, random, patch| {
+                let member = match element(random) {
+                    member if encoding == "intset" && parse_int(&member).is_none() => b"7".into(),
+                    member if encoding == "listpack" => member[..member.len().min(64)].into(),
+                    member => member,
+                };
+                assert_eq!(set.contains(&member), model.contains(&member));
+                match random.u8(..8) {
+                    0 if set.len() > 0 => {
+                        assert!(model.remove(&set.take(random.usize(..set.len()), patch)[..]));
+                    }
+                    1 | 2 => assert_eq!(set.remove(&member, patch), model.remove(&member)),
+                    _ => assert_eq!(set.insert(&member, patch), model.insert(member)),
+                }
+            });
+            assert_eq!(set.encoding(), encoding);
+            assert_eq!(set.iter().map(|member| member.to_vec()).collect::<BTreeSet<_>>(), model);
+            assert!(encoding != "intset" || set.iter().is_sorted_by_key(|n| parse_int(&n)));
+        }
+    }
+}
