@@ -37,13 +37,16 @@ pub(crate) trait Backend: Send + Sync {
     fn list<'a>(
         &'a self,
         query: Option<&'a str>,
-        found: &'a mut (dyn FnMut(&[u8]) + Send),
+        found: Found<'a>,
     ) -> BoxFuture<'a, Result<(), Error>>;
 
     /// Starts following changes, until the returned feed is dropped. A feed reconnects by itself,
     /// and calls `events` from one task at a time. `None` if this kind of lookup has no feed.
-    fn follow(&self, events: Arc<dyn Fn(FeedEvent<'_>) + Send + Sync>) -> Option<Box<dyn Feed>>;
+    fn follow(&self, events: Events) -> Option<Box<dyn Feed>>;
 }
+
+pub(crate) type Found<'a> = &'a mut (dyn FnMut(&[u8]) + Send);
+pub(crate) type Events = Arc<dyn Fn(FeedEvent<'_>) + Send + Sync>;
 
 pub(crate) trait Feed: Send + Sync {
     /// Resolves once every change that committed before the call has been delivered.

@@ -14,7 +14,7 @@ pub(crate) struct Connector {
 
 pub(super) trait Driver: Send + Sync {
     /// `lookup` has passed [`Lookup::validate`].
-    fn backend(self: Arc<Self>, lookup: &Lookup) -> Result<Arc<dyn Backend>, Error>;
+    fn backend(self: Arc<Self>, lookup: &Lookup) -> Arc<dyn Backend>;
 }
 
 impl Connector {
@@ -25,18 +25,37 @@ impl Connector {
         max_concurrency: usize,
         timeout: Duration,
     ) -> Result<Self, Error> {
-        let _ = (max_concurrency, timeout);
-        let feature = match endpoint.protocol {
-            Protocol::Postgres => "postgres",
-            Protocol::MySql => "mysql",
-            Protocol::Http => "http-source",
+        let _ = (max_concurrency, timeout); // Unused in a build without any driver.
+        let lacking = |feature| format!("source {name} needs a build with the `{feature}` feature");
+        let driver: Result<Arc<dyn Driver>, &str> = match endpoint.protocol {
+            #[cfg(feature = "postgres")]
+            Protocol::Postgres => {
+                let server = super::postgres::Postgres::new(endpoint, timeout)?;
+                Ok(Arc::new(super::sql::SqlSource::new(server, max_concurrency, timeout)))
+            }
+            #[cfg(not(feature = "postgres"))]
+            Protocol::Postgres => Err("postgres"),
+            #[cfg(feature = "mysql")]
+            Protocol::MySql => {
+                let server = super::mysql::MySql::new(endpoint)?;
+                Ok(Arc::new(super::sql::SqlSource::new(server, max_concurrency, timeout)))
+            }
+            #[cfg(not(feature = "mysql"))]
+            Protocol::MySql => Err("mysql"),
+            #[cfg(feature = "http-source")]
+            Protocol::Http => {
+                Ok(Arc::new(super::http::Http::new(endpoint, max_concurrency, timeout)?))
+            }
+            #[cfg(not(feature = "http-source"))]
+            Protocol::Http => Err("http-source"),
         };
-        Err(Error::config(format!("source {name} needs a build with the `{feature}` feature")))
+        let driver = driver.map_err(|feature| Error::config(lacking(feature)))?;
+        Ok(Self { protocol: endpoint.protocol, driver })
     }
 
     /// Checks all that can be checked without asking the server.
     pub(crate) fn backend(&self, lookup: &Lookup) -> Result<Arc<dyn Backend>, Error> {
         lookup.validate(self.protocol)?;
-        self.driver.clone().backend(lookup)
+        Ok(self.driver.clone().backend(lookup))
     }
 }

@@ -6,8 +6,18 @@
 mod backend;
 mod connector;
 mod endpoint;
+#[cfg(feature = "http-source")]
+mod http;
 mod lookup;
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod settings;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod sql;
+#[cfg(any(feature = "postgres", feature = "mysql", feature = "http-source"))]
+mod tls;
 
 pub(crate) use backend::{Backend, Change, Feed, FeedEvent, Row};
 pub(crate) use connector::Connector;

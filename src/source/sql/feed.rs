@@ -1,0 +1,382 @@
+//! One change feed for each source, shared by its namespaces.
+//!
+//! A silent stream proves nothing, so a second connection *surveys* the server several times a
+//! second: where does its log end, and does the log still cover each table? Once the stream has
+//! been delivered up to that end, the moment at which the survey began is a heartbeat.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    time::{sleep, sleep_until, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Answer, Dialect, Fault, pool::Backoff, within};
+use crate::{
+    base::{Error, ErrorKind},
+    source::{Change, Feed, FeedEvent, Lookup, backend::Events},
+};
+
+const SURVEY_EVERY: Duration = Duration::from_millis(250);
+/// The pause between surveys while no table is covered, and the longest between reconnections.
+const RETRY_EVERY: Duration = Duration::from_secs(2);
+/// The limit for a survey, and for a committed change to become visible.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A stream that is behind and has said nothing for this long is given up.
+const MAX_SILENCE: Duration = Duration::from_secs(60);
+/// Changes gather for this long, so that one query tells whether they are all visible.
+const GATHER_FOR: Duration = Duration::from_millis(5);
+/// Messages, or changes, read before they are delivered.
+const MAX_GATHERED: usize = 8192;
+/// Surveys that wait for the stream. At the bound the newest replaces the one before it.
+const MAX_MARKS: usize = 64;
+
+/// A place in a server's log. Later places are greater.
+pub(in crate::source) type Position = u64;
+pub(in crate::source) type FollowerId = u64;
+
+/// One session with a server's replication log. After any fault it is dropped.
+pub(in crate::source) trait ChangeLog<D>: Send + Sized {
+    type Message: Send;
+
+    /// Connects, for surveys only.
+    fn connect(dialect: Arc<D>) -> impl Answer<Self>;
+
+    /// Also decides which tables [`decode`](Self::decode) reports from now on.
+    fn survey(&mut self, followers: &[Arc<Follower>]) -> impl Answer<Survey>;
+
+    /// Opens the stream.
+    fn start(&mut self) -> impl Answer<()>;
+
+    /// Loses nothing when it is cancelled.
+    fn receive(&mut self) -> impl Answer<Self::Message>;
+
+    fn decode(&mut self, message: Self::Message, into: &mut Batch) -> Result<(), Fault>;
+
+    /// Whether a new query would see every transaction decoded so far. Both servers put a commit
+    /// in their log first and show it to others afterwards.
+    fn is_visible(&mut self) -> impl Answer<bool>;
+}
+
+pub(in crate::source) struct Survey {
+    /// Every commit from before the survey lies at or before this place.
+    pub end: Position,
+    /// One for each follower, in order.
+    pub verdicts: Vec<Verdict>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(in crate::source) enum Verdict {
+    /// The text changes whenever rows may have changed without a trace in the log.
+    Covered(String),
+    /// The cause and the cure.
+    Uncovered(String),
+}
+
+/// What was decoded and is not yet delivered.
+#[derive(Debug, Default, PartialEq)]
+pub(in crate::source) struct Batch {
+    pub notices: Vec<(FollowerId, Notice)>,
+    /// Every commit up to here has been decoded.
+    pub reached: Position,
+}
+
+#[derive(Debug, PartialEq)]
+pub(in crate::source) enum Notice {
+    Changed(Change, Vec<u8>),
+    Reset,
+}
+
+impl Notice {
+    /// The notices for a row whose id was `old` and is now `new`. Where ids are not `unique`,
+    /// another row may still have the old one, so it is not reported as gone.
+    pub fn of_row(
+        old: Option<Vec<u8>>,
+        new: Option<Vec<u8>>,
+        unique: bool,
+    ) -> impl Iterator<Item = Self> {
+        let same = old == new;
+        let left = if unique && !same { Change::Deleted } else { Change::Updated };
+        let came = new.filter(|_| !same).map(|id| Self::Changed(Change::Inserted, id));
+        old.map(|id| Self::Changed(left, id)).into_iter().chain(came)
+    }
+}
+
+/// A namespace that follows a table.
+pub(in crate::source) struct Follower {
+    pub id: FollowerId,
+    pub table: String,
+    pub lookup: Lookup,
+    events: Events,
+    state: watch::Sender<State>,
+}
+
+#[derive(Default)]
+struct State {
+    verdict: Option<Verdict>,
+    heartbeat: Option<Instant>,
+    closed: bool,
+}
+
+impl State {
+    fn is_live(&self) -> bool {
+        !self.closed && matches!(self.verdict, Some(Verdict::Covered(_)))
+    }
+}
+
+impl Follower {
+    fn judge(&self, verdict: Verdict) {
+        let mut before = None;
+        self.state.send_modify(|state| before = state.verdict.replace(verdict.clone()));
+        if before.as_ref() == Some(&verdict) || self.state.borrow().closed {
+            return;
+        }
+        (self.events)(match (&before, &verdict) {
+            (_, Verdict::Uncovered(reason)) => FeedEvent::Broken(reason),
+            (Some(Verdict::Covered(_)), _) => FeedEvent::Reset,
+            _ => FeedEvent::Began,
+        });
+    }
+
+    fn tell(&self, event: FeedEvent<'_>) {
+        if self.state.borrow().is_live() {
+            (self.events)(event);
+        }
+    }
+}
+
+/// Runs a source's feed for as long as it has a follower.
+pub(super) struct Hub<D> {
+    dialect: Arc<D>,
+    running: Mutex<Weak<Running>>,
+}
+
+struct Running {
+    roster: Arc<Roster>,
+    _task: AbortOnDropHandle<()>,
+}
+
+#[derive(Default)]
+struct Roster {
+    followers: Mutex<Vec<Arc<Follower>>>,
+    survey_now: Notify,
+}
+
+impl Roster {
+    fn followers(&self) -> Vec<Arc<Follower>> {
+        self.followers.lock().clone()
+    }
+
+    fn break_all(&self, reason: &str) {
+        for follower in self.followers() {
+            follower.judge(Verdict::Uncovered(reason.to_owned()));
+        }
+    }
+}
+
+impl<D: Dialect> Hub<D> {
+    pub fn new(dialect: Arc<D>) -> Self {
+        Self { dialect, running: Mutex::default() }
+    }
+
+    pub fn follow(&self, table: String, lookup: Lookup, events: Events) -> Box<dyn Feed> {
+        let mut shared = self.running.lock();
+        let running = shared.upgrade().unwrap_or_else(|| {
+            let roster = Arc::<Roster>::default();
+            let task = tokio::spawn(run(self.dialect.clone(), roster.clone()));
+            Arc::new(Running { roster, _task: AbortOnDropHandle::new(task) })
+        });
+        *shared = Arc::downgrade(&running);
+        let (id, state) = (fastrand::u64(..), watch::Sender::default());
+        let follower = Arc::new(Follower { id, table, lookup, events, state });
+        running.roster.followers.lock().push(follower.clone());
+        running.roster.survey_now.notify_one();
+        Box::new(Subscription { follower, running })
+    }
+}
+
+struct Subscription {
+    follower: Arc<Follower>,
+    running: Arc<Running>,
+}
+
+impl Feed for Subscription {
+    fn catch_up(&self) -> BoxFuture<'_, Result<(), Error>> {
+        let called = Some(Instant::now());
+        self.running.roster.survey_now.notify_one();
+        Box::pin(async move {
+            let mut states = self.follower.state.subscribe();
+            match states.wait_for(|state| !state.is_live() || state.heartbeat >= called).await {
+                Ok(state) if state.is_live() => Ok(()),
+                _ => Err(Error::new(ErrorKind::Unavailable, "the change feed is not live")),
+            }
+        })
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.follower.state.send_modify(|state| state.closed = true);
+        self.running.roster.followers.lock().retain(|other| other.id != self.follower.id);
+    }
+}
+
+async fn run<D: Dialect>(dialect: Arc<D>, roster: Arc<Roster>) {
+    let mut backoff = Backoff::default();
+    loop {
+        let started = Instant::now();
+        // The decoders of the drivers index into what the server sends.
+        let session = std::panic::AssertUnwindSafe(session(dialect.clone(), &roster));
+        match session.catch_unwind().await {
+            Ok(Ok(())) => {}
+            Ok(Err(fault)) => roster.break_all(&fault.to_string()),
+            Err(_) => roster.break_all("the server's log could not be decoded"),
+        }
+        if started.elapsed() > PATIENCE {
+            backoff = Backoff::default();
+        }
+        sleep(backoff.next(RETRY_EVERY)).await;
+    }
+}
+
+/// Ends without a fault when no table is covered any more.
+async fn session<D: Dialect>(dialect: Arc<D>, roster: &Roster) -> Result<(), Fault> {
+    let log = within(PATIENCE, D::Log::connect(dialect)).await?;
+    let mut session = Session::<D> { log, roster, batch: Batch::default(), marks: VecDeque::new() };
+    session.await_coverage().await?;
+    session.start().await?;
+    session.stream().await
+}
+
+struct Session<'a, D: Dialect> {
+    log: D::Log,
+    roster: &'a Roster,
+    batch: Batch,
+    /// Where the log ended at each survey that the stream has yet to reach, and when.
+    marks: VecDeque<(Position, Instant)>,
+}
+
+impl<D: Dialect> Session<'_, D> {
+    async fn await_coverage(&mut self) -> Result<(), Fault> {
+        loop {
+            let followers = self.roster.followers();
+            let survey = within(PATIENCE, self.log.survey(&followers)).await?;
+            if survey.verdicts.iter().any(|verdict| matches!(verdict, Verdict::Covered(_))) {
+                return Ok(());
+            }
+            followers.iter().zip(survey.verdicts).for_each(|(to, verdict)| to.judge(verdict));
+            let _ = timeout(RETRY_EVERY, self.roster.survey_now.notified()).await;
+        }
+    }
+
+    async fn start(&mut self) -> Result<(), Fault> {
+        let mut start = std::pin::pin!(self.log.start());
+        if let Ok(result) = timeout(RETRY_EVERY, &mut start).await {
+            return result;
+        }
+        self.roster.break_all(WAITING_FOR_WRITERS);
+        within(10 * MAX_SILENCE, start).await
+    }
+
+    async fn stream(&mut self) -> Result<(), Fault> {
+        let mut heard_at = Instant::now();
+        while self.survey().await? {
+            let next_survey = Instant::now() + SURVEY_EVERY;
+            while Instant::now() < next_survey {
+                let message = tokio::select! {
+                    () = sleep_until(next_survey.into()) => break,
+                    () = self.roster.survey_now.notified() => break,
+                    message = self.log.receive() => message?,
+                };
+                heard_at = Instant::now();
+                self.gather(message, heard_at + GATHER_FOR).await?;
+                self.deliver().await?;
+            }
+            if self.marks.is_empty() {
+                heard_at = Instant::now();
+            } else if heard_at.elapsed() > MAX_SILENCE {
+                return Err(Fault::Lost("the replication stream has stalled".into()));
+            }
+        }
+        Ok(())
+    }
+
+    /// False if no table is covered.
+    async fn survey(&mut self) -> Result<bool, Fault> {
+        let (followers, began) = (self.roster.followers(), Instant::now());
+        let survey = within(PATIENCE, self.log.survey(&followers)).await?;
+        // A follower that begins now is not told of what was decoded before.
+        self.await_visibility().await?;
+        followers.iter().zip(survey.verdicts).for_each(|(to, verdict)| to.judge(verdict));
+        self.marks.truncate(MAX_MARKS - 1);
+        self.marks.push_back((survey.end, began));
+        self.deliver().await?;
+        Ok(followers.iter().any(|follower| follower.state.borrow().is_live()))
+    }
+
+    async fn gather(
+        &mut self,
+        first: <D::Log as ChangeLog<D>>::Message,
+        until: Instant,
+    ) -> Result<(), Fault> {
+        self.log.decode(first, &mut self.batch)?;
+        let mut enough = std::pin::pin!(sleep_until(until.into()));
+        for _ in 1..MAX_GATHERED {
+            tokio::select! {
+                biased;
+                () = &mut enough => break,
+                message = self.log.receive() => self.log.decode(message?, &mut self.batch)?,
+            }
+            if self.batch.notices.len() >= MAX_GATHERED {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn deliver(&mut self) -> Result<(), Fault> {
+        if !self.batch.notices.is_empty() {
+            self.await_visibility().await?;
+        }
+        let followers = self.roster.followers();
+        for (id, notice) in self.batch.notices.drain(..) {
+            if let Some(follower) = followers.iter().find(|follower| follower.id == id) {
+                follower.tell(match &notice {
+                    Notice::Changed(change, id) => FeedEvent::Changed(*change, id),
+                    Notice::Reset => FeedEvent::Reset,
+                });
+            }
+        }
+        let passed = self.marks.iter().take_while(|(end, _)| *end <= self.batch.reached).count();
+        if let Some((_, moment)) = self.marks.drain(..passed).next_back() {
+            for follower in followers {
+                follower.tell(FeedEvent::Heartbeat(moment));
+                follower.state.send_modify(|state| state.heartbeat = Some(moment));
+            }
+        }
+        Ok(())
+    }
+
+    async fn await_visibility(&mut self) -> Result<(), Fault> {
+        let mut pause = Duration::from_millis(1);
+        let poll = async {
+            while !self.log.is_visible().await? {
+                sleep(pause).await;
+                pause = (pause * 2).min(Duration::from_millis(50));
+            }
+            Ok(())
+        };
+        let stuck = |_| Fault::Lost("a commit in the server's log did not become visible".into());
+        timeout(PATIENCE, poll).await.map_err(stuck)?
+    }
+}
+
+pub(in crate::source) const WAITING_FOR_WRITERS: &str =
+    "the change feed starts once the write transactions that are now open on the server have ended";
