@@ -10,6 +10,7 @@ mod list;
 pub(crate) mod packed;
 mod patch;
 mod set;
+mod sorted_set;
 pub(crate) mod stream;
 mod string;
 pub(crate) mod table;
@@ -25,6 +26,7 @@ pub(crate) use list::{End, List};
 pub(crate) use packed::Element;
 pub(crate) use patch::{Operand, Operands, Operation, Patch, operations};
 pub(crate) use set::Set;
+pub(crate) use sorted_set::SortedSet;
 pub(crate) use stream::Stream;
 pub(crate) use string::LongString;
 
@@ -171,6 +173,7 @@ objects! {
     1 => Hash(Hash),
     2 => List(List),
     3 => Set(Set),
+    4 => SortedSet(SortedSet),
     5 => Stream(Stream),
 }
 
