@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::{Client, Process, free_port, peer_program, wait_for};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
 pub enum Kind {
     Seawall,
     Redis,
@@ -40,6 +40,7 @@ pub struct Builder {
     config: Option<PathBuf>,
     args: Vec<String>,
     env: Vec<(String, String)>,
+    cores: Option<String>,
     port: u16,
     dir: PathBuf,
     root: TempDir,
@@ -59,8 +60,8 @@ impl Builder {
         let root = TempDir::with_prefix("seawall-test-").expect("a temporary folder");
         let dir = root.path().join("dir");
         fs::create_dir(&dir).expect("the server's folder");
-        let (args, env) = Default::default();
-        Self { kind, program, config: None, args, env, port: free_port(), dir, root }
+        let (config, args, env, cores) = Default::default();
+        Self { kind, program, config, args, env, cores, port: free_port(), dir, root }
     }
 
     /// Adds arguments, which follow `--port` and `--dir`.
@@ -71,6 +72,12 @@ impl Builder {
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Confines it to a list of cores such as `0,1`.
+    pub fn pinned(mut self, cores: &str) -> Self {
+        self.cores = Some(cores.to_owned());
         self
     }
 
@@ -123,6 +130,10 @@ impl Builder {
 
     fn launch(&self) -> Process {
         let mut command = Command::new(&self.program);
+        if let Some(cores) = &self.cores {
+            command = Command::new("taskset");
+            command.args(["-c", cores]).arg(&self.program);
+        }
         command.current_dir(&self.dir).envs(self.env.iter().cloned()).args(&self.config);
         command.arg("--port").arg(self.port.to_string()).arg("--dir").arg(&self.dir);
         if self.kind != Kind::Seawall {
@@ -200,6 +211,13 @@ impl Server {
         let mut client = self.client();
         client.ok("HELLO 3");
         client
+    }
+
+    /// A size in bytes from Linux's status file: `VmRSS` is resident memory, `VmHWM` its peak.
+    pub fn memory(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("/proc");
+        let line = status.lines().find(|line| line.starts_with(field)).expect("that field");
+        line.split_whitespace().nth(1).and_then(|kib| kib.parse::<u64>().ok()).expect("KiB") * 1024
     }
 
     pub fn signal(&mut self, signal: Signal) {

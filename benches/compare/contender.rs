@@ -1,0 +1,125 @@
+//! A server under measurement: pinned to its cores, with its CPU time on the meter.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use rustix::process::{Resource, Signal, getrlimit, setrlimit};
+
+use crate::load::{Load, Pace};
+use crate::options::Options;
+use crate::plan::{Scene, Workload};
+use crate::requests::Requests;
+use crate::support::{Builder, Kind, Server, free_port, split_words};
+use crate::tls::{self, Tls};
+
+/// The cores that this program was started on. Servers take the first; the generator, the last.
+static CORES: LazyLock<Vec<usize>> = LazyLock::new(|| {
+    let status = fs::read_to_string("/proc/self/status").expect("the benchmark needs Linux");
+    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    let range = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        first.parse().expect("a core")..=last.parse().expect("a core")
+    };
+    list.expect("a list of cores").trim().split(',').flat_map(range).collect()
+});
+
+pub fn prepare_this_process() {
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    setrlimit(Resource::Nofile, files).expect("the soft limit may rise to the hard one");
+    pin_this_process(&CORES[CORES.len() - 1..]);
+}
+
+/// Confines this program's threads, present and future, to `cores`.
+fn pin_this_process(cores: &[usize]) {
+    let id = std::process::id().to_string();
+    let pinned = Command::new("taskset").args(["-acp", &core_list(cores), &id]).output();
+    assert!(pinned.is_ok_and(|output| output.status.success()), "taskset failed");
+}
+
+fn core_list(cores: &[usize]) -> String {
+    cores.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+}
+
+pub struct Contender {
+    pub server: Server,
+    pub load_addr: SocketAddr,
+    pub tls: Option<Tls>,
+    cpu_seconds_billed: f64,
+}
+
+/// What a server did in one round.
+#[derive(Clone, Copy, Default)]
+pub struct Round {
+    pub commands: f64,
+    pub cpu_seconds: f64,
+    pub elapsed: Duration,
+}
+
+impl Contender {
+    pub fn start(kind: Kind, scene: &Scene, options: &Options) -> Self {
+        let chosen = options.server.clone().filter(|_| kind == Kind::Seawall);
+        let program = chosen.or_else(|| kind.program()).expect("the peers are installed");
+        let cores = core_list(&CORES[..scene.cores.min(CORES.len())]);
+        let mut builder = Builder::with_program(kind, program).pinned(&cores);
+        for word in split_words(&scene.servers[&kind]) {
+            builder = builder.args(&[str::from_utf8(&word).expect("UTF-8")]);
+        }
+        let mut port = builder.port();
+        let tls = scene.tls.then(|| Tls::create_in(builder.dir()));
+        if scene.tls {
+            port = free_port();
+            builder = builder.args(&["--tls-port", &port.to_string()]).args(tls::SERVER_ARGS);
+        }
+        let server = builder.start();
+        if let Some(script) = &scene.script {
+            server.client().call(&["SCRIPT", "LOAD", script]);
+        }
+        Self { server, load_addr: (Ipv4Addr::LOCALHOST, port).into(), tls, cpu_seconds_billed: 0.0 }
+    }
+
+    /// Sends the scene's data.
+    pub fn fill(&mut self, scene: &Scene) -> Round {
+        let filler = Workload { name: "fill".to_owned(), connections: 8, ..Workload::default() };
+        let mut load = Load::connect(self, &filler);
+        let mut round = Round::default();
+        self.bill();
+        for chunk in Requests::to_fill(scene) {
+            let outcome = load.run(&chunk, Pace::Once);
+            round.commands += outcome.commands as f64;
+            round.elapsed += outcome.elapsed;
+        }
+        Round { cpu_seconds: self.bill(), ..round }
+    }
+
+    /// Freezes it between its rounds, so that its background work falls in its own time.
+    pub fn pause(&mut self) {
+        self.server.signal(Signal::STOP);
+    }
+
+    pub fn resume(&mut self) {
+        self.server.signal(Signal::CONT);
+    }
+
+    /// The CPU seconds that it and its children have used since the last call.
+    pub fn bill(&mut self) -> f64 {
+        let pid = self.server.pid();
+        let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
+        let children = children.unwrap_or_default();
+        let total = cpu_seconds(&pid.to_string())
+            + children.split_whitespace().map(cpu_seconds).sum::<f64>();
+        total - std::mem::replace(&mut self.cpu_seconds_billed, total)
+    }
+}
+
+/// User and system time of a process and of the children that it has reaped.
+fn cpu_seconds(pid: &str) -> f64 {
+    const TICKS_PER_SECOND: f64 = 100.0;
+    let Ok(stat) = fs::read_to_string(format!("/proc/{pid}/stat")) else { return 0.0 };
+    let after_name = stat.rsplit(')').next().unwrap_or_default();
+    let ticks = after_name.split_whitespace().skip(11).take(4);
+    ticks.map(|ticks| ticks.parse::<f64>().expect("a tick count")).sum::<f64>() / TICKS_PER_SECOND
+}

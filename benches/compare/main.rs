@@ -1,0 +1,58 @@
+//! Measures Seawall beside its peers and prints Markdown tables. `--help` says how to run it.
+
+#[path = "../../tests/it/support/mod.rs"]
+pub mod support;
+
+mod contender;
+mod latency;
+mod load;
+mod memory;
+mod options;
+mod plan;
+mod report;
+mod requests;
+mod restart;
+mod throughput;
+mod tls;
+
+use std::process::ExitCode;
+
+use options::Options;
+use plan::{Measure, Plan};
+use report::Report;
+
+fn main() -> ExitCode {
+    let options = match Options::parse(std::env::args().skip(1)) {
+        Ok(options) => options,
+        Err(message) => {
+            eprintln!("{message}\n\n{}", options::USAGE);
+            return ExitCode::FAILURE;
+        }
+    };
+    let plan = Plan::load(&options);
+    if options.list {
+        println!("{}\n\n{plan}", options::USAGE);
+        return ExitCode::SUCCESS;
+    }
+    if plan.suites.is_empty() {
+        eprintln!("no workload matches; --help lists them");
+        return ExitCode::FAILURE;
+    }
+
+    contender::prepare_this_process();
+    let mut report = Report::default();
+    for suite in &plan.suites {
+        report.open(&suite.title);
+        match suite.measure {
+            Measure::Throughput => throughput::measure(suite, &options, &mut report),
+            Measure::Latency => latency::measure(suite, &options, &mut report),
+            Measure::Memory => memory::measure(suite, &options, &mut report),
+            Measure::Restart => restart::measure(suite, &options, &mut report),
+        }
+        report.close();
+    }
+    if let Some(path) = &options.chart {
+        std::fs::write(path, report.chart()).expect("the chart's file is writable");
+    }
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,42 @@
+//! The time from starting a server on its data to its first reply to a read.
+
+use std::time::Instant;
+
+use crate::contender::Contender;
+use crate::options::Options;
+use crate::plan::{Suite, Workload};
+use crate::report::{Better, Report, Row};
+use crate::support::{Kind, Server};
+
+pub fn measure(suite: &Suite, options: &Options, report: &mut Report) {
+    for scene in &suite.scenes {
+        let times = |&kind| {
+            let mut contender = Contender::start(kind, scene, options);
+            contender.fill(scene);
+            if kind != Kind::Seawall {
+                // A snapshot is the fastest thing that a peer can load.
+                contender.server.client().ok("SAVE");
+            }
+            let restart = |workload| seconds_to_first_reply(&mut contender.server, workload);
+            scene.workloads.iter().map(restart).collect::<Vec<_>>()
+        };
+        let times: Vec<_> = scene.servers.keys().map(times).collect();
+        for (index, workload) in scene.workloads.iter().enumerate() {
+            let figures = times.iter().map(|seconds| seconds[index]);
+            report.add(Row::of_servers(scene, workload, "s", Better::Lower, figures));
+        }
+    }
+}
+
+fn seconds_to_first_reply(server: &mut Server, workload: &Workload) -> f64 {
+    if workload.killed {
+        server.kill();
+    } else {
+        server.stop();
+    }
+    let start = Instant::now();
+    server.restart();
+    let reply = server.client().ok(&workload.send[0]);
+    assert!(!reply.is_nil(), "{:?} lost its data", server.kind());
+    start.elapsed().as_secs_f64()
+}
