@@ -1,6 +1,11 @@
 //! Fixtures shared by the integration tests and the benchmark.
 
+mod certificates;
 mod client;
+#[cfg(all(feature = "postgres", feature = "mysql"))]
+pub mod database;
+#[cfg(feature = "tls")]
+pub mod http_mock;
 mod peers;
 mod process;
 mod server;
@@ -9,6 +14,7 @@ mod words;
 
 use std::time::{Duration, Instant};
 
+pub use certificates::Certificates;
 pub use client::{Client, Info, encode};
 pub use peers::{peer_program, peers_dir, skip, system_program};
 pub use process::{Process, free_port};

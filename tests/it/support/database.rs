@@ -1,0 +1,377 @@
+//! Real PostgreSQL and MariaDB servers, each with a database `shop` and a user `app` who may read it.
+
+use std::fs;
+use std::os::unix::{self, fs::PermissionsExt, process::CommandExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use mysql_async::prelude::Queryable;
+use rustix::process::Signal;
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+use tokio_postgres::{NoTls, SimpleQueryMessage};
+
+use super::{Certificates, Process, free_port, skip, system_program, wait_until};
+
+/// The password of `app`. A URL cannot hold it as it is.
+pub const PASSWORD: &str = "hunter2/@#?%:";
+
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    runtime.expect("a runtime")
+});
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    Postgres,
+    MariaDb,
+    /// The server that `SEAWALL_MYSQLD` names, in place of MariaDB.
+    MySql,
+}
+
+impl Engine {
+    pub fn mysql_family() -> Self {
+        if std::env::var_os("SEAWALL_MYSQLD").is_some() { Self::MySql } else { Self::MariaDb }
+    }
+
+    fn server_program(self) -> Option<PathBuf> {
+        match self {
+            Self::Postgres => {
+                let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+                let newest = versions
+                    .map(|it| it.path().join("bin/postgres"))
+                    .filter(|it| it.is_file())
+                    .max();
+                if newest.is_none() {
+                    skip("postgresql");
+                }
+                newest
+            }
+            Self::MariaDb => system_program("mariadbd"),
+            Self::MySql => std::env::var_os("SEAWALL_MYSQLD").map(PathBuf::from),
+        }
+    }
+
+    fn feed_settings(self) -> &'static [&'static str] {
+        match self {
+            Self::Postgres => &["wal_level=logical"],
+            Self::MariaDb => &["log_bin=binlog", "binlog_format=ROW", "binlog_row_metadata=FULL"],
+            Self::MySql => {
+                &["gtid_mode=ON", "enforce_gtid_consistency=ON", "binlog_row_metadata=FULL"]
+            }
+        }
+    }
+}
+
+/// A running server. Dropping it stops it and removes its files.
+pub struct Database {
+    pub engine: Engine,
+    pub port: u16,
+    process: Option<Process>,
+    program: PathBuf,
+    settings: Vec<String>,
+    /// The user and group that run it, as these servers refuse to run as root.
+    owner: Option<(u32, u32)>,
+    root: TempDir,
+}
+
+impl Database {
+    /// With its default settings, which allow no change feed. `None` after a loud skip.
+    pub fn stock(engine: Engine) -> Option<Self> {
+        let root = TempDir::with_prefix("seawall-db-").expect("a temporary folder");
+        let user = if engine == Engine::Postgres { "postgres" } else { "mysql" };
+        let program = engine.server_program()?;
+        let owner = rustix::process::geteuid().is_root().then(|| (id("-u", user), id("-g", user)));
+        let settings = Vec::new();
+        let mut database =
+            Self { engine, port: free_port(), process: None, program, settings, owner, root };
+        database.give_away(database.root.path());
+        database.create_files();
+        database.start();
+        database.create_shop();
+        Some(database)
+    }
+
+    /// With the settings and the grants of a change feed, and on PostgreSQL a publication of all.
+    pub fn with_feed(engine: Engine) -> Option<Self> {
+        let mut database = Self::stock(engine)?;
+        database.restart_with_feed_settings();
+        database.run(match engine {
+            Engine::Postgres => {
+                "ALTER ROLE app REPLICATION; CREATE PUBLICATION seawall FOR ALL TABLES"
+            }
+            _ => "GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO app@'%'",
+        });
+        Some(database)
+    }
+
+    pub fn restart_with_feed_settings(&mut self) {
+        self.restart_with(self.engine.feed_settings());
+    }
+
+    /// Adds settings such as `max_connections=5`.
+    pub fn restart_with(&mut self, settings: &[&str]) {
+        self.settings.extend(settings.iter().map(|&setting| setting.to_owned()));
+        self.stop();
+        self.start();
+    }
+
+    /// From now on it offers TLS, and `app` must use it.
+    pub fn require_tls(&mut self, certificates: &Certificates) {
+        let [cert, key] = [&certificates.server_cert, &certificates.server_key].map(|file| {
+            let copy = self.root.path().join(file.file_name().expect("a file"));
+            fs::copy(file, &copy).expect("a copy");
+            fs::set_permissions(&copy, fs::Permissions::from_mode(0o600)).expect("a private file");
+            self.give_away(&copy);
+            copy.display().to_string()
+        });
+        if self.engine == Engine::Postgres {
+            self.write_access_rules("hostssl");
+            self.restart_with(&[
+                "ssl=on",
+                &format!("ssl_cert_file={cert}"),
+                &format!("ssl_key_file={key}"),
+            ]);
+        } else {
+            self.run("ALTER USER app@'%' REQUIRE SSL");
+            self.restart_with(&[&format!("ssl_cert={cert}"), &format!("ssl_key={key}")]);
+        }
+    }
+
+    /// The URL of `app`, whose password it leaves to the variable `SHOP_PASSWORD`.
+    pub fn url(&self) -> String {
+        let scheme = if self.engine == Engine::Postgres { "postgres" } else { "mysql" };
+        format!("{scheme}://app:${{SHOP_PASSWORD}}@127.0.0.1:{}/shop", self.port)
+    }
+
+    /// A new connection to `shop` with every right.
+    pub fn session(&self) -> Session {
+        self.connect("shop").expect("the database accepts a connection")
+    }
+
+    /// Runs statements in a session of their own, and gives the cells of their rows.
+    #[track_caller]
+    pub fn run(&self, sql: &str) -> Vec<String> {
+        self.session().run(sql)
+    }
+
+    /// How many queries for rows by id it has answered. On MySQL, key scans count too.
+    pub fn lookups(&self) -> u64 {
+        self.session().number(match self.engine {
+            Engine::Postgres => {
+                "SELECT coalesce(sum(calls), 0) FROM pg_stat_statements
+                 WHERE userid = 'app'::regrole AND query ~ 'row_to_json|::text FROM \"'"
+            }
+            _ => "SHOW GLOBAL STATUS LIKE 'Com_stmt_execute'",
+        })
+    }
+
+    pub fn stop(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            // SIGINT is PostgreSQL's fast shutdown. Killed, it would leave shared memory behind.
+            process.signal(if self.engine == Engine::Postgres {
+                Signal::INT
+            } else {
+                Signal::TERM
+            });
+            process.wait();
+        }
+    }
+
+    pub fn start(&mut self) {
+        let mut command = self.command(&self.program);
+        if self.engine == Engine::Postgres {
+            command.args(["-D", "data", "-h", "127.0.0.1", "-k", "", "-F"]);
+            command
+                .args(["--shared_preload_libraries=pg_stat_statements", "--shared_buffers=32MB"]);
+        } else {
+            command.args(self.mysql_files()).args(["--bind-address=127.0.0.1", "--socket=socket"]);
+            command.args([
+                "--skip-name-resolve",
+                "--innodb-flush-log-at-trx-commit=2",
+                "--sync-binlog=0",
+            ]);
+            command.args((self.engine == Engine::MySql).then_some("--mysqlx=OFF"));
+        }
+        command.arg(format!("--port={}", self.port));
+        command.args(self.settings.iter().map(|setting| format!("--{setting}")));
+        let mut process = Process::spawn(command, &self.root.path().join("server.log"));
+        wait_until("the database answers", || {
+            assert!(process.exited().is_none(), "the database ended as it started");
+            self.connect(self.system_database()).is_ok()
+        });
+        self.process = Some(process);
+    }
+
+    fn system_database(&self) -> &'static str {
+        if self.engine == Engine::Postgres { "postgres" } else { "mysql" }
+    }
+
+    fn mysql_files(&self) -> [String; 4] {
+        let root = self.root.path().display();
+        let small_log = "--loose-innodb-log-file-size=8M".into();
+        [
+            "--no-defaults".into(),
+            format!("--datadir={root}/data"),
+            format!("--tmpdir={root}"),
+            small_log,
+        ]
+    }
+
+    fn create_files(&self) {
+        let mut command = self.command(&match self.engine {
+            Engine::Postgres => self.program.with_file_name("initdb"),
+            Engine::MariaDb => {
+                system_program("mariadb-install-db").expect("it comes with mariadbd")
+            }
+            Engine::MySql => self.program.clone(),
+        });
+        match self.engine {
+            Engine::Postgres => {
+                command.args(["-D", "data", "-U", "postgres", "-N", "-EUTF8", "--no-locale"])
+            }
+            Engine::MariaDb => command.args(self.mysql_files()).arg("--skip-test-db"),
+            Engine::MySql => command.args(self.mysql_files()).arg("--initialize-insecure"),
+        };
+        let mut process = Process::spawn(command, &self.root.path().join("setup.log"));
+        assert!(process.wait().success(), "the database's files could not be made");
+        if self.engine == Engine::Postgres {
+            self.write_access_rules("host");
+        }
+    }
+
+    fn write_access_rules(&self, app_connection: &str) {
+        let rules =
+            format!("host all postgres all trust\n{app_connection} all app all scram-sha-256\n");
+        fs::write(self.root.path().join("data/pg_hba.conf"), rules).expect("pg_hba.conf");
+    }
+
+    fn create_shop(&self) {
+        let mut system = self.connect(self.system_database()).expect("a connection");
+        if self.engine == Engine::Postgres {
+            system.run("CREATE DATABASE shop");
+            self.run(&format!(
+                "CREATE EXTENSION pg_stat_statements; CREATE ROLE app LOGIN PASSWORD '{PASSWORD}';
+                 ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO app"
+            ));
+        } else {
+            system.run(&format!(
+                "CREATE DATABASE shop CHARACTER SET utf8mb4;
+                 CREATE USER app@'%' IDENTIFIED BY '{PASSWORD}'; GRANT SELECT ON shop.* TO app@'%'"
+            ));
+        }
+    }
+
+    fn connect(&self, name: &str) -> Result<Session, seawall::BoxError> {
+        RUNTIME.block_on(async {
+            if self.engine == Engine::Postgres {
+                let url = format!("postgres://postgres@127.0.0.1:{}/{name}", self.port);
+                return Session::postgres(&url).await;
+            }
+            let socket = self.root.path().join("data/socket").display().to_string();
+            // MariaDB lets in whoever owns its files, and root.
+            let user = if self.engine == Engine::MySql { "root".into() } else { id_text(&["-un"]) };
+            let options = mysql_async::OptsBuilder::default().socket(Some(socket));
+            let connection = mysql_async::Conn::new(options.user(Some(user)).db_name(Some(name)));
+            Ok(Session(Some(Link::MySql(connection.await?))))
+        })
+    }
+
+    fn command(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.root.path());
+        if let Some((user, group)) = self.owner {
+            command.uid(user).gid(group);
+        }
+        command
+    }
+
+    fn give_away(&self, path: &Path) {
+        let (user, group) = self.owner.unzip();
+        unix::fs::chown(path, user, group).expect("a change of owner");
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        if let (Engine::Postgres, Some(process)) = (self.engine, &mut self.process) {
+            process.signal(Signal::QUIT);
+            process.wait();
+        }
+    }
+}
+
+fn id(which: &str, user: &str) -> u32 {
+    id_text(&[which, user]).parse().unwrap_or_else(|_| panic!("there is no user {user}"))
+}
+
+fn id_text(args: &[&str]) -> String {
+    let output = Command::new("id").args(args).output().expect("the id program");
+    String::from_utf8_lossy(&output.stdout).trim().to_owned()
+}
+
+/// One blocking connection.
+pub struct Session(Option<Link>);
+
+enum Link {
+    Postgres(tokio_postgres::Client),
+    MySql(mysql_async::Conn),
+}
+
+impl Session {
+    async fn postgres(url: &str) -> Result<Self, seawall::BoxError> {
+        let (client, socket) = tokio_postgres::connect(url, NoTls).await?;
+        tokio::spawn(socket);
+        Ok(Self(Some(Link::Postgres(client))))
+    }
+
+    /// Runs statements, and gives the cells of their rows one after another. NULL is `"NULL"`.
+    #[track_caller]
+    pub fn run(&mut self, sql: &str) -> Vec<String> {
+        match RUNTIME.block_on(self.cells(sql)) {
+            Ok(cells) => cells.into_iter().map(|cell| cell.unwrap_or("NULL".into())).collect(),
+            Err(error) => panic!("{sql:.300}: {error:?}"),
+        }
+    }
+
+    /// The last cell of the answer.
+    #[track_caller]
+    pub fn number(&mut self, sql: &str) -> u64 {
+        self.run(sql).last().and_then(|cell| cell.parse().ok()).expect("a number")
+    }
+
+    async fn cells(&mut self, sql: &str) -> Result<Vec<Option<String>>, seawall::BoxError> {
+        let mut cells = Vec::new();
+        match self.0.as_mut().expect("open until dropped") {
+            Link::Postgres(client) => {
+                for message in client.simple_query(sql).await? {
+                    if let SimpleQueryMessage::Row(row) = message {
+                        cells.extend((0..row.len()).map(|place| row.get(place).map(str::to_owned)));
+                    }
+                }
+            }
+            Link::MySql(connection) => {
+                let mut answers = connection.query_iter(sql).await?;
+                loop {
+                    let rows: Vec<mysql_async::Row> = answers.collect().await?;
+                    let values = rows.into_iter().flat_map(mysql_async::Row::unwrap);
+                    cells.extend(values.map(mysql_async::from_value::<Option<String>>));
+                    if answers.is_empty() {
+                        break;
+                    }
+                }
+            }
+        }
+        Ok(cells)
+    }
+}
+
+impl Drop for Session {
+    /// The MySQL driver says goodbye in a task.
+    fn drop(&mut self) {
+        let _runtime = RUNTIME.enter();
+        self.0 = None;
+    }
+}
