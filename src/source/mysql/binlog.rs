@@ -209,6 +209,10 @@ impl Decoder {
         Ok(())
     }
 
+    pub fn start_at(&mut self, start: Position) {
+        self.read_to = start;
+    }
+
     /// Notes a follower that is new in `tables`. It has missed any rows of a half-read transaction.
     pub fn join(&mut self, id: FollowerId) {
         if self.in_transaction {

@@ -94,6 +94,7 @@ impl ChangeLog<MySql> for Binlog {
         let request = if self.settings.is_mariadb() {
             let offset;
             (file, offset) = self.visible_place().await?;
+            self.decoder.start_at(position(&file, offset).unwrap_or_default());
             request.with_filename(file.as_bytes()).with_pos(offset)
         } else {
             let executed = self.monitor.query_first("SELECT @@GLOBAL.gtid_executed").await?;
@@ -112,7 +113,11 @@ impl ChangeLog<MySql> for Binlog {
         // A refusal comes in place of the first event, which only names the file.
         let first = stream.next().await.transpose().map_err(|it| self.refusal(it))?;
         self.stream = Some(stream);
-        self.decode(first.ok_or_else(ended)?, &mut Batch::default())
+        match first.ok_or_else(ended)? {
+            // It ends with a checksum that the driver, not knowing the format yet, takes for text.
+            _ if self.settings.is_mariadb() => Ok(()),
+            first => self.decode(first, &mut Batch::default()),
+        }
     }
 
     async fn receive(&mut self) -> Result<Event, Fault> {

@@ -55,7 +55,7 @@ impl Declared {
     }
 
     pub fn charset(&self) -> Option<&str> {
-        self.collation.as_ref()?.split('_').next().filter(|charset| *charset != "binary")
+        self.collation.as_ref()?.split('_').next()
     }
 
     pub fn kind(&self) -> KeyKind {
@@ -81,15 +81,14 @@ impl Declared {
         }
     }
 
-    /// Converted beforehand, a character that the column cannot hold fails no query, and the
-    /// comparison has the collation of the index.
+    /// Text travels in hex and is converted by the query. That way a character that the column
+    /// cannot hold fails no query, and the comparison has the collation of the index.
     fn placeholder(&self) -> String {
         match (self.charset(), &self.collation) {
             (Some(charset), Some(collation)) => {
+                let (charset, collation) = (quote(charset, '`'), quote(collation, '`'));
                 format!(
-                    "CONVERT(? USING {}) COLLATE {}",
-                    quote(charset, '`'),
-                    quote(collation, '`')
+                    "CONVERT(CONVERT(UNHEX(?) USING utf8mb4) USING {charset}) COLLATE {collation}"
                 )
             }
             _ if self.kind() == KeyKind::Binary => "UNHEX(?)".into(),
@@ -151,7 +150,7 @@ async fn declared_columns(connection: &mut Conn, table: &str) -> Result<Vec<Decl
             base_type: base_type.split(' ').next().unwrap_or_default().to_owned(),
             detail: detail.to_owned(),
             unsigned: modifiers.contains("unsigned"),
-            collation: Some(row[2].clone()).filter(|collation| !collation.is_empty()),
+            collation: Some(row[2].clone()).filter(|name| !matches!(name.as_str(), "" | "binary")),
         }
     });
     Ok(declared.collect())
@@ -325,7 +324,7 @@ fn parameter(part: &[u8], kind: KeyKind) -> Value {
         // As text, a large integer would be compared as a floating-point number.
         KeyKind::Integer { signed: true, .. } => text.parse().map_or(Value::NULL, Value::Int),
         KeyKind::Integer { signed: false, .. } => text.parse().map_or(Value::NULL, Value::UInt),
-        KeyKind::Binary => hex::encode(part).into(),
+        KeyKind::Binary | KeyKind::Text { .. } => hex::encode(part).into(),
         // PostgreSQL has these values. MySQL would refuse the whole query for them.
         KeyKind::Date | KeyKind::Timestamp { .. } if text.ends_with("infinity") => Value::NULL,
         _ => part.into(),
