@@ -7,6 +7,8 @@ mod config;
 mod rdb;
 #[cfg(feature = "server")]
 mod resp;
+#[cfg(feature = "server")]
+mod script;
 mod source;
 mod sync;
 mod value;

@@ -13,3 +13,7 @@ pub use error::{BoxError, Error, ErrorKind};
 pub(crate) use hash::KeyHasher;
 pub(crate) use prefetch::prefetch;
 pub(crate) use time::{Clock, Millis};
+
+/// The version of Redis whose behaviour clients may count on.
+#[cfg(feature = "server")]
+pub(crate) const REDIS_VERSION: &str = "8.8.0";

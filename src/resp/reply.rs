@@ -119,13 +119,23 @@ impl Reply {
 
     /// Text for people: a RESP3 verbatim string, or a bulk string.
     pub(crate) fn text(&mut self, text: impl AsRef<[u8]>) {
+        self.verbatim(*b"txt", text.as_ref());
+    }
+
+    pub(crate) fn verbatim(&mut self, format: [u8; 3], text: &[u8]) {
         if !self.is_resp3() {
             return self.bulk(text);
         }
-        self.header(b'=', text.as_ref().len() + 4);
-        self.raw(b"txt:");
-        self.raw(text.as_ref());
-        self.raw(b"\r\n");
+        self.header(b'=', text.len() + 4);
+        [&format, &b":"[..], text, b"\r\n"].into_iter().for_each(|part| self.raw(part));
+    }
+
+    /// A RESP3 big number, or its digits as a bulk string.
+    pub(crate) fn big_number(&mut self, digits: &[u8]) {
+        if self.is_resp3() {
+            return self.line(b'(', digits);
+        }
+        self.bulk(unbroken(digits).collect::<Vec<_>>());
     }
 
     #[inline]
@@ -245,13 +255,16 @@ impl Reply {
         }
     }
 
-    /// A line break in a client's text would otherwise start a reply of its own.
     fn line(&mut self, kind: u8, text: &[u8]) {
-        let unbroken = text.iter().map(|&byte| if b"\r\n".contains(&byte) { b' ' } else { byte });
         self.encoded.push(kind);
-        self.encoded.extend(unbroken);
+        self.encoded.extend(unbroken(text));
         self.raw(b"\r\n");
     }
+}
+
+/// A line break in a client's text would otherwise start a reply of its own.
+fn unbroken(text: &[u8]) -> impl Iterator<Item = u8> {
+    text.iter().map(|&byte| if b"\r\n".contains(&byte) { b' ' } else { byte })
 }
 
 #[cfg(test)]
