@@ -6,14 +6,14 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use rustix::process::{Resource, Signal, getrlimit, setrlimit};
+use rustix::process::Signal;
 
 use crate::load::{Load, Pace};
 use crate::options::Options;
 use crate::plan::{Scene, Workload};
 use crate::requests::Requests;
 use crate::support::{Builder, Kind, Server, free_port, split_words};
-use crate::tls::{self, Tls};
+use crate::tls::Tls;
 
 /// The cores that this program was started on. Servers take the first; the generator, the last.
 static CORES: LazyLock<Vec<usize>> = LazyLock::new(|| {
@@ -26,17 +26,10 @@ static CORES: LazyLock<Vec<usize>> = LazyLock::new(|| {
     list.expect("a list of cores").trim().split(',').flat_map(range).collect()
 });
 
-pub fn prepare_this_process() {
-    let mut files = getrlimit(Resource::Nofile);
-    files.current = files.maximum;
-    setrlimit(Resource::Nofile, files).expect("the soft limit may rise to the hard one");
-    pin_this_process(&CORES[CORES.len() - 1..]);
-}
-
-/// Confines this program's threads, present and future, to `cores`.
-fn pin_this_process(cores: &[usize]) {
-    let id = std::process::id().to_string();
-    let pinned = Command::new("taskset").args(["-acp", &core_list(cores), &id]).output();
+/// Confines this program's threads, present and future, to the generator's core.
+pub fn pin_the_generator() {
+    let (core, id) = (core_list(&CORES[CORES.len() - 1..]), std::process::id().to_string());
+    let pinned = Command::new("taskset").args(["-acp", &core, &id]).output();
     assert!(pinned.is_ok_and(|output| output.status.success()), "taskset failed");
 }
 
@@ -69,10 +62,10 @@ impl Contender {
             builder = builder.args(&[str::from_utf8(&word).expect("UTF-8")]);
         }
         let mut port = builder.port();
-        let tls = scene.tls.then(|| Tls::create_in(builder.dir()));
-        if scene.tls {
+        let tls = scene.tls.then(Tls::create);
+        if let Some(tls) = &tls {
             port = free_port();
-            builder = builder.args(&["--tls-port", &port.to_string()]).args(tls::SERVER_ARGS);
+            builder = builder.args(&["--tls-port", &port.to_string()]).args(&tls.server_args());
         }
         let server = builder.start();
         if let Some(script) = &scene.script {

@@ -39,7 +39,8 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
 
-    contender::prepare_this_process();
+    support::raise_open_file_limit();
+    contender::pin_the_generator();
     let mut report = Report::default();
     for suite in &plan.suites {
         report.open(&suite.title);

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 pub use certificates::Certificates;
 pub use client::{Client, Info, encode};
 pub use peers::{peer_program, peers_dir, skip, system_program};
-pub use process::{Process, free_port};
+pub use process::{Process, free_port, raise_open_file_limit};
 pub use server::{Builder, Kind, Server};
 pub use value::Value;
 pub use words::{quote, split_words};

@@ -9,7 +9,7 @@ use std::sync::{LazyLock, mpsc};
 use std::{io, thread};
 
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Resource, Signal, getrlimit, setrlimit};
 
 use super::wait_for;
 
@@ -105,6 +105,13 @@ fn spawn_tethered(mut command: Command) -> io::Result<Child> {
     let (answer, child) = mpsc::channel();
     SPAWNER.send((command, answer)).expect("the spawner runs");
     child.recv().expect("the spawner answers")
+}
+
+/// Lets this process, and children started from now on, hold thousands of connections.
+pub fn raise_open_file_limit() {
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    setrlimit(Resource::Nofile, files).expect("the soft limit may rise to the hard one");
 }
 
 /// A loopback port that stays ours while its server is down for a restart.

@@ -246,9 +246,14 @@ impl Server {
     /// Starts it again on the same port and folder, after `kill -9` if it still runs.
     #[track_caller]
     pub fn restart(&mut self) {
+        self.respawn();
+        self.wait_until_ready();
+    }
+
+    /// [`restart`](Self::restart) without waiting for it to answer.
+    pub fn respawn(&mut self) {
         self.kill();
         self.process = self.setup.launch();
-        self.wait_until_ready();
     }
 
     /// [`restart`](Self::restart) with other arguments.
