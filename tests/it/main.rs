@@ -3,4 +3,8 @@
 pub mod support;
 
 mod cases;
+mod clients;
+mod crashes;
 mod differential;
+mod disk_tier;
+mod protocol;

@@ -163,7 +163,10 @@ fn ask_replacement(
             out.extend_from_slice(&matcher.subject[whole.clone()])
         }
         (other, _) => {
-            return Err(Raise::Text(format!("invalid replacement value (a {})", other.type_name())));
+            return Err(Raise::Text(format!(
+                "invalid replacement value (a {})",
+                other.type_name()
+            )));
         }
     }
     stack.pop(1);
