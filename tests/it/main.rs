@@ -8,3 +8,5 @@ mod crashes;
 mod differential;
 mod disk_tier;
 mod protocol;
+#[cfg(all(feature = "postgres", feature = "mysql", feature = "http-source"))]
+mod shield;

@@ -157,6 +157,18 @@ impl Database {
         self.session().run(sql)
     }
 
+    /// Inserts a row of `values` for each `n` from 1 to `count`.
+    pub fn fill(&self, table: &str, values: &str, count: u64) {
+        let numbers = match self.engine {
+            Engine::Postgres => format!("generate_series(1, {count}) n"),
+            Engine::MariaDb => format!("(SELECT CAST(seq AS SIGNED) n FROM seq_1_to_{count}) s"),
+            Engine::MySql => format!(
+                "JSON_TABLE(CONCAT('[0', REPEAT(',0', {count} - 1), ']'), '$[*]' COLUMNS (n FOR ORDINALITY)) s"
+            ),
+        };
+        self.run(&format!("INSERT INTO {table} SELECT {values} FROM {numbers}"));
+    }
+
     /// How many queries for rows by id it has answered. On MySQL, key scans count too.
     pub fn lookups(&self) -> u64 {
         self.session().number(match self.engine {

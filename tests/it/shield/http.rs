@@ -1,0 +1,72 @@
+//! HTTP sources.
+
+use super::*;
+use crate::support::{Certificates, http_mock::HttpMock};
+
+#[test]
+fn an_id_stays_one_segment_of_the_path() {
+    let mock = HttpMock::new(|path| (200, path.into()));
+    let url = format!("{}/v1/?key=k", mock.url());
+    let headers = "headers.authorization = 'Bearer ${SHOP_PASSWORD}' | timeout = '30s'";
+    let server = builder(&url, headers, &[("user:", "path = '/users/{id}?full=1'")]).start();
+    let mut client = server.client();
+    client.check("MGET user: user:. user:..", "[nil, nil, nil]");
+    assert!(get(&mut client, &format!("user:{}", "x".repeat(3000))).is_nil());
+    assert_eq!(mock.paths(), [""; 0]);
+    for (id, segment) in [("a-b_c.d", "a-b_c.d"), ("../x?y#z", "..%2Fx%3Fy%23z"), ("%2e\r\né", "%252e%0D%0A%C3%A9")] {
+        let path = format!("/v1/users/{segment}?key=k&full=1");
+        assert_eq!(get(&mut client, &format!("user:{id}")), path.as_str());
+    }
+    assert!(mock.last_headers().contains(&format!("authorization: Bearer {PASSWORD}\r\n")));
+}
+
+#[test]
+fn only_200_is_a_value_and_only_404_and_410_are_absent() {
+    let mock = HttpMock::new(|path| (path[1..4].parse().unwrap(), String::new()));
+    let url = format!("{}?key=hunter2", mock.url());
+    let server = builder(&url, "breaker_failures = 1 | timeout = '30s'", &[("is:", "path = '{id}'")]).start();
+    let mut client = server.client();
+    client.check("MGET is:200 is:404 is:410", r#"["", nil, nil]"#);
+    for status in ["204", "302", "401", "429", "500"] {
+        assert_error(&get(&mut client, &format!("is:{status}")), "UNAVAILABLE is:", status);
+    }
+    assert_eq!(mock.count("/elsewhere"), 0);
+    assert!(!server.log().contains("hunter2"));
+}
+
+#[test]
+fn members_of_a_json_answer_can_be_picked() {
+    let mock = HttpMock::new(|_| (200, r#"{"name":"\u00e9","price":1.50,"tags":[1],"none":null}"#.into()));
+    let namespaces = [("name:", "path = '/{id}' | value = 'name'"), ("hash:", "path = '/{id}' | shape = 'hash'")];
+    let server = shield(&mock.url(), &namespaces);
+    assert_eq!(get(&mut server.client(), "name:1"), "é");
+    server.client().check("HMGET hash:1 price tags none", r#"["1.50", "[1]", nil]"#);
+}
+
+#[test]
+fn a_list_of_ids_feeds_the_filter_and_a_wrong_one_denies_nothing() {
+    let mock = HttpMock::new(|path| match path {
+        "/array" => (200, r#"[1, "b"]"#.into()),
+        "/lines" => (200, "\u{feff}1\r\nb\r\n".into()),
+        "/object" => (200, r#"{"ids": [1, "b"]}"#.into()),
+        _ => (200, "row".into()),
+    });
+    let fields = |list| format!("path = '/rows/{{id}}' | keys = '/{list}' | filter_sync = 'rescan'");
+    let [array, lines, object] = ["array", "lines", "object"].map(fields);
+    let server = shield(&mock.url(), &[("array:", &array), ("lines:", &lines), ("object:", &object)]);
+    let mut client = server.client();
+    await_feed(&mut client, "array:");
+    await_feed(&mut client, "lines:");
+    await_log(&server, "must be a JSON array");
+    assert_eq!(client.run("EXISTS array:1 array:b lines:1 lines:b object:1 object:b"), 6);
+}
+
+#[test]
+fn https_is_verified() {
+    let certificates = Certificates::create();
+    let mock = HttpMock::with_tls(&certificates);
+    let url = mock.url().replace("http", "https");
+    let answer = |fields: &str| get(&mut builder(&url, fields, &[("a:", "path = '/{id}'")]).start().client(), "a:1");
+    assert_error(&answer("timeout = '30s'"), "UNAVAILABLE", "tls_ca_file");
+    assert_eq!(answer(&format!("timeout = '30s' | tls_ca_file = '{}'", certificates.authority.display())), "/1");
+}
