@@ -26,10 +26,22 @@ static CORES: LazyLock<Vec<usize>> = LazyLock::new(|| {
     list.expect("a list of cores").trim().split(',').flat_map(range).collect()
 });
 
-/// Confines this program's threads, present and future, to the generator's core.
 pub fn pin_the_generator() {
-    let (core, id) = (core_list(&CORES[CORES.len() - 1..]), std::process::id().to_string());
-    let pinned = Command::new("taskset").args(["-acp", &core, &id]).output();
+    pin_this_process(&CORES[CORES.len() - 1..]);
+}
+
+/// Lets `work`, and the servers that it starts, share every core.
+pub fn on_all_cores<T>(work: impl FnOnce() -> T) -> T {
+    pin_this_process(&CORES);
+    let result = work();
+    pin_the_generator();
+    result
+}
+
+/// Confines this program's threads, present and future, to `cores`.
+fn pin_this_process(cores: &[usize]) {
+    let id = std::process::id().to_string();
+    let pinned = Command::new("taskset").args(["-acp", &core_list(cores), &id]).output();
     assert!(pinned.is_ok_and(|output| output.status.success()), "taskset failed");
 }
 
@@ -60,6 +72,10 @@ impl Contender {
         let mut builder = Builder::with_program(kind, program).pinned(&cores);
         for word in split_words(&scene.servers[&kind]) {
             builder = builder.args(&[str::from_utf8(&word).expect("UTF-8")]);
+        }
+        if let Some(namespaces) = &scene.namespaces {
+            let namespaces = namespaces.replace("{port}", &free_port().to_string());
+            builder = builder.file("ns.toml", namespaces).args(&["--namespaces", "ns.toml"]);
         }
         let mut port = builder.port();
         let tls = scene.tls.then(Tls::create);

@@ -4,6 +4,7 @@
 pub mod support;
 
 mod contender;
+mod drill;
 mod latency;
 mod load;
 mod memory;
@@ -42,6 +43,7 @@ fn main() -> ExitCode {
     support::raise_open_file_limit();
     contender::pin_the_generator();
     let mut report = Report::default();
+    let mut drill_chart = None;
     for suite in &plan.suites {
         report.open(&suite.title);
         match suite.measure {
@@ -49,11 +51,14 @@ fn main() -> ExitCode {
             Measure::Latency => latency::measure(suite, &options, &mut report),
             Measure::Memory => memory::measure(suite, &options, &mut report),
             Measure::Restart => restart::measure(suite, &options, &mut report),
+            Measure::Drill => drill_chart = Some(drill::run(&options)),
         }
         report.close();
     }
     if let Some(path) = &options.chart {
-        std::fs::write(path, report.chart()).expect("the chart's file is writable");
+        let chart =
+            drill_chart.filter(|_| plan.suites.len() == 1).unwrap_or_else(|| report.chart());
+        std::fs::write(path, chart).expect("the chart's file is writable");
     }
     ExitCode::SUCCESS
 }

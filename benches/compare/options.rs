@@ -17,7 +17,7 @@ With no suite named, all run but `kvrocks`. WORKLOAD is a name, or else part of 
   --alone         leaves the peers out, as for profiling
   --server PATH   measures this Seawall binary
   --traces DIR    folder of *.trace.xz files of big-endian 32-bit keys, for `traces`
-  --chart FILE    also draws the ratios as SVG
+  --chart FILE    also draws the ratios as SVG, or the counts of `drill` when it runs alone
   --help          lists the workloads, which are defined in benches/compare/workloads.toml";
 
 pub struct Options {

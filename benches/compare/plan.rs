@@ -41,6 +41,7 @@ pub enum Measure {
     Latency,
     Memory,
     Restart,
+    Drill,
 }
 
 /// Fresh servers with the same data, and the workloads that run on them in turn.
@@ -57,6 +58,8 @@ pub struct Scene {
     pub value_bytes: usize,
     /// Loaded once; `{sha}` stands for it.
     pub script: Option<String>,
+    /// Seawall's namespaces file, in which `{port}` stands for a port that nothing listens on.
+    pub namespaces: Option<String>,
     /// Sent for each element of each key.
     pub fill: Vec<String>,
     pub workloads: Vec<Workload>,
@@ -73,6 +76,7 @@ impl Default for Scene {
             elements: 1,
             value_bytes: 64,
             script: None,
+            namespaces: None,
             fill: vec!["SET {key} {value}".to_owned()],
             workloads: Vec::new(),
         }

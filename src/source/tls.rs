@@ -14,11 +14,10 @@ impl TlsSettings {
     pub(super) fn client_config(&self) -> Result<ClientConfig, Error> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(self.authorities()?);
-        let builder =
-            ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
-                .with_safe_default_protocol_versions()
-                .expect("ring supports the default versions")
-                .with_root_certificates(roots);
+        let builder = ClientConfig::builder_with_provider(Arc::new(provider()))
+            .with_safe_default_protocol_versions()
+            .expect("ring supports the default versions")
+            .with_root_certificates(roots);
         let Some((cert_file, key_file)) = &self.identity else {
             return Ok(builder.with_no_client_auth());
         };
@@ -35,6 +34,11 @@ impl TlsSettings {
             None => Ok(rustls_native_certs::load_native_certs().certs),
         }
     }
+}
+
+#[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
+pub(super) fn provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
 }
 
 fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {

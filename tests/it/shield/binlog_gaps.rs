@@ -39,7 +39,11 @@ fn a_setting_or_a_cascade_that_hides_changes_ends_the_feed() {
     let server = shield(&database.url(), &[("user:", NAMES)]);
     let mut client = server.client();
     let mut gaps = vec![
-        ("SET GLOBAL binlog_format = MIXED", "binlog_format = ROW", "SET GLOBAL binlog_format = ROW"),
+        (
+            "SET GLOBAL binlog_format = MIXED",
+            "binlog_format = ROW",
+            "SET GLOBAL binlog_format = ROW",
+        ),
         (
             "SET GLOBAL binlog_row_metadata = MINIMAL",
             "binlog_row_metadata = FULL",
@@ -82,14 +86,18 @@ fn every_kind_of_key_reads_the_same_in_the_log_as_in_a_query() {
         ("decimal(20, 3)", "-0.500"),
         ("binary(2)", "a\0"),
     ];
-    let columns: String = parts.iter().enumerate().map(|(n, (kind, _))| format!("c{n} {kind} NOT NULL, ")).collect();
+    let columns: String =
+        parts.iter().enumerate().map(|(n, (kind, _))| format!("c{n} {kind} NOT NULL, ")).collect();
     let names: String = (0..parts.len()).map(|n| format!("c{n}, ")).collect();
-    database.run(&format!("CREATE TABLE users ({columns} id int, name text, PRIMARY KEY ({names} id))"));
+    database.run(&format!(
+        "CREATE TABLE users ({columns} id int, name text, PRIMARY KEY ({names} id))"
+    ));
     let server = shield(&database.url(), &[("user:", NAMES)]);
     let mut client = server.client();
     let start = format!("user:{}:", parts.map(|(_, text)| text).join(":"));
     await_feed(&mut client, &start);
     let values = parts.map(|(_, text)| format!("'{text}'")).join(", ");
-    database.run(&format!("SET time_zone = '+00:00'; INSERT INTO users VALUES ({values}, 1, 'found')"));
+    database
+        .run(&format!("SET time_zone = '+00:00'; INSERT INTO users VALUES ({values}, 1, 'found')"));
     await_value(&mut client, &format!("{start}1"), r#""found""#);
 }

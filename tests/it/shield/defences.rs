@@ -51,7 +51,9 @@ fn without_a_feed_a_flood_stays_in_bounds_and_honest_clients_see_no_error() {
             scope.spawn(move || {
                 let first = ABSENT * attacker;
                 let replies = get_all(&mut client, "user:", first..first + 5000);
-                assert!(replies.iter().all(|reply| reply.is_nil() || reply.is_error("UNAVAILABLE")));
+                assert!(
+                    replies.iter().all(|reply| reply.is_nil() || reply.is_error("UNAVAILABLE"))
+                );
             });
         }
         let mut honest = server.client();
@@ -60,7 +62,8 @@ fn without_a_feed_a_flood_stays_in_bounds_and_honest_clients_see_no_error() {
         }
     });
     assert!(database.lookups() <= allowed(100, start));
-    let connections = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'app' AND query ~ 'ANY'";
+    let connections =
+        "SELECT count(*) FROM pg_stat_activity WHERE usename = 'app' AND query ~ 'ANY'";
     assert!(database.session().number(connections) <= 2);
 }
 
@@ -104,7 +107,8 @@ fn keys_that_age_out_together_keep_the_source_within_its_bounds() {
     let Some(database) = Database::stock(Engine::Postgres) else { return };
     let keys = setting("SEAWALL_KEYS", 20_000);
     create_users(&database, keys);
-    let brief = "table = 'users' | value = 'name' | fresh_for = '1s' | stale_for = '1h' | jitter = 0";
+    let brief =
+        "table = 'users' | value = 'name' | fresh_for = '1s' | stale_for = '1h' | jitter = 0";
     let bounds = "max_qps = 50 | max_concurrency = 2 | timeout = '30s'";
     let server = builder(&database.url(), bounds, &[("user:", brief)]).start();
     let mut client = server.client();
@@ -125,7 +129,8 @@ fn a_stopped_database_never_reads_as_absent_and_service_resumes(engine: Engine) 
     let Some(mut database) = Database::with_feed(engine) else { return };
     create_users(&database, 100);
     database.stop();
-    let server = builder(&database.url(), "breaker_cooldown = '200ms'", &[("user:", NAMES)]).start();
+    let server =
+        builder(&database.url(), "breaker_cooldown = '200ms'", &[("user:", NAMES)]).start();
     let mut client = server.client();
     assert_error(&get(&mut client, "user:1"), "UNAVAILABLE user:", "");
     database.start();

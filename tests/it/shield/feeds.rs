@@ -40,7 +40,11 @@ fn copies_null_entries_and_the_filter_follow_the_table(engine: Engine) {
         ("DELETE FROM users WHERE id = 2", "user:2", "nil"),
         ("UPDATE users SET name = NULL WHERE id = 3", "user:3", "nil"),
         ("UPDATE users SET name = 'back' WHERE id = 3", "user:3", r#""back""#),
-        ("INSERT INTO pairs VALUES ('é:', -1, 0)", "pair:é::-1", r#""{\"a\":\"\xc3\xa9:\",\"b\":-1,\"v\":0}""#),
+        (
+            "INSERT INTO pairs VALUES ('é:', -1, 0)",
+            "pair:é::-1",
+            r#""{\"a\":\"\xc3\xa9:\",\"b\":-1,\"v\":0}""#,
+        ),
         ("ALTER TABLE pairs DROP COLUMN v", "pair:é::-1", r#""{\"a\":\"\xc3\xa9:\",\"b\":-1}""#),
         ("TRUNCATE users", "user:1", "nil"),
         ("INSERT INTO users VALUES (1, 'again')", "user:1", r#""again""#),
@@ -58,7 +62,8 @@ fn copies_null_entries_and_the_filter_follow_the_table(engine: Engine) {
     session.run("UPDATE users SET name = 'meanwhile'; INSERT INTO users VALUES (2, 'two')");
     wait_until("nothing of the feed is left on the server", || {
         replication_connections(&database).is_empty()
-            && (engine != Engine::Postgres || session.run("SELECT 1 FROM pg_replication_slots").is_empty())
+            && (engine != Engine::Postgres
+                || session.run("SELECT 1 FROM pg_replication_slots").is_empty())
     });
     server.restart();
     server.client().check("GET user:2", r#""two""#);
@@ -148,7 +153,10 @@ fn cache_and_table_agree_after_random_changes_and_broken_feeds(engine: Engine) {
         }
         await_feed(&mut client, "user:");
         wait_until("cache and table agree", || {
-            get_all(&mut client, "user:", 1..=IDS).iter().map(Value::to_string).eq(table.iter().cloned())
+            get_all(&mut client, "user:", 1..=IDS)
+                .iter()
+                .map(Value::to_string)
+                .eq(table.iter().cloned())
         });
     }
 }
@@ -159,11 +167,18 @@ fn change_at_random(session: &mut Session, mut rng: fastrand::Rng, parity: u64, 
         let [id, other] = [(); 2].map(|()| rng.u64(1..=ids / 2) * 2 - parity);
         let name = rng.u32(..);
         let change = match rng.u8(0..4) {
-            0 => format!("DELETE FROM users WHERE id = {id}; INSERT INTO users VALUES ({id}, '{name}')"),
+            0 => format!(
+                "DELETE FROM users WHERE id = {id}; INSERT INTO users VALUES ({id}, '{name}')"
+            ),
             1 => format!("UPDATE users SET name = '{name}' WHERE id = {id}"),
             2 => format!("DELETE FROM users WHERE id = {id}"),
-            _ => format!("DELETE FROM users WHERE id = {other}; UPDATE users SET id = {other} WHERE id = {id}"),
+            _ => format!(
+                "DELETE FROM users WHERE id = {other}; UPDATE users SET id = {other} WHERE id = {id}"
+            ),
         };
-        session.run(&format!("BEGIN; {change}; {}", if rng.u8(0..10) == 0 { "ROLLBACK" } else { "COMMIT" }));
+        session.run(&format!(
+            "BEGIN; {change}; {}",
+            if rng.u8(0..10) == 0 { "ROLLBACK" } else { "COMMIT" }
+        ));
     }
 }

@@ -13,7 +13,9 @@ fn an_id_stays_one_segment_of_the_path() {
     client.check("MGET user: user:. user:..", "[nil, nil, nil]");
     assert!(get(&mut client, &format!("user:{}", "x".repeat(3000))).is_nil());
     assert_eq!(mock.paths(), [""; 0]);
-    for (id, segment) in [("a-b_c.d", "a-b_c.d"), ("../x?y#z", "..%2Fx%3Fy%23z"), ("%2e\r\né", "%252e%0D%0A%C3%A9")] {
+    for (id, segment) in
+        [("a-b_c.d", "a-b_c.d"), ("../x?y#z", "..%2Fx%3Fy%23z"), ("%2e\r\né", "%252e%0D%0A%C3%A9")]
+    {
         let path = format!("/v1/users/{segment}?key=k&full=1");
         assert_eq!(get(&mut client, &format!("user:{id}")), path.as_str());
     }
@@ -24,7 +26,9 @@ fn an_id_stays_one_segment_of_the_path() {
 fn only_200_is_a_value_and_only_404_and_410_are_absent() {
     let mock = HttpMock::new(|path| (path[1..4].parse().unwrap(), String::new()));
     let url = format!("{}?key=hunter2", mock.url());
-    let server = builder(&url, "breaker_failures = 1 | timeout = '30s'", &[("is:", "path = '{id}'")]).start();
+    let server =
+        builder(&url, "breaker_failures = 1 | timeout = '30s'", &[("is:", "path = '{id}'")])
+            .start();
     let mut client = server.client();
     client.check("MGET is:200 is:404 is:410", r#"["", nil, nil]"#);
     for status in ["204", "302", "401", "429", "500"] {
@@ -36,8 +40,12 @@ fn only_200_is_a_value_and_only_404_and_410_are_absent() {
 
 #[test]
 fn members_of_a_json_answer_can_be_picked() {
-    let mock = HttpMock::new(|_| (200, r#"{"name":"\u00e9","price":1.50,"tags":[1],"none":null}"#.into()));
-    let namespaces = [("name:", "path = '/{id}' | value = 'name'"), ("hash:", "path = '/{id}' | shape = 'hash'")];
+    let mock =
+        HttpMock::new(|_| (200, r#"{"name":"\u00e9","price":1.50,"tags":[1],"none":null}"#.into()));
+    let namespaces = [
+        ("name:", "path = '/{id}' | value = 'name'"),
+        ("hash:", "path = '/{id}' | shape = 'hash'"),
+    ];
     let server = shield(&mock.url(), &namespaces);
     assert_eq!(get(&mut server.client(), "name:1"), "é");
     server.client().check("HMGET hash:1 price tags none", r#"["1.50", "[1]", nil]"#);
@@ -51,9 +59,11 @@ fn a_list_of_ids_feeds_the_filter_and_a_wrong_one_denies_nothing() {
         "/object" => (200, r#"{"ids": [1, "b"]}"#.into()),
         _ => (200, "row".into()),
     });
-    let fields = |list| format!("path = '/rows/{{id}}' | keys = '/{list}' | filter_sync = 'rescan'");
+    let fields =
+        |list| format!("path = '/rows/{{id}}' | keys = '/{list}' | filter_sync = 'rescan'");
     let [array, lines, object] = ["array", "lines", "object"].map(fields);
-    let server = shield(&mock.url(), &[("array:", &array), ("lines:", &lines), ("object:", &object)]);
+    let server =
+        shield(&mock.url(), &[("array:", &array), ("lines:", &lines), ("object:", &object)]);
     let mut client = server.client();
     await_feed(&mut client, "array:");
     await_feed(&mut client, "lines:");
@@ -66,7 +76,12 @@ fn https_is_verified() {
     let certificates = Certificates::create();
     let mock = HttpMock::with_tls(&certificates);
     let url = mock.url().replace("http", "https");
-    let answer = |fields: &str| get(&mut builder(&url, fields, &[("a:", "path = '/{id}'")]).start().client(), "a:1");
+    let answer = |fields: &str| {
+        get(&mut builder(&url, fields, &[("a:", "path = '/{id}'")]).start().client(), "a:1")
+    };
     assert_error(&answer("timeout = '30s'"), "UNAVAILABLE", "tls_ca_file");
-    assert_eq!(answer(&format!("timeout = '30s' | tls_ca_file = '{}'", certificates.authority.display())), "/1");
+    assert_eq!(
+        answer(&format!("timeout = '30s' | tls_ca_file = '{}'", certificates.authority.display())),
+        "/1"
+    );
 }

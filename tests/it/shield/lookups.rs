@@ -28,7 +28,10 @@ fn a_key_names_a_row_only_by_its_exact_id(engine: Engine) {
          CREATE TABLE stock (day date, shelf char(8), item int, v int, PRIMARY KEY (item, shelf, day));
          INSERT INTO stock VALUES ('2024-02-29', 'a:b', 5, 1), ('2024-02-29', 'c', -5, 2)"
     ));
-    let query = format!("query = 'SELECT name FROM users WHERE id = {};' | value = 'name'", placeholder(engine));
+    let query = format!(
+        "query = 'SELECT name FROM users WHERE id = {};' | value = 'name'",
+        placeholder(engine)
+    );
     let server = shield(
         &database.url(),
         &[
@@ -41,7 +44,8 @@ fn a_key_names_a_row_only_by_its_exact_id(engine: Engine) {
     );
     let mut client = server.client();
     for prefix in ["user:", "query:"] {
-        let ids = ["7", "007", "7.0", "7up", " 7", "+7", "", "7 OR 1=1", "99999999999999999999", "😀"];
+        let ids =
+            ["7", "007", "7.0", "7up", " 7", "+7", "", "7 OR 1=1", "99999999999999999999", "😀"];
         let replies = client.pipeline(ids.map(|id| ["GET".to_owned(), format!("{prefix}{id}")]));
         assert_eq!(replies[0], "user 7");
         assert!(replies[1..].iter().all(Value::is_nil), "{prefix} {replies:?}");
@@ -94,7 +98,8 @@ fn rows_keep_their_types_in_every_shape(engine: Engine) {
         ],
     );
     let mut client = server.client();
-    let row: serde_json::Value = serde_json::from_slice(get(&mut client, &format!("all:{uuid}")).bytes()).unwrap();
+    let row: serde_json::Value =
+        serde_json::from_slice(get(&mut client, &format!("all:{uuid}")).bytes()).unwrap();
     let expected = serde_json::json!({
         "id": uuid, "price": row["price"], "made": "2024-02-29T12:00:00.5+00:00", "doc": {"a": [true]},
         "raw": r"\x00ff", "list": [1, 2], "note": "say \"é\"", "nothing": null,
@@ -102,9 +107,15 @@ fn rows_keep_their_types_in_every_shape(engine: Engine) {
     assert_eq!(row, expected);
     let some = get(&mut client, &format!("some:{uuid}"));
     assert_eq!(some, r#"{"price":1234567890123456789012.50,"nothing":null}"#);
-    client.check(&format!("MGET raw:{uuid} nothing:{uuid} raw:{}", uuid.to_uppercase()), r#"["\x00\xff", nil, nil]"#);
+    client.check(
+        &format!("MGET raw:{uuid} nothing:{uuid} raw:{}", uuid.to_uppercase()),
+        r#"["\x00\xff", nil, nil]"#,
+    );
     client.check(&format!("HMGET hash:{uuid} raw nothing"), r#"["\x00\xff", nil]"#);
-    client.check(&format!("HGETALL hash:{uuid}"), r#"["price", "1234567890123456789012.50", "raw", "\x00\xff"]"#);
+    client.check(
+        &format!("HGETALL hash:{uuid}"),
+        r#"["price", "1234567890123456789012.50", "raw", "\x00\xff"]"#,
+    );
     client.check(&format!("TYPE hash:{uuid}"), "+hash");
     client.check("HGETALL hash:none", "[]");
 }
@@ -124,7 +135,11 @@ fn mistakes_are_named_and_the_password_is_not(engine: Engine) {
     let mut client = server.client();
     for (prefix, _, cause) in mistakes {
         await_log(&server, cause);
-        assert_error(&get(&mut client, &format!("{prefix}1")), &format!("UNAVAILABLE {prefix}"), cause);
+        assert_error(
+            &get(&mut client, &format!("{prefix}1")),
+            &format!("UNAVAILABLE {prefix}"),
+            cause,
+        );
     }
     // One namespace's mistake does not cut off the others.
     get_all(&mut client, "table:", 1..200);
@@ -175,15 +190,21 @@ fn slow_work_is_cancelled_and_holds_up_no_lookup(engine: Engine) {
     let Some(database) = Database::stock(engine) else { return };
     create_users(&database, 1);
     let (sleep, running) = match engine {
-        Engine::Postgres => ("pg_sleep", "pg_stat_activity WHERE usename = 'app' AND state = 'active' AND query"),
+        Engine::Postgres => {
+            ("pg_sleep", "pg_stat_activity WHERE usename = 'app' AND state = 'active' AND query")
+        }
         _ => ("sleep", "information_schema.processlist WHERE user = 'app' AND info"),
     };
     let by_id = format!("FROM users WHERE id = {}", placeholder(engine));
-    let slow_scan = format!("query = 'SELECT name {by_id}' | value = 'name' | keys = 'SELECT {sleep}(900)'");
+    let slow_scan =
+        format!("query = 'SELECT name {by_id}' | value = 'name' | keys = 'SELECT {sleep}(900)'");
     let slow_lookup = format!("query = 'SELECT {sleep}(800) AS nap {by_id}'");
     let namespaces = [("scan:", slow_scan.as_str()), ("slow:", &slow_lookup)];
-    let server = builder(&database.url(), "max_concurrency = 1 | timeout = '1s'", &namespaces).start();
-    let sleeping = |seconds| database.session().number(&format!("SELECT count(*) FROM {running} LIKE '%({seconds})%'"));
+    let server =
+        builder(&database.url(), "max_concurrency = 1 | timeout = '1s'", &namespaces).start();
+    let sleeping = |seconds| {
+        database.session().number(&format!("SELECT count(*) FROM {running} LIKE '%({seconds})%'"))
+    };
 
     let mut client = server.client();
     wait_until("the scan runs", || sleeping(900) == 1);

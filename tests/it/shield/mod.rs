@@ -80,7 +80,7 @@ fn await_feed(client: &mut Client, prefix: &str) {
 /// Waits until GET gives `expected`, in the notation of [`Value`].
 #[track_caller]
 fn await_value(client: &mut Client, key: &str, expected: &str) {
-    wait_until(&format!("{key} is {expected}"), || get(client, key).to_string() == expected);
+    wait_until(&format!("{key} is {expected}"), || expected == format!("{}", get(client, key)));
 }
 
 /// The last line of the log that contains `text`, once there is one.

@@ -22,7 +22,8 @@ fn start(fields: &str) -> (HttpMock, Server, Client) {
 
 fn start_with_source(source_fields: &str, fields: &str) -> (HttpMock, Server, Client) {
     let mock = HttpMock::new(rows);
-    let (source_fields, fields) = (format!("timeout = '30s' | {source_fields}"), format!("path = '/{{id}}' | {fields}"));
+    let (source_fields, fields) =
+        (format!("timeout = '30s' | {source_fields}"), format!("path = '/{{id}}' | {fields}"));
     let server = builder(&mock.url(), &source_fields, &[("a:", &fields)]).start();
     let client = server.client();
     (mock, server, client)
@@ -60,7 +61,11 @@ fn a_write_clears_a_null_entry_and_a_delete_or_a_flush_invalidates() {
     client.check("GET a:no", "nil");
     client.check("SET a:no mine", "+OK");
     client.check("GET a:no", r#""mine""#);
-    for (invalidation, loads) in ["DEL a:1 a:no", "UNLINK a:1 a:no", "SW.INVALIDATE a:", "FLUSHDB", "FLUSHALL"].into_iter().zip(1..) {
+    for (invalidation, loads) in
+        ["DEL a:1 a:no", "UNLINK a:1 a:no", "SW.INVALIDATE a:", "FLUSHDB", "FLUSHALL"]
+            .into_iter()
+            .zip(1..)
+    {
         client.ok(invalidation);
         client.check("MGET a:1 a:no", r#"["row", nil]"#);
         assert_eq!((mock.count("/1"), mock.count("/no")), (loads, loads + 1), "{invalidation}");
@@ -74,7 +79,12 @@ fn a_write_clears_a_null_entry_and_a_delete_or_a_flush_invalidates() {
 #[test]
 fn a_write_or_an_invalidation_beats_a_load_in_flight() {
     let (mock, server, mut client) = start("");
-    let changes = [("SET a:0 mine", "mine"), ("DEL a:1", "new"), ("SW.INVALIDATE a:", "new"), ("FLUSHALL", "new")];
+    let changes = [
+        ("SET a:0 mine", "mine"),
+        ("DEL a:1", "new"),
+        ("SW.INVALIDATE a:", "new"),
+        ("FLUSHALL", "new"),
+    ];
     for (id, (change, expected)) in changes.into_iter().enumerate() {
         mock.answer_with(|_| (200, "old".into()));
         mock.hold(true);
@@ -108,9 +118,21 @@ fn commands_that_would_make_a_copy_differ_from_its_source_are_refused() {
     let (_mock, _server, mut client) = start("");
     client.ok("SET plain 1");
     for command in [
-        "INCR a:1", "APPEND a:1 x", "SETRANGE a:1 0 x", "GETSET a:1 x", "SETNX a:1 x", "SET a:1 x NX",
-        "SET a:1 x XX", "MSETNX a:1 x", "LPUSH a:2 x", "HSET a:2 f v", "RENAME a:1 other",
-        "RENAME plain a:1", "COPY plain a:1", "MOVE a:1 1", "SWAPDB 0 1",
+        "INCR a:1",
+        "APPEND a:1 x",
+        "SETRANGE a:1 0 x",
+        "GETSET a:1 x",
+        "SETNX a:1 x",
+        "SET a:1 x NX",
+        "SET a:1 x XX",
+        "MSETNX a:1 x",
+        "LPUSH a:2 x",
+        "HSET a:2 f v",
+        "RENAME a:1 other",
+        "RENAME plain a:1",
+        "COPY plain a:1",
+        "MOVE a:1 1",
+        "SWAPDB 0 1",
     ] {
         assert_error(&client.run(command), "ERR", "source");
     }
@@ -129,7 +151,8 @@ fn transactions_and_scripts_load_the_keys_they_declare_and_no_other() {
 
 #[test]
 fn a_copy_is_served_stale_while_it_reloads_and_then_is_gone() {
-    let (mock, _server, mut client) = start("fresh_for = '50ms' | stale_for = '1h' | null_for = '50ms'");
+    let (mock, _server, mut client) =
+        start("fresh_for = '50ms' | stale_for = '1h' | null_for = '50ms'");
     client.check("MGET a:1 a:no", r#"["row", nil]"#);
     mock.answer_with(|_| (200, "new".into()));
     sleep(Duration::from_millis(60));
@@ -153,7 +176,8 @@ fn a_copy_is_served_stale_while_it_reloads_and_then_is_gone() {
 
 #[test]
 fn a_failing_source_is_covered_by_old_copies_and_then_by_the_fallback() {
-    let fields = "fresh_for = '20ms' | stale_for = '20ms' | stale_if_error = '1h' | fallback = 'sorry'";
+    let fields =
+        "fresh_for = '20ms' | stale_for = '20ms' | stale_if_error = '1h' | fallback = 'sorry'";
     let (mock, _server, mut client) = start(fields);
     client.check("MGET a:1 a:2", r#"["row", "row"]"#);
     mock.answer_with(|_| (200, "new".into()));
@@ -197,7 +221,8 @@ fn a_silent_source_gives_unavailable_and_is_asked_no_more_than_its_bound() {
 
 #[test]
 fn an_invalid_id_is_absent_without_a_lookup_and_cannot_be_written() {
-    let (mock, _server, mut client) = start(r"id_pattern = '\d+' | id_range = [1, 5000] | id_max_len = 3 | deny = ['13']");
+    let (mock, _server, mut client) =
+        start(r"id_pattern = '\d+' | id_range = [1, 5000] | id_max_len = 3 | deny = ['13']");
     client.check("MGET a:x a:1x a:0 a:1000 a:13", "[nil, nil, nil, nil, nil]");
     assert_eq!((mock.paths().len(), counter(&mut client, "validation_rejects")), (0, 5));
     assert_error(&client.run("SET a:13 v"), "ERR", "");
@@ -217,7 +242,9 @@ fn a_client_that_misses_too_often_is_shed_and_still_gets_hits() {
 
 #[test]
 fn pinned_and_warm_ids_are_loaded_unasked() {
-    let (mock, _server, mut client) = start("fresh_for = '100ms' | stale_for = '0s' | null_for = '100ms' | pin = ['1', 'no'] | warm = ['2']");
+    let (mock, _server, mut client) = start(
+        "fresh_for = '100ms' | stale_for = '0s' | null_for = '100ms' | pin = ['1', 'no'] | warm = ['2']",
+    );
     wait_until("pins are refreshed", || mock.count("/1") >= 3 && mock.count("/no") >= 3);
     assert_eq!(mock.count("/2"), 1);
     client.ok("SW.WARM a: 3 4");
@@ -290,8 +317,11 @@ fn a_bad_file_or_one_that_hides_owned_keys_changes_nothing() {
 
 #[test]
 fn a_namespace_and_its_null_entries_keep_to_their_memory() {
-    let (mock, _server, mut client) = start_with_source("max_qps = 100000", "max_memory = '200kb' | max_null_memory = '10kb'");
-    mock.answer_with(|path| if path.starts_with("/no") { rows(path) } else { (200, "x".repeat(10_000)) });
+    let (mock, _server, mut client) =
+        start_with_source("max_qps = 100000", "max_memory = '200kb' | max_null_memory = '10kb'");
+    mock.answer_with(
+        |path| if path.starts_with("/no") { rows(path) } else { (200, "x".repeat(10_000)) },
+    );
     client.ok("SET plain 1");
     assert!(get_all(&mut client, "a:", 0..200).iter().all(|reply| reply.bytes().len() == 10_000));
     assert!(get_all(&mut client, "a:no", 0..3000).iter().all(Value::is_nil));

@@ -66,7 +66,11 @@ fn partitions_come_go_and_are_truncated() {
     let mut client = server.client();
     for (change, key, expected) in [
         ("INSERT INTO users VALUES (1, 'low'), (2, 'low')", "user:1", r#""low""#),
-        ("ALTER TABLE users ATTACH PARTITION high FOR VALUES FROM (10) TO (20)", "user:10", r#""high""#),
+        (
+            "ALTER TABLE users ATTACH PARTITION high FOR VALUES FROM (10) TO (20)",
+            "user:10",
+            r#""high""#,
+        ),
         ("UPDATE users SET id = 11 WHERE id = 1", "user:11", r#""low""#),
         ("TRUNCATE low", "user:2", "nil"),
         ("ALTER TABLE users DETACH PARTITION high", "user:10", "nil"),
@@ -88,7 +92,8 @@ fn a_key_outside_the_replica_identity_or_a_view_is_not_followed() {
          INSERT INTO users VALUES (1, 10, 'one'); CREATE VIEW seen AS TABLE users",
     );
     let by_badge = format!("{NAMES} | key = 'badge'");
-    let server = shield(&database.url(), &[("badge:", &by_badge), ("seen:", "table = 'seen' | key = 'id'")]);
+    let server =
+        shield(&database.url(), &[("badge:", &by_badge), ("seen:", "table = 'seen' | key = 'id'")]);
     let mut client = server.client();
     await_log(&server, "seen is a view");
     await_log(&server, "ALTER TABLE users REPLICA IDENTITY FULL;");
@@ -106,7 +111,8 @@ fn a_key_outside_the_replica_identity_or_a_view_is_not_followed() {
 fn a_transaction_older_than_the_coverage_is_waited_for() {
     let Some(database) = with_empty_publication() else { return };
     create_users(&database, 1);
-    database.run("CREATE TABLE other (id int PRIMARY KEY); ALTER PUBLICATION seawall ADD TABLE other");
+    database
+        .run("CREATE TABLE other (id int PRIMARY KEY); ALTER PUBLICATION seawall ADD TABLE other");
     let server = shield(&database.url(), &[("user:", NAMES), ("other:", "table = 'other'")]);
     let mut client = server.client();
     await_feed(&mut client, "other:");

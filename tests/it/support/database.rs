@@ -169,15 +169,8 @@ impl Database {
         self.run(&format!("INSERT INTO {table} SELECT {values} FROM {numbers}"));
     }
 
-    /// How many queries for rows by id it has answered. On MySQL, key scans count too.
     pub fn lookups(&self) -> u64 {
-        self.session().number(match self.engine {
-            Engine::Postgres => {
-                "SELECT coalesce(sum(calls), 0) FROM pg_stat_statements
-                 WHERE userid = 'app'::regrole AND query ~ 'row_to_json|::text FROM \"'"
-            }
-            _ => "SHOW GLOBAL STATUS LIKE 'Com_stmt_execute'",
-        })
+        self.session().lookups()
     }
 
     pub fn stop(&mut self) {
@@ -352,6 +345,17 @@ impl Session {
     #[track_caller]
     pub fn number(&mut self, sql: &str) -> u64 {
         self.run(sql).last().and_then(|cell| cell.parse().ok()).expect("a number")
+    }
+
+    /// How many queries for rows by id the server has answered. On MySQL, key scans count too.
+    pub fn lookups(&mut self) -> u64 {
+        self.number(match self.0 {
+            Some(Link::Postgres(_)) => {
+                "SELECT coalesce(sum(calls), 0) FROM pg_stat_statements
+                 WHERE userid = 'app'::regrole AND query ~ 'row_to_json|::text FROM \"'"
+            }
+            _ => "SHOW GLOBAL STATUS LIKE 'Com_stmt_execute'",
+        })
     }
 
     async fn cells(&mut self, sql: &str) -> Result<Vec<Option<String>>, seawall::BoxError> {

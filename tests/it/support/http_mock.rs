@@ -37,6 +37,7 @@ impl HttpMock {
     }
 
     /// Answers every path with the path itself, over TLS.
+    #[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
     pub fn with_tls(certificates: &Certificates) -> Self {
         let chain = vec![CertificateDer::from_pem_file(&certificates.server_cert).expect("PEM")];
         let key = PrivateKeyDer::from_pem_file(&certificates.server_key).expect("PEM");
