@@ -30,3 +30,16 @@ impl Condvar {
         self.0.notify_all();
     }
 }
+
+pub(crate) fn lock_unless<T>(
+    mutex: &Mutex<T>,
+    give_up: impl Fn() -> bool,
+) -> Option<MutexGuard<'_, T>> {
+    loop {
+        let guard = mutex.try_lock();
+        if guard.is_some() || give_up() {
+            return guard;
+        }
+        loom::thread::yield_now();
+    }
+}

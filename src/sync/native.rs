@@ -14,3 +14,16 @@ impl Condvar {
         self.0.notify_all();
     }
 }
+
+/// Waits for `mutex`, unless `give_up` becomes true first.
+pub(crate) fn lock_unless<T>(
+    mutex: &Mutex<T>,
+    give_up: impl Fn() -> bool,
+) -> Option<MutexGuard<'_, T>> {
+    loop {
+        let guard = mutex.try_lock_for(std::time::Duration::from_micros(200));
+        if guard.is_some() || give_up() {
+            return guard;
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Counting Bloom filters over key hashes.
+
+mod counting;
+
+pub(crate) use counting::CountingFilter;

@@ -1,0 +1,107 @@
+//! One load in flight, shared by everyone who waits for it.
+//!
+//! A flight carries no value. The loader puts what it found into the keyspace, provided that its
+//! flight still owns the key, and waiters then look again. So a write that displaces a flight
+//! always wins.
+
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Poll, Waker},
+};
+
+use crate::{
+    base::{Error, ErrorKind},
+    sync::Mutex,
+};
+
+/// Who is loading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// A reader thread, from sled.
+    Store,
+    /// A task, from the namespace's outside source.
+    Source,
+    /// The application, which holds this token.
+    Lease(u64),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Outcome {
+    /// The key was loaded, or written meanwhile.
+    LookAgain,
+    Absent,
+    Failed(Error),
+}
+
+pub(crate) struct Flight {
+    pub(crate) origin: Origin,
+    state: Mutex<State>,
+}
+
+enum State {
+    Loading(Vec<Waker>),
+    Landed(Outcome),
+}
+
+/// The loader's end of a flight. Dropping it, also by a panic, fails the waiters.
+pub(crate) struct Pilot(Arc<Flight>);
+
+impl Flight {
+    pub(crate) fn start(origin: Origin) -> (Arc<Self>, Pilot) {
+        let flight = Arc::new(Self { origin, state: Mutex::new(State::Loading(Vec::new())) });
+        (flight.clone(), Pilot(flight))
+    }
+
+    /// `None` while it is loading.
+    pub(crate) fn outcome(&self) -> Option<Outcome> {
+        match &*self.state.lock() {
+            State::Loading(_) => None,
+            State::Landed(outcome) => Some(outcome.clone()),
+        }
+    }
+
+    /// Giving up this wait affects nobody else.
+    pub(crate) async fn landed(&self) -> Outcome {
+        let mut place = None;
+        poll_fn(|context| match &mut *self.state.lock() {
+            State::Landed(outcome) => Poll::Ready(outcome.clone()),
+            State::Loading(wakers) => {
+                let place = *place.get_or_insert_with(|| {
+                    wakers.push(context.waker().clone());
+                    wakers.len() - 1
+                });
+                wakers[place].clone_from(context.waker());
+                Poll::Pending
+            }
+        })
+        .await
+    }
+
+    /// The first outcome stands.
+    pub(crate) fn land(&self, outcome: impl FnOnce() -> Outcome) {
+        let mut state = self.state.lock();
+        let State::Loading(wakers) = &mut *state else { return };
+        let wakers = std::mem::take(wakers);
+        *state = State::Landed(outcome());
+        drop(state);
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Pilot {
+    pub(crate) fn flight(&self) -> &Arc<Flight> {
+        &self.0
+    }
+
+    pub(crate) fn land(self, outcome: Outcome) {
+        self.0.land(|| outcome);
+    }
+}
+
+impl Drop for Pilot {
+    fn drop(&mut self) {
+        let abandoned = || Error::new(ErrorKind::Unavailable, "the load panicked or was cancelled");
+        self.0.land(|| Outcome::Failed(abandoned()));
+    }
+}

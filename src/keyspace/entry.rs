@@ -1,0 +1,459 @@
+//! A key, its value and its bookkeeping in one allocation behind a thin pointer.
+//!
+//! ```text
+//! header 8 | deadline 8? | freshness 16? | key length 8? | Value 32? | key | inline string
+//! ```
+//!
+//! The safe equivalent takes two allocations and two cache misses a lookup, and some 50 more
+//! bytes a key.
+//!
+//! Safety argument: `Entry::new` is the only constructor. It sizes the allocation from `Shape`
+//! and the two lengths and initialises every byte. Those three never change afterwards (mutable
+//! bits live in `State`), and every offset is computed from them. The entry owns its allocation
+//! as a `Box` would, and hands out references only under borrows of itself.
+#![allow(unsafe_code)]
+
+use std::{
+    alloc::{self, Layout},
+    ptr::NonNull,
+    slice,
+};
+
+use super::{Freshness, Meta};
+use crate::{
+    base::{Millis, prefetch},
+    value::{Kind, LongString, Value},
+};
+
+/// Longer strings are a [`LongString`], which readers share instead of copying.
+pub(crate) const MAX_INLINE_BYTES: usize = 4096;
+
+bitflags::bitflags! {
+    /// Which optional words follow the header, in this order.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    struct Shape: u8 {
+        const DEADLINE = 1;
+        const FRESHNESS = 2;
+        const LONG_KEY = 4;
+        const OBJECT = 8;
+    }
+
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct State: u8 {
+        /// The key is deleted, but the store may still have it.
+        const TOMBSTONE = 1;
+        /// The store has not been given this version.
+        const DIRTY = 2;
+        /// All that the store lacks is in the space's pending patches.
+        const PATCHED = 4;
+        /// The store has never been given this key, so deleting it needs no tombstone.
+        const NEW = 8;
+        /// In the eviction policy's queue of newcomers.
+        const PROBATION = 16;
+        /// Never evicted.
+        const PINNED = 32;
+        const USES = 64 | 128;
+    }
+}
+
+const USES_SHIFT: u32 = 6;
+/// The access clock counts seconds in 20 bits, so idle times wrap after 12 days.
+const CLOCK_MASK: u32 = (1 << 20) - 1;
+
+#[repr(C, align(8))]
+struct Header {
+    key_length: u16,
+    inline_length: u16,
+    /// The shape in the low half, the top of the access clock in the high half.
+    shape_and_clock: u8,
+    state: State,
+    clock: u16,
+}
+
+const _: () = assert!(size_of::<Header>() == 8 && align_of::<Value>() <= 8);
+
+impl Shape {
+    /// Where the words of these flags end.
+    #[inline(always)]
+    fn end(self) -> usize {
+        const ENDS: [u8; 16] = {
+            let mut ends = [0; 16];
+            let mut bits = 0;
+            while bits < 16 {
+                let words = 1 + (bits & 1) + (bits & 2) + (bits >> 2 & 1);
+                ends[bits] = (8 * words + (bits >> 3) * size_of::<Value>()) as u8;
+                bits += 1;
+            }
+            ends
+        };
+        ENDS[usize::from(self.bits() & 15)].into()
+    }
+
+    #[inline(always)]
+    fn offset_of(self, part: Self) -> Option<usize> {
+        self.contains(part).then(|| Self::from_bits_retain(self.bits() & (part.bits() - 1)).end())
+    }
+}
+
+/// What a new entry holds.
+pub(crate) enum Body<'a> {
+    Text(&'a [u8]),
+    Object(Value),
+}
+
+pub(crate) struct Entry(NonNull<Header>);
+
+// SAFETY: an entry owns its allocation alone, and the `Value` in it is `Send`.
+unsafe impl Send for Entry {}
+
+impl Entry {
+    #[inline]
+    pub(crate) fn new(key: &[u8], body: Body<'_>, meta: Meta) -> Self {
+        let (inline, object) = match body {
+            Body::Text(text) if text.len() <= MAX_INLINE_BYTES => (text, None),
+            Body::Text(text) => (&[][..], Some(LongString::copy_of(text).into())),
+            Body::Object(value) => (&[][..], Some(value)),
+        };
+        let mut shape = Self::shape_for(meta);
+        shape.set(Shape::LONG_KEY, key.len() > u16::MAX.into());
+        shape.set(Shape::OBJECT, object.is_some());
+        let layout = Self::layout(shape.end() + key.len() + inline.len());
+        // SAFETY: the layout has room for the header, the words of `shape`, the key and the inline
+        // string, at the offsets written here; all words are at multiples of 8.
+        let mut entry = unsafe {
+            let start = NonNull::new(alloc::alloc(layout));
+            let start = start.unwrap_or_else(|| alloc::handle_alloc_error(layout));
+            start.cast().write(Header {
+                key_length: key.len() as u16,
+                inline_length: inline.len() as u16,
+                shape_and_clock: shape.bits(),
+                state: State::empty(),
+                clock: 0,
+            });
+            if let Some(offset) = shape.offset_of(Shape::LONG_KEY) {
+                start.add(offset).cast().write(key.len());
+            }
+            if let (Some(offset), Some(object)) = (shape.offset_of(Shape::OBJECT), object) {
+                start.add(offset).cast::<Value>().write(object);
+            }
+            let key_start = start.add(shape.end()).as_ptr();
+            key_start.copy_from_nonoverlapping(key.as_ptr(), key.len());
+            key_start.add(key.len()).copy_from_nonoverlapping(inline.as_ptr(), inline.len());
+            Self(start.cast())
+        };
+        entry.write_meta(meta);
+        entry
+    }
+
+    #[inline]
+    fn shape_for(meta: Meta) -> Shape {
+        let mut shape = Shape::empty();
+        shape.set(Shape::DEADLINE, meta.deadline.is_some());
+        shape.set(Shape::FRESHNESS, meta.freshness.is_some());
+        shape
+    }
+
+    #[inline]
+    fn layout(size: usize) -> Layout {
+        Layout::from_size_align(size, 8).expect("a key that is in memory has a valid size")
+    }
+
+    #[inline(always)]
+    fn header(&self) -> &Header {
+        // SAFETY: the header is initialised and lives as long as `self`.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    fn header_mut(&mut self) -> &mut Header {
+        // SAFETY: as in `header`, and `self` is borrowed exclusively.
+        unsafe { self.0.as_mut() }
+    }
+
+    #[inline(always)]
+    fn shape(&self) -> Shape {
+        Shape::from_bits_truncate(self.header().shape_and_clock)
+    }
+
+    #[inline(always)]
+    fn at<T>(&self, offset: usize) -> *mut T {
+        self.0.as_ptr().cast::<u8>().wrapping_add(offset).cast()
+    }
+
+    #[inline(always)]
+    fn part<T>(&self, part: Shape) -> Option<*mut T> {
+        self.shape().offset_of(part).map(|offset| self.at(offset))
+    }
+
+    #[inline(always)]
+    pub(crate) fn key(&self) -> &[u8] {
+        // SAFETY: `new` wrote the length, and that many bytes after the words.
+        unsafe {
+            let short = self.header().key_length.into();
+            let length = self.part::<usize>(Shape::LONG_KEY).map_or(short, |long| *long);
+            slice::from_raw_parts(self.at(self.shape().end()), length)
+        }
+    }
+
+    #[inline(always)]
+    fn inline_place(&self) -> (usize, usize) {
+        (self.shape().end() + self.key().len(), self.header().inline_length.into())
+    }
+
+    #[inline(always)]
+    pub(crate) fn object(&self) -> Option<&Value> {
+        // SAFETY: `new` wrote a `Value` there.
+        self.part::<Value>(Shape::OBJECT).map(|object| unsafe { &*object })
+    }
+
+    #[inline(always)]
+    pub(super) fn object_mut(&mut self) -> Option<&mut Value> {
+        // SAFETY: as in `object`, and `self` is borrowed exclusively.
+        self.part::<Value>(Shape::OBJECT).map(|object| unsafe { &mut *object })
+    }
+
+    /// The value, if it is a string.
+    #[inline(always)]
+    pub(crate) fn text(&self) -> Option<&[u8]> {
+        match self.object() {
+            Some(Value::String(text)) => Some(text),
+            #[allow(unreachable_patterns)]
+            Some(_) => None,
+            None => {
+                let (offset, length) = self.inline_place();
+                // SAFETY: `new` wrote that many bytes after the key.
+                Some(unsafe { slice::from_raw_parts(self.at(offset), length) })
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn deadline(&self) -> Option<Millis> {
+        // SAFETY: `write_meta` initialised every word that the shape has.
+        self.part(Shape::DEADLINE).map(|deadline| unsafe { *deadline })
+    }
+
+    #[inline(always)]
+    pub(crate) fn meta(&self) -> Meta {
+        // SAFETY: as in `deadline`.
+        let freshness = self.part(Shape::FRESHNESS).map(|freshness| unsafe { *freshness });
+        Meta { deadline: self.deadline(), freshness }
+    }
+
+    #[inline(always)]
+    fn has_room_for(&self, meta: Meta) -> bool {
+        self.shape() & (Shape::DEADLINE | Shape::FRESHNESS) == Self::shape_for(meta)
+    }
+
+    /// Callers pass a meta that the entry [has room for](Self::has_room_for).
+    #[inline(always)]
+    fn write_meta(&mut self, meta: Meta) {
+        if let (Some(place), Some(deadline)) = (self.part(Shape::DEADLINE), meta.deadline) {
+            // SAFETY: the shape reserves an aligned word there.
+            unsafe { *place = deadline }
+        }
+        if let (Some(place), Some(freshness)) = (self.part(Shape::FRESHNESS), meta.freshness) {
+            // SAFETY: the shape reserves two aligned words there.
+            unsafe { std::ptr::write::<Freshness>(place, freshness) }
+        }
+    }
+
+    /// Replaces an inline string and the meta without allocating, if they fit exactly.
+    #[inline(always)]
+    pub(super) fn overwrite(&mut self, text: &[u8], meta: Meta) -> bool {
+        let (offset, length) = self.inline_place();
+        let fits = length == text.len() && self.object().is_none() && self.has_room_for(meta);
+        if fits {
+            // SAFETY: as in `text`, and `self` is borrowed exclusively.
+            unsafe { slice::from_raw_parts_mut(self.at(offset), length) }.copy_from_slice(text);
+            self.write_meta(meta);
+        }
+        fits
+    }
+
+    pub(super) fn set_meta(&mut self, meta: Meta) {
+        if self.has_room_for(meta) { self.write_meta(meta) } else { self.rebuild(meta, false) }
+    }
+
+    /// Turns an inline string into an object that can be edited.
+    pub(super) fn make_object(&mut self) {
+        if self.object().is_none() {
+            self.rebuild(self.meta(), true);
+        }
+    }
+
+    fn rebuild(&mut self, meta: Meta, as_object: bool) {
+        let body = match self.take_object() {
+            Some(object) => Body::Object(object),
+            None => match self.text().unwrap_or_default() {
+                text if as_object => Body::Object(LongString::copy_of(text).into()),
+                text => Body::Text(text),
+            },
+        };
+        let mut rebuilt = Self::new(self.key(), body, meta);
+        rebuilt.header_mut().state = self.state();
+        rebuilt.set_clock(self.clock());
+        *self = rebuilt;
+    }
+
+    /// Moves the object out, leaving an empty string.
+    pub(crate) fn take_object(&mut self) -> Option<Value> {
+        self.object_mut().map(|object| std::mem::replace(object, LongString::default().into()))
+    }
+
+    #[inline(always)]
+    pub(crate) fn state(&self) -> State {
+        self.header().state
+    }
+
+    #[inline(always)]
+    pub(super) fn state_mut(&mut self) -> &mut State {
+        &mut self.header_mut().state
+    }
+
+    /// A live inline string with no deadline of any kind, which can be served without more checks.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.shape().is_empty() && !self.is(State::TOMBSTONE)
+    }
+
+    #[inline(always)]
+    fn clock(&self) -> u32 {
+        u32::from(self.header().shape_and_clock >> 4) << 16 | u32::from(self.header().clock)
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_clock(&mut self, seconds: u32) {
+        let shape = self.shape().bits();
+        let header = self.header_mut();
+        header.shape_and_clock = shape | ((seconds >> 16) as u8) << 4;
+        header.clock = seconds as u16;
+    }
+
+    #[inline(always)]
+    fn allocated_bytes(&self) -> usize {
+        let (offset, length) = self.inline_place();
+        offset + length
+    }
+
+    /// Starts loading the entry, without touching it.
+    #[inline(always)]
+    pub(super) fn prefetch(&self) {
+        let start = self.0.addr().get();
+        prefetch(start);
+        prefetch(start + 64);
+    }
+}
+
+impl Entry {
+    #[inline(always)]
+    pub(crate) fn is(&self, state: State) -> bool {
+        self.state().intersects(state)
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        self.object().map_or(Kind::String, Value::kind)
+    }
+
+    /// Appends the value in its stored format.
+    #[inline]
+    pub(crate) fn encode_value(&self, out: &mut Vec<u8>) {
+        match self.object() {
+            Some(object) => object.encode(out),
+            None => out.extend_from_slice(self.text().unwrap_or_default()),
+        }
+    }
+
+    /// The earliest moment after which the key, or a part of its value, has expired.
+    #[inline]
+    pub(crate) fn wake(&self) -> Option<Millis> {
+        let parts = self.object().and_then(Value::next_deadline);
+        self.deadline().into_iter().chain(parts).min()
+    }
+
+    /// The memory it takes, with the allocator's rounding.
+    #[inline]
+    pub(crate) fn footprint(&self) -> usize {
+        let size = self.allocated_bytes();
+        // Allocators keep about four size classes for each doubling.
+        let step = (size.next_power_of_two() / 8).max(16);
+        ((size + step - 1) & !(step - 1)) + self.object().map_or(0, Value::heap_bytes)
+    }
+
+    /// Recent uses, from 0 to 3.
+    #[inline(always)]
+    pub(crate) fn uses(&self) -> u8 {
+        self.state().bits() >> USES_SHIFT
+    }
+
+    #[inline(always)]
+    pub(super) fn set_uses(&mut self, uses: u8) {
+        let state = self.state_mut();
+        *state = (*state - State::USES) | State::from_bits_retain(uses << USES_SHIFT);
+    }
+
+    /// Records a use. A hot entry is not written to, so other cores keep their copy of it.
+    #[inline(always)]
+    pub(crate) fn touch(&mut self, seconds: u32) {
+        if self.uses() < 3 {
+            self.set_uses(self.uses() + 1);
+        }
+        if self.clock() != seconds & CLOCK_MASK {
+            self.set_clock(seconds);
+        }
+    }
+
+    pub(crate) fn idle_seconds(&self, seconds: u32) -> u32 {
+        seconds.wrapping_sub(self.clock()) & CLOCK_MASK
+    }
+}
+
+impl Drop for Entry {
+    #[inline]
+    fn drop(&mut self) {
+        let layout = Self::layout(self.allocated_bytes());
+        // SAFETY: the object is dropped once, and the layout is the one that `new` allocated.
+        unsafe {
+            if let Some(object) = self.part::<Value>(Shape::OBJECT) {
+                object.drop_in_place();
+            }
+            alloc::dealloc(self.0.as_ptr().cast(), layout);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_shape_keeps_its_contents_through_every_other() {
+        let freshness = Some(Freshness { until: 5, definition: 6 });
+        let metas = [(None, None), (Some(7), None), (None, freshness), (Some(8), freshness)]
+            .map(|(deadline, freshness)| Meta { deadline, freshness });
+        for key in [vec![], vec![b'k'; 5], vec![b'k'; 70_000]] {
+            for text in [vec![], vec![b'v'; 9], vec![b'v'; MAX_INLINE_BYTES + 1]] {
+                let mut entry = Entry::new(&key, Body::Text(&text), metas[3]);
+                entry.touch(0xF_1234);
+                for (round, &meta) in metas.iter().chain(&metas).enumerate() {
+                    entry.set_meta(meta);
+                    if round == 4 {
+                        entry.make_object();
+                    }
+                    assert_eq!((entry.key(), entry.text()), (&key[..], Some(&text[..])));
+                    assert_eq!((entry.meta(), entry.uses()), (meta, 1));
+                    assert_eq!(entry.idle_seconds(0x10_0000), 0x10_0000 - 0xF_1234);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn only_an_exact_fit_is_overwritten() {
+        let mut entry = Entry::new(b"k", Body::Text(b"abc"), Meta::default());
+        assert!(!entry.overwrite(b"abcd", Meta::default()));
+        assert!(!entry.overwrite(b"xyz", Meta { deadline: Some(1), freshness: None }));
+        assert!(entry.overwrite(b"xyz", Meta::default()));
+        assert_eq!(entry.text(), Some(&b"xyz"[..]));
+    }
+}

@@ -1,0 +1,70 @@
+//! Which flight owns which key.
+//!
+//! A flight stays registered after landing for as long as a waiter holds it. Until then its key
+//! is not evicted and its "absent" stands, so a command that waited for many keys finds them all,
+//! however small the memory budget.
+
+use std::sync::Arc;
+
+use super::KeyMap;
+use crate::flight::{Flight, Origin, Outcome, Pilot};
+
+#[derive(Default)]
+pub(crate) struct Flights {
+    by_key: KeyMap<Arc<Flight>>,
+    /// Size at which to drop the flights that nobody holds.
+    purge_at: usize,
+}
+
+fn is_held(flight: &Arc<Flight>) -> bool {
+    Arc::strong_count(flight) > 1
+}
+
+impl Flights {
+    #[inline]
+    pub(crate) fn get(&self, key: &[u8]) -> Option<&Arc<Flight>> {
+        if self.by_key.is_empty() {
+            return None;
+        }
+        self.by_key.get(key).filter(|flight| is_held(flight))
+    }
+
+    /// Makes a new flight the owner of `key`.
+    pub(crate) fn start(&mut self, key: &[u8], origin: Origin) -> (Arc<Flight>, Pilot) {
+        if self.by_key.len() >= self.purge_at {
+            self.purge();
+        }
+        let (flight, pilot) = Flight::start(origin);
+        if let Some(displaced) = self.by_key.insert(key.into(), flight.clone()) {
+            displaced.land(|| Outcome::LookAgain);
+        }
+        (flight, pilot)
+    }
+
+    /// Whether `pilot` may still store what it loaded.
+    pub(crate) fn is_owned_by(&self, key: &[u8], pilot: &Pilot) -> bool {
+        self.get(key).is_some_and(|flight| Arc::ptr_eq(flight, pilot.flight()))
+    }
+
+    /// Displaces the flight of `key`, whose waiters look again at once.
+    #[inline]
+    pub(crate) fn void(&mut self, key: &[u8]) {
+        if !self.by_key.is_empty()
+            && let Some(flight) = self.by_key.remove(key)
+        {
+            flight.land(|| Outcome::LookAgain);
+        }
+    }
+
+    pub(crate) fn void_if(&mut self, mut doomed: impl FnMut(&[u8], &Flight) -> bool) {
+        for (_, flight) in self.by_key.extract_if(|key, flight| doomed(key, flight)) {
+            flight.land(|| Outcome::LookAgain);
+        }
+    }
+
+    pub(super) fn purge(&mut self) {
+        self.by_key.retain(|_, flight| is_held(flight));
+        self.purge_at = (self.by_key.len() * 2).max(8);
+        self.by_key.shrink_to(self.purge_at);
+    }
+}

@@ -1,0 +1,93 @@
+//! Memory accounting without a shared counter on every write.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicI64, AtomicU64, Ordering::Relaxed},
+};
+
+/// What all spaces hold, give or take each one's unpublished drift.
+#[derive(Default)]
+pub(crate) struct Totals {
+    bytes: AtomicI64,
+    dirty_bytes: AtomicI64,
+    entries: AtomicI64,
+    /// How many bytes a space may drift before it publishes.
+    tolerance: AtomicU64,
+}
+
+impl Totals {
+    #[inline]
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed).max(0) as u64
+    }
+
+    #[inline]
+    pub(crate) fn dirty_bytes(&self) -> u64 {
+        self.dirty_bytes.load(Relaxed).max(0) as u64
+    }
+
+    #[inline]
+    pub(crate) fn entries(&self) -> u64 {
+        self.entries.load(Relaxed).max(0) as u64
+    }
+
+    pub(crate) fn set_tolerance(&self, bytes: u64) {
+        self.tolerance.store(bytes, Relaxed);
+    }
+}
+
+#[derive(Clone, Copy, Default, Debug, PartialEq, Eq)]
+pub(super) struct Usage {
+    pub(super) bytes: i64,
+    pub(super) dirty_bytes: i64,
+    pub(super) entries: i64,
+}
+
+/// One space's share of the [`Totals`].
+pub(super) struct Meter {
+    pub(super) usage: Usage,
+    published: Usage,
+    totals: Arc<Totals>,
+}
+
+impl Meter {
+    pub(super) fn new(totals: Arc<Totals>) -> Self {
+        Self { usage: Usage::default(), published: Usage::default(), totals }
+    }
+
+    #[inline]
+    pub(super) fn replace(&mut self, before: Usage, after: Usage) {
+        if before == after {
+            return;
+        }
+        self.usage.bytes += after.bytes - before.bytes;
+        self.usage.dirty_bytes += after.dirty_bytes - before.dirty_bytes;
+        self.usage.entries += after.entries - before.entries;
+        let drift = (self.usage.bytes.abs_diff(self.published.bytes))
+            .max(self.usage.dirty_bytes.abs_diff(self.published.dirty_bytes));
+        if drift >= self.totals.tolerance.load(Relaxed) {
+            self.publish();
+        }
+    }
+
+    /// Accounts for memory that belongs to no entry.
+    #[inline]
+    pub(super) fn replace_overhead(&mut self, before: usize, after: usize) {
+        let usage = |bytes| Usage { bytes: bytes as i64, ..Usage::default() };
+        self.replace(usage(before), usage(after));
+    }
+
+    pub(super) fn publish(&mut self) {
+        let (now, before) = (self.usage, std::mem::replace(&mut self.published, self.usage));
+        if now != before {
+            self.totals.bytes.fetch_add(now.bytes - before.bytes, Relaxed);
+            self.totals.dirty_bytes.fetch_add(now.dirty_bytes - before.dirty_bytes, Relaxed);
+            self.totals.entries.fetch_add(now.entries - before.entries, Relaxed);
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.usage = Usage::default();
+        self.publish();
+    }
+}

@@ -1,0 +1,24 @@
+//! What is in memory: the entries of each database in each shard, and what stands in for the
+//! keys that are not (the filter, null entries, loads in flight).
+//!
+//! Nothing here locks, waits or does I/O. The engine owns the locks.
+
+mod entry;
+mod eviction;
+mod flights;
+mod meta;
+mod meter;
+mod nulls;
+mod space;
+mod table;
+
+pub(crate) use entry::{Body, Entry, MAX_INLINE_BYTES, State};
+pub(crate) use eviction::Victims;
+pub(crate) use meta::{Counts, Db, Freshness, Meta, SpaceId};
+pub(crate) use meter::Totals;
+pub(crate) use nulls::{Null, NullGroup};
+pub(crate) use space::{Space, Unsaved};
+pub(crate) use table::{Slot, Spread};
+
+/// A map keyed by bytes that clients choose.
+pub(crate) type KeyMap<V> = hashbrown::HashMap<Box<[u8]>, V>;

@@ -1,0 +1,415 @@
+//! One database's part of one shard. Every change to an entry passes through here, so the
+//! memory meter, the dirty marks and the expiry zones cannot fall out of step.
+
+use std::{ops::RangeInclusive, sync::Arc};
+
+use super::{
+    Body, Counts, Entry, KeyMap, Meta, Slot, SpaceId, Spread, State, Totals, Victims,
+    eviction::Policy,
+    flights::Flights,
+    meter::{Meter, Usage},
+    nulls::Nulls,
+    table::Table,
+};
+use crate::{
+    base::{KeyHasher, Millis},
+    bloom::CountingFilter,
+    value::Value,
+};
+
+/// A smaller value is saved whole, which is no dearer than keeping patches for it.
+const MIN_PATCHED_BYTES: usize = 8 * 1024;
+
+/// What a checkpoint has to give the store for one key.
+pub(crate) enum Unsaved<'a> {
+    Whole,
+    Patches(&'a [u8]),
+    Deletion,
+}
+
+#[repr(C)]
+pub(crate) struct Space {
+    table: Table,
+    /// Set by the engine, from the same numbers that it journals.
+    pub(crate) counts: Counts,
+    /// Live keys that are in the table.
+    resident: u64,
+    /// Changes must reach a store.
+    durable: bool,
+    /// Between `begin_saving` and `end_saving` an entry can look saved before it is.
+    saving: bool,
+    pub(crate) flights: Flights,
+    nulls: Nulls,
+    meter: Meter,
+    policy: Policy,
+    pub(crate) id: SpaceId,
+    /// Counts the keys that the store holds. `None` until it is built, and then anything may be.
+    filter: Option<CountingFilter>,
+    /// For each `PATCHED` entry, what changed since it was last saved.
+    patches: KeyMap<Vec<u8>>,
+}
+
+/// An entry's part in the space's sums.
+#[inline(always)]
+fn usage(entry: &Entry) -> Usage {
+    let bytes = entry.footprint() as i64;
+    // A patched value can leave memory no sooner than any other dirty one, but a checkpoint is
+    // only worth starting for its patches, which are counted apart.
+    let whole = entry.is(State::DIRTY) && !entry.is(State::PATCHED);
+    let entries = (!entry.is(State::TOMBSTONE)).into();
+    Usage { bytes, dirty_bytes: if whole { bytes } else { 0 }, entries }
+}
+
+fn patch_usage(patches: &[u8]) -> Usage {
+    Usage { bytes: patches.len() as i64, dirty_bytes: patches.len() as i64 + 1, entries: 0 }
+}
+
+impl Space {
+    pub(crate) fn new(
+        id: SpaceId,
+        durable: bool,
+        spread: Spread,
+        hasher: Arc<KeyHasher>,
+        totals: Arc<Totals>,
+    ) -> Self {
+        Self {
+            table: Table::new(spread, hasher),
+            counts: Counts::default(),
+            resident: 0,
+            durable,
+            saving: false,
+            flights: Flights::default(),
+            nulls: Nulls::default(),
+            meter: Meter::new(totals),
+            policy: Policy::default(),
+            id,
+            filter: None,
+            patches: KeyMap::default(),
+        }
+    }
+
+    /// The entry or tombstone of `key`.
+    #[inline(always)]
+    pub(crate) fn find(&self, hash: u64, key: &[u8]) -> Option<Slot> {
+        self.table.find(hash, |entry| entry.key() == key)
+    }
+
+    #[inline(always)]
+    pub(crate) fn entry(&self, slot: Slot) -> &Entry {
+        self.table.get(slot)
+    }
+
+    /// For access bookkeeping; every other way to change an entry is private to this folder.
+    #[inline(always)]
+    pub(crate) fn entry_mut(&mut self, slot: Slot) -> &mut Entry {
+        self.table.get_mut(slot)
+    }
+
+    #[inline(always)]
+    pub(crate) fn prefetch_bucket(&self, hash: u64) {
+        self.table.prefetch_bucket(hash);
+    }
+
+    #[inline(always)]
+    pub(crate) fn prefetch_entry(&self, hash: u64) {
+        self.table.prefetch_entry(hash);
+    }
+
+    pub(crate) fn resident(&self) -> u64 {
+        self.resident
+    }
+
+    /// Whether some key is on disk only.
+    #[inline]
+    pub(crate) fn has_cold_keys(&self) -> bool {
+        self.counts.keys > self.resident
+    }
+
+    /// False if the store certainly lacks a key that is not in memory.
+    #[inline]
+    pub(crate) fn may_be_stored(&self, hash: u64) -> bool {
+        self.has_cold_keys() && self.filter.as_ref().is_none_or(|filter| filter.may_contain(hash))
+    }
+
+    pub(crate) fn filter(&self) -> Option<&CountingFilter> {
+        self.filter.as_ref()
+    }
+
+    pub(crate) fn change_filter(&mut self, change: impl FnOnce(&mut Option<CountingFilter>)) {
+        let bytes = |space: &Self| space.filter().map_or(0, CountingFilter::bytes);
+        let before = bytes(self);
+        change(&mut self.filter);
+        self.meter.replace_overhead(before, bytes(self));
+    }
+
+    pub(crate) fn nulls(&self) -> &Nulls {
+        &self.nulls
+    }
+
+    pub(crate) fn change_nulls(&mut self, change: impl FnOnce(&mut Nulls)) {
+        let before = self.nulls.bytes();
+        change(&mut self.nulls);
+        self.meter.replace_overhead(before, self.nulls.bytes());
+    }
+
+    /// A write or an invalidation: whatever a load found or will find for `key` is out of date.
+    #[inline(always)]
+    pub(crate) fn void_loads(&mut self, key: &[u8]) {
+        self.flights.void(key);
+        if !self.nulls.is_empty() {
+            self.change_nulls(|nulls| nulls.remove(key));
+        }
+    }
+
+    /// Adds an entry, as the store has it, for a key that is not in the table.
+    pub(crate) fn install(&mut self, hash: u64, mut entry: Entry) -> Slot {
+        let overhead = self.overhead();
+        self.policy.admit(hash, &mut entry, &mut self.table);
+        self.account(Usage::default(), usage(&entry));
+        let slot = self.table.insert(hash, entry);
+        self.meter.replace_overhead(overhead, self.overhead());
+        slot
+    }
+
+    /// Sets the whole value of a key, whose entry or tombstone is at `slot` if it has one.
+    /// `stored` says whether, lacking both, it could be in the store. Returns what it replaced.
+    #[inline(always)]
+    pub(crate) fn put(
+        &mut self,
+        (hash, key, slot): (u64, &[u8], Option<Slot>),
+        body: Body<'_>,
+        meta: Meta,
+        stored: bool,
+    ) -> (Slot, Option<Entry>) {
+        let Some(slot) = slot else {
+            let mut entry = Entry::new(key, body, meta);
+            entry.state_mut().set(State::DIRTY, self.durable);
+            entry.state_mut().set(State::NEW, !stored);
+            return (self.install(hash, entry), None);
+        };
+        let entry = self.table.get_mut(slot);
+        let dirt = if self.durable { State::DIRTY } else { State::empty() };
+        let state = entry.state();
+        if let Body::Text(text) = body
+            && state & (State::DIRTY | State::TOMBSTONE | State::PATCHED) == dirt
+            && entry.overwrite(text, meta)
+        {
+            self.table.note_wake(slot);
+            return (slot, None);
+        }
+        self.drop_patches(slot);
+        let replaced = self.change(slot, |entry| {
+            let overwritten = matches!(body, Body::Text(text) if entry.overwrite(text, meta));
+            let replaced =
+                (!overwritten).then(|| std::mem::replace(entry, Entry::new(key, body, meta)));
+            *entry.state_mut() = (state - State::TOMBSTONE - State::PATCHED) | dirt;
+            replaced
+        });
+        (slot, replaced)
+    }
+
+    /// Deletes the key at `slot`, leaving a tombstone if the store may have it.
+    pub(crate) fn delete(&mut self, hash: u64, slot: Slot) -> Entry {
+        self.drop_patches(slot);
+        if !self.durable || self.entry(slot).is(State::NEW) {
+            return self.evict(hash, slot);
+        }
+        self.change(slot, |entry| {
+            let mut tombstone = Entry::new(entry.key(), Body::Text(b""), Meta::default());
+            *tombstone.state_mut() = State::TOMBSTONE | State::DIRTY;
+            std::mem::replace(entry, tombstone)
+        })
+    }
+
+    /// Takes an entry out of memory.
+    pub(crate) fn evict(&mut self, hash: u64, slot: Slot) -> Entry {
+        let entry = self.table.remove(hash, slot);
+        self.account(usage(&entry), Usage::default());
+        entry
+    }
+
+    /// Runs `edit` on the value, first making an inline string an object. If it changed anything,
+    /// the caller follows with [`record_patch`](Self::record_patch).
+    #[inline]
+    pub(crate) fn edit<R>(&mut self, slot: Slot, edit: impl FnOnce(&mut Value) -> R) -> R {
+        self.change(slot, |entry| {
+            entry.make_object();
+            edit(entry.object_mut().expect("the entry was just made an object"))
+        })
+    }
+
+    /// Changes the meta. If the store is to know, the caller follows with an empty patch.
+    pub(crate) fn set_meta(&mut self, slot: Slot, meta: Meta) {
+        self.change(slot, |entry| entry.set_meta(meta));
+    }
+
+    pub(crate) fn set_pinned(&mut self, slot: Slot, pinned: bool) {
+        self.table.get_mut(slot).state_mut().set(State::PINNED, pinned);
+    }
+
+    /// Marks the entry dirty. For a large value it keeps `patch`, so that only that is saved.
+    #[inline]
+    pub(crate) fn record_patch(&mut self, slot: Slot, patch: &[u8]) {
+        let entry = self.table.get(slot);
+        if !self.durable || (entry.is(State::DIRTY) && !entry.is(State::PATCHED)) {
+            return;
+        }
+        let value_bytes = entry.footprint();
+        let (before, pending) = match self.patches.entry_ref(entry.key()) {
+            hashbrown::hash_map::EntryRef::Occupied(found) => {
+                (patch_usage(found.get()), found.into_mut())
+            }
+            vacant => (Usage::default(), vacant.or_default()),
+        };
+        pending.extend_from_slice(patch);
+        let worthwhile = value_bytes >= MIN_PATCHED_BYTES && pending.len() < value_bytes;
+        self.meter.replace(before, patch_usage(pending));
+        if !self.entry(slot).is(State::PATCHED) {
+            self.change(slot, |entry| entry.state_mut().insert(State::DIRTY | State::PATCHED));
+        }
+        if !worthwhile {
+            self.drop_patches(slot);
+        }
+    }
+
+    /// Makes a patched entry one that is saved whole.
+    #[inline]
+    fn drop_patches(&mut self, slot: Slot) {
+        let entry = self.table.get(slot);
+        if entry.is(State::PATCHED) {
+            let patches = self.patches.remove(entry.key()).unwrap_or_default();
+            self.meter.replace(patch_usage(&patches), Usage::default());
+            self.change(slot, |entry| entry.state_mut().remove(State::PATCHED));
+        }
+    }
+
+    #[inline(always)]
+    fn change<R>(&mut self, slot: Slot, change: impl FnOnce(&mut Entry) -> R) -> R {
+        let entry = self.table.get_mut(slot);
+        let before = usage(entry);
+        let result = change(entry);
+        let after = usage(entry);
+        self.account(before, after);
+        self.table.note_wake(slot);
+        result
+    }
+
+    #[inline(always)]
+    fn account(&mut self, before: Usage, after: Usage) {
+        self.resident = self.resident.wrapping_add_signed(after.entries - before.entries);
+        self.meter.replace(before, after);
+    }
+
+    fn overhead(&self) -> usize {
+        self.table.bytes() + self.policy.bytes()
+    }
+
+    pub(crate) fn is_dirty(&self) -> bool {
+        self.meter.usage.dirty_bytes > 0
+    }
+
+    /// Hands every dirty entry to `save` and marks it clean. Nothing is evicted until `end_saving`.
+    pub(crate) fn begin_saving(&mut self, mut save: impl FnMut(u64, &Entry, Unsaved<'_>)) {
+        self.saving = true;
+        let patches = std::mem::take(&mut self.patches);
+        patches.values().for_each(|patch| self.meter.replace(patch_usage(patch), Usage::default()));
+        for bucket in 0..self.table.bucket_count() {
+            self.table.prefetch_entries_in(bucket + 2);
+            for slot in self.table.slots_in(bucket) {
+                let entry = self.table.get(slot);
+                if !entry.is(State::DIRTY) {
+                    continue;
+                }
+                let unsaved = if entry.is(State::TOMBSTONE) {
+                    Unsaved::Deletion
+                } else if entry.is(State::PATCHED) {
+                    Unsaved::Patches(&patches[entry.key()])
+                } else {
+                    Unsaved::Whole
+                };
+                save(self.table.hash_of(entry), entry, unsaved);
+                let state = self.table.get_mut(slot).state_mut();
+                state.remove(State::DIRTY | State::PATCHED | State::NEW);
+            }
+        }
+        let before = self.meter.usage;
+        self.meter.replace(before, Usage { dirty_bytes: 0, ..before });
+        self.meter.publish();
+    }
+
+    /// The store has the deletion of `key`, so a tombstone that is still that one can go.
+    pub(crate) fn forget_deleted(&mut self, hash: u64, key: &[u8]) {
+        let saved = |entry: &Entry| entry.is(State::TOMBSTONE) && !entry.is(State::DIRTY);
+        if let Some(slot) = self.find(hash, key).filter(|&slot| saved(self.entry(slot))) {
+            self.evict(hash, slot);
+        }
+    }
+
+    /// The store did not take `key` after all.
+    pub(crate) fn mark_unsaved(&mut self, hash: u64, key: &[u8]) {
+        if let Some(slot) = self.find(hash, key) {
+            self.drop_patches(slot);
+            self.change(slot, |entry| entry.state_mut().insert(State::DIRTY));
+        }
+    }
+
+    pub(crate) fn end_saving(&mut self) {
+        self.saving = false;
+    }
+
+    /// The entry that should leave memory next, with its hash.
+    pub(crate) fn victim(
+        &mut self,
+        victims: Victims,
+        allowed: impl Fn(&Entry) -> bool,
+    ) -> Option<(u64, Slot)> {
+        let none_qualify = match victims {
+            Victims::Saved => self.saving,
+            Victims::Any => false,
+            Victims::Expiring | Victims::SoonestExpiring | Victims::Copies => {
+                self.counts.expiring == 0
+            }
+        };
+        if none_qualify || self.resident == 0 {
+            return None;
+        }
+        let (overhead, flights) = (self.overhead(), &self.flights);
+        let allowed = |entry: &Entry| flights.get(entry.key()).is_none() && allowed(entry);
+        let slot = self.policy.victim(&mut self.table, victims, allowed);
+        self.meter.replace_overhead(overhead, self.overhead());
+        slot.map(|slot| (self.table.hash_of(self.entry(slot)), slot))
+    }
+
+    /// See [`Table::due`].
+    pub(crate) fn due(&mut self, now: Millis, limit: usize) -> Vec<Box<[u8]>> {
+        self.table.due(now, limit)
+    }
+
+    /// Visits the entries and tombstones whose hash is in `hashes`, in no order.
+    pub(crate) fn visit(&self, hashes: &RangeInclusive<u64>, visit: impl FnMut(u64, &Entry)) {
+        self.table.visit(hashes, visit);
+    }
+
+    /// Gives back memory that is no longer needed.
+    pub(crate) fn tidy(&mut self, now: Millis) {
+        let overhead = self.overhead();
+        self.table.shrink_if_sparse();
+        if self.table.len() == 0 {
+            self.policy = Policy::default();
+        }
+        self.meter.replace_overhead(overhead, self.overhead());
+        self.change_nulls(|nulls| nulls.drop_expired(now));
+        self.flights.purge();
+        self.meter.publish();
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.meter.usage.bytes.max(0) as u64
+    }
+
+    /// Ends a flushed space's part in the totals and sends its waiters to look again.
+    pub(crate) fn retire(&mut self) {
+        self.meter.clear();
+        self.flights.void_if(|_, _| true);
+    }
+}

@@ -1,0 +1,338 @@
+//! A hash table of entries whose buckets are one cache line each and lie in hash order.
+//!
+//! The order gives `SCAN` its cursors and matches the store's pages. A full bucket spills into
+//! the next and counts what passed it, so a lookup knows when to stop and removal leaves no mark.
+
+use std::{ops::RangeInclusive, sync::Arc};
+
+use super::Entry;
+use crate::base::{KeyHasher, Millis, prefetch};
+
+const SLOTS: usize = 7;
+/// The table grows by half when buckets average this many entries.
+const MAX_MEAN_LOAD: usize = 6;
+/// Buckets that share one earliest deadline.
+const BUCKETS_PER_ZONE: usize = 16;
+
+/// How hashes divide: the top bits choose a shard, the next ones a place within it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Spread {
+    pub(crate) shard_bits: u32,
+}
+
+impl Spread {
+    pub(crate) fn shards(self) -> usize {
+        1 << self.shard_bits
+    }
+
+    #[inline(always)]
+    pub(crate) fn shard(self, hash: u64) -> usize {
+        (hash >> 32 >> (32 - self.shard_bits)) as usize
+    }
+
+    /// Which of `places` equal parts of its shard holds `hash`.
+    #[inline(always)]
+    pub(crate) fn place(self, hash: u64, places: usize) -> usize {
+        (((hash << self.shard_bits >> 32) * places as u64) >> 32) as usize
+    }
+
+    pub(crate) fn hashes(self, shard: usize) -> RangeInclusive<u64> {
+        let first = (shard as u64) << 32 << (32 - self.shard_bits);
+        first..=first | u64::MAX >> self.shard_bits
+    }
+}
+
+#[derive(Default)]
+#[repr(C, align(64))]
+struct Bucket {
+    /// A byte of each entry's hash, zero for a free slot. The last counts entries that passed.
+    tags: [u8; SLOTS + 1],
+    entries: [Option<Entry>; SLOTS],
+}
+
+impl Bucket {
+    /// The slots that have `tag`.
+    #[inline(always)]
+    fn tagged(&self, tag: u8) -> impl Iterator<Item = usize> + use<> {
+        const LOW_BITS: u64 = u64::from_le_bytes([0x7f; 8]);
+        let difference = u64::from_le_bytes(self.tags) ^ u64::from_le_bytes([tag; 8]);
+        let mut equal = !(((difference & LOW_BITS) + LOW_BITS) | difference | LOW_BITS) << 8 >> 8;
+        std::iter::from_fn(move || {
+            let slot = (equal != 0).then(|| equal.trailing_zeros() as usize / 8);
+            equal &= equal.wrapping_sub(1);
+            slot
+        })
+    }
+
+    #[inline(always)]
+    fn overflowed(&self) -> bool {
+        self.tags[SLOTS] != 0
+    }
+
+    fn prefetch_entries(&self) {
+        self.entries.iter().flatten().for_each(Entry::prefetch);
+    }
+}
+
+#[inline(always)]
+fn tag(hash: u64) -> u8 {
+    (hash as u8).max(1)
+}
+
+/// Where an entry is. Valid until the table's next insertion or resize.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slot {
+    bucket: u32,
+    index: u32,
+}
+
+impl Slot {
+    #[inline(always)]
+    fn new(bucket: usize, index: usize) -> Self {
+        Self { bucket: bucket as u32, index: index as u32 }
+    }
+}
+
+pub(super) struct Table {
+    buckets: Box<[Bucket]>,
+    spread: Spread,
+    len: usize,
+    /// For each zone, a moment before which nothing in it expires.
+    wakes: Box<[Millis]>,
+    earliest_wake: Millis,
+    hasher: Arc<KeyHasher>,
+}
+
+impl Table {
+    pub(super) fn new(spread: Spread, hasher: Arc<KeyHasher>) -> Self {
+        let (buckets, wakes) = Default::default();
+        Self { buckets, spread, len: 0, wakes, earliest_wake: Millis::MAX, hasher }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn bucket_count(&self) -> usize {
+        self.buckets.len()
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        size_of_val(&*self.buckets) + size_of_val(&*self.wakes)
+    }
+
+    pub(super) fn hash_of(&self, entry: &Entry) -> u64 {
+        self.hasher.hash(entry.key())
+    }
+
+    #[inline(always)]
+    fn home(&self, hash: u64) -> usize {
+        self.spread.place(hash, self.buckets.len())
+    }
+
+    #[inline(always)]
+    fn after(&self, bucket: usize) -> usize {
+        if bucket + 1 == self.buckets.len() { 0 } else { bucket + 1 }
+    }
+
+    /// The first entry that may have this hash and that `accept`s.
+    #[inline(always)]
+    pub(super) fn find(&self, hash: u64, accept: impl Fn(&Entry) -> bool) -> Option<Slot> {
+        let home = self.home(hash);
+        let mut at = home;
+        loop {
+            let bucket = self.buckets.get(at)?;
+            for index in bucket.tagged(tag(hash)) {
+                if bucket.entries[index].as_ref().is_some_and(&accept) {
+                    return Some(Slot::new(at, index));
+                }
+            }
+            at = self.after(at);
+            if !bucket.overflowed() || at == home {
+                return None;
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_bucket(&self, hash: u64) {
+        let home = self.buckets.as_ptr().addr() + self.home(hash) * size_of::<Bucket>();
+        prefetch(home);
+        prefetch(home + size_of::<Bucket>());
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_entry(&self, hash: u64) {
+        self.find(hash, |entry| {
+            entry.prefetch();
+            true
+        });
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&self, slot: Slot) -> &Entry {
+        let place = &self.buckets[slot.bucket as usize].entries[slot.index as usize];
+        place.as_ref().expect("a slot holds an entry")
+    }
+
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, slot: Slot) -> &mut Entry {
+        let place = &mut self.buckets[slot.bucket as usize].entries[slot.index as usize];
+        place.as_mut().expect("a slot holds an entry")
+    }
+
+    /// Adds an entry whose key is not in the table.
+    pub(super) fn insert(&mut self, hash: u64, entry: Entry) -> Slot {
+        if self.len >= self.buckets.len() * MAX_MEAN_LOAD {
+            self.resize(self.buckets.len() * 3 / 2 + 1);
+        }
+        self.len += 1;
+        let mut at = self.home(hash);
+        loop {
+            let bucket = &mut self.buckets[at];
+            if let Some(index) = bucket.tagged(0).next() {
+                bucket.tags[index] = tag(hash);
+                bucket.entries[index] = Some(entry);
+                let slot = Slot::new(at, index);
+                self.note_wake(slot);
+                return slot;
+            }
+            bucket.tags[SLOTS] = bucket.tags[SLOTS].saturating_add(1);
+            at = self.after(at);
+        }
+    }
+
+    pub(super) fn remove(&mut self, hash: u64, slot: Slot) -> Entry {
+        let mut at = self.home(hash);
+        while at != slot.bucket as usize {
+            let passed = &mut self.buckets[at].tags[SLOTS];
+            *passed -= u8::from(*passed != u8::MAX);
+            at = self.after(at);
+        }
+        self.len -= 1;
+        let bucket = &mut self.buckets[at];
+        bucket.tags[slot.index as usize] = 0;
+        bucket.entries[slot.index as usize].take().expect("a slot holds an entry")
+    }
+
+    pub(super) fn shrink_if_sparse(&mut self) {
+        if self.len < self.buckets.len() {
+            self.resize(self.len.div_ceil(MAX_MEAN_LOAD * 2 / 3));
+        }
+    }
+
+    fn resize(&mut self, buckets: usize) {
+        let fresh = std::iter::repeat_with(Bucket::default).take(buckets).collect();
+        let mut old = std::mem::replace(&mut self.buckets, fresh);
+        self.wakes = vec![Millis::MAX; buckets.div_ceil(BUCKETS_PER_ZONE)].into();
+        self.len = 0;
+        for at in 0..old.len() {
+            old.get(at + 2).inspect(|ahead| ahead.prefetch_entries());
+            for entry in std::mem::take(&mut old[at].entries).into_iter().flatten() {
+                self.insert(self.hash_of(&entry), entry);
+            }
+        }
+    }
+
+    /// Call after anything that may have brought an entry's expiry forward.
+    #[inline(always)]
+    pub(super) fn note_wake(&mut self, slot: Slot) {
+        if let Some(wake) = self.get(slot).wake() {
+            let zone = &mut self.wakes[slot.bucket as usize / BUCKETS_PER_ZONE];
+            *zone = wake.min(*zone);
+            self.earliest_wake = wake.min(self.earliest_wake);
+        }
+    }
+
+    /// The keys that are due before `now`: about `limit` of them, or all if there are fewer.
+    /// They stay due until a later call finds them gone.
+    pub(super) fn due(&mut self, now: Millis, limit: usize) -> Vec<Box<[u8]>> {
+        let mut due = Vec::new();
+        if self.earliest_wake >= now {
+            return due;
+        }
+        for (zone, buckets) in self.wakes.iter_mut().zip(self.buckets.chunks(BUCKETS_PER_ZONE)) {
+            if *zone < now && due.len() < limit {
+                *zone = Millis::MAX;
+                buckets.iter().for_each(Bucket::prefetch_entries);
+                for entry in buckets.iter().flat_map(|bucket| bucket.entries.iter().flatten()) {
+                    let wake = entry.wake().unwrap_or(Millis::MAX);
+                    *zone = wake.min(*zone);
+                    due.extend((wake < now).then(|| entry.key().into()));
+                }
+            }
+        }
+        self.earliest_wake = self.wakes.iter().copied().min().unwrap_or(Millis::MAX);
+        due
+    }
+
+    /// The occupied slots of one bucket.
+    pub(super) fn slots_in(&self, at: usize) -> impl Iterator<Item = Slot> + use<> {
+        let tags = self.buckets[at].tags;
+        (0..SLOTS).filter(move |&index| tags[index] != 0).map(move |index| Slot::new(at, index))
+    }
+
+    pub(super) fn prefetch_entries_in(&self, at: usize) {
+        self.buckets.get(at).inspect(|bucket| bucket.prefetch_entries());
+    }
+
+    /// Visits the entries whose hash is in `hashes`, which lies within this table's shard.
+    pub(super) fn visit(&self, hashes: &RangeInclusive<u64>, mut visit: impl FnMut(u64, &Entry)) {
+        let (first, last) = (self.home(*hashes.start()), self.home(*hashes.end()));
+        for step in first..first + self.buckets.len() {
+            let at = step % self.buckets.len();
+            self.prefetch_entries_in(at + 1);
+            for entry in self.buckets[at].entries.iter().flatten() {
+                let hash = self.hash_of(entry);
+                if hashes.contains(&hash) {
+                    visit(hash, entry);
+                }
+            }
+            if step >= last && !self.buckets[at].overflowed() {
+                return;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::keyspace::{Body, Meta};
+
+    #[test]
+    fn agrees_with_a_set_through_growth_removal_and_shrinking() {
+        let hasher = Arc::new(KeyHasher::with_secret(std::array::from_fn(|at| (at * 37) as u8)));
+        let mut table = Table::new(Spread { shard_bits: 0 }, hasher.clone());
+        let (mut model, mut random) = (BTreeSet::new(), fastrand::Rng::with_seed(1));
+        let rounds = if cfg!(miri) { 400 } else { 40_000 };
+        for round in 0..rounds {
+            let key = random.u32(..rounds / 20).to_le_bytes();
+            let hash = hasher.hash(&key);
+            let slot = table.find(hash, |entry| entry.key() == key);
+            assert_eq!(slot.is_some(), model.contains(&hash));
+            match slot {
+                Some(slot) if round > rounds / 2 || random.bool() => {
+                    table.remove(hash, slot);
+                    model.remove(&hash);
+                    table.shrink_if_sparse();
+                }
+                None if round < rounds * 3 / 4 => {
+                    table.insert(hash, Entry::new(&key, Body::Text(b""), Meta::default()));
+                    model.insert(hash);
+                }
+                _ => {}
+            }
+            if round % 100 == 0 {
+                let start = random.u64(..);
+                let range = start..=random.u64(start..);
+                let mut seen = Vec::new();
+                table.visit(&range, |hash, _| seen.push(hash));
+                seen.sort_unstable();
+                assert!(seen.iter().eq(model.range(range)));
+            }
+        }
+    }
+}

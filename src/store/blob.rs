@@ -1,0 +1,72 @@
+//! Bytes too long for a page, in chunks. A blob can grow at its end, which is how a large value
+//! takes patches. Nothing refers to new chunks until one later insert does.
+
+use super::tree::{MAX_VALUE_BYTES, Tree, TreeKey};
+use crate::base::{
+    Error,
+    codec::{Corrupt, Reader, Write},
+};
+
+const CLASS: u8 = b'B';
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Blob {
+    id: u64,
+    chunks: u32,
+    pub(super) bytes: u64,
+}
+
+impl Blob {
+    pub(super) fn write(tree: &Tree, id: u64, bytes: &[u8]) -> Result<Self, Error> {
+        Self { id, chunks: 0, bytes: 0 }.extended(tree, bytes)
+    }
+
+    pub(super) fn extended(mut self, tree: &Tree, bytes: &[u8]) -> Result<Self, Error> {
+        for chunk in bytes.chunks(MAX_VALUE_BYTES) {
+            tree.insert(self.key(self.chunks), chunk)?;
+            self.chunks += 1;
+        }
+        self.bytes += bytes.len() as u64;
+        Ok(self)
+    }
+
+    pub(super) fn read(self, tree: &Tree) -> Result<Vec<u8>, Error> {
+        let mut bytes = Vec::new();
+        for index in 0..self.chunks {
+            let chunk = tree.get(self.key(index))?.ok_or(Corrupt("a chunk of a value is missing"))?;
+            bytes.extend_from_slice(&chunk);
+        }
+        if bytes.len() as u64 != self.bytes {
+            return Err(Corrupt("a value has the wrong length").into());
+        }
+        Ok(bytes)
+    }
+
+    pub(super) fn delete(self, tree: &Tree) -> Result<(), Error> {
+        (0..self.chunks).try_for_each(|index| tree.remove(self.key(index)))
+    }
+
+    /// Copies the blob, under the same id, into another generation.
+    pub(super) fn copy(self, from: &Tree, to: &Tree) -> Result<(), Error> {
+        (0..self.chunks).try_for_each(|index| {
+            let chunk = from.get(self.key(index))?.ok_or(Corrupt("a chunk of a value is missing"))?;
+            to.insert(self.key(index), &chunk)
+        })
+    }
+
+    pub(super) fn chunks(self) -> u32 {
+        self.chunks
+    }
+
+    fn key(self, index: u32) -> TreeKey {
+        TreeKey::new(CLASS, self.id, index)
+    }
+
+    pub(super) fn encode(self, out: &mut Vec<u8>) {
+        [self.id, self.chunks.into(), self.bytes].into_iter().for_each(|number| out.varint(number));
+    }
+
+    pub(super) fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
+        Ok(Self { id: input.varint()?, chunks: input.narrow()?, bytes: input.varint()? })
+    }
+}

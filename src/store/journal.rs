@@ -1,0 +1,203 @@
+//! The one log of effects.
+//!
+//! A transaction is *appended* to a buffer under its shard locks, *written* to the file before
+//! anyone hears of it (which survives the death of the process), and *synced* later (which
+//! survives a power cut). One write is one checksummed frame of whole transactions.
+//!
+//! Lock order: `syncing`, `writer`, `pending`.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::FileExt,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use crossbeam::utils::CachePadded;
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{
+    Folder,
+    folder::{self, at},
+};
+use crate::base::{Error, KeyHasher};
+
+/// A position in the history of effects, in bytes.
+pub(crate) type Lsn = u64;
+
+pub(super) const MAGIC: [u8; 8] = *b"\xf5seawall";
+/// The magic, the checksum of all that follows it, and then the words of a [`FrameHeader`].
+pub(super) const HEADER_BYTES: usize = 40;
+/// A buffer that grew beyond this for one large write is not kept.
+const KEPT_BUFFER_BYTES: usize = 4 << 20;
+
+pub(super) struct FrameHeader {
+    pub(super) start: Lsn,
+    pub(super) length: u64,
+    /// How far the journal was synced when this frame was written. Recovery tells damage from a
+    /// torn tail by it.
+    pub(super) synced: Lsn,
+}
+
+/// Checksums are keyed, so that a frame inside a client's value is never taken for a real one.
+pub(super) fn checksum_seed(hasher: &KeyHasher) -> u64 {
+    hasher.hash(&MAGIC)
+}
+
+pub(crate) struct Journal {
+    folder: Arc<Folder>,
+    seed: u64,
+    /// Room for a header, then the effects not yet written.
+    pending: CachePadded<Mutex<Vec<u8>>>,
+    appended: CachePadded<AtomicU64>,
+    written: AtomicU64,
+    synced: AtomicU64,
+    writer: Mutex<Writer>,
+    syncing: Mutex<()>,
+    /// After a failed sync the kernel may have dropped the data, so a later success proves nothing.
+    sync_failure: OnceLock<Error>,
+}
+
+struct Writer {
+    segment: Arc<File>,
+    offset: u64,
+    /// Room for a header, then any effects that a failed write left behind.
+    frame: Vec<u8>,
+    /// Earlier segments that are not yet synced.
+    retired: Vec<Arc<File>>,
+}
+
+impl Journal {
+    /// Continues a history that is synced up to `end`.
+    pub(super) fn resume(folder: Arc<Folder>, seed: u64, end: Lsn) -> Result<Self, Error> {
+        let segment = create_segment(&folder, end)?;
+        folder::sync(folder.path())?;
+        let frame = vec![0; HEADER_BYTES];
+        Ok(Self {
+            folder,
+            seed,
+            pending: Mutex::new(frame.clone()).into(),
+            appended: AtomicU64::new(end).into(),
+            written: AtomicU64::new(end),
+            synced: AtomicU64::new(end),
+            writer: Mutex::new(Writer { segment, offset: 0, frame, retired: Vec::new() }),
+            syncing: Mutex::new(()),
+            sync_failure: OnceLock::new(),
+        })
+    }
+
+    /// Gives a whole transaction its place in history.
+    #[inline]
+    pub(crate) fn append(&self, effects: &[u8]) {
+        let mut pending = self.pending.lock();
+        pending.extend_from_slice(effects);
+        let end = self.appended.load(Ordering::Relaxed) + effects.len() as u64;
+        self.appended.store(end, Ordering::Release);
+    }
+
+    #[inline]
+    pub(crate) fn appended(&self) -> Lsn {
+        self.appended.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub(crate) fn written(&self) -> Lsn {
+        self.written.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn synced(&self) -> Lsn {
+        self.synced.load(Ordering::Acquire)
+    }
+
+    /// Hands everything before `end` to the kernel. After an error it can be tried again.
+    #[inline]
+    pub(crate) fn write_through(&self, end: Lsn) -> Result<(), Error> {
+        if self.written() >= end {
+            return Ok(());
+        }
+        let mut writer = self.writer.lock();
+        if self.written() >= end { Ok(()) } else { self.write_pending(&mut writer) }
+    }
+
+    fn write_pending(&self, writer: &mut Writer) -> Result<(), Error> {
+        let frame = &mut writer.frame;
+        if frame.len() == HEADER_BYTES {
+            std::mem::swap(frame, &mut self.pending.lock());
+        } else {
+            frame.extend(self.pending.lock().drain(HEADER_BYTES..));
+        }
+        let (start, length) = (self.written(), (frame.len() - HEADER_BYTES) as u64);
+        if length == 0 {
+            return Ok(());
+        }
+        let words = [start, length, self.synced()].map(u64::to_le_bytes);
+        frame[16..HEADER_BYTES].copy_from_slice(words.as_flattened());
+        let checksum = xxh3_64_with_seed(&frame[16..], self.seed);
+        frame[..16].copy_from_slice([MAGIC, checksum.to_le_bytes()].as_flattened());
+        // A retry starts at the same offset and is no shorter, so it covers any torn attempt.
+        let written = writer.segment.write_all_at(frame, writer.offset);
+        written.map_err(at("write the journal in", self.folder.path()))?;
+        writer.offset += frame.len() as u64;
+        frame.truncate(HEADER_BYTES);
+        frame.shrink_to(KEPT_BUFFER_BYTES);
+        self.written.store(start + length, Ordering::Release);
+        Ok(())
+    }
+
+    /// Makes everything appended so far durable. Writers are not held up meanwhile.
+    pub(crate) fn sync(&self) -> Result<(), Error> {
+        let wanted = self.appended();
+        let _one_at_a_time = self.syncing.lock();
+        if let Some(failure) = self.sync_failure.get() {
+            return Err(failure.clone());
+        }
+        if self.synced() >= wanted {
+            return Ok(());
+        }
+        let mut writer = self.writer.lock();
+        self.write_pending(&mut writer)?;
+        let (end, current) = (self.written(), writer.segment.clone());
+        let retired = std::mem::take(&mut writer.retired);
+        drop(writer);
+        let path = self.folder.path();
+        let mut outcome = (retired.iter().chain([&current]))
+            .try_for_each(|segment| segment.sync_data())
+            .map_err(at("sync the journal in", path));
+        if !retired.is_empty() {
+            outcome = outcome.and_then(|()| folder::sync(path));
+        }
+        outcome.map_err(|error| self.sync_failure.get_or_init(|| error).clone())?;
+        self.synced.store(end, Ordering::Release);
+        Ok(())
+    }
+
+    /// Starts a new segment, so that a checkpoint can delete the earlier ones.
+    pub(crate) fn rotate(&self) -> Result<(), Error> {
+        let mut writer = self.writer.lock();
+        self.write_pending(&mut writer)?;
+        if writer.offset > 0 {
+            let fresh = create_segment(&self.folder, self.written())?;
+            let full = std::mem::replace(&mut writer.segment, fresh);
+            writer.retired.push(full);
+            writer.offset = 0;
+        }
+        Ok(())
+    }
+
+    /// Deletes the segments that hold nothing from `checkpoint` on.
+    pub(crate) fn trim(&self, checkpoint: Lsn) -> Result<(), Error> {
+        for pair in self.folder.segments()?.windows(2).take_while(|pair| pair[1] <= checkpoint) {
+            let path = self.folder.segment(pair[0]);
+            fs::remove_file(&path).map_err(at("delete", &path))?;
+        }
+        Ok(())
+    }
+}
+
+fn create_segment(folder: &Folder, start: Lsn) -> Result<Arc<File>, Error> {
+    let path = folder.segment(start);
+    File::create(&path).map(Arc::new).map_err(at("create", &path))
+}

@@ -1,0 +1,206 @@
+//! One key as a page holds it, and a batch of them on the way there.
+
+use std::ops::Range;
+
+use super::{Lsn, blob::Blob};
+use crate::{
+    base::{
+        Millis,
+        codec::{Corrupt, Reader, Write},
+    },
+    keyspace::{Body, Entry, Meta, State, Unsaved},
+    value::{Kind, Value},
+};
+
+const INLINE: u8 = 0;
+const IN_BLOB: u8 = 1;
+const PATCHES: u8 = 2;
+const DELETION: u8 = 3;
+
+/// A longer value goes to a blob, so that reading its neighbours stays cheap.
+pub(super) const MAX_INLINE_BYTES: usize = 3 * 1024;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Record<'a> {
+    pub(crate) hash: u64,
+    pub(crate) key: &'a [u8],
+    pub(crate) meta: Meta,
+    pub(crate) kind: Kind,
+    /// See [`Entry::wake`].
+    pub(crate) wake: Option<Millis>,
+    /// The record has every effect on its key before this, and none from it on.
+    pub(super) stamp: Lsn,
+    pub(super) payload: Payload<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Payload<'a> {
+    Inline(&'a [u8]),
+    /// The first `base_bytes` are the value, and the rest are patches to it.
+    InBlob { blob: Blob, base_bytes: u64 },
+    /// Only in a batch.
+    Patches(&'a [u8]),
+    /// Only in a batch.
+    Deletion,
+}
+
+/// A key read back from the store.
+pub(crate) struct Loaded {
+    pub(crate) entry: Entry,
+    pub(crate) stamp: Lsn,
+}
+
+/// A record that has only been read as far as its hash.
+#[derive(Clone, Copy)]
+pub(super) struct Raw<'a> {
+    pub(super) hash: u64,
+    pub(super) bytes: &'a [u8],
+}
+
+const PREFIX_BYTES: usize = 12;
+
+/// The records of a page, in hash order.
+pub(super) fn raw_records(mut page: &[u8]) -> impl Iterator<Item = Result<Raw<'_>, Corrupt>> {
+    std::iter::from_fn(move || {
+        (!page.is_empty()).then(|| {
+            let mut input = Reader::new(std::mem::take(&mut page));
+            let start = input.rest();
+            let (hash, length) = (input.word()?, u32::from_le_bytes(input.array()?) as usize);
+            input.take(length)?;
+            page = input.rest();
+            Ok(Raw { hash, bytes: &start[..PREFIX_BYTES + length] })
+        })
+    })
+}
+
+impl<'a> Raw<'a> {
+    #[inline]
+    pub(super) fn parse(self) -> Result<Record<'a>, Corrupt> {
+        let input = &mut Reader::new(&self.bytes[PREFIX_BYTES..]);
+        let key = input.counted()?;
+        let meta = Meta::decode(input)?;
+        let [kind, form] = input.array()?;
+        let stamp = input.varint()?;
+        let wake = if form & 4 == 0 { meta.deadline } else { Some(input.varint()?) };
+        let payload = match form & 3 {
+            INLINE => Payload::Inline(input.rest()),
+            IN_BLOB => Payload::InBlob { blob: Blob::decode(input)?, base_bytes: input.varint()? },
+            PATCHES => Payload::Patches(input.rest()),
+            _ => Payload::Deletion,
+        };
+        let kind = Kind::from_code(kind)?;
+        Ok(Record { hash: self.hash, key, meta, kind, wake, stamp, payload })
+    }
+}
+
+impl Record<'_> {
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        self.encode_with(out, |_| ());
+    }
+
+    /// Encodes the record, with whatever `rest` appends as the end of its payload.
+    #[inline]
+    fn encode_with(&self, out: &mut Vec<u8>, rest: impl FnOnce(&mut Vec<u8>)) {
+        out.word(self.hash);
+        out.extend_from_slice(&[0; 4]);
+        let body = out.len();
+        out.counted(self.key);
+        self.meta.encode(out);
+        let form = match self.payload {
+            Payload::Inline(_) => INLINE,
+            Payload::InBlob { .. } => IN_BLOB,
+            Payload::Patches(_) => PATCHES,
+            Payload::Deletion => DELETION,
+        };
+        let own_wake = self.wake.filter(|_| self.wake != self.meta.deadline);
+        out.extend_from_slice(&[self.kind as u8, form | own_wake.map_or(0, |_| 4)]);
+        out.varint(self.stamp);
+        own_wake.inspect(|&wake| out.varint(wake));
+        match self.payload {
+            Payload::Inline(bytes) | Payload::Patches(bytes) => out.extend_from_slice(bytes),
+            Payload::InBlob { blob, base_bytes } => {
+                blob.encode(out);
+                out.varint(base_bytes);
+            }
+            Payload::Deletion => {}
+        }
+        rest(out);
+        // Only a record in a batch can be longer than this says, and a batch does not read it.
+        let length = (out.len() - body) as u32;
+        out[body - 4..body].copy_from_slice(&length.to_le_bytes());
+    }
+
+    pub(super) fn blob(&self) -> Option<Blob> {
+        if let Payload::InBlob { blob, .. } = self.payload { Some(blob) } else { None }
+    }
+
+    /// The entry for this record, given its value and any patches to it.
+    pub(super) fn entry(&self, value: &[u8], patches: &[u8]) -> Result<Entry, Corrupt> {
+        if self.kind == Kind::String && patches.is_empty() {
+            return Ok(Entry::new(self.key, Body::Text(value), self.meta));
+        }
+        let mut value = Value::decode(self.kind, value)?;
+        value.replay(patches)?;
+        Ok(Entry::new(self.key, Body::Object(value), self.meta))
+    }
+}
+
+/// The unsaved changes of one database in one shard, copied out from under its lock.
+#[derive(Default)]
+pub(crate) struct Batch {
+    encoded: Vec<u8>,
+    records: Vec<(u64, Range<usize>)>,
+    deletions: Vec<(u64, Range<usize>)>,
+    /// The page bytes that all its records will take, and that those of new keys will.
+    pub(super) page_bytes: u64,
+    pub(super) new_page_bytes: u64,
+}
+
+impl Batch {
+    #[inline]
+    pub(crate) fn push(&mut self, hash: u64, entry: &Entry, unsaved: Unsaved<'_>, stamp: Lsn) {
+        let start = self.encoded.len();
+        let payload = match unsaved {
+            Unsaved::Whole => Payload::Inline(&[]),
+            Unsaved::Patches(patches) => Payload::Patches(patches),
+            Unsaved::Deletion => Payload::Deletion,
+        };
+        let (key, meta, kind, wake) = (entry.key(), entry.meta(), entry.kind(), entry.wake());
+        Record { hash, key, meta, kind, wake, stamp, payload }.encode_with(&mut self.encoded, |out| {
+            if matches!(unsaved, Unsaved::Whole) {
+                entry.encode_value(out);
+            }
+        });
+        let place = start..self.encoded.len();
+        if matches!(unsaved, Unsaved::Deletion) {
+            self.deletions.push((hash, place.clone()));
+        } else {
+            let in_page = if place.len() > MAX_INLINE_BYTES { key.len() + 40 } else { place.len() };
+            self.page_bytes += in_page as u64;
+            self.new_page_bytes += if entry.is(State::NEW) { in_page as u64 } else { 0 };
+        }
+        self.records.push((hash, place));
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.encoded.len()
+    }
+
+    fn raw<'a>(&'a self, records: &'a [(u64, Range<usize>)]) -> impl Iterator<Item = Raw<'a>> {
+        records.iter().map(|(hash, place)| Raw { hash: *hash, bytes: &self.encoded[place.clone()] })
+    }
+
+    pub(super) fn sorted(&self) -> Vec<Raw<'_>> {
+        let mut sorted: Vec<_> = self.raw(&self.records).collect();
+        sorted.sort_unstable_by_key(|raw| raw.hash);
+        sorted
+    }
+
+    pub(crate) fn records(&self) -> impl Iterator<Item = Record<'_>> {
+        self.raw(&self.records).flat_map(Raw::parse)
+    }
+
+    pub(crate) fn deletions(&self) -> impl Iterator<Item = Record<'_>> {
+        self.raw(&self.deletions).flat_map(Raw::parse)
+    }
+}

@@ -1,0 +1,145 @@
+//! Reads the journal back at start, and decides where it ends.
+//!
+//! It ends at the first frame that is incomplete, wrong or out of sequence. That is a torn tail,
+//! and is cut off, unless a later frame shows that the journal had been synced beyond it: then it
+//! is damage, and nothing is touched.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufReader, Read, Seek, SeekFrom},
+    path::Path,
+    sync::Arc,
+};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{
+    Effect, Folder, Journal, Lsn, Manifest, effects,
+    folder::{self, at},
+    journal::{FrameHeader, HEADER_BYTES, MAGIC, checksum_seed},
+};
+use crate::base::{Error, ErrorKind};
+
+const READ_BUFFER_BYTES: usize = 1 << 20;
+
+struct Segment {
+    file: BufReader<File>,
+    bytes: u64,
+    seed: u64,
+    frame: Vec<u8>,
+}
+
+impl Segment {
+    fn open(path: &Path, seed: u64) -> io::Result<Self> {
+        let file = File::open(path)?;
+        let bytes = file.metadata()?.len();
+        Ok(Self { file: BufReader::with_capacity(READ_BUFFER_BYTES, file), bytes, seed, frame: vec![] })
+    }
+
+    /// Reads the frame at `offset`, where the file must stand, if a sound one is there.
+    fn read_frame(&mut self, offset: u64) -> io::Result<Option<FrameHeader>> {
+        let Some(room) = self.bytes.checked_sub(offset + HEADER_BYTES as u64) else {
+            return Ok(None);
+        };
+        self.frame.resize(HEADER_BYTES, 0);
+        self.file.read_exact(&mut self.frame)?;
+        let words = self.frame.as_chunks::<8>().0;
+        let [checksum, start, length, synced] = [1, 2, 3, 4].map(|at| u64::from_le_bytes(words[at]));
+        if words[0] != MAGIC || length > room {
+            return Ok(None);
+        }
+        (&mut self.file).take(length).read_to_end(&mut self.frame)?;
+        let sound = xxh3_64_with_seed(&self.frame[16..], self.seed) == checksum;
+        Ok(sound.then_some(FrameHeader { start, length, synced }))
+    }
+
+    /// Whether any sound frame from `offset` on was written after a sync beyond `end`.
+    fn proves_synced_beyond(&mut self, mut offset: u64, end: Lsn) -> io::Result<bool> {
+        let mut window = Vec::new();
+        while offset < self.bytes {
+            window.clear();
+            self.file.seek(SeekFrom::Start(offset))?;
+            let span = (READ_BUFFER_BYTES + HEADER_BYTES) as u64;
+            (&mut self.file).take(span).read_to_end(&mut window)?;
+            for found in memchr::memmem::find_iter(&window, &MAGIC) {
+                let claim = window[found..].first_chunk::<HEADER_BYTES>().and_then(|h| h.last_chunk());
+                if claim.is_some_and(|synced| u64::from_le_bytes(*synced) > end) {
+                    let frame_offset = self.file.seek(SeekFrom::Start(offset + found as u64))?;
+                    if self.read_frame(frame_offset)?.is_some_and(|frame| frame.synced > end) {
+                        return Ok(true);
+                    }
+                }
+            }
+            offset += READ_BUFFER_BYTES as u64;
+        }
+        Ok(false)
+    }
+}
+
+impl Journal {
+    /// Gives `replay` every effect since the manifest's checkpoint, and continues from there.
+    pub(crate) fn recover(
+        folder: Arc<Folder>,
+        manifest: &Manifest,
+        mut replay: impl FnMut(Lsn, Effect<'_>) -> Result<(), Error>,
+    ) -> Result<Self, Error> {
+        let (seed, checkpoint) = (checksum_seed(&manifest.hasher), manifest.checkpoint);
+        let starts = folder.segments()?;
+        let first = starts.iter().rposition(|&start| start <= checkpoint);
+        let damaged = |place: String| {
+            let advice = "nothing was changed; restore a backup, or see `seawall check`";
+            Error::new(ErrorKind::Corrupt, format!("the journal is damaged {place}: {advice}"))
+        };
+        // A store gets its first segment before it counts as opened.
+        if first.is_none() && (manifest.epoch > 0 || !starts.is_empty()) {
+            return Err(damaged(format!("in {}, where its start is missing", folder.path().display())));
+        }
+        let starts = &starts[first.unwrap_or(0)..];
+        let mut end = starts.first().copied().unwrap_or(checkpoint);
+        let mut torn = Vec::new();
+        for &start in starts {
+            let path = folder.segment(start);
+            let mut segment = Segment::open(&path, seed).map_err(at("read", &path))?;
+            let mut offset = 0;
+            while torn.is_empty()
+                && let Some(frame) = segment.read_frame(offset).map_err(at("read", &path))?
+                && frame.start == end
+            {
+                for effect in effects(&segment.frame[HEADER_BYTES..]) {
+                    let (within, effect) = effect?;
+                    let lsn = end + within as u64;
+                    if lsn >= checkpoint {
+                        replay(lsn, effect)?;
+                    }
+                }
+                end += frame.length;
+                offset += segment.frame.len() as u64;
+            }
+            if offset < segment.bytes || start > end {
+                if segment.proves_synced_beyond(offset, end).map_err(at("read", &path))? {
+                    return Err(damaged(format!("at or before byte {offset} of {}", path.display())));
+                }
+                torn.push((path, offset));
+            } else {
+                folder::sync(&path)?;
+            }
+        }
+        if end < checkpoint {
+            return Err(damaged(format!("in {}, where it ends early", folder.path().display())));
+        }
+        for (path, offset) in torn.iter().rev() {
+            tracing::warn!("cutting off an unfinished write at byte {offset} of {}", path.display());
+            cut(path, *offset, path == &folder.segment(starts[0])).map_err(at("repair", path))?;
+        }
+        Self::resume(folder, seed, end)
+    }
+}
+
+fn cut(path: &Path, offset: u64, is_first: bool) -> io::Result<()> {
+    if offset == 0 && !is_first {
+        return fs::remove_file(path);
+    }
+    let file = File::options().write(true).open(path)?;
+    file.set_len(offset)?;
+    file.sync_all()
+}
