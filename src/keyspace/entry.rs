@@ -217,7 +217,6 @@ impl Entry {
     pub(crate) fn text(&self) -> Option<&[u8]> {
         match self.object() {
             Some(Value::String(text)) => Some(text),
-            #[allow(unreachable_patterns)]
             Some(_) => None,
             None => {
                 let (offset, length) = self.inline_place();

@@ -19,5 +19,5 @@ pub(crate) use folder::Folder;
 pub(crate) use journal::{Journal, Lsn};
 pub(crate) use manifest::{Manifest, StoredDb};
 pub(crate) use record::{Batch, Loaded, Record};
-pub(crate) use records::{Records, RunId};
+pub(crate) use records::{Records, RunId, Volume};
 pub(crate) use run::Applied;

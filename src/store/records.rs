@@ -156,6 +156,13 @@ impl Records {
         (shard.tree.clone(), shard.runs.get(&id.space).copied().unwrap_or_default())
     }
 
+    pub(crate) fn runs(&self) -> Vec<RunId> {
+        let of_shard = |(shard, runs): (usize, &RwLock<ShardRuns>)| {
+            runs.read().runs.keys().map(|&space| RunId { space, shard }).collect::<Vec<_>>()
+        };
+        self.shards.iter().enumerate().flat_map(of_shard).collect()
+    }
+
     /// Whether a run has never been written.
     pub(crate) fn lacks(&self, id: RunId) -> bool {
         self.current(id).1.pages == 0

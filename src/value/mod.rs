@@ -66,6 +66,8 @@ pub(crate) trait Object: Sized + Clone + Send {
 
 /// An [`Object`] as a variant of [`Value`].
 pub(crate) trait Variant: Object + Into<Value> {
+    const KIND: Kind;
+
     fn of(value: &Value) -> Option<&Self>;
     fn of_mut(value: &mut Value) -> Option<&mut Self>;
 }
@@ -154,6 +156,8 @@ macro_rules! objects {
             }
 
             impl Variant for $object {
+                const KIND: Kind = Kind::$variant;
+
                 #[inline]
                 fn of(value: &Value) -> Option<&Self> {
                     if let Value::$variant(object) = value { Some(object) } else { None }

@@ -1,0 +1,81 @@
+use std::borrow::Cow;
+
+use crate::{
+    base::{Error, ErrorKind},
+    engine::TxError,
+};
+
+/// Why a command gave no answer, in Redis's words. The connection carries on.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum CommandError {
+    /// Never shown: dispatch waits, and runs the command again.
+    #[error("ERR the command would have to wait")]
+    Wait,
+    /// Never shown: dispatch runs the command again on a thread that may block.
+    #[error("ERR the command would have to read the disk")]
+    WouldBlock,
+    #[error("WRONGTYPE Operation against a key holding the wrong kind of value")]
+    WrongType,
+    #[error("ERR syntax error")]
+    Syntax,
+    #[error("ERR wrong number of arguments for '{0}' command")]
+    Arity(&'static str),
+    #[error("ERR value is not an integer or out of range")]
+    NotInteger,
+    #[error("ERR value is not a valid float")]
+    NotFloat,
+    #[error("ERR increment or decrement would overflow")]
+    Overflow,
+    #[error("ERR no such key")]
+    NoSuchKey,
+    #[error("ERR DB index is out of range")]
+    NoSuchDb,
+    #[error("ERR invalid expire time in '{0}' command")]
+    InvalidExpire(&'static str),
+    #[error("ERR string exceeds maximum allowed size (proto-max-bulk-len)")]
+    StringTooLong,
+    #[error("ERR {0}")]
+    Err(Cow<'static, str>),
+    /// A message that starts with its own code, such as `NOGROUP`.
+    #[error("{0}")]
+    Coded(Cow<'static, str>),
+    #[error("{code} {0}", code = code_for(.0.kind()))]
+    Engine(Error),
+}
+
+fn code_for(kind: ErrorKind) -> &'static str {
+    match kind {
+        ErrorKind::Unavailable => "UNAVAILABLE",
+        ErrorKind::Full => "OOM",
+        ErrorKind::Io | ErrorKind::Corrupt => "IOERR",
+        _ => "ERR",
+    }
+}
+
+impl CommandError {
+    /// An error with the code `ERR`.
+    pub(crate) fn err(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::Err(message.into())
+    }
+
+    pub(crate) fn coded(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::Coded(message.into())
+    }
+}
+
+impl From<TxError> for CommandError {
+    fn from(error: TxError) -> Self {
+        match error {
+            TxError::Wait => Self::Wait,
+            TxError::WouldBlock => Self::WouldBlock,
+            TxError::WrongType => Self::WrongType,
+            TxError::Failed(error) => Self::Engine(error),
+        }
+    }
+}
+
+impl From<Error> for CommandError {
+    fn from(error: Error) -> Self {
+        Self::Engine(error)
+    }
+}

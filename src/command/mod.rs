@@ -1,0 +1,32 @@
+//! Redis's commands. Each family's file holds its rows and handlers; `dispatch` does what they share.
+
+mod args;
+mod connection;
+mod database;
+mod dispatch;
+mod error;
+mod expire;
+mod help;
+mod key;
+mod pipeline;
+mod row;
+mod session;
+mod string;
+mod table;
+
+pub(crate) use args::Args;
+pub(crate) use error::CommandError;
+pub(crate) use pipeline::{Pipeline, Stop};
+use row::{Access, Acl, Arity, Command, Family, Flags, Keys};
+pub(crate) use session::{Client, Next, Session, Shared};
+
+static FAMILIES: &[&Family] = &[
+    &connection::FAMILY,
+    &database::FAMILY,
+    &expire::FAMILY,
+    &key::FAMILY,
+    &string::FAMILY,
+];
+
+/// What a handler returns. On an error, whatever it wrote to the reply is taken back.
+type Outcome = Result<(), CommandError>;

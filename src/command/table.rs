@@ -1,0 +1,162 @@
+//! Finds the row for a request.
+
+use std::sync::LazyLock;
+
+use hashbrown::HashMap;
+
+use super::{Access, Acl, Command, CommandError, FAMILIES, Family, Flags, Keys, row::Handler};
+use crate::engine::Intent;
+
+/// Names are looked up in lower case, from a buffer of this size.
+const MAX_NAME_BYTES: usize = 128;
+
+/// A command or subcommand, with all that follows from its row and its family.
+pub(crate) struct Spec {
+    /// Its place in [`SPECS`].
+    pub(crate) id: usize,
+    /// `get`, or `config|get`.
+    pub(crate) name: String,
+    pub(crate) row: &'static Command,
+    pub(crate) group: &'static str,
+    pub(crate) acl: Acl,
+    /// How many words its name takes.
+    pub(crate) depth: usize,
+    pub(crate) intent: Intent,
+    /// Where its key is, if it always has exactly one.
+    pub(crate) only_key: Option<usize>,
+}
+
+/// Every command, each followed by its subcommands.
+pub(crate) static SPECS: LazyLock<Vec<Spec>> = LazyLock::new(|| {
+    let mut specs = Vec::new();
+    for family in FAMILIES {
+        for row in family.commands {
+            specs.push(Spec::new(specs.len(), row.name.into(), row, family));
+            for sub in row.subcommands {
+                specs.push(Spec::new(specs.len(), format!("{}|{}", row.name, sub.name), sub, family));
+            }
+        }
+    }
+    specs
+});
+
+impl Spec {
+    fn new(id: usize, name: String, row: &'static Command, family: &Family) -> Self {
+        let implied = [
+            (Flags::WRITE, Acl::WRITE),
+            (Flags::ADMIN, Acl::ADMIN | Acl::DANGEROUS),
+            (Flags::PUBSUB, Acl::PUBSUB),
+            (Flags::FAST, Acl::FAST),
+            (Flags::BLOCKING, Acl::BLOCKING),
+        ];
+        let implied = implied.into_iter().filter(|(flag, _)| row.flags.contains(*flag));
+        let mut acl = row.acl | implied.map(|(_, acl)| acl).collect();
+        if !matches!(row.handler, Handler::Container) {
+            acl |= family.acl;
+        }
+        acl.set(Acl::SLOW, !acl.contains(Acl::FAST));
+        if row.flags.contains(Flags::READONLY) && !acl.contains(Acl::SCRIPTING) {
+            acl |= Acl::READ;
+        }
+        let intent = match row.flags {
+            flags if flags.contains(Flags::DENYOOM) => Intent::Grow,
+            flags if flags.contains(Flags::WRITE) => Intent::Write,
+            _ => Intent::Read,
+        };
+        let only_key = match row.keys {
+            [Some((Keys::At(at), _)), None, None] => Some(at),
+            _ => None,
+        };
+        let depth = name.split('|').count();
+        Self { id, name, row, group: family.group, acl, depth, intent, only_key }
+    }
+
+    pub(crate) fn subcommands(&self) -> &'static [Self] {
+        &SPECS[self.id + 1..][..self.row.subcommands.len()]
+    }
+
+    /// Goes down to the subcommand, if any, and checks the arity.
+    #[inline]
+    pub(crate) fn resolve(&'static self, words: &[&[u8]]) -> Result<&'static Self, CommandError> {
+        let spec = match words {
+            [_, name, ..] if !self.row.subcommands.is_empty() => self.subcommand(name)?,
+            _ => self,
+        };
+        if spec.row.arity.allows(words.len()) { Ok(spec) } else { Err(CommandError::Arity(&spec.name)) }
+    }
+
+    fn subcommand(&self, name: &[u8]) -> Result<&'static Self, CommandError> {
+        let named = |sub: &&Self| sub.row.name.as_bytes().eq_ignore_ascii_case(name);
+        self.subcommands().iter().find(named).ok_or_else(|| {
+            let (name, parent) = (shown(name, 128), self.name.to_uppercase());
+            CommandError::err(format!("unknown subcommand '{name}'. Try {parent} HELP."))
+        })
+    }
+
+    /// Each key of a request, with what the command does to it.
+    pub(crate) fn accesses<'a>(&self, words: &[&'a [u8]]) -> impl Iterator<Item = (&'a [u8], Access)> {
+        self.row.keys.iter().flatten().flat_map(move |&(keys, access)| {
+            let mut positions = Default::default();
+            keys.positions(words, &mut positions);
+            positions.into_iter().filter_map(move |at| Some((*words.get(at)?, access)))
+        })
+    }
+}
+
+/// At most `bytes` of a client's word, for an error message.
+fn shown(word: &[u8], bytes: usize) -> std::borrow::Cow<'_, str> {
+    String::from_utf8_lossy(&word[..word.len().min(bytes)])
+}
+
+/// The commands by the names that one server knows them under.
+pub(crate) struct Table(HashMap<Box<[u8]>, &'static Spec>);
+
+impl Table {
+    pub(crate) fn new() -> Self {
+        let top_level = SPECS.iter().filter(|spec| spec.depth == 1);
+        Self(top_level.map(|spec| (spec.name.as_bytes().into(), spec)).collect())
+    }
+
+    #[inline]
+    pub(crate) fn named(&self, name: &[u8]) -> Option<&'static Spec> {
+        let mut buffer = [0; MAX_NAME_BYTES];
+        let lower = buffer.get_mut(..name.len())?;
+        lower.iter_mut().zip(name).for_each(|(lower, byte)| *lower = byte.to_ascii_lowercase());
+        self.0.get(&*lower).copied()
+    }
+
+    /// The row for a request of at least one word, whose arity it checks.
+    pub(crate) fn find(&self, words: &[&[u8]]) -> Result<&'static Spec, CommandError> {
+        self.named(words[0]).ok_or_else(|| unknown(words))?.resolve(words)
+    }
+}
+
+#[cold]
+fn unknown(words: &[&[u8]]) -> CommandError {
+    let mut message = format!("unknown command '{}'", shown(words[0], 128));
+    let mut arguments = String::new();
+    for word in &words[1..] {
+        let Some(room @ 1..) = 128usize.checked_sub(arguments.len()) else { break };
+        arguments += &format!("'{}' ", shown(word, room));
+    }
+    if words.len() > 1 {
+        message += &format!(", with args beginning with: {arguments}");
+    }
+    CommandError::err(message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_row_is_documented_and_has_a_name_of_its_own() {
+        let mut names = std::collections::HashSet::new();
+        for spec in SPECS.iter() {
+            assert!(names.insert(&spec.name), "{} has two rows", spec.name);
+            assert_eq!(spec.name, spec.name.to_lowercase());
+            let docs = spec.row.docs;
+            assert!(!docs.summary.is_empty() && !docs.since.is_empty(), "{} lacks docs", spec.name);
+        }
+    }
+}

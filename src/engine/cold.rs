@@ -1,0 +1,105 @@
+//! Reads from the built-in store, on threads of their own so that no network thread waits.
+
+use crossbeam::channel::{self, Receiver, Sender};
+
+use super::{Counter, Engine, shard::Shard};
+use crate::{
+    base::{Error, Millis},
+    flight::{Outcome, Pilot},
+    keyspace::{Entry, Null, NullGroup, Slot, SpaceId},
+};
+
+/// Reads that may be queued. Beyond it a command reads its key itself.
+const MAX_QUEUED: usize = if cfg!(feature = "loom") { 4 } else { 16 * 1024 };
+const NULL_FOR: Millis = 30_000;
+const NULL_JITTER: f64 = 0.2;
+const NULL_SHARE_OF_MEMORY: u64 = 20;
+
+pub(super) struct ColdRead {
+    pub(super) space: SpaceId,
+    pub(super) hash: u64,
+    pub(super) key: Box<[u8]>,
+    pub(super) pilot: Pilot,
+}
+
+pub(super) struct Queue(Sender<ColdRead>, pub(super) Receiver<ColdRead>);
+
+impl Queue {
+    pub(super) fn new() -> Self {
+        let (sender, receiver) = channel::bounded(MAX_QUEUED);
+        Self(sender, receiver)
+    }
+
+    pub(super) fn offer(&self, read: ColdRead) -> bool {
+        self.0.try_send(read).is_ok()
+    }
+}
+
+/// `life`, shortened at random by up to the share `jitter` of it.
+pub(super) fn jittered(life: Millis, jitter: f64) -> Millis {
+    life - (life as f64 * jitter * fastrand::f64()) as Millis
+}
+
+impl Engine {
+    #[inline]
+    pub(super) fn has_cold_tier(&self) -> bool {
+        self.durable
+    }
+
+    pub(super) fn serve_cold_reads(&self) {
+        loop {
+            let read = channel::select_biased! {
+                recv(self.cold_reads.1) -> read => read,
+                recv(self.stop.receiver) -> _ => return,
+            };
+            let Ok(read) = read else { return };
+            let found = self.read_stored(read.space, read.hash, &read.key);
+            self.land_cold_read(read, found);
+            self.make_room();
+        }
+    }
+
+    pub(super) fn read_stored(&self, space: SpaceId, hash: u64, key: &[u8]) -> Result<Option<Entry>, Error> {
+        let Some(storage) = &self.storage else { return Ok(None) };
+        Ok(storage.records.read(space, hash, key)?.map(|loaded| loaded.entry))
+    }
+
+    /// Keeps what was read, unless a write came first.
+    pub(super) fn land_cold_read(&self, read: ColdRead, found: Result<Option<Entry>, Error>) {
+        let ColdRead { space, hash, key, pilot } = read;
+        let mut shard = self.shards[self.spread.shard(hash)].lock();
+        if !shard.space_named(space).is_some_and(|space| space.flights.is_owned_by(&key, &pilot)) {
+            return pilot.land(Outcome::LookAgain);
+        }
+        let outcome = match found.map(|found| self.keep_stored(&mut shard, space, (hash, &key), found)) {
+            Ok(Some(_)) => Outcome::LookAgain,
+            Ok(None) => Outcome::Absent,
+            Err(error) => Outcome::Failed(error),
+        };
+        drop(shard);
+        pilot.land(outcome);
+    }
+
+    /// Puts the store's answer in memory: an entry, or a null entry.
+    pub(super) fn keep_stored(
+        &self,
+        shard: &mut Shard,
+        space: SpaceId,
+        (hash, key): (u64, &[u8]),
+        found: Option<Entry>,
+    ) -> Option<Slot> {
+        shard.counters.add(Counter::StoreReads);
+        let space = shard.space_named(space)?;
+        if let Some(mut entry) = found {
+            entry.set_clock(self.seconds());
+            return Some(space.install(hash, entry));
+        }
+        let null = Null { until: self.now() + jittered(NULL_FOR, NULL_JITTER), declared: false };
+        let budget = self.memory.budget() / NULL_SHARE_OF_MEMORY / self.shards.len() as u64;
+        space.change_nulls(|nulls| nulls.insert(NullGroup(0), key, null, (budget as usize).max(512)));
+        if space.filter().is_some() {
+            shard.counters.add(Counter::FilterFalsePositives);
+        }
+        None
+    }
+}

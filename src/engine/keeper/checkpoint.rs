@@ -1,0 +1,133 @@
+//! Moves unsaved changes into the store, so that they can leave memory and the journal.
+//!
+//! Writers go on meanwhile, so each shard is saved as of a later moment than the checkpoint's
+//! own. Records carry that moment as their stamp, and recovery skips what they already have.
+
+use std::{sync::atomic::Ordering::Relaxed, time::Instant};
+
+use super::Keeper;
+use crate::{
+    base::Error,
+    engine::{Tx, TxError},
+    keyspace::{Db, Space},
+    store::{Applied, Batch, Manifest, RunId, StoredDb},
+};
+
+/// Batches are gathered up to this size, to share one sync of the journal and one flush of sled.
+const GROUP_BYTES: usize = 8 << 20;
+
+impl Keeper<'_> {
+    pub(super) fn checkpoint(&mut self) -> Result<(), Error> {
+        self.storage.report.lock().checkpoint_running = true;
+        let outcome = self.save_everything();
+        self.storage.checkpoint_wanted.store(false, Relaxed);
+        self.last_checkpoint = Instant::now();
+        let mut report = self.storage.report.lock();
+        report.checkpoint_running = false;
+        report.checkpoint = self.manifest.checkpoint;
+        report.checkpoints += u64::from(outcome.is_ok());
+        outcome
+    }
+
+    fn save_everything(&mut self) -> Result<(), Error> {
+        let (engine, storage) = (self.engine, self.storage);
+        storage.journal.rotate()?;
+        let next = engine.run_blocking(Db::SYSTEM, |tx| self.describe_this_moment(tx))?;
+        let mut group: Vec<(RunId, Batch)> = Vec::new();
+        for shard in 0..engine.shards.len() {
+            engine.run_blocking(Db::SYSTEM, |tx| {
+                let spaces = tx.turn_to(shard)?.spaces.iter_mut();
+                let stamp = storage.journal.appended();
+                // A space made by a later flush is left to the checkpoint whose manifest names it.
+                for space in spaces.filter(|space| space.is_dirty() && space.id.0 < next.next_space) {
+                    let mut batch = Batch::default();
+                    space.begin_saving(|hash, entry, unsaved| batch.push(hash, entry, unsaved, stamp));
+                    group.push((RunId { space: space.id, shard }, batch));
+                }
+                Ok(())
+            })?;
+            if group.iter().map(|(_, batch)| batch.bytes()).sum::<usize>() >= GROUP_BYTES {
+                self.save_group(std::mem::take(&mut group))?;
+            }
+        }
+        self.save_group(group)?;
+        // A key deleted or flushed since the moment was not saved, so its end must be durable.
+        storage.journal.sync()?;
+        storage.records.sync()?;
+        next.write(&storage.folder)?;
+        self.manifest = next;
+        storage.journal.trim(self.manifest.checkpoint)
+    }
+
+    fn describe_this_moment(&self, tx: &mut Tx<'_>) -> Result<Manifest, TxError> {
+        tx.exclusive()?;
+        let mut databases: Vec<StoredDb> = Vec::new();
+        for shard in 0..self.engine.shards.len() {
+            let spaces = &tx.turn_to(shard)?.spaces;
+            if shard == 0 {
+                databases.extend(spaces.iter().map(|space| StoredDb { space: space.id, counts: vec![] }));
+            }
+            databases.iter_mut().zip(spaces).for_each(|(db, space)| db.counts.push(space.counts));
+        }
+        // Having held every shard behind the closed gate, we know that nobody is still writing.
+        let (checkpoint, next_space) = (self.storage.journal.appended(), self.engine.next_space.load(Relaxed));
+        let Manifest { ref hasher, spread, epoch, generation, .. } = self.manifest;
+        Ok(Manifest { hasher: hasher.clone(), spread, epoch, generation, checkpoint, next_space, databases })
+    }
+
+    fn save_group(&mut self, group: Vec<(RunId, Batch)>) -> Result<(), Error> {
+        if group.is_empty() {
+            return Ok(());
+        }
+        let first_time: Vec<bool> = group.iter().map(|(run, _)| self.storage.records.lacks(*run)).collect();
+        let applied = self.write_group(&group).inspect_err(|_| self.take_back(&group))?;
+        let mut outgrown = Vec::new();
+        for (((run, batch), applied), first_time) in group.into_iter().zip(applied).zip(first_time) {
+            let new_filter = first_time.then(|| self.new_filter(applied.added.len() as u64));
+            self.with_space(run, |space| {
+                space.change_filter(|filter| {
+                    *filter = new_filter.or(filter.take());
+                    if let Some(filter) = filter {
+                        applied.added.iter().for_each(|&hash| filter.add(hash));
+                        applied.removed.iter().for_each(|&hash| filter.remove(hash));
+                    }
+                });
+                batch.deletions().for_each(|record| space.forget_deleted(record.hash, record.key));
+                space.end_saving();
+                outgrown.extend(space.filter().is_some_and(super::survey::is_ill_sized).then_some(run));
+            });
+            applied.wake.inspect(|&wake| self.note_wake(run, wake));
+        }
+        self.engine.spill(self.engine.shards.len());
+        self.engine.memory.freed.notify_waiters();
+        outgrown.into_iter().try_for_each(|run| self.rebuild_filter(run))
+    }
+
+    fn write_group(&self, group: &[(RunId, Batch)]) -> Result<Vec<Applied>, Error> {
+        // After a power cut sled must not know of an effect that the journal has lost.
+        self.storage.journal.sync()?;
+        let records = &self.storage.records;
+        let applied = group.iter().map(|(run, batch)| records.apply(*run, batch)).collect::<Result<_, _>>()?;
+        records.flush()?;
+        Ok(applied)
+    }
+
+    /// Any part of the group may or may not be in the store, so all of it is unsaved again.
+    fn take_back(&mut self, group: &[(RunId, Batch)]) {
+        for (run, batch) in group {
+            self.with_space(*run, |space| {
+                batch.records().for_each(|record| space.mark_unsaved(record.hash, record.key));
+                space.change_filter(|filter| *filter = None);
+                space.end_saving();
+            });
+            if !self.unsurveyed.contains(run) {
+                self.unsurveyed.push(*run);
+            }
+        }
+    }
+
+    /// Does nothing if the run's database has been flushed.
+    pub(super) fn with_space<R>(&self, run: RunId, work: impl FnOnce(&mut Space) -> R) -> Option<R> {
+        self.engine.shards[run.shard].lock().space_named(run.space).map(work)
+    }
+}

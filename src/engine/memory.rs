@@ -1,0 +1,228 @@
+//! Keeps memory within its budget: by spilling to the store, or without one by dropping keys.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use crossbeam::utils::CachePadded;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use super::{Counter, Engine, Tx, TxError, Waits};
+use crate::{
+    base::{Error, ErrorKind},
+    keyspace::{Db, Entry, Space, Totals, Victims},
+    value::Kind,
+};
+
+/// What a process with a store needs beyond its entries: sled's buffers and cache, a
+/// checkpoint's batches, the journal's buffers and the allocator's slack.
+const STORE_RESERVE_BYTES: u64 = 96 << 20;
+const SLED_BYTES_PER_PAGE: u64 = 40;
+/// Entries keep this share of `maxmemory` even where the reserve would take it all.
+const MIN_ENTRY_SHARE: u64 = 4;
+/// Below this much unsaved data, slowing a writer down would free nothing worth having.
+const MIN_DIRTY_BYTES_TO_WAIT: u64 = 1 << 20;
+/// Shards that a command or a reader tries in vain before leaving the rest to the janitor.
+const INLINE_ATTEMPTS: usize = 4;
+const ROOM_POLL: Duration = Duration::from_millis(20);
+/// A collection this large a share of the budget stays for as long as it is in use.
+const HUGE_SHARE: u64 = 8;
+const MIN_HUGE_BYTES: u64 = 1 << 20;
+const IN_USE_SECONDS: u32 = 5;
+
+pub(super) struct Memory {
+    pub(super) totals: Arc<Totals>,
+    /// For entries, tables, filters and null entries.
+    budget: AtomicU64,
+    max_entries: AtomicU64,
+    /// Writes that add data are refused, for the reason in the storage.
+    pub(super) refusing: AtomicBool,
+    half_of_machine: u64,
+    next_shard: CachePadded<AtomicUsize>,
+    pub(super) freed: tokio::sync::Notify,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MemoryReport {
+    /// Entries, tables, filters and null entries.
+    pub(crate) used_bytes: u64,
+    pub(crate) dirty_bytes: u64,
+    /// What `used_bytes` is kept within.
+    pub(crate) budget_bytes: u64,
+    /// `maxmemory`, or its default.
+    pub(crate) limit_bytes: u64,
+}
+
+impl Memory {
+    pub(super) fn new(half_of_machine: u64) -> Self {
+        Self {
+            totals: Arc::default(),
+            budget: AtomicU64::new(u64::MAX),
+            max_entries: AtomicU64::new(u64::MAX),
+            refusing: AtomicBool::new(false),
+            half_of_machine,
+            next_shard: CachePadded::default(),
+            freed: tokio::sync::Notify::new(),
+        }
+    }
+
+    /// Half of the memory of the machine, or of the container if that is less.
+    pub(super) fn half_of_machine() -> u64 {
+        let ram = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+        let system = System::new_with_specifics(ram);
+        system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) / 2
+    }
+
+    pub(super) fn budget(&self) -> u64 {
+        self.budget.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_over(&self) -> bool {
+        self.totals.bytes() > self.budget.load(Relaxed)
+            || self.totals.entries() > self.max_entries.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_tight(&self) -> bool {
+        self.is_over() || self.refusing.load(Relaxed)
+    }
+
+    /// Whether so much is unsaved that a checkpoint should start.
+    pub(super) fn wants_checkpoint(&self) -> bool {
+        self.totals.dirty_bytes() > self.budget() / 2
+    }
+
+    fn must_slow_writers(&self) -> bool {
+        self.is_over() && self.totals.dirty_bytes() > (self.budget() / 4).max(MIN_DIRTY_BYTES_TO_WAIT)
+    }
+}
+
+impl Engine {
+    pub(crate) fn memory_report(&self) -> MemoryReport {
+        MemoryReport {
+            used_bytes: self.memory.totals.bytes(),
+            dirty_bytes: self.memory.totals.dirty_bytes(),
+            budget_bytes: self.memory.budget(),
+            limit_bytes: self.limits().max_memory.unwrap_or(self.memory.half_of_machine),
+        }
+    }
+
+    pub(super) fn update_budget(&self) {
+        let limit = self.memory_report().limit_bytes;
+        let budget = self.storage.as_ref().map_or(limit, |storage| {
+            let reserve = STORE_RESERVE_BYTES + storage.report().pages * SLED_BYTES_PER_PAGE;
+            limit.saturating_sub(reserve).max(limit / MIN_ENTRY_SHARE)
+        });
+        self.memory.budget.store(budget, Relaxed);
+        let max_entries = self.limits().max_entries;
+        self.memory.max_entries.store(max_entries.unwrap_or(u64::MAX), Relaxed);
+        // Together the shards then drift by under a hundredth of the budget.
+        let tolerance = (budget / 128 / self.shards.len() as u64).min(16 << 10);
+        self.memory.totals.set_tolerance(max_entries.map_or(tolerance, |_| 0));
+    }
+
+    /// Called, with no lock held, before a command that may add data.
+    #[cold]
+    pub(super) fn make_room_for_write(&self, waits: &mut Waits) -> Result<(), TxError> {
+        let Some(storage) = &self.storage else {
+            return self.drop_keys_to_fit(&mut Tx::new(self, Db::FIRST, waits));
+        };
+        storage.refusal().map_or(Ok(()), Err)?;
+        self.spill(INLINE_ATTEMPTS);
+        if self.memory.must_slow_writers() {
+            storage.request_checkpoint();
+            waits.room = true;
+            return Err(TxError::Wait);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn wait_for_room(&self) {
+        let _polled_again_anyway = tokio::time::timeout(ROOM_POLL, self.memory.freed.notified()).await;
+    }
+
+    pub(super) fn block_for_room(&self) {
+        std::thread::sleep(ROOM_POLL);
+    }
+
+    /// Called, with no lock held, after something was loaded.
+    pub(super) fn make_room(&self) {
+        if self.storage.is_some() {
+            self.spill(INLINE_ATTEMPTS);
+        } else if self.memory.is_over() {
+            let _left_to_the_next_write =
+                self.drop_keys_to_fit(&mut Tx::new(self, Db::FIRST, &mut Waits::default()));
+        }
+    }
+
+    fn next_shard(&self) -> usize {
+        self.memory.next_shard.fetch_add(1, Relaxed) % self.shards.len()
+    }
+
+    /// Takes saved entries out of memory until it fits, or `attempts` shards in a row had none.
+    pub(super) fn spill(&self, attempts: usize) {
+        let huge_bytes = (self.memory.budget() / HUGE_SHARE).max(MIN_HUGE_BYTES) as usize;
+        let seconds = self.seconds();
+        let may_leave = |entry: &Entry| {
+            entry.kind() == Kind::String
+                || entry.footprint() < huge_bytes
+                || entry.idle_seconds(seconds) > IN_USE_SECONDS
+        };
+        let mut failures = 0;
+        while self.memory.is_over() && failures < attempts {
+            // A shard that is busy may be so for long, and any other will do.
+            let spilled = self.shards[self.next_shard()].try_lock().and_then(|mut shard| {
+                let (db, hash, slot) = choose(&mut shard.spaces, Victims::Saved, may_leave)?;
+                shard.counters.add(Counter::Spilled);
+                Some(shard.spaces[db.index()].evict(hash, slot))
+            });
+            failures = if spilled.is_some() { 0 } else { failures + 1 };
+            spilled.into_iter().for_each(|entry| self.discard(entry));
+        }
+    }
+
+    fn drop_keys_to_fit(&self, tx: &mut Tx<'_>) -> Result<(), TxError> {
+        let limits = self.limits();
+        // As in Redis, a cache without a store and without a stated bound keeps all that it owns.
+        let bounded = limits.max_memory.is_some() || limits.max_entries.is_some();
+        let victims = if bounded { limits.eviction.victims() } else { Victims::Copies };
+        let attempts = if bounded { self.shards.len() } else { INLINE_ATTEMPTS };
+        let mut failures = 0;
+        while self.memory.is_over() && failures < attempts {
+            let shard = tx.turn_to(self.next_shard())?;
+            failures += 1;
+            if let Some((db, hash, slot)) = choose(&mut shard.spaces, victims, |_| true) {
+                tx.in_db(db, |tx| tx.evict(hash, slot));
+                failures = 0;
+            }
+        }
+        if bounded && self.memory.is_over() {
+            let message = "command not allowed when used memory > 'maxmemory'.";
+            return Err(Error::new(ErrorKind::Full, message).into());
+        }
+        Ok(())
+    }
+}
+
+/// A victim from one of a shard's spaces, each as likely as it has entries.
+fn choose(
+    spaces: &mut [Space],
+    victims: Victims,
+    allowed: impl Fn(&Entry) -> bool,
+) -> Option<(Db, u64, crate::keyspace::Slot)> {
+    let mut ticket = fastrand::u64(0..=spaces.iter().map(Space::resident).sum::<u64>());
+    let first = spaces.iter().position(|space| {
+        ticket = ticket.saturating_sub(space.resident());
+        ticket == 0 && space.resident() > 0
+    })?;
+    let droppable = |index: &usize| victims == Victims::Saved || *index != Db::SYSTEM.index();
+    (first..spaces.len()).chain(0..first).filter(droppable).find_map(|index| {
+        let (hash, slot) = spaces[index].victim(victims, &allowed)?;
+        Some((Db(index as u16), hash, slot))
+    })
+}

@@ -1,0 +1,123 @@
+//! The cache itself, shared by the server and the library.
+//!
+//! All access goes through a [`Tx`], on the caller's thread. Beside the callers run a janitor
+//! (expiry, eviction) and, with a store, the readers, the syncer and the keeper (checkpoints).
+//!
+//! Lock order: the gate, shards in ascending order, then any one leaf (the journal's buffer, a
+//! flight, a watcher's own lock). No lock is held across an `.await`.
+
+mod cold;
+mod gate;
+mod janitor;
+mod keeper;
+mod memory;
+mod open;
+mod options;
+mod replay;
+mod shard;
+mod stats;
+mod storage;
+mod tx;
+mod wait;
+mod watch;
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+    thread::JoinHandle,
+};
+
+use arc_swap::ArcSwap;
+use crossbeam::utils::CachePadded;
+
+pub(crate) use memory::MemoryReport;
+pub use options::{EvictionPolicy, Fsync};
+pub(crate) use options::{Limits, Options};
+pub(crate) use stats::{Counter, Counters, Statistics};
+pub(crate) use storage::StorageReport;
+pub(crate) use tx::{Intent, Listed, Ttl, Tx, TxError};
+pub(crate) use wait::Waits;
+pub(crate) use watch::{Event, EventClass, Notice, Observer, Watcher};
+
+use crate::{
+    base::{Clock, KeyHasher, Millis},
+    keyspace::{Db, Spread},
+    sync::Mutex,
+};
+
+pub(crate) struct Engine {
+    shards: Box<[CachePadded<Mutex<shard::Shard>>]>,
+    spread: Spread,
+    hasher: Arc<KeyHasher>,
+    gate: CachePadded<gate::Gate>,
+    clock: Clock,
+    /// The time to the second, for access clocks. The janitor keeps it.
+    seconds: AtomicU32,
+    /// How many databases clients can select.
+    databases: u16,
+    durable: bool,
+    next_space: AtomicU64,
+    limits: ArcSwap<Limits>,
+    memory: memory::Memory,
+    storage: Option<storage::Storage>,
+    cold_reads: cold::Queue,
+    janitor: janitor::Inbox,
+    observer: OnceLock<Box<dyn Observer>>,
+    observed: AtomicBool,
+    stop: wait::Stop,
+    threads: parking_lot::Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl Engine {
+    #[inline]
+    pub(crate) fn hash(&self, key: &[u8]) -> u64 {
+        self.hasher.hash(key)
+    }
+
+    pub(crate) fn now(&self) -> Millis {
+        self.clock.now()
+    }
+
+    #[inline]
+    pub(crate) fn seconds(&self) -> u32 {
+        self.seconds.load(Relaxed)
+    }
+
+    pub(crate) fn is_durable(&self) -> bool {
+        self.durable
+    }
+
+    /// The database that clients know by `number`, if there is one.
+    pub(crate) fn db(&self, number: i64) -> Option<Db> {
+        u16::try_from(number).ok().filter(|&number| number < self.databases).map(Db::numbered)
+    }
+
+    /// The databases that clients can select.
+    pub(crate) fn databases(&self) -> impl Iterator<Item = Db> + use<> {
+        (0..self.databases).map(Db::numbered)
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        **self.limits.load()
+    }
+
+    pub(crate) fn set_limits(&self, limits: Limits) {
+        self.limits.store(Arc::new(limits));
+        self.update_budget();
+    }
+
+    /// Warms the processor's cache for keys that are about to be used, so that their misses
+    /// overlap instead of following one another.
+    #[inline]
+    pub(crate) fn prefetch(&self, db: Db, hashes: impl Iterator<Item = u64> + Clone) {
+        let shard = |hash| self.shards[self.spread.shard(hash)].try_lock();
+        for hash in hashes.clone() {
+            shard(hash).inspect(|shard| shard.spaces[db.index()].prefetch_bucket(hash));
+        }
+        for hash in hashes {
+            shard(hash).inspect(|shard| shard.spaces[db.index()].prefetch_entry(hash));
+        }
+    }
+}

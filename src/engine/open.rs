@@ -1,0 +1,191 @@
+//! Starting and stopping an engine.
+
+use std::{
+    path::Path,
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    thread,
+};
+
+use arc_swap::ArcSwap;
+
+use super::{
+    Engine, Options, cold, janitor, keeper::Keeper, memory::Memory, replay::Replay, shard::Shard,
+    storage::Storage, wait::Stop,
+};
+use crate::{
+    base::{Error, KeyHasher},
+    keyspace::{Counts, Db, Space, SpaceId, Spread},
+    store::{Folder, Journal, Manifest, Records, StoredDb},
+    sync::Mutex,
+};
+
+const SHARD_BITS: u32 = 8;
+/// A cache bounded in entries gets shards of about this many, since each evicts for itself.
+const ENTRIES_PER_SHARD: u64 = 2048;
+/// Enough to keep a disk busy; reads from the page cache only need one.
+const READER_THREADS: usize = 4;
+
+impl Engine {
+    pub(crate) fn holds_store(folder: &Path) -> bool {
+        Folder::holds_store(folder)
+    }
+
+    /// Opens the store, replays its journal and starts the background threads. This blocks.
+    /// The threads keep the engine alive until [`close`](Self::close).
+    pub(crate) fn open(options: Options) -> Result<Arc<Self>, Error> {
+        let (engine, manifest) = match &options.folder {
+            Some(path) => Self::recover(&options, Arc::new(Folder::lock(path)?))?,
+            None => {
+                let shards = options.limits.max_entries.map_or(u64::MAX, |max| max / ENTRIES_PER_SHARD);
+                let manifest = new_manifest(shards.max(1).ilog2().min(SHARD_BITS), options.databases)?;
+                (Self::empty(&options, &manifest, Memory::half_of_machine()), manifest)
+            }
+        };
+        engine.update_budget();
+        let engine = Arc::new(engine);
+        let started = engine.start_threads(manifest);
+        started.inspect_err(|_| engine.stop_threads())?;
+        Ok(engine)
+    }
+
+    fn start_threads(self: &Arc<Self>, manifest: Manifest) -> Result<(), Error> {
+        self.spawn("janitor", Self::run_janitor)?;
+        if self.storage.is_some() {
+            self.spawn("syncer", Self::run_syncer)?;
+            self.spawn("keeper", |engine| Keeper::run(engine, manifest))?;
+            (0..READER_THREADS).try_for_each(|_| self.spawn("reader", Self::serve_cold_reads))?;
+        }
+        Ok(())
+    }
+
+    fn spawn(self: &Arc<Self>, name: &str, work: impl FnOnce(&Self) + Send + 'static) -> Result<(), Error> {
+        let engine = self.clone();
+        let thread = thread::Builder::new().name(format!("seawall-{name}")).spawn(move || work(&engine));
+        self.threads.lock().push(thread.map_err(|cause| Error::io("cannot start a thread", cause))?);
+        Ok(())
+    }
+
+    /// An engine with the manifest's counts and nothing in memory.
+    pub(super) fn empty(options: &Options, manifest: &Manifest, half_of_machine: u64) -> Self {
+        let mut engine = Self {
+            shards: Box::default(),
+            spread: manifest.spread,
+            hasher: Arc::new(manifest.hasher.clone()),
+            gate: Default::default(),
+            clock: options.clock.clone(),
+            seconds: ((options.clock.now() / 1000) as u32).into(),
+            databases: options.databases,
+            durable: options.folder.is_some(),
+            next_space: manifest.next_space.into(),
+            limits: ArcSwap::from_pointee(options.limits),
+            memory: Memory::new(half_of_machine),
+            storage: None,
+            cold_reads: cold::Queue::new(),
+            janitor: janitor::Inbox::new(),
+            observer: OnceLock::new(),
+            observed: false.into(),
+            stop: Stop::new(),
+            threads: Default::default(),
+        };
+        let shard = |shard| {
+            let space = |db: &StoredDb| {
+                let mut space = engine.new_space(db.space);
+                space.counts = db.counts[shard];
+                space
+            };
+            Mutex::new(Shard::new(manifest.databases.iter().map(space).collect())).into()
+        };
+        engine.shards = (0..manifest.spread.shards()).map(shard).collect();
+        engine
+    }
+
+    pub(super) fn new_space(&self, id: SpaceId) -> Space {
+        Space::new(id, self.durable, self.spread, self.hasher.clone(), self.memory.totals.clone())
+    }
+
+    fn recover(options: &Options, folder: Arc<Folder>) -> Result<(Self, Manifest), Error> {
+        let mut manifest = match Manifest::read(&folder)? {
+            Some(manifest) => manifest,
+            None => {
+                let manifest = new_manifest(SHARD_BITS, options.databases)?;
+                manifest.write(&folder)?;
+                manifest
+            }
+        };
+        let mut engine = Self::empty(options, &manifest, Memory::half_of_machine());
+        engine.memory.totals.set_tolerance(u64::MAX);
+        let records = Records::open(folder.clone(), &manifest)?;
+        let mut replay = Replay::new(&engine, &records);
+        let journal = Journal::recover(folder.clone(), &manifest, |lsn, effect| replay.apply(lsn, effect))?;
+        drop(replay);
+        engine.fit_databases(&mut manifest)?;
+        manifest.epoch += 1;
+        manifest.write(&folder)?;
+        records.delete_generations_but(manifest.generation)?;
+        let storage = Storage::new(folder, journal, records, manifest.epoch);
+        storage.report.lock().checkpoint = manifest.checkpoint;
+        engine.storage = Some(storage);
+        Ok((engine, manifest))
+    }
+
+    /// Gives a store that had fewer databases the rest, and refuses to hide keys of one that had more.
+    fn fit_databases(&mut self, manifest: &mut Manifest) -> Result<(), Error> {
+        let (stored, wanted) = (manifest.databases.len(), Db::numbered(self.databases).index());
+        manifest.next_space = self.next_space.load(Relaxed);
+        add_databases(manifest, self.databases);
+        self.next_space.store(manifest.next_space, Relaxed);
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            let mut spaces = std::mem::take(&mut shard.spaces).into_vec();
+            if let Some(hidden) = spaces.iter().rposition(|space| space.counts.keys > 0).filter(|&at| at >= wanted) {
+                let number = hidden - 1;
+                return Err(Error::config(format!(
+                    "the store has keys in database {number}; set `databases` to at least {hidden}"
+                )));
+            }
+            spaces.extend(manifest.databases[stored..].iter().map(|db| self.new_space(db.space)));
+            spaces.iter_mut().for_each(|space| space.tidy(0));
+            shard.spaces = spaces.into();
+        }
+        Ok(())
+    }
+
+    /// Stops the threads, after a last checkpoint so that the next start has nothing to replay.
+    /// This blocks. Callers must have stopped using the engine.
+    pub(crate) fn close(&self) -> Result<(), Error> {
+        self.stop_threads();
+        self.storage.as_ref().map_or(Ok(()), |storage| storage.journal.sync())
+    }
+
+    fn stop_threads(&self) {
+        self.stop.signal();
+        let threads = std::mem::take(&mut *self.threads.lock());
+        for thread in threads {
+            if thread.join().is_err() {
+                tracing::error!("a background thread had panicked");
+            }
+        }
+    }
+}
+
+pub(super) fn new_manifest(shard_bits: u32, databases: u16) -> Result<Manifest, Error> {
+    let mut manifest = Manifest {
+        hasher: KeyHasher::random()?,
+        spread: Spread { shard_bits },
+        epoch: 0,
+        generation: 0,
+        checkpoint: 0,
+        next_space: 0,
+        databases: Vec::new(),
+    };
+    add_databases(&mut manifest, databases);
+    Ok(manifest)
+}
+
+fn add_databases(manifest: &mut Manifest, selectable: u16) {
+    while manifest.databases.len() < Db::numbered(selectable).index() {
+        let counts = vec![Counts::default(); manifest.spread.shards()];
+        manifest.databases.push(StoredDb { space: SpaceId(manifest.next_space), counts });
+        manifest.next_space += 1;
+    }
+}

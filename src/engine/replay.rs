@@ -1,0 +1,103 @@
+//! Rebuilds memory from the journal at start.
+//!
+//! A checkpoint may have been cut short, so the store can be ahead of the journal's start for
+//! some keys. A put or a delete does not care. Any other effect is skipped when the stored
+//! record's stamp shows that it is in there already.
+
+use hashbrown::HashMap;
+
+use super::{Engine, shard::Shard};
+use crate::{
+    base::{Error, codec::Corrupt},
+    keyspace::{Body, Db, Meta, Space, SpaceId, State},
+    store::{Effect, KeyChange, Lsn, Records},
+    value::{Kind, Value},
+};
+
+pub(super) struct Replay<'a> {
+    engine: &'a Engine,
+    records: &'a Records,
+    /// Of the keys that are in memory as they were read from the store.
+    stamps: HashMap<(SpaceId, Box<[u8]>), Lsn>,
+}
+
+fn space_of(shard: &mut Shard, db: Db) -> Result<&mut Space, Corrupt> {
+    shard.spaces.get_mut(db.index()).ok_or(Corrupt("the journal names an unknown database"))
+}
+
+impl<'a> Replay<'a> {
+    pub(super) fn new(engine: &'a Engine, records: &'a Records) -> Self {
+        Self { engine, records, stamps: HashMap::new() }
+    }
+
+    pub(super) fn apply(&mut self, lsn: Lsn, effect: Effect<'_>) -> Result<(), Error> {
+        let engine = self.engine;
+        match effect {
+            Effect::Key { db, key, before, after, change } => {
+                let hash = engine.hash(key);
+                let mut shard = engine.shards[engine.spread.shard(hash)].lock();
+                let space = space_of(&mut shard, db)?;
+                space.counts.replace(before, after);
+                let mut slot = space.find(hash, key);
+                if matches!(change, KeyChange::SetMeta(_) | KeyChange::Patch { .. }) {
+                    if slot.is_none()
+                        && let Some(loaded) = self.records.read(space.id, hash, key)?
+                    {
+                        slot = Some(space.install(hash, loaded.entry));
+                        self.stamps.insert((space.id, key.into()), loaded.stamp);
+                    }
+                    if self.stamps.get(&(space.id, key.into())).is_some_and(|&stamp| lsn < stamp) {
+                        return Ok(());
+                    }
+                } else if !self.stamps.is_empty() {
+                    self.stamps.remove(&(space.id, key.into()));
+                }
+                // A key that the store lacks is deleted further on in the journal.
+                let live = slot.filter(|&slot| !space.entry(slot).is(State::TOMBSTONE));
+                match (change, live) {
+                    (KeyChange::Put { meta, kind, value }, _) => {
+                        let body = match kind {
+                            Kind::String => Body::Text(value),
+                            _ => Body::Object(Value::decode(kind, value)?),
+                        };
+                        let (slot, _) = space.put((hash, key, slot), body, meta, true);
+                        space.entry_mut(slot).set_clock(engine.seconds());
+                    }
+                    (KeyChange::Delete, _) => {
+                        let stand_in = || Body::Text(b"");
+                        let slot = slot.unwrap_or_else(|| {
+                            space.put((hash, key, None), stand_in(), Meta::default(), true).0
+                        });
+                        space.delete(hash, slot);
+                    }
+                    (KeyChange::SetMeta(meta), Some(slot)) => {
+                        space.set_meta(slot, meta);
+                        space.record_patch(slot, &[]);
+                    }
+                    (KeyChange::Patch { kind, patch }, Some(slot)) => {
+                        if space.entry(slot).kind() != kind {
+                            return Err(Corrupt("the journal patches a value of another type").into());
+                        }
+                        space.edit(slot, |value| value.replay(patch))?;
+                        space.record_patch(slot, patch);
+                    }
+                    (_, None) => {}
+                }
+            }
+            Effect::Flush { db, space: id } => {
+                engine.next_space.fetch_max(id.0.saturating_add(1), std::sync::atomic::Ordering::Relaxed);
+                for shard in &engine.shards {
+                    std::mem::replace(space_of(&mut shard.lock(), db)?, engine.new_space(id)).retire();
+                }
+            }
+            Effect::Swap(first, second) => {
+                for shard in &engine.shards {
+                    let mut shard = shard.lock();
+                    space_of(&mut shard, first.max(second))?;
+                    shard.spaces.swap(first.index(), second.index());
+                }
+            }
+        }
+        Ok(())
+    }
+}

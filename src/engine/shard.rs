@@ -1,0 +1,23 @@
+//! What one lock protects.
+
+use super::{Counters, watch::Watchers};
+use crate::keyspace::{Space, SpaceId};
+
+#[repr(C)]
+pub(super) struct Shard {
+    /// One for each database, the hidden one first.
+    pub(super) spaces: Box<[Space]>,
+    pub(super) counters: Counters,
+    pub(super) watchers: Watchers,
+}
+
+impl Shard {
+    pub(super) fn new(spaces: Box<[Space]>) -> Self {
+        Self { spaces, counters: Counters::default(), watchers: Watchers::default() }
+    }
+
+    /// A space by its stored name, wherever `SWAPDB` has put it. `None` once it is flushed.
+    pub(super) fn space_named(&mut self, id: SpaceId) -> Option<&mut Space> {
+        self.spaces.iter_mut().find(|space| space.id == id)
+    }
+}

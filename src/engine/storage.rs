@@ -1,0 +1,143 @@
+//! The engine's hold on its store, and the promise that nothing is shown before it is journalled.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::{Engine, Fsync, wait::Bell};
+use crate::{
+    base::Error,
+    store::{Folder, Journal, Lsn, Records},
+};
+
+const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct Storage {
+    pub(super) folder: Arc<Folder>,
+    pub(super) journal: Journal,
+    pub(super) records: Records,
+    /// See [`Manifest::epoch`](crate::store::Manifest::epoch).
+    pub(super) epoch: u64,
+    pub(super) report: Mutex<StorageReport>,
+    pub(super) keeper_bell: Bell,
+    pub(super) checkpoint_wanted: AtomicBool,
+    /// A database was flushed, and its disk space is still to be given back.
+    pub(super) flushed: AtomicBool,
+    syncer_bell: Bell,
+    /// How the latest sync went.
+    last_sync: watch::Sender<Result<(), Error>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct StorageReport {
+    pub(crate) live_bytes: u64,
+    pub(crate) file_bytes: u64,
+    /// What a recovery would replay.
+    pub(crate) journal_bytes: u64,
+    pub(crate) pages: u64,
+    pub(crate) checkpoints: u64,
+    pub(crate) compactions: u64,
+    pub(crate) checkpoint_running: bool,
+    /// Why writes that add data are refused.
+    pub(crate) refusal: Option<Error>,
+    pub(super) checkpoint: Lsn,
+}
+
+impl Storage {
+    pub(super) fn new(folder: Arc<Folder>, journal: Journal, records: Records, epoch: u64) -> Self {
+        Self {
+            folder,
+            journal,
+            records,
+            epoch,
+            report: Mutex::default(),
+            keeper_bell: Bell::new(),
+            checkpoint_wanted: AtomicBool::new(false),
+            flushed: AtomicBool::new(false),
+            syncer_bell: Bell::new(),
+            last_sync: watch::Sender::new(Ok(())),
+        }
+    }
+
+    pub(super) fn report(&self) -> StorageReport {
+        let report = self.report.lock().clone();
+        StorageReport { journal_bytes: self.journal.appended() - report.checkpoint, ..report }
+    }
+
+    pub(super) fn refusal(&self) -> Option<Error> {
+        self.report.lock().refusal.clone()
+    }
+
+    pub(super) fn request_checkpoint(&self) {
+        if !self.checkpoint_wanted.swap(true, Relaxed) {
+            self.keeper_bell.ring();
+        }
+    }
+
+    pub(super) fn note_flush(&self) {
+        self.flushed.store(true, Relaxed);
+    }
+
+    async fn sync_through(&self, end: Lsn) -> Result<(), Error> {
+        let mut last_sync = self.last_sync.subscribe();
+        while self.journal.synced() < end {
+            self.syncer_bell.ring();
+            // The sender lives as long as `self`.
+            let _ = last_sync.changed().await;
+            last_sync.borrow_and_update().clone()?;
+        }
+        Ok(())
+    }
+}
+
+impl Engine {
+    pub(crate) fn storage_report(&self) -> Option<StorageReport> {
+        self.storage.as_ref().map(Storage::report)
+    }
+
+    /// Gives one transaction's effects their place in history. Called under its locks.
+    #[inline]
+    pub(super) fn log(&self, effects: &[u8]) {
+        if let Some(storage) = &self.storage {
+            storage.journal.append(effects);
+        }
+    }
+
+    /// Makes every change so far, whoever made it, as safe as `appendfsync` promises. Nothing may
+    /// be told to a client or a replica before this.
+    #[inline]
+    pub(crate) async fn settle(&self) -> Result<(), Error> {
+        let Some(storage) = &self.storage else { return Ok(()) };
+        let end = storage.journal.appended();
+        if storage.journal.synced() >= end {
+            return Ok(());
+        }
+        if self.limits.load().fsync == Fsync::Always {
+            return storage.sync_through(end).await;
+        }
+        storage.journal.write_through(end)
+    }
+
+    /// Makes every change so far survive a power cut.
+    pub(crate) async fn sync(&self) -> Result<(), Error> {
+        let Some(storage) = &self.storage else { return Ok(()) };
+        storage.sync_through(storage.journal.appended()).await
+    }
+
+    pub(super) fn run_syncer(&self) {
+        let Some(storage) = &self.storage else { return };
+        while storage.syncer_bell.sleep(SYNC_INTERVAL, &self.stop) {
+            if self.limits().fsync != Fsync::Never || storage.last_sync.receiver_count() > 0 {
+                let _previous = storage.last_sync.send_replace(storage.journal.sync());
+            }
+        }
+        let _previous = storage.last_sync.send_replace(storage.journal.sync());
+    }
+}

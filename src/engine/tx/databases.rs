@@ -1,0 +1,88 @@
+//! Commands on whole databases. Each makes its transaction exclusive.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Tx, TxError};
+use crate::{
+    engine::{Counter, Event},
+    keyspace::{Counts, Db, Space, SpaceId, State},
+    store::Effect,
+};
+
+impl Tx<'_> {
+    /// The exact counts of a database, in time that does not depend on them.
+    pub(crate) fn counts(&mut self, db: Db) -> Result<Counts, TxError> {
+        self.exclusive()?;
+        let mut sum = Counts::default();
+        for shard in 0..self.engine.shards.len() {
+            sum.replace(Counts::default(), self.turn_to(shard)?.spaces[db.index()].counts);
+        }
+        self.pause();
+        Ok(sum)
+    }
+
+    /// Empties databases. Their memory and their disk space are given back in the background.
+    pub(crate) fn flush(&mut self, databases: &[Db]) -> Result<(), TxError> {
+        self.exclusive()?;
+        let (engine, mut retired) = (self.engine, Vec::new());
+        for &db in databases {
+            let id = SpaceId(engine.next_space.fetch_add(1, Relaxed));
+            for shard in 0..engine.shards.len() {
+                self.turn_to(shard)?;
+                self.note_watched_keys(db, &[db]);
+                let mut old = std::mem::replace(&mut self.shard(0).spaces[db.index()], engine.new_space(id));
+                old.retire();
+                retired.extend((old.counts.keys > 0).then_some(old));
+            }
+            self.log_keyless(Effect::Flush { db, space: id });
+        }
+        self.after_replacing(databases);
+        engine.discard_spaces(retired);
+        Ok(())
+    }
+
+    pub(crate) fn swap(&mut self, first: Db, second: Db) -> Result<(), TxError> {
+        self.exclusive()?;
+        if first == second {
+            return Ok(());
+        }
+        let both = [first, second];
+        for shard in 0..self.engine.shards.len() {
+            self.turn_to(shard)?;
+            both.into_iter().for_each(|db| self.note_watched_keys(db, &both));
+            self.shard(0).spaces.swap(first.index(), second.index());
+        }
+        self.log_keyless(Effect::Swap(first, second));
+        self.after_replacing(&both);
+        Ok(())
+    }
+
+    fn log_keyless(&mut self, effect: Effect<'_>) {
+        if self.logging {
+            effect.encode(&mut self.effects);
+        }
+    }
+
+    fn after_replacing(&mut self, databases: &[Db]) {
+        self.shard(0).counters.add(Counter::Changes);
+        self.changed = true;
+        self.pause();
+        self.engine.observer().inspect(|observer| observer.replaced(databases));
+    }
+
+    /// Tells the held shard's watchers in `db` whose key exists, or may, in any of `among`.
+    fn note_watched_keys(&mut self, db: Db, among: &[Db]) {
+        let (engine, client, shard) = (self.engine, self.client, self.shard(0));
+        for key in shard.watchers.keys_in(db) {
+            let hash = engine.hash(key);
+            let may_exist = |space: &Space| match space.find(hash, key) {
+                Some(slot) => !space.entry(slot).is(State::TOMBSTONE),
+                None => space.may_be_stored(hash),
+            };
+            if among.iter().any(|db| may_exist(&shard.spaces[db.index()])) {
+                let event = Event::SILENT;
+                shard.watchers.tell(&crate::engine::Notice { db, key, event, changed: true, client });
+            }
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! Changing keys. Each change also voids loads, counts, journals and notifies, here and only here.
+
+use super::{
+    Tx, TxError,
+    lookup::{Place, Purpose},
+};
+use crate::{
+    base::Millis,
+    engine::{Counter, Event, EventClass},
+    keyspace::{Body, Counts, Entry, Meta, Slot},
+    store::{Effect, KeyChange},
+    value::{Kind, LongString, Patch, Value, Variant},
+};
+
+const NEW: Event = EventClass::New.event("new");
+const OVERWRITTEN: Event = EventClass::Overwritten.event("overwritten");
+const TYPE_CHANGED: Event = EventClass::TypeChanged.event("type_changed");
+
+/// A shorter string is journalled whole when part of it changes, and so stays inside its entry.
+const MIN_EDITED_BYTES: usize = 128;
+
+/// The TTL that a key has after a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ttl {
+    Keep,
+    Clear,
+    At(Millis),
+}
+
+impl From<Option<Millis>> for Ttl {
+    fn from(deadline: Option<Millis>) -> Self {
+        deadline.map_or(Self::Clear, Self::At)
+    }
+}
+
+impl Tx<'_> {
+    /// Sets a key to a string, whatever it held.
+    #[inline(always)]
+    pub(crate) fn put_string(&mut self, key: &[u8], text: &[u8], ttl: Ttl, event: Event) -> Result<(), TxError> {
+        self.put_body(key, Body::Text(text), ttl, event)
+    }
+
+    /// Sets a key to a collection, whatever it held. An empty one deletes the key instead.
+    pub(crate) fn put(&mut self, key: &[u8], value: impl Into<Value>, ttl: Ttl, event: Event) -> Result<(), TxError> {
+        match value.into() {
+            value if value.ends_key() => self.delete(key, Event::DEL).map(drop),
+            value => self.put_body(key, Body::Object(value), ttl, event),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn put_body(&mut self, key: &[u8], body: Body<'_>, ttl: Ttl, event: Event) -> Result<(), TxError> {
+        let place = self.locate(key, Purpose::Replace)?;
+        let deadline = match ttl {
+            Ttl::Keep => place.live().and_then(|slot| self.space(place.lock).entry(slot).deadline()),
+            Ttl::Clear => None,
+            Ttl::At(deadline) => Some(deadline),
+        };
+        if ttl != Ttl::Keep && self.engine.observer().is_some() {
+            self.note_overwrite(key, place, &body);
+        }
+        self.put_at(key, place, body, Meta { deadline, freshness: None }, event);
+        Ok(())
+    }
+
+    #[cold]
+    fn note_overwrite(&mut self, key: &[u8], place: Place, body: &Body<'_>) {
+        let Some(slot) = place.live() else { return };
+        let kind = if let Body::Object(value) = body { value.kind() } else { Kind::String };
+        self.note(place.lock, key, OVERWRITTEN, false);
+        if self.space(place.lock).entry(slot).kind() != kind {
+            self.note(place.lock, key, TYPE_CHANGED, false);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn put_at(&mut self, key: &[u8], place: Place, body: Body<'_>, meta: Meta, event: Event) {
+        let (db, seconds) = (self.db, self.engine.seconds());
+        let space = &mut self.locks[place.lock].1.spaces[db.index()];
+        let before = Counts::of(place.live().map(|slot| space.entry(slot).meta()));
+        let (slot, replaced) = space.put((place.hash, key, place.slot), body, meta, false);
+        space.counts.replace(before, Counts::of(Some(meta)));
+        let entry = space.entry_mut(slot);
+        if place.exists { entry.touch(seconds) } else { entry.set_clock(seconds) }
+        if self.logging {
+            Effect::encode_put(db, entry, before, &mut self.effects);
+        }
+        if !place.exists {
+            self.note(place.lock, key, NEW, false);
+        }
+        self.after_change(key, place, event);
+        if let Some(replaced) = replaced {
+            self.engine.discard(replaced);
+        }
+    }
+
+    #[inline(always)]
+    fn after_change(&mut self, key: &[u8], place: Place, event: Event) {
+        self.changed = true;
+        self.space(place.lock).void_loads(key);
+        self.shard(place.lock).counters.add(Counter::Changes);
+        self.note(place.lock, key, event, true);
+    }
+
+    #[inline]
+    fn log(&mut self, key: &[u8], before: Counts, after: Counts, change: KeyChange<'_>) {
+        if self.logging {
+            Effect::Key { db: self.db, key, before, after, change }.encode(&mut self.effects);
+        }
+    }
+
+    /// Says whether the key existed.
+    pub(crate) fn delete(&mut self, key: &[u8], event: Event) -> Result<bool, TxError> {
+        let removed = self.take(key, event)?;
+        Ok(removed.map(|entry| self.engine.discard(entry)).is_some())
+    }
+
+    /// Deletes a key and hands over its entry.
+    pub(crate) fn take(&mut self, key: &[u8], event: Event) -> Result<Option<Entry>, TxError> {
+        let place = self.locate(key, Purpose::Replace)?;
+        if !place.exists {
+            self.space(place.lock).void_loads(key);
+        }
+        Ok(place.live().map(|slot| self.take_at(key, place, slot, event)))
+    }
+
+    pub(super) fn remove_at(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) {
+        let removed = self.take_at(key, place, slot, event);
+        self.engine.discard(removed);
+    }
+
+    fn take_at(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) -> Entry {
+        let space = self.space(place.lock);
+        let removed = space.delete(place.hash, slot);
+        let before = Counts::of(Some(removed.meta()));
+        space.counts.replace(before, Counts::default());
+        self.log(key, before, Counts::default(), KeyChange::Delete);
+        self.after_change(key, place, event);
+        removed
+    }
+
+    /// Drops the entry at `slot` of the one shard that is held, to make room.
+    pub(in crate::engine) fn evict(&mut self, hash: u64, slot: Slot) {
+        let key: Box<[u8]> = self.space(0).entry(slot).key().into();
+        let place = Place { lock: 0, hash, slot: Some(slot), exists: true };
+        self.remove_at(&key, place, slot, Event::EVICTED);
+        self.shard(0).counters.add(Counter::Evicted);
+    }
+
+    /// Does whatever is due for a key of a shard that is held.
+    pub(in crate::engine) fn expire_if_due(&mut self, key: &[u8]) -> Result<(), TxError> {
+        self.locate(key, Purpose::Replace).map(drop)
+    }
+
+    /// Gives a key a TTL, or takes it away. Says whether the key existed.
+    pub(crate) fn set_deadline(&mut self, key: &[u8], deadline: Option<Millis>, event: Event) -> Result<bool, TxError> {
+        let place = self.locate(key, Purpose::Use)?;
+        let Some(slot) = place.live() else { return Ok(false) };
+        let meta = Meta { deadline, ..self.space(place.lock).entry(slot).meta() };
+        self.set_meta_at(key, place, slot, meta, event);
+        Ok(true)
+    }
+
+    pub(super) fn set_meta_at(&mut self, key: &[u8], place: Place, slot: Slot, meta: Meta, event: Event) {
+        let space = self.space(place.lock);
+        let [before, after] = [space.entry(slot).meta(), meta].map(|meta| Counts::of(Some(meta)));
+        space.set_meta(slot, meta);
+        space.record_patch(slot, &[]);
+        space.counts.replace(before, after);
+        self.log(key, before, after, KeyChange::SetMeta(meta));
+        self.after_change(key, place, event);
+    }
+
+    /// Changes the key's collection, if it has one. Nothing else happens unless `change` records
+    /// something in its patch; a collection left empty ends its key.
+    #[inline]
+    pub(crate) fn update<T: Variant, R>(
+        &mut self,
+        key: &[u8],
+        event: Event,
+        change: impl FnOnce(&mut T, &mut Patch<'_>) -> R,
+    ) -> Result<Option<R>, TxError> {
+        let place = self.locate(key, Purpose::Use)?;
+        place.live().map(|slot| self.update_at(key, place, slot, event, change)).transpose()
+    }
+
+    /// Like [`update`](Self::update), but an absent key starts as an empty collection.
+    #[inline]
+    pub(crate) fn upsert<T: Variant + Default, R>(
+        &mut self,
+        key: &[u8],
+        event: Event,
+        change: impl FnOnce(&mut T, &mut Patch<'_>) -> R,
+    ) -> Result<R, TxError> {
+        let place = self.locate(key, Purpose::Use)?;
+        if let Some(slot) = place.live() {
+            return self.update_at(key, place, slot, event, change);
+        }
+        let (mut object, mut patch) = (T::default(), Patch::discarding());
+        let result = change(&mut object, &mut patch);
+        if patch.changed() && !object.ends_key() {
+            self.put_at(key, place, Body::Object(object.into()), Meta::default(), event);
+        }
+        Ok(result)
+    }
+
+    #[inline]
+    fn update_at<T: Variant, R>(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        slot: Slot,
+        event: Event,
+        change: impl FnOnce(&mut T, &mut Patch<'_>) -> R,
+    ) -> Result<R, TxError> {
+        let seconds = self.engine.seconds();
+        let entry = self.space(place.lock).entry_mut(slot);
+        if entry.kind() != T::KIND {
+            return Err(TxError::WrongType);
+        }
+        entry.touch(seconds);
+        Ok(self.edit_at(key, place, slot, event, |value, patch| {
+            change(T::of_mut(value).expect("the kind was checked"), patch)
+        }))
+    }
+
+    #[inline]
+    pub(super) fn edit_at<R>(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        slot: Slot,
+        event: Event,
+        change: impl FnOnce(&mut Value, &mut Patch<'_>) -> R,
+    ) -> R {
+        self.patch.clear();
+        let mut patch =
+            if self.logging { Patch::writing_to(&mut self.patch) } else { Patch::discarding() };
+        let space = &mut self.locks[place.lock].1.spaces[self.db.index()];
+        let result = space.edit(slot, |value| change(value, &mut patch));
+        if patch.changed() {
+            self.after_edit(key, place, slot, event);
+        }
+        result
+    }
+
+    fn after_edit(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) {
+        let space = &mut self.locks[place.lock].1.spaces[self.db.index()];
+        let entry = space.entry(slot);
+        if entry.object().is_some_and(Value::ends_key) {
+            self.note(place.lock, key, event, false);
+            return self.remove_at(key, place, slot, Event::DEL);
+        }
+        if self.logging {
+            let counts = Counts::of(Some(entry.meta()));
+            let change = KeyChange::Patch { kind: entry.kind(), patch: &self.patch };
+            Effect::Key { db: self.db, key, before: counts, after: counts, change }.encode(&mut self.effects);
+        }
+        space.record_patch(slot, &self.patch);
+        self.after_change(key, place, event);
+    }
+
+    /// Overwrites part of a string, creating it or padding it with zeros as needed. Returns its
+    /// new length.
+    pub(crate) fn write_string_at(&mut self, key: &[u8], offset: usize, bytes: &[u8], event: Event) -> Result<usize, TxError> {
+        let place = self.locate(key, Purpose::Use)?;
+        let space = self.space(place.lock);
+        let entry = place.live().map(|slot| space.entry(slot));
+        let old = entry.map_or(Some(&[][..]), Entry::text).ok_or(TxError::WrongType)?;
+        let end = offset + bytes.len();
+        let length = old.len().max(end);
+        if length < MIN_EDITED_BYTES {
+            let mut text = [0; MIN_EDITED_BYTES];
+            text[..old.len()].copy_from_slice(old);
+            text[offset..end].copy_from_slice(bytes);
+            let meta = entry.map(Entry::meta).unwrap_or_default();
+            self.put_at(key, place, Body::Text(&text[..length]), meta, event);
+        } else {
+            self.upsert(key, event, |text: &mut LongString, patch| text.write_at(offset, bytes, patch))?;
+        }
+        Ok(length)
+    }
+}

@@ -1,0 +1,148 @@
+//! Waiting, which a transaction never does itself: it says what for, and is run again.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
+use tokio_util::sync::CancellationToken;
+
+use super::{Engine, Tx, TxError};
+use crate::{base::Error, flight::Flight, keyspace::Db};
+
+/// What an attempt that ended in [`TxError::Wait`] needs.
+///
+/// Keep it until the command has run: holding a flight keeps its key in memory.
+#[derive(Default)]
+pub(crate) struct Waits {
+    pub(super) flights: Vec<Arc<Flight>>,
+    /// How many of them have landed.
+    landed: usize,
+    pub(super) gate: bool,
+    pub(super) room: bool,
+}
+
+impl Waits {
+    /// Whether an exclusive transaction, such as a script, is in the way.
+    pub(crate) fn is_for_gate(&self) -> bool {
+        self.gate
+    }
+
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.flights.clear();
+        self.landed = 0;
+    }
+}
+
+impl Engine {
+    /// May be cancelled and called again.
+    pub(crate) async fn wait(&self, waits: &mut Waits) {
+        while let Some(flight) = waits.flights.get(waits.landed) {
+            flight.landed().await;
+            waits.landed += 1;
+        }
+        if std::mem::take(&mut waits.room) {
+            self.wait_for_room().await;
+        }
+        if std::mem::take(&mut waits.gate) {
+            self.gate.passed().await;
+        }
+    }
+
+    /// Runs `body` as one transaction, again after each wait, and settles what it saw.
+    #[inline]
+    pub(crate) async fn run<R>(
+        &self,
+        db: Db,
+        mut body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
+    ) -> Result<R, Error> {
+        let mut waits = Waits::default();
+        loop {
+            let outcome = body(&mut Tx::new(self, db, &mut waits));
+            match outcome {
+                Err(TxError::Wait) => self.wait(&mut waits).await,
+                outcome => {
+                    drop(waits);
+                    self.settle().await?;
+                    return outcome.map_err(Error::from);
+                }
+            }
+        }
+    }
+
+    /// [`run`](Self::run) for a thread that may block. It reads cold keys itself, never asks an
+    /// outside source, and leaves settling to the caller.
+    pub(crate) fn run_blocking<R>(
+        &self,
+        db: Db,
+        mut body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
+    ) -> Result<R, TxError> {
+        let mut waits = Waits::default();
+        loop {
+            let outcome = body(&mut Tx::new(self, db, &mut waits).blocking());
+            match outcome {
+                Err(TxError::Wait) if std::mem::take(&mut waits.room) => self.block_for_room(),
+                Err(TxError::Wait) => self.gate.block_until_open(),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Like [`settle`](Self::settle), for news that an exclusive transaction may have queued
+    /// before it journalled its effects.
+    pub(crate) async fn settle_pushes(&self) -> Result<(), Error> {
+        self.gate.passed().await;
+        self.settle().await
+    }
+}
+
+/// Tells the engine's threads and tasks to end.
+pub(super) struct Stop {
+    /// Dropping it is the signal, which every receiver sees.
+    sender: parking_lot::Mutex<Option<Sender<Infallible>>>,
+    pub(super) receiver: Receiver<Infallible>,
+    pub(super) token: CancellationToken,
+}
+
+impl Stop {
+    pub(super) fn new() -> Self {
+        let (sender, receiver) = channel::bounded(0);
+        Self { sender: Some(sender).into(), receiver, token: CancellationToken::new() }
+    }
+
+    pub(super) fn signal(&self) {
+        self.token.cancel();
+        self.sender.lock().take();
+    }
+
+    pub(super) fn is_signalled(&self) -> bool {
+        self.token.is_cancelled()
+    }
+
+    /// Sleeps, and says whether to go on.
+    pub(super) fn sleep(&self, duration: Duration) -> bool {
+        self.receiver.recv_timeout(duration) == Err(RecvTimeoutError::Timeout)
+    }
+}
+
+/// Wakes a thread. Rings that come while it is busy count as one.
+pub(super) struct Bell(Sender<()>, Receiver<()>);
+
+impl Bell {
+    pub(super) fn new() -> Self {
+        let (sender, receiver) = channel::bounded(1);
+        Self(sender, receiver)
+    }
+
+    pub(super) fn ring(&self) {
+        let _already_rung = self.0.try_send(());
+    }
+
+    /// Sleeps until a ring or the timeout, and says whether to go on.
+    pub(super) fn sleep(&self, timeout: Duration, stop: &Stop) -> bool {
+        channel::select_biased! {
+            recv(stop.receiver) -> _ => false,
+            recv(self.1) -> _ => true,
+            default(timeout) => true,
+        }
+    }
+}

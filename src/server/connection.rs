@@ -1,0 +1,201 @@
+//! One client's loop: read, run all complete requests, journal once, send once.
+//!
+//! While a client is not reading its replies, or a command waits, no further request is run.
+//! Input is still taken in, up to its limit: many clients write a whole pipeline before reading.
+
+use std::{
+    future::poll_fn,
+    io::{self, IoSlice},
+    pin::{Pin, pin},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::{Buf, BytesMut};
+use smallvec::SmallVec;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::{
+    command::{Next, Pipeline, Session, Stop},
+    resp::Reply,
+};
+
+const MIN_READ_BYTES: usize = 4 << 10;
+/// The input buffer grows towards this for as long as reads fill it.
+const MAX_READ_BYTES: usize = 64 << 10;
+/// Buffers that grew beyond this are given back once they are empty.
+const KEPT_BUFFER_BYTES: usize = 2 << 20;
+
+/// How long finished replies are held back while a later request waits for its keys.
+const PATIENCE: Duration = Duration::from_millis(2);
+
+/// The connection is over: the client left, was killed, or broke a limit.
+struct Closed;
+
+impl From<io::Error> for Closed {
+    fn from(_: io::Error) -> Self {
+        Self
+    }
+}
+
+struct Connection<S> {
+    stream: S,
+    session: Session,
+    input: BytesMut,
+    read_bytes: usize,
+    /// Input has come since requests were last run.
+    has_new_input: bool,
+    /// The client has closed its sending side; what it sent before is still answered.
+    input_ended: bool,
+    reply: Reply,
+}
+
+pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(stream: S, session: Session) {
+    let (client, shutdown) = (session.client.clone(), session.shared.shutdown.child_token());
+    let mut connection = Connection {
+        stream,
+        session,
+        input: BytesMut::new(),
+        read_bytes: MIN_READ_BYTES,
+        has_new_input: false,
+        input_ended: false,
+        reply: Reply::default(),
+    };
+    let mut running = pin!(connection.run());
+    let work = poll_fn(|context| {
+        client.attention.register(context.waker());
+        if client.is_killed() { Poll::Ready(Err(Closed)) } else { running.as_mut().poll(context) }
+    });
+    shutdown.run_until_cancelled(work).await;
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
+    async fn run(&mut self) -> Result<(), Closed> {
+        let (engine, mut pipeline) = (self.session.shared.engine.clone(), Pipeline::default());
+        loop {
+            self.has_new_input = false;
+            let mut rest = &self.input[..];
+            let stop = pipeline.run(&mut self.session, &mut rest, &mut self.reply);
+            self.input.advance(self.input.len() - rest.len());
+            if stop == Stop::Waiting {
+                let mut waiting = pin!(engine.wait(&mut pipeline.waits));
+                if self.reply.is_empty() || tokio::time::timeout(PATIENCE, &mut waiting).await.is_err() {
+                    self.send().await?;
+                    waiting.await;
+                }
+                continue;
+            }
+            self.send().await?;
+            match (stop, self.session.next.take()) {
+                (Stop::Malformed, _) | (_, Some(Next::Close)) => return self.close().await,
+                (_, Some(Next::Await(answer))) => {
+                    let mut answer = self.while_connected(answer).await?;
+                    self.reply.raw(answer.contiguous());
+                }
+                (Stop::NeedsInput, None) => poll_fn(|context| self.poll_work(context)).await?,
+                // Let the thread's other clients have a turn.
+                (_, None) => tokio::task::yield_now().await,
+            }
+        }
+    }
+
+    /// Ready when there is new input, or a push to send.
+    fn poll_work(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Closed>> {
+        if self.has_new_input || self.session.client.has_pushes() {
+            return Poll::Ready(Ok(()));
+        }
+        if self.input.is_empty() && self.input.try_reclaim(KEPT_BUFFER_BYTES + 1) {
+            self.input = BytesMut::new();
+        }
+        ready!(self.poll_read(context))?;
+        Poll::Ready(if self.input_ended { Err(Closed) } else { Ok(()) })
+    }
+
+    fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Closed>> {
+        self.input.reserve(self.read_bytes);
+        let read = ready!(tokio_util::io::poll_read_buf(Pin::new(&mut self.stream), context, &mut self.input))?;
+        self.input_ended = read == 0;
+        self.has_new_input |= read > 0;
+        if read >= self.read_bytes {
+            self.read_bytes = (self.read_bytes * 2).min(MAX_READ_BYTES);
+        }
+        if self.input.len() > MAX_READ_BYTES
+            && self.input.len() as u64 > self.session.shared.config.load().client_query_buffer_limit
+        {
+            tracing::warn!("closing client {}: it passed client-query-buffer-limit", self.session.client.id);
+            return Poll::Ready(Err(Closed));
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Takes in whatever input there is.
+    fn read_ahead(&mut self, context: &mut Context<'_>) -> Result<(), Closed> {
+        while !self.input_ended && self.poll_read(context)?.is_ready() {}
+        Ok(())
+    }
+
+    /// Awaits a command's answer, sending pushes meanwhile, unless the client goes away first.
+    async fn while_connected<T>(&mut self, mut answer: impl Future<Output = T> + Unpin) -> Result<T, Closed> {
+        loop {
+            let answered = poll_fn(|context| {
+                self.read_ahead(context)?;
+                match Pin::new(&mut answer).poll(context) {
+                    Poll::Ready(answer) => Poll::Ready(Ok(Some(answer))),
+                    Poll::Pending if self.input_ended => Poll::Ready(Err(Closed)),
+                    Poll::Pending if self.session.client.has_pushes() => Poll::Ready(Ok(None)),
+                    Poll::Pending => Poll::Pending,
+                }
+            });
+            match answered.await? {
+                Some(answer) => return Ok(answer),
+                None => self.send().await?,
+            }
+        }
+    }
+
+    /// Sends the replies and any pushes, once the journal has all that they could reveal.
+    async fn send(&mut self) -> Result<(), Closed> {
+        let pushed = self.session.client.take_pushes(&mut self.reply);
+        if self.reply.is_empty() {
+            return Ok(());
+        }
+        let engine = &self.session.shared.engine;
+        if let Err(error) = if pushed { engine.settle_pushes().await } else { engine.settle().await } {
+            // Whether its commands will last is unknown, so the client gets no answer to them.
+            tracing::error!("closing client {}: {error}", self.session.client.id);
+            return Err(Closed);
+        }
+        let mut sent = 0;
+        poll_fn(|context| {
+            let written = self.poll_write(context, &mut sent);
+            if written.is_pending() {
+                self.read_ahead(context)?;
+            }
+            written.map_err(Closed::from)
+        })
+        .await?;
+        self.reply.clear(KEPT_BUFFER_BYTES);
+        Ok(())
+    }
+
+    fn poll_write(&mut self, context: &mut Context<'_>, sent: &mut usize) -> Poll<io::Result<()>> {
+        let mut stream = Pin::new(&mut self.stream);
+        while *sent < self.reply.len() {
+            let mut chunks: SmallVec<[IoSlice<'_>; 8]> = self.reply.chunks().map(IoSlice::new).collect();
+            let mut unsent = &mut chunks[..];
+            IoSlice::advance_slices(&mut unsent, *sent);
+            *sent += match ready!(match &*unsent {
+                [only] => stream.as_mut().poll_write(context, only),
+                several => stream.as_mut().poll_write_vectored(context, several),
+            })? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => written,
+            };
+        }
+        stream.poll_flush(context)
+    }
+
+    async fn close(&mut self) -> Result<(), Closed> {
+        Ok(poll_fn(|context| Pin::new(&mut self.stream).poll_shutdown(context)).await?)
+    }
+}
