@@ -1,16 +1,29 @@
 //! A durable, Redis-compatible cache that shields the database behind it.
 
+// Without the server, what only its commands use is still compiled: a store may hold any type.
+#![cfg_attr(not(feature = "server"), allow(unused))]
+
 mod base;
+mod bloom;
+#[cfg(feature = "server")]
+mod command;
 #[cfg(feature = "server")]
 mod config;
+mod engine;
+mod flight;
+mod keyspace;
 #[cfg(feature = "server")]
 mod rdb;
 #[cfg(feature = "server")]
 mod resp;
 #[cfg(feature = "server")]
 mod script;
+#[cfg(feature = "server")]
+pub mod server;
 mod source;
+mod store;
 mod sync;
 mod value;
 
 pub use base::{BoxError, Error, ErrorKind};
+pub use engine::{EvictionPolicy, Fsync};

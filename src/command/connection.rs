@@ -1,6 +1,8 @@
 //! Commands about the connection itself.
 
-use super::{Acl, Args, Arity::*, Command, Family, Flags, Next, Outcome, Session, database::db_argument};
+use super::{
+    Acl, Args, Arity::*, Command, Family, Flags, Next, Outcome, Session, database::db_argument,
+};
 use crate::{engine::Tx, resp::Reply};
 
 const ANY_TIME: &[Flags] = &[Flags::LOADING, Flags::STALE, Flags::FAST];

@@ -19,8 +19,12 @@ pub(super) static FAMILY: Family = Family::new("server", Acl::KEYSPACE, &[
 
 pub(super) fn db_argument(tx: &Tx, args: &mut Args) -> Result<Db, CommandError> {
     match args.int()? {
-        number if INT_RANGE.contains(&number) => tx.engine().db(number).ok_or(CommandError::NoSuchDb),
-        _ => Err(CommandError::err("value is out of range, value must between -2147483648 and 2147483647")),
+        number if INT_RANGE.contains(&number) => {
+            tx.engine().db(number).ok_or(CommandError::NoSuchDb)
+        }
+        _ => Err(CommandError::err(
+            "value is out of range, value must between -2147483648 and 2147483647",
+        )),
     }
 }
 

@@ -41,7 +41,12 @@ pub(super) fn admit(session: &Session, call: Call<'_>) -> Outcome {
 /// Runs a command that has been admitted, for a client or inside [`Tx::nest`]. On an error it has
 /// written no reply. After `Wait` it has done nothing at all.
 #[inline]
-pub(crate) fn run(session: &mut Session, tx: &mut Tx<'_>, call: Call<'_>, reply: &mut Reply) -> Outcome {
+pub(crate) fn run(
+    session: &mut Session,
+    tx: &mut Tx<'_>,
+    call: Call<'_>,
+    reply: &mut Reply,
+) -> Outcome {
     let start = reply.mark();
     let outcome = match call.spec.row.handler {
         Handler::Data(handler) => run_on_keys(handler, tx, call, reply),
@@ -51,7 +56,9 @@ pub(crate) fn run(session: &mut Session, tx: &mut Tx<'_>, call: Call<'_>, reply:
     tx.finish();
     if outcome.is_err() {
         reply.rewind(start);
-        if let (Err(CommandError::WouldBlock), Handler::Data(handler)) = (&outcome, call.spec.row.handler) {
+        if let (Err(CommandError::WouldBlock), Handler::Data(handler)) =
+            (&outcome, call.spec.row.handler)
+        {
             session.next = Some(run_elsewhere(session, handler, call, reply));
             return Ok(());
         }
@@ -61,7 +68,12 @@ pub(crate) fn run(session: &mut Session, tx: &mut Tx<'_>, call: Call<'_>, reply:
 
 /// Locks the row's keys and runs its handler. The caller finishes the transaction.
 #[inline(always)]
-pub(crate) fn run_on_keys(handler: DataHandler, tx: &mut Tx<'_>, call: Call<'_>, reply: &mut Reply) -> Outcome {
+pub(crate) fn run_on_keys(
+    handler: DataHandler,
+    tx: &mut Tx<'_>,
+    call: Call<'_>,
+    reply: &mut Reply,
+) -> Outcome {
     let Call { spec, words, hash } = call;
     match spec.only_key.and_then(|at| words.get(at)) {
         Some(key) => tx.begin_one(spec.intent, key, hash)?,
@@ -73,7 +85,8 @@ pub(crate) fn run_on_keys(handler: DataHandler, tx: &mut Tx<'_>, call: Call<'_>,
 /// Runs a command that scans the disk on a thread that may wait for it.
 #[cold]
 fn run_elsewhere(session: &Session, handler: DataHandler, call: Call<'_>, reply: &Reply) -> Next {
-    let (engine, db, protocol, spec) = (session.shared.engine.clone(), session.db, reply.protocol, call.spec);
+    let (engine, db, protocol, spec) =
+        (session.shared.engine.clone(), session.db, reply.protocol, call.spec);
     let words: Vec<Box<[u8]>> = call.words.iter().map(|&word| word.into()).collect();
     let work = move || {
         let words: Vec<&[u8]> = words.iter().map(|word| &**word).collect();

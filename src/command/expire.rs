@@ -58,12 +58,22 @@ impl TimeForm {
 
     /// `None` if it overflows.
     pub(super) fn deadline(self, amount: i64, now: Millis) -> Option<i64> {
-        amount.checked_mul(self.unit_millis)?.checked_add(if self.relative { now as i64 } else { 0 })
+        amount.checked_mul(self.unit_millis)?.checked_add(if self.relative {
+            now as i64
+        } else {
+            0
+        })
     }
 
     /// The deadline in an option such as `EX`, whose amount must be positive.
-    pub(super) fn option(self, amount: &[u8], now: Millis, args: &Args) -> Result<Millis, CommandError> {
-        let deadline = Some(int(amount)?).filter(|&amount| amount > 0).and_then(|it| self.deadline(it, now));
+    pub(super) fn option(
+        self,
+        amount: &[u8],
+        now: Millis,
+        args: &Args,
+    ) -> Result<Millis, CommandError> {
+        let deadline =
+            Some(int(amount)?).filter(|&amount| amount > 0).and_then(|it| self.deadline(it, now));
         deadline.map(|at| at as Millis).ok_or(CommandError::InvalidExpire(args.command()))
     }
 }
@@ -82,17 +92,23 @@ fn expire(tx: &mut Tx, mut args: Args, reply: &mut Reply, form: TimeForm) -> Out
     let (key, amount) = (args.key()?, args.bytes()?);
     let mut given = [false; 4];
     while let Some(word) = args.peek() {
-        let unsupported = || CommandError::err(format!("Unsupported option {}", String::from_utf8_lossy(word)));
-        given[args.choice(&[("nx", 0), ("xx", 1), ("gt", 2), ("lt", 3)]).ok_or_else(unsupported)?] = true;
+        let unsupported =
+            || CommandError::err(format!("Unsupported option {}", String::from_utf8_lossy(word)));
+        given[args
+            .choice(&[("nx", 0), ("xx", 1), ("gt", 2), ("lt", 3)])
+            .ok_or_else(unsupported)?] = true;
     }
     let [nx, xx, gt, lt] = given;
     if nx && (xx || gt || lt) {
-        return Err(CommandError::err("NX and XX, GT or LT options at the same time are not compatible"));
+        return Err(CommandError::err(
+            "NX and XX, GT or LT options at the same time are not compatible",
+        ));
     }
     if gt && lt {
         return Err(CommandError::err("GT and LT options at the same time are not compatible"));
     }
-    let deadline = form.deadline(int(amount)?, tx.now()).ok_or(CommandError::InvalidExpire(args.command()))?;
+    let deadline =
+        form.deadline(int(amount)?, tx.now()).ok_or(CommandError::InvalidExpire(args.command()))?;
     let applies = tx.deadline(key)?.is_some_and(|current| match current.map(|at| at as i64) {
         None => !(xx || gt),
         Some(current) => !(nx || (gt && deadline <= current) || (lt && deadline >= current)),
@@ -117,6 +133,7 @@ fn ttl(tx: &mut Tx, mut args: Args, reply: &mut Reply, form: TimeForm) -> Outcom
 
 fn persist(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let key = args.key()?;
-    reply.flag(tx.deadline(key)?.flatten().is_some() && tx.set_deadline(key, None, Event::PERSIST)?);
+    reply
+        .flag(tx.deadline(key)?.flatten().is_some() && tx.set_deadline(key, None, Event::PERSIST)?);
     Ok(())
 }

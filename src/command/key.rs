@@ -1,6 +1,9 @@
 //! Commands on keys of any type.
 
-use super::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, database::db_argument};
+use super::{
+    Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome,
+    database::db_argument,
+};
 use crate::{
     base::{glob, number::parse_int},
     engine::{Event, EventClass::Generic, Listed, Tx},
@@ -56,7 +59,9 @@ fn count_keys(
     reply: &mut Reply,
     mut counts: impl FnMut(&[u8]) -> Result<bool, crate::engine::TxError>,
 ) -> Outcome {
-    reply.count(args.rest().iter().try_fold(0, |sum, key| counts(key).map(|it| sum + usize::from(it)))?);
+    reply.count(
+        args.rest().iter().try_fold(0, |sum, key| counts(key).map(|it| sum + usize::from(it)))?,
+    );
     Ok(())
 }
 
@@ -87,7 +92,8 @@ fn transfer(tx: &mut Tx, from: &[u8], (db, to): (Db, &[u8]), events: [&'static s
         Some(object) => Body::Object(object),
         None => Body::Text(entry.text().unwrap_or_default()),
     };
-    Ok(tx.in_db(db, |tx| tx.put_body(to, body, entry.deadline().into(), Generic.event(events[1])))?)
+    Ok(tx
+        .in_db(db, |tx| tx.put_body(to, body, entry.deadline().into(), Generic.event(events[1])))?)
 }
 
 /// Says whether it renamed.
@@ -146,7 +152,8 @@ fn copy(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     reply.flag(source.is_some());
     let Some(source) = source else { return Ok(()) };
     let (object, deadline) = (source.object().cloned(), source.deadline());
-    let text = if object.is_none() { source.text().unwrap_or_default().to_vec() } else { Vec::new() };
+    let text =
+        if object.is_none() { source.text().unwrap_or_default().to_vec() } else { Vec::new() };
     let body = object.map_or(Body::Text(&text), Body::Object);
     Ok(tx.in_db(db, |tx| tx.put_body(to, body, deadline.into(), Generic.event("copy_to")))?)
 }
@@ -190,7 +197,11 @@ pub(super) struct ScanOptions<'a> {
 impl<'a> ScanOptions<'a> {
     pub(super) fn cursor(args: &mut Args<'a>) -> Result<Self, CommandError> {
         let cursor = str::from_utf8(args.bytes()?).ok().and_then(|cursor| cursor.parse().ok());
-        Ok(Self { cursor: cursor.ok_or(CommandError::err("invalid cursor"))?, count: 10, pattern: None })
+        Ok(Self {
+            cursor: cursor.ok_or(CommandError::err("invalid cursor"))?,
+            count: 10,
+            pattern: None,
+        })
     }
 
     /// Reads the options. `other` takes any that only this command has, and says whether it did.
@@ -203,7 +214,12 @@ impl<'a> ScanOptions<'a> {
             if args.eat("match") {
                 self.pattern = Some(args.bytes()?);
             } else if args.eat("count") {
-                self.count = args.int()?.try_into().ok().filter(|&count| count > 0).ok_or(CommandError::Syntax)?;
+                self.count = args
+                    .int()?
+                    .try_into()
+                    .ok()
+                    .filter(|&count| count > 0)
+                    .ok_or(CommandError::Syntax)?;
             } else if !other(args)? {
                 return Err(CommandError::Syntax);
             }
@@ -235,7 +251,12 @@ fn scan(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     Ok(())
 }
 
-fn inspect(tx: &mut Tx, mut args: Args, reply: &mut Reply, describe: fn(&Entry, u32, &mut Reply)) -> Outcome {
+fn inspect(
+    tx: &mut Tx,
+    mut args: Args,
+    reply: &mut Reply,
+    describe: fn(&Entry, u32, &mut Reply),
+) -> Outcome {
     let seconds = tx.engine().seconds();
     match tx.peek(args.key()?)? {
         Some(entry) => describe(entry, seconds, reply),

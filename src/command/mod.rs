@@ -20,13 +20,8 @@ pub(crate) use pipeline::{Pipeline, Stop};
 use row::{Access, Acl, Arity, Command, Family, Flags, Keys};
 pub(crate) use session::{Client, Next, Session, Shared};
 
-static FAMILIES: &[&Family] = &[
-    &connection::FAMILY,
-    &database::FAMILY,
-    &expire::FAMILY,
-    &key::FAMILY,
-    &string::FAMILY,
-];
+static FAMILIES: &[&Family] =
+    &[&connection::FAMILY, &database::FAMILY, &expire::FAMILY, &key::FAMILY, &string::FAMILY];
 
 /// What a handler returns. On an error, whatever it wrote to the reply is taken back.
 type Outcome = Result<(), CommandError>;

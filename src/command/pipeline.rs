@@ -56,7 +56,12 @@ impl Parsed {
 
 impl Pipeline {
     /// Runs complete requests from the start of `input`, and advances it past them.
-    pub(crate) fn run(&mut self, session: &mut Session, input: &mut &[u8], reply: &mut Reply) -> Stop {
+    pub(crate) fn run(
+        &mut self,
+        session: &mut Session,
+        input: &mut &[u8],
+        reply: &mut Reply,
+    ) -> Stop {
         let shared = session.shared.clone();
         let max_bulk_bytes = shared.config.load().proto_max_bulk_len as usize;
         let tx = &mut Tx::new(&shared.engine, session.db, &mut self.waits);
@@ -114,7 +119,14 @@ fn refuse(error: ProtocolError, reply: &mut Reply) -> Stop {
 
 /// Adds the request whose words start at `first`.
 #[inline(always)]
-fn add(window: &mut Vec<Parsed>, session: &Session, tx: &Tx<'_>, all: &[&[u8]], first: usize, wire_bytes: usize) {
+fn add(
+    window: &mut Vec<Parsed>,
+    session: &Session,
+    tx: &Tx<'_>,
+    all: &[&[u8]],
+    first: usize,
+    wire_bytes: usize,
+) {
     let words = &all[first..];
     let spec = words.first().and_then(|name| {
         let previous = window.last().and_then(|last| Some((last.spec?, all[last.words.start])));
@@ -137,12 +149,16 @@ fn execute(
     reply: &mut Reply,
 ) -> Option<Stop> {
     if window.len() > 1 {
-        tx.engine().prefetch(session.db, window.iter().map(|parsed| parsed.hash).filter(|&hash| hash != 0));
+        tx.engine().prefetch(
+            session.db,
+            window.iter().map(|parsed| parsed.hash).filter(|&hash| hash != 0),
+        );
     }
     for (at, parsed) in window.iter().enumerate() {
         tx.db = session.db;
         let outcome = match parsed.call(words) {
-            Some(call) => dispatch::admit(session, call).and_then(|()| dispatch::run(session, tx, call, reply)),
+            Some(call) => dispatch::admit(session, call)
+                .and_then(|()| dispatch::run(session, tx, call, reply)),
             None if parsed.words.is_empty() => Ok(()),
             None => session.shared.table.find(&words[parsed.words.clone()]).map(drop),
         };
@@ -169,7 +185,8 @@ fn fetch_ahead(following: &[Parsed], words: &[&[u8]], session: &Session, tx: &mu
     let calls = following.iter().filter_map(|parsed| parsed.call(words));
     for call in calls.take_while(|call| matches!(call.spec.row.handler, Handler::Data(_))) {
         if dispatch::admit(session, call).is_ok() {
-            let _joins_the_wait = tx.fetch_ahead(call.spec.intent, &call.spec.row.keys_in(call.words));
+            let _joins_the_wait =
+                tx.fetch_ahead(call.spec.intent, &call.spec.row.keys_in(call.words));
         }
     }
 }

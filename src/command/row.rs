@@ -91,9 +91,16 @@ bitflags::bitflags! {
 pub(crate) enum Keys {
     At(usize),
     /// Every `step`th word from `first` on, leaving out the last `skip_last` words.
-    From { first: usize, step: usize, skip_last: usize },
+    From {
+        first: usize,
+        step: usize,
+        skip_last: usize,
+    },
     /// The word `at` says how many keys follow it, one in every `step` words.
-    Counted { at: usize, step: usize },
+    Counted {
+        at: usize,
+        step: usize,
+    },
     /// Appends their positions. It must accept any words; the handler reports what is wrong.
     Find(fn(&[&[u8]], &mut Positions)),
 }

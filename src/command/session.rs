@@ -24,7 +24,11 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub(crate) fn new(engine: Arc<Engine>, config: Config, shutdown: CancellationToken) -> Arc<Self> {
+    pub(crate) fn new(
+        engine: Arc<Engine>,
+        config: Config,
+        shutdown: CancellationToken,
+    ) -> Arc<Self> {
         let config = ArcSwap::from_pointee(config);
         Arc::new(Self { engine, config, table: Table::new(), shutdown, next_client_id: 1.into() })
     }
@@ -100,7 +104,8 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) fn new(shared: Arc<Shared>) -> Self {
-        let client = Client { id: shared.next_client_id.fetch_add(1, Relaxed), ..Client::default() };
+        let client =
+            Client { id: shared.next_client_id.fetch_add(1, Relaxed), ..Client::default() };
         let authenticated = shared.config.load().requirepass.is_none();
         Self { shared, client: Arc::new(client), db: Db::FIRST, authenticated, next: None }
     }

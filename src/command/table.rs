@@ -33,7 +33,12 @@ pub(crate) static SPECS: LazyLock<Vec<Spec>> = LazyLock::new(|| {
         for row in family.commands {
             specs.push(Spec::new(specs.len(), row.name.into(), row, family));
             for sub in row.subcommands {
-                specs.push(Spec::new(specs.len(), format!("{}|{}", row.name, sub.name), sub, family));
+                specs.push(Spec::new(
+                    specs.len(),
+                    format!("{}|{}", row.name, sub.name),
+                    sub,
+                    family,
+                ));
             }
         }
     }
@@ -82,7 +87,11 @@ impl Spec {
             [_, name, ..] if !self.row.subcommands.is_empty() => self.subcommand(name)?,
             _ => self,
         };
-        if spec.row.arity.allows(words.len()) { Ok(spec) } else { Err(CommandError::Arity(&spec.name)) }
+        if spec.row.arity.allows(words.len()) {
+            Ok(spec)
+        } else {
+            Err(CommandError::Arity(&spec.name))
+        }
     }
 
     fn subcommand(&self, name: &[u8]) -> Result<&'static Self, CommandError> {
@@ -94,7 +103,10 @@ impl Spec {
     }
 
     /// Each key of a request, with what the command does to it.
-    pub(crate) fn accesses<'a>(&self, words: &[&'a [u8]]) -> impl Iterator<Item = (&'a [u8], Access)> {
+    pub(crate) fn accesses<'a>(
+        &self,
+        words: &[&'a [u8]],
+    ) -> impl Iterator<Item = (&'a [u8], Access)> {
         self.row.keys.iter().flatten().flat_map(move |&(keys, access)| {
             let mut positions = Default::default();
             keys.positions(words, &mut positions);

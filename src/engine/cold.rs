@@ -59,7 +59,12 @@ impl Engine {
         }
     }
 
-    pub(super) fn read_stored(&self, space: SpaceId, hash: u64, key: &[u8]) -> Result<Option<Entry>, Error> {
+    pub(super) fn read_stored(
+        &self,
+        space: SpaceId,
+        hash: u64,
+        key: &[u8],
+    ) -> Result<Option<Entry>, Error> {
         let Some(storage) = &self.storage else { return Ok(None) };
         Ok(storage.records.read(space, hash, key)?.map(|loaded| loaded.entry))
     }
@@ -71,11 +76,12 @@ impl Engine {
         if !shard.space_named(space).is_some_and(|space| space.flights.is_owned_by(&key, &pilot)) {
             return pilot.land(Outcome::LookAgain);
         }
-        let outcome = match found.map(|found| self.keep_stored(&mut shard, space, (hash, &key), found)) {
-            Ok(Some(_)) => Outcome::LookAgain,
-            Ok(None) => Outcome::Absent,
-            Err(error) => Outcome::Failed(error),
-        };
+        let outcome =
+            match found.map(|found| self.keep_stored(&mut shard, space, (hash, &key), found)) {
+                Ok(Some(_)) => Outcome::LookAgain,
+                Ok(None) => Outcome::Absent,
+                Err(error) => Outcome::Failed(error),
+            };
         drop(shard);
         pilot.land(outcome);
     }
@@ -96,7 +102,9 @@ impl Engine {
         }
         let null = Null { until: self.now() + jittered(NULL_FOR, NULL_JITTER), declared: false };
         let budget = self.memory.budget() / NULL_SHARE_OF_MEMORY / self.shards.len() as u64;
-        space.change_nulls(|nulls| nulls.insert(NullGroup(0), key, null, (budget as usize).max(512)));
+        space.change_nulls(|nulls| {
+            nulls.insert(NullGroup(0), key, null, (budget as usize).max(512))
+        });
         if space.filter().is_some() {
             shard.counters.add(Counter::FilterFalsePositives);
         }

@@ -27,7 +27,8 @@ pub(super) struct Inbox(Sender<Box<dyn Send>>, Receiver<Box<dyn Send>>);
 
 impl Inbox {
     pub(super) fn new() -> Self {
-        let (sender, receiver) = channel::bounded(if cfg!(feature = "loom") { 1 } else { MAX_DEFERRED });
+        let (sender, receiver) =
+            channel::bounded(if cfg!(feature = "loom") { 1 } else { MAX_DEFERRED });
         Self(sender, receiver)
     }
 }
@@ -35,8 +36,9 @@ impl Inbox {
 impl Engine {
     #[inline]
     pub(super) fn discard(&self, entry: Entry) {
-        let slow_to_free =
-            |value: &Value| value.kind() != Kind::String && value.heap_bytes() >= MIN_DEFERRED_BYTES;
+        let slow_to_free = |value: &Value| {
+            value.kind() != Kind::String && value.heap_bytes() >= MIN_DEFERRED_BYTES
+        };
         if entry.object().is_some_and(slow_to_free) {
             let _freed_here_if_full = self.janitor.0.try_send(Box::new(entry));
         }

@@ -71,10 +71,11 @@ impl Memory {
     }
 
     /// Half of the memory of the machine, or of the container if that is less.
-    pub(super) fn half_of_machine() -> u64 {
+    pub(super) fn half_of_machine() -> Result<u64, Error> {
         let ram = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-        let system = System::new_with_specifics(ram);
-        system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) / 2
+        let system = System::new_with_specifics(ram)
+            .map_err(|cause| Error::caused(ErrorKind::Io, "cannot read the memory size", cause))?;
+        Ok(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) / 2)
     }
 
     pub(super) fn budget(&self) -> u64 {
@@ -98,7 +99,8 @@ impl Memory {
     }
 
     fn must_slow_writers(&self) -> bool {
-        self.is_over() && self.totals.dirty_bytes() > (self.budget() / 4).max(MIN_DIRTY_BYTES_TO_WAIT)
+        self.is_over()
+            && self.totals.dirty_bytes() > (self.budget() / 4).max(MIN_DIRTY_BYTES_TO_WAIT)
     }
 }
 
@@ -143,7 +145,8 @@ impl Engine {
     }
 
     pub(super) async fn wait_for_room(&self) {
-        let _polled_again_anyway = tokio::time::timeout(ROOM_POLL, self.memory.freed.notified()).await;
+        let _polled_again_anyway =
+            tokio::time::timeout(ROOM_POLL, self.memory.freed.notified()).await;
     }
 
     pub(super) fn block_for_room(&self) {

@@ -36,9 +36,11 @@ impl Engine {
         let (engine, manifest) = match &options.folder {
             Some(path) => Self::recover(&options, Arc::new(Folder::lock(path)?))?,
             None => {
-                let shards = options.limits.max_entries.map_or(u64::MAX, |max| max / ENTRIES_PER_SHARD);
-                let manifest = new_manifest(shards.max(1).ilog2().min(SHARD_BITS), options.databases)?;
-                (Self::empty(&options, &manifest, Memory::half_of_machine()), manifest)
+                let shards =
+                    options.limits.max_entries.map_or(u64::MAX, |max| max / ENTRIES_PER_SHARD);
+                let manifest =
+                    new_manifest(shards.max(1).ilog2().min(SHARD_BITS), options.databases)?;
+                (Self::empty(&options, &manifest, Memory::half_of_machine()?), manifest)
             }
         };
         engine.update_budget();
@@ -58,10 +60,17 @@ impl Engine {
         Ok(())
     }
 
-    fn spawn(self: &Arc<Self>, name: &str, work: impl FnOnce(&Self) + Send + 'static) -> Result<(), Error> {
+    fn spawn(
+        self: &Arc<Self>,
+        name: &str,
+        work: impl FnOnce(&Self) + Send + 'static,
+    ) -> Result<(), Error> {
         let engine = self.clone();
-        let thread = thread::Builder::new().name(format!("seawall-{name}")).spawn(move || work(&engine));
-        self.threads.lock().push(thread.map_err(|cause| Error::io("cannot start a thread", cause))?);
+        let thread =
+            thread::Builder::new().name(format!("seawall-{name}")).spawn(move || work(&engine));
+        self.threads
+            .lock()
+            .push(thread.map_err(|cause| Error::io("cannot start a thread", cause))?);
         Ok(())
     }
 
@@ -112,11 +121,12 @@ impl Engine {
                 manifest
             }
         };
-        let mut engine = Self::empty(options, &manifest, Memory::half_of_machine());
+        let mut engine = Self::empty(options, &manifest, Memory::half_of_machine()?);
         engine.memory.totals.set_tolerance(u64::MAX);
         let records = Records::open(folder.clone(), &manifest)?;
         let mut replay = Replay::new(&engine, &records);
-        let journal = Journal::recover(folder.clone(), &manifest, |lsn, effect| replay.apply(lsn, effect))?;
+        let journal =
+            Journal::recover(folder.clone(), &manifest, |lsn, effect| replay.apply(lsn, effect))?;
         drop(replay);
         engine.fit_databases(&mut manifest)?;
         manifest.epoch += 1;
@@ -137,7 +147,9 @@ impl Engine {
         for shard in &self.shards {
             let mut shard = shard.lock();
             let mut spaces = std::mem::take(&mut shard.spaces).into_vec();
-            if let Some(hidden) = spaces.iter().rposition(|space| space.counts.keys > 0).filter(|&at| at >= wanted) {
+            if let Some(hidden) =
+                spaces.iter().rposition(|space| space.counts.keys > 0).filter(|&at| at >= wanted)
+            {
                 let number = hidden - 1;
                 return Err(Error::config(format!(
                     "the store has keys in database {number}; set `databases` to at least {hidden}"

@@ -76,7 +76,9 @@ impl<'a> Replay<'a> {
                     }
                     (KeyChange::Patch { kind, patch }, Some(slot)) => {
                         if space.entry(slot).kind() != kind {
-                            return Err(Corrupt("the journal patches a value of another type").into());
+                            return Err(
+                                Corrupt("the journal patches a value of another type").into()
+                            );
                         }
                         space.edit(slot, |value| value.replay(patch))?;
                         space.record_patch(slot, patch);
@@ -85,9 +87,12 @@ impl<'a> Replay<'a> {
                 }
             }
             Effect::Flush { db, space: id } => {
-                engine.next_space.fetch_max(id.0.saturating_add(1), std::sync::atomic::Ordering::Relaxed);
+                engine
+                    .next_space
+                    .fetch_max(id.0.saturating_add(1), std::sync::atomic::Ordering::Relaxed);
                 for shard in &engine.shards {
-                    std::mem::replace(space_of(&mut shard.lock(), db)?, engine.new_space(id)).retire();
+                    std::mem::replace(space_of(&mut shard.lock(), db)?, engine.new_space(id))
+                        .retire();
                 }
             }
             Effect::Swap(first, second) => {

@@ -87,7 +87,7 @@ impl Watchers {
     }
 
     pub(super) fn add(&mut self, db: Db, key: &[u8], watcher: Arc<dyn Watcher>) {
-        self.0.entry_ref(key).or_default().push((db, watcher));
+        self.0.entry(key.into()).or_default().push((db, watcher));
     }
 
     pub(super) fn keys_in(&self, db: Db) -> impl Iterator<Item = &[u8]> {
@@ -98,7 +98,9 @@ impl Watchers {
     /// Calls the key's watchers, in the order they came.
     pub(super) fn tell(&self, notice: &Notice<'_>) {
         let watching = self.0.get(notice.key).into_iter().flatten();
-        watching.filter(|(db, _)| *db == notice.db).for_each(|(_, watcher)| watcher.changed(notice));
+        watching
+            .filter(|(db, _)| *db == notice.db)
+            .for_each(|(_, watcher)| watcher.changed(notice));
     }
 }
 

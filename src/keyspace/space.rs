@@ -255,11 +255,9 @@ impl Space {
             return;
         }
         let value_bytes = entry.footprint();
-        let (before, pending) = match self.patches.entry_ref(entry.key()) {
-            hashbrown::hash_map::EntryRef::Occupied(found) => {
-                (patch_usage(found.get()), found.into_mut())
-            }
-            vacant => (Usage::default(), vacant.or_default()),
+        let (before, pending) = match self.patches.get_mut(entry.key()) {
+            Some(pending) => (patch_usage(pending), pending),
+            None => (Usage::default(), self.patches.entry(entry.key().into()).or_default()),
         };
         pending.extend_from_slice(patch);
         let worthwhile = value_bytes >= MIN_PATCHED_BYTES && pending.len() < value_bytes;

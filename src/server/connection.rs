@@ -79,7 +79,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             self.input.advance(self.input.len() - rest.len());
             if stop == Stop::Waiting {
                 let mut waiting = pin!(engine.wait(&mut pipeline.waits));
-                if self.reply.is_empty() || tokio::time::timeout(PATIENCE, &mut waiting).await.is_err() {
+                if self.reply.is_empty()
+                    || tokio::time::timeout(PATIENCE, &mut waiting).await.is_err()
+                {
                     self.send().await?;
                     waiting.await;
                 }
@@ -113,7 +115,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
     fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Closed>> {
         self.input.reserve(self.read_bytes);
-        let read = ready!(tokio_util::io::poll_read_buf(Pin::new(&mut self.stream), context, &mut self.input))?;
+        let read = ready!(tokio_util::io::poll_read_buf(
+            Pin::new(&mut self.stream),
+            context,
+            &mut self.input
+        ))?;
         self.input_ended = read == 0;
         self.has_new_input |= read > 0;
         if read >= self.read_bytes {
@@ -122,7 +128,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         if self.input.len() > MAX_READ_BYTES
             && self.input.len() as u64 > self.session.shared.config.load().client_query_buffer_limit
         {
-            tracing::warn!("closing client {}: it passed client-query-buffer-limit", self.session.client.id);
+            tracing::warn!(
+                "closing client {}: it passed client-query-buffer-limit",
+                self.session.client.id
+            );
             return Poll::Ready(Err(Closed));
         }
         Poll::Ready(Ok(()))
@@ -135,7 +144,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     }
 
     /// Awaits a command's answer, sending pushes meanwhile, unless the client goes away first.
-    async fn while_connected<T>(&mut self, mut answer: impl Future<Output = T> + Unpin) -> Result<T, Closed> {
+    async fn while_connected<T>(
+        &mut self,
+        mut answer: impl Future<Output = T> + Unpin,
+    ) -> Result<T, Closed> {
         loop {
             let answered = poll_fn(|context| {
                 self.read_ahead(context)?;
@@ -160,7 +172,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             return Ok(());
         }
         let engine = &self.session.shared.engine;
-        if let Err(error) = if pushed { engine.settle_pushes().await } else { engine.settle().await } {
+        if let Err(error) =
+            if pushed { engine.settle_pushes().await } else { engine.settle().await }
+        {
             // Whether its commands will last is unknown, so the client gets no answer to them.
             tracing::error!("closing client {}: {error}", self.session.client.id);
             return Err(Closed);
@@ -181,7 +195,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     fn poll_write(&mut self, context: &mut Context<'_>, sent: &mut usize) -> Poll<io::Result<()>> {
         let mut stream = Pin::new(&mut self.stream);
         while *sent < self.reply.len() {
-            let mut chunks: SmallVec<[IoSlice<'_>; 8]> = self.reply.chunks().map(IoSlice::new).collect();
+            let mut chunks: SmallVec<[IoSlice<'_>; 8]> =
+                self.reply.chunks().map(IoSlice::new).collect();
             let mut unsent = &mut chunks[..];
             IoSlice::advance_slices(&mut unsent, *sent);
             *sent += match ready!(match &*unsent {

@@ -52,15 +52,18 @@ pub fn run(arguments: &[String]) -> Result<(), Error> {
         limits: limits(&config),
         ..Options::default()
     })?;
-    let runtime = tokio::runtime::Runtime::new().map_err(|cause| Error::io("cannot start", cause))?;
-    let served = runtime.block_on(serve(Shared::new(engine.clone(), config, CancellationToken::new())));
+    let runtime =
+        tokio::runtime::Runtime::new().map_err(|cause| Error::io("cannot start", cause))?;
+    let served =
+        runtime.block_on(serve(Shared::new(engine.clone(), config, CancellationToken::new())));
     served.and(engine.close())
 }
 
 async fn serve(shared: Arc<Shared>) -> Result<(), Error> {
     use tokio::signal::unix::{SignalKind, signal};
     let failed = |cause| Error::io("cannot listen", cause);
-    let listener = TcpListener::bind(("127.0.0.1", shared.config.load().port)).await.map_err(failed)?;
+    let listener =
+        TcpListener::bind(("127.0.0.1", shared.config.load().port)).await.map_err(failed)?;
     let mut terminate = signal(SignalKind::terminate()).map_err(failed)?;
     tracing::info!("Ready to accept connections");
     let connections = TaskTracker::new();

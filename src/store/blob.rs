@@ -33,7 +33,8 @@ impl Blob {
     pub(super) fn read(self, tree: &Tree) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
         for index in 0..self.chunks {
-            let chunk = tree.get(self.key(index))?.ok_or(Corrupt("a chunk of a value is missing"))?;
+            let chunk =
+                tree.get(self.key(index))?.ok_or(Corrupt("a chunk of a value is missing"))?;
             bytes.extend_from_slice(&chunk);
         }
         if bytes.len() as u64 != self.bytes {
@@ -49,7 +50,8 @@ impl Blob {
     /// Copies the blob, under the same id, into another generation.
     pub(super) fn copy(self, from: &Tree, to: &Tree) -> Result<(), Error> {
         (0..self.chunks).try_for_each(|index| {
-            let chunk = from.get(self.key(index))?.ok_or(Corrupt("a chunk of a value is missing"))?;
+            let chunk =
+                from.get(self.key(index))?.ok_or(Corrupt("a chunk of a value is missing"))?;
             to.insert(self.key(index), &chunk)
         })
     }

@@ -19,19 +19,35 @@ const SWAP: u8 = 6;
 pub(crate) enum Effect<'a> {
     /// `before` and `after` are what the key added to its database's counts, so that recovery
     /// gets `DBSIZE` right without reading the store.
-    Key { db: Db, key: &'a [u8], before: Counts, after: Counts, change: KeyChange<'a> },
+    Key {
+        db: Db,
+        key: &'a [u8],
+        before: Counts,
+        after: Counts,
+        change: KeyChange<'a>,
+    },
     /// The database starts afresh under a new stored name.
-    Flush { db: Db, space: SpaceId },
+    Flush {
+        db: Db,
+        space: SpaceId,
+    },
     Swap(Db, Db),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum KeyChange<'a> {
     /// `value` is in the stored format of its `kind`.
-    Put { meta: Meta, kind: Kind, value: &'a [u8] },
+    Put {
+        meta: Meta,
+        kind: Kind,
+        value: &'a [u8],
+    },
     Delete,
     SetMeta(Meta),
-    Patch { kind: Kind, patch: &'a [u8] },
+    Patch {
+        kind: Kind,
+        patch: &'a [u8],
+    },
 }
 
 impl Effect<'_> {
@@ -104,7 +120,9 @@ fn decode<'a>(input: &mut Reader<'a>) -> Result<Effect<'a>, Corrupt> {
         },
         DELETE => KeyChange::Delete,
         SET_META => KeyChange::SetMeta(Meta::decode(input)?),
-        PATCH => KeyChange::Patch { kind: Kind::from_code(input.byte()?)?, patch: input.counted()? },
+        PATCH => {
+            KeyChange::Patch { kind: Kind::from_code(input.byte()?)?, patch: input.counted()? }
+        }
         _ => return Err(Corrupt("the journal has an unknown effect")),
     };
     let counts = |bits: u8| Counts { keys: (bits & 1).into(), expiring: (bits >> 1 & 1).into() };
@@ -112,7 +130,9 @@ fn decode<'a>(input: &mut Reader<'a>) -> Result<Effect<'a>, Corrupt> {
 }
 
 /// The effects in `encoded`, each with its offset there.
-pub(crate) fn effects(encoded: &[u8]) -> impl Iterator<Item = Result<(usize, Effect<'_>), Corrupt>> {
+pub(crate) fn effects(
+    encoded: &[u8],
+) -> impl Iterator<Item = Result<(usize, Effect<'_>), Corrupt>> {
     let mut input = Reader::new(encoded);
     std::iter::from_fn(move || {
         let offset = encoded.len() - input.rest().len();

@@ -9,8 +9,8 @@ mod folder;
 mod journal;
 mod manifest;
 mod record;
-mod recovery;
 mod records;
+mod recovery;
 mod run;
 mod tree;
 

@@ -37,7 +37,10 @@ pub(crate) struct Record<'a> {
 pub(super) enum Payload<'a> {
     Inline(&'a [u8]),
     /// The first `base_bytes` are the value, and the rest are patches to it.
-    InBlob { blob: Blob, base_bytes: u64 },
+    InBlob {
+        blob: Blob,
+        base_bytes: u64,
+    },
     /// Only in a batch.
     Patches(&'a [u8]),
     /// Only in a batch.
@@ -166,11 +169,14 @@ impl Batch {
             Unsaved::Deletion => Payload::Deletion,
         };
         let (key, meta, kind, wake) = (entry.key(), entry.meta(), entry.kind(), entry.wake());
-        Record { hash, key, meta, kind, wake, stamp, payload }.encode_with(&mut self.encoded, |out| {
-            if matches!(unsaved, Unsaved::Whole) {
-                entry.encode_value(out);
-            }
-        });
+        Record { hash, key, meta, kind, wake, stamp, payload }.encode_with(
+            &mut self.encoded,
+            |out| {
+                if matches!(unsaved, Unsaved::Whole) {
+                    entry.encode_value(out);
+                }
+            },
+        );
         let place = start..self.encoded.len();
         if matches!(unsaved, Unsaved::Deletion) {
             self.deletions.push((hash, place.clone()));

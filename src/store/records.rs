@@ -79,7 +79,8 @@ impl Records {
         let all_runs = TreeKey::new(RUN_CLASS, 0, 0)..=TreeKey::new(RUN_CLASS, u64::MAX, u32::MAX);
         for found in tree.range(all_runs) {
             let (key, encoded) = found?;
-            let shard = shards.get_mut(key.index() as usize).ok_or(Corrupt("a run has no shard"))?;
+            let shard =
+                shards.get_mut(key.index() as usize).ok_or(Corrupt("a run has no shard"))?;
             shard.runs.insert(SpaceId(key.id()), Run::decode(&encoded)?);
         }
         Ok(Self {
@@ -90,7 +91,12 @@ impl Records {
         })
     }
 
-    pub(crate) fn read(&self, space: SpaceId, hash: u64, key: &[u8]) -> Result<Option<Loaded>, Error> {
+    pub(crate) fn read(
+        &self,
+        space: SpaceId,
+        hash: u64,
+        key: &[u8],
+    ) -> Result<Option<Loaded>, Error> {
         let shard = self.shards[self.spread.shard(hash)].read();
         let Some(run) = shard.runs.get(&space) else { return Ok(None) };
         let Some(page) = run.page(&shard.tree, run.index(self.spread, hash))? else {
@@ -115,7 +121,8 @@ impl Records {
     ) -> Result<(), Error> {
         let shard = self.shards[self.spread.shard(*hashes.start())].read();
         let Some(run) = shard.runs.get(&space) else { return Ok(()) };
-        let [first, last] = [hashes.start(), hashes.end()].map(|&hash| run.index(self.spread, hash));
+        let [first, last] =
+            [hashes.start(), hashes.end()].map(|&hash| run.index(self.spread, hash));
         for found in run.pages_in(&shard.tree, first..=last) {
             for raw in raw_records(&found?.1) {
                 let raw = raw?;
@@ -131,7 +138,11 @@ impl Records {
     }
 
     /// Visits every record of a run, and corrects its sums on the way. For the writer only.
-    pub(crate) fn survey(&self, id: RunId, mut visit: impl FnMut(&Record<'_>)) -> Result<(), Error> {
+    pub(crate) fn survey(
+        &self,
+        id: RunId,
+        mut visit: impl FnMut(&Record<'_>),
+    ) -> Result<(), Error> {
         let (tree, mut run) = self.current(id);
         if run.pages == 0 {
             return Ok(());
@@ -190,7 +201,12 @@ impl Records {
     }
 
     /// Publishes the writer's run, and then deletes what no reader can reach any more.
-    fn switch(&self, id: RunId, writer: &mut Writer<'_>, replaced: Option<Run>) -> Result<(), Error> {
+    fn switch(
+        &self,
+        id: RunId,
+        writer: &mut Writer<'_>,
+        replaced: Option<Run>,
+    ) -> Result<(), Error> {
         writer.tree.insert(id.key(), &writer.run.encode())?;
         self.shards[id.shard].write().runs.insert(id.space, writer.run);
         writer.garbage.drain(..).try_for_each(|blob| blob.delete(writer.tree))?;

@@ -33,7 +33,12 @@ impl Segment {
     fn open(path: &Path, seed: u64) -> io::Result<Self> {
         let file = File::open(path)?;
         let bytes = file.metadata()?.len();
-        Ok(Self { file: BufReader::with_capacity(READ_BUFFER_BYTES, file), bytes, seed, frame: vec![] })
+        Ok(Self {
+            file: BufReader::with_capacity(READ_BUFFER_BYTES, file),
+            bytes,
+            seed,
+            frame: vec![],
+        })
     }
 
     /// Reads the frame at `offset`, where the file must stand, if a sound one is there.
@@ -44,7 +49,8 @@ impl Segment {
         self.frame.resize(HEADER_BYTES, 0);
         self.file.read_exact(&mut self.frame)?;
         let words = self.frame.as_chunks::<8>().0;
-        let [checksum, start, length, synced] = [1, 2, 3, 4].map(|at| u64::from_le_bytes(words[at]));
+        let [checksum, start, length, synced] =
+            [1, 2, 3, 4].map(|at| u64::from_le_bytes(words[at]));
         if words[0] != MAGIC || length > room {
             return Ok(None);
         }
@@ -62,7 +68,8 @@ impl Segment {
             let span = (READ_BUFFER_BYTES + HEADER_BYTES) as u64;
             (&mut self.file).take(span).read_to_end(&mut window)?;
             for found in memchr::memmem::find_iter(&window, &MAGIC) {
-                let claim = window[found..].first_chunk::<HEADER_BYTES>().and_then(|h| h.last_chunk());
+                let claim =
+                    window[found..].first_chunk::<HEADER_BYTES>().and_then(|h| h.last_chunk());
                 if claim.is_some_and(|synced| u64::from_le_bytes(*synced) > end) {
                     let frame_offset = self.file.seek(SeekFrom::Start(offset + found as u64))?;
                     if self.read_frame(frame_offset)?.is_some_and(|frame| frame.synced > end) {
@@ -92,7 +99,10 @@ impl Journal {
         };
         // A store gets its first segment before it counts as opened.
         if first.is_none() && (manifest.epoch > 0 || !starts.is_empty()) {
-            return Err(damaged(format!("in {}, where its start is missing", folder.path().display())));
+            return Err(damaged(format!(
+                "in {}, where its start is missing",
+                folder.path().display()
+            )));
         }
         let starts = &starts[first.unwrap_or(0)..];
         let mut end = starts.first().copied().unwrap_or(checkpoint);
@@ -117,7 +127,10 @@ impl Journal {
             }
             if offset < segment.bytes || start > end {
                 if segment.proves_synced_beyond(offset, end).map_err(at("read", &path))? {
-                    return Err(damaged(format!("at or before byte {offset} of {}", path.display())));
+                    return Err(damaged(format!(
+                        "at or before byte {offset} of {}",
+                        path.display()
+                    )));
                 }
                 torn.push((path, offset));
             } else {
@@ -128,7 +141,10 @@ impl Journal {
             return Err(damaged(format!("in {}, where it ends early", folder.path().display())));
         }
         for (path, offset) in torn.iter().rev() {
-            tracing::warn!("cutting off an unfinished write at byte {offset} of {}", path.display());
+            tracing::warn!(
+                "cutting off an unfinished write at byte {offset} of {}",
+                path.display()
+            );
             cut(path, *offset, path == &folder.segment(starts[0])).map_err(at("repair", path))?;
         }
         Self::resume(folder, seed, end)

@@ -207,7 +207,11 @@ impl Writer<'_> {
     }
 
     /// Writes the run afresh, with pages to suit `page_bytes`. The caller switches to it.
-    pub(super) fn rewrite(&mut self, mut changes: &[Raw<'_>], page_bytes: u64) -> Result<(), Error> {
+    pub(super) fn rewrite(
+        &mut self,
+        mut changes: &[Raw<'_>],
+        page_bytes: u64,
+    ) -> Result<(), Error> {
         let (old, spread) = (self.run, self.spread);
         let pages = page_bytes.div_ceil(NEW_PAGE_BYTES).clamp(1, u32::MAX.into()) as u32;
         self.run = Run { id: (self.new_id)(), pages, page_bytes: 0, ..old };
@@ -215,7 +219,8 @@ impl Writer<'_> {
         let mut old_pages = old.pages_in(self.tree, 0..=u32::MAX).take(old.pages as usize);
         loop {
             let next = old_pages.next().transpose()?;
-            let (index, records) = next.as_ref().map_or((u32::MAX, &[][..]), |(at, page)| (*at, page));
+            let (index, records) =
+                next.as_ref().map_or((u32::MAX, &[][..]), |(at, page)| (*at, page));
             let due = changes.partition_point(|raw| old.index(spread, raw.hash) <= index);
             merged.clear();
             self.merge(records, changes.split_off(..due).unwrap_or_default(), &mut merged)?;
@@ -255,7 +260,9 @@ impl Writer<'_> {
         let mut same_hash = Vec::new();
         for changes in changes.chunk_by(|first, second| first.hash == second.hash) {
             let hash = changes[0].hash;
-            while let Some(raw) = old.next_if(|raw| raw.is_err() || raw.is_ok_and(|r| r.hash <= hash)) {
+            while let Some(raw) =
+                old.next_if(|raw| raw.is_err() || raw.is_ok_and(|r| r.hash <= hash))
+            {
                 match raw? {
                     raw if raw.hash < hash => out.extend_from_slice(raw.bytes),
                     raw => same_hash.push(raw.parse()?),
@@ -319,7 +326,12 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn write_in_blob(&mut self, record: Record<'_>, value: &[u8], out: &mut Vec<u8>) -> Result<(), Error> {
+    fn write_in_blob(
+        &mut self,
+        record: Record<'_>,
+        value: &[u8],
+        out: &mut Vec<u8>,
+    ) -> Result<(), Error> {
         let blob = Blob::write(self.tree, (self.new_id)(), value)?;
         self.run.blob_bytes += blob.bytes;
         Record { payload: Payload::InBlob { blob, base_bytes: blob.bytes }, ..record }.encode(out);

@@ -11,7 +11,12 @@ fn add(tx: &mut Tx, key: &[u8], amount: i64, reply: &mut Reply) -> Outcome {
     let before = tx.string(key)?.map_or(Ok(0), int)?;
     let Some(after) = before.checked_add(amount) else { return Err(CommandError::Overflow) };
     let mut digits = itoa::Buffer::new();
-    tx.put_string(key, digits.format(after).as_bytes(), Ttl::Keep, EventClass::String.event("incrby"))?;
+    tx.put_string(
+        key,
+        digits.format(after).as_bytes(),
+        Ttl::Keep,
+        EventClass::String.event("incrby"),
+    )?;
     reply.int(after);
     Ok(())
 }

@@ -3,7 +3,9 @@
 mod counter;
 mod set;
 
-use super::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, expire::TimeForm};
+use super::{
+    Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, expire::TimeForm,
+};
 use crate::{
     engine::{Event, EventClass, Tx},
     keyspace::Entry,
@@ -106,7 +108,8 @@ fn strlen(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
 fn getrange(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let (key, start, end) = (args.key()?, args.int()?, args.int()?);
     let text = tx.string(key)?.unwrap_or_default();
-    let place = |index: i64| if index < 0 { (text.len() as i64 + index).max(0) } else { index } as usize;
+    let place =
+        |index: i64| if index < 0 { (text.len() as i64 + index).max(0) } else { index } as usize;
     let backwards = start < 0 && end < 0 && start > end;
     let part = text.get(place(start)..(place(end) + 1).min(text.len())).filter(|_| !backwards);
     reply.bulk(part.unwrap_or_default());
@@ -122,7 +125,13 @@ fn digest(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     Ok(())
 }
 
-fn write_at(tx: &mut Tx, key: &[u8], offset: usize, bytes: &[u8], event: &'static str) -> Result<usize, CommandError> {
+fn write_at(
+    tx: &mut Tx,
+    key: &[u8],
+    offset: usize,
+    bytes: &[u8],
+    event: &'static str,
+) -> Result<usize, CommandError> {
     if offset.saturating_add(bytes.len()) > MAX_STRING_BYTES {
         return Err(CommandError::StringTooLong);
     }
@@ -140,6 +149,10 @@ fn setrange(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let (key, offset, bytes) = (args.key()?, args.int()?, args.bytes()?);
     let offset = offset.try_into().map_err(|_| CommandError::err("offset is out of range"))?;
     let length = tx.string(key)?.map_or(0, <[u8]>::len);
-    reply.count(if bytes.is_empty() { length } else { write_at(tx, key, offset, bytes, "setrange")? });
+    reply.count(if bytes.is_empty() {
+        length
+    } else {
+        write_at(tx, key, offset, bytes, "setrange")?
+    });
     Ok(())
 }

@@ -65,7 +65,11 @@ struct Options<'a> {
 }
 
 /// An option may be repeated, but not be given along with an alternative to it.
-fn choose<'a, T: PartialEq + Copy>(chosen: &mut Option<(T, &'a [u8])>, choice: T, operand: &'a [u8]) -> Outcome {
+fn choose<'a, T: PartialEq + Copy>(
+    chosen: &mut Option<(T, &'a [u8])>,
+    choice: T,
+    operand: &'a [u8],
+) -> Outcome {
     match chosen.replace((choice, operand)) {
         Some((other, _)) if other != choice => Err(CommandError::Syntax),
         _ => Ok(()),
@@ -87,9 +91,13 @@ impl<'a> Options<'a> {
             choose(&mut self.expiry, Expiry::In(form), args.bytes()?)
         } else if args.eat(if dialect == Dialect::Getex { "persist" } else { "keepttl" }) {
             choose(&mut self.expiry, Expiry::Word, b"")
-        } else if dialect != Dialect::Getex && let Some(test) = args.choice(&EXISTENCE) {
+        } else if dialect != Dialect::Getex
+            && let Some(test) = args.choice(&EXISTENCE)
+        {
             choose(&mut self.condition, test, b"")
-        } else if dialect == Dialect::Set && let Some(test) = args.choice(&COMPARISONS) {
+        } else if dialect == Dialect::Set
+            && let Some(test) = args.choice(&COMPARISONS)
+        {
             choose(&mut self.condition, test, args.bytes()?)
         } else if dialect == Dialect::Set && args.eat("get") {
             self.get = true;
@@ -116,7 +124,9 @@ impl<'a> Options<'a> {
 
 #[inline(always)]
 fn store(tx: &mut Tx, key: &[u8], value: &[u8], ttl: Ttl) -> Outcome {
-    if let Ttl::At(deadline) = ttl && deadline <= tx.now() {
+    if let Ttl::At(deadline) = ttl
+        && deadline <= tx.now()
+    {
         tx.delete(key, Event::DEL)?;
         return Ok(());
     }
@@ -159,9 +169,16 @@ pub(super) fn getset(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome 
 }
 
 /// Sets all the keys if each meets the condition, and says whether it did.
-fn store_all(tx: &mut Tx, pairs: &[[&[u8]; 2]], test: Option<Test>, ttl: Ttl) -> Result<bool, CommandError> {
+fn store_all(
+    tx: &mut Tx,
+    pairs: &[[&[u8]; 2]],
+    test: Option<Test>,
+    ttl: Ttl,
+) -> Result<bool, CommandError> {
     for [key, _] in pairs {
-        if let Some(test) = test && !test.holds(tx, key, b"")? {
+        if let Some(test) = test
+            && !test.holds(tx, key, b"")?
+        {
             return Ok(false);
         }
     }
@@ -178,7 +195,8 @@ pub(super) fn msetnx(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome 
 
 pub(super) fn msetex(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let count = args.int_in(1..=i32::MAX.into(), "invalid numkeys value")? as usize;
-    let pairs = args.take(count * 2).map_err(|_| CommandError::err("wrong number of key-value pairs"))?;
+    let pairs =
+        args.take(count * 2).map_err(|_| CommandError::err("wrong number of key-value pairs"))?;
     let options = Options::parse(&mut args, Dialect::Msetex)?;
     let (ttl, test) = (options.ttl(tx, &args)?, options.condition.map(|(test, _)| test));
     store_all(tx, pairs.as_chunks().0, test, ttl).map(|stored| reply.flag(stored))
@@ -204,9 +222,14 @@ pub(super) fn delex(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         0 => true,
         2 => match tx.peek(key)?.map(|entry| entry.text().is_some()) {
             None => false,
-            Some(false) => return Err(CommandError::err("Key should be of string type if conditions are specified")),
+            Some(false) => {
+                return Err(CommandError::err(
+                    "Key should be of string type if conditions are specified",
+                ));
+            }
             Some(true) => {
-                let invalid = CommandError::err("Invalid condition. Use IFEQ, IFNE, IFDEQ, or IFDNE");
+                let invalid =
+                    CommandError::err("Invalid condition. Use IFEQ, IFNE, IFDEQ, or IFDNE");
                 args.choice(&COMPARISONS).ok_or(invalid)?.holds(tx, key, args.bytes()?)?
             }
         },

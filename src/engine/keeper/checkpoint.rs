@@ -39,9 +39,12 @@ impl Keeper<'_> {
                 let spaces = tx.turn_to(shard)?.spaces.iter_mut();
                 let stamp = storage.journal.appended();
                 // A space made by a later flush is left to the checkpoint whose manifest names it.
-                for space in spaces.filter(|space| space.is_dirty() && space.id.0 < next.next_space) {
+                for space in spaces.filter(|space| space.is_dirty() && space.id.0 < next.next_space)
+                {
                     let mut batch = Batch::default();
-                    space.begin_saving(|hash, entry, unsaved| batch.push(hash, entry, unsaved, stamp));
+                    space.begin_saving(|hash, entry, unsaved| {
+                        batch.push(hash, entry, unsaved, stamp)
+                    });
                     group.push((RunId { space: space.id, shard }, batch));
                 }
                 Ok(())
@@ -65,24 +68,37 @@ impl Keeper<'_> {
         for shard in 0..self.engine.shards.len() {
             let spaces = &tx.turn_to(shard)?.spaces;
             if shard == 0 {
-                databases.extend(spaces.iter().map(|space| StoredDb { space: space.id, counts: vec![] }));
+                databases.extend(
+                    spaces.iter().map(|space| StoredDb { space: space.id, counts: vec![] }),
+                );
             }
             databases.iter_mut().zip(spaces).for_each(|(db, space)| db.counts.push(space.counts));
         }
         // Having held every shard behind the closed gate, we know that nobody is still writing.
-        let (checkpoint, next_space) = (self.storage.journal.appended(), self.engine.next_space.load(Relaxed));
+        let (checkpoint, next_space) =
+            (self.storage.journal.appended(), self.engine.next_space.load(Relaxed));
         let Manifest { ref hasher, spread, epoch, generation, .. } = self.manifest;
-        Ok(Manifest { hasher: hasher.clone(), spread, epoch, generation, checkpoint, next_space, databases })
+        Ok(Manifest {
+            hasher: hasher.clone(),
+            spread,
+            epoch,
+            generation,
+            checkpoint,
+            next_space,
+            databases,
+        })
     }
 
     fn save_group(&mut self, group: Vec<(RunId, Batch)>) -> Result<(), Error> {
         if group.is_empty() {
             return Ok(());
         }
-        let first_time: Vec<bool> = group.iter().map(|(run, _)| self.storage.records.lacks(*run)).collect();
+        let first_time: Vec<bool> =
+            group.iter().map(|(run, _)| self.storage.records.lacks(*run)).collect();
         let applied = self.write_group(&group).inspect_err(|_| self.take_back(&group))?;
         let mut outgrown = Vec::new();
-        for (((run, batch), applied), first_time) in group.into_iter().zip(applied).zip(first_time) {
+        for (((run, batch), applied), first_time) in group.into_iter().zip(applied).zip(first_time)
+        {
             let new_filter = first_time.then(|| self.new_filter(applied.added.len() as u64));
             self.with_space(run, |space| {
                 space.change_filter(|filter| {
@@ -94,7 +110,8 @@ impl Keeper<'_> {
                 });
                 batch.deletions().for_each(|record| space.forget_deleted(record.hash, record.key));
                 space.end_saving();
-                outgrown.extend(space.filter().is_some_and(super::survey::is_ill_sized).then_some(run));
+                outgrown
+                    .extend(space.filter().is_some_and(super::survey::is_ill_sized).then_some(run));
             });
             applied.wake.inspect(|&wake| self.note_wake(run, wake));
         }
@@ -107,7 +124,10 @@ impl Keeper<'_> {
         // After a power cut sled must not know of an effect that the journal has lost.
         self.storage.journal.sync()?;
         let records = &self.storage.records;
-        let applied = group.iter().map(|(run, batch)| records.apply(*run, batch)).collect::<Result<_, _>>()?;
+        let applied = group
+            .iter()
+            .map(|(run, batch)| records.apply(*run, batch))
+            .collect::<Result<_, _>>()?;
         records.flush()?;
         Ok(applied)
     }
@@ -127,7 +147,11 @@ impl Keeper<'_> {
     }
 
     /// Does nothing if the run's database has been flushed.
-    pub(super) fn with_space<R>(&self, run: RunId, work: impl FnOnce(&mut Space) -> R) -> Option<R> {
+    pub(super) fn with_space<R>(
+        &self,
+        run: RunId,
+        work: impl FnOnce(&mut Space) -> R,
+    ) -> Option<R> {
         self.engine.shards[run.shard].lock().space_named(run.space).map(work)
     }
 }

@@ -47,8 +47,15 @@ impl<'e> Keeper<'e> {
         let Some(storage) = &engine.storage else { return };
         let (now, wakes) = (Instant::now(), HashMap::new());
         let unsurveyed = storage.records.runs();
-        let mut keeper =
-            Self { engine, storage, manifest, last_checkpoint: now, unsurveyed, wakes, next_sweep: now };
+        let mut keeper = Self {
+            engine,
+            storage,
+            manifest,
+            last_checkpoint: now,
+            unsurveyed,
+            wakes,
+            next_sweep: now,
+        };
         let mut pause = Duration::ZERO;
         while storage.keeper_bell.sleep(pause, &engine.stop) {
             pause = match keeper.step() {
@@ -66,7 +73,9 @@ impl<'e> Keeper<'e> {
         if storage.report().journal_bytes > 0
             && let Err(error) = keeper.checkpoint()
         {
-            tracing::error!("the last checkpoint failed, so the next start replays the journal: {error}");
+            tracing::error!(
+                "the last checkpoint failed, so the next start replays the journal: {error}"
+            );
         }
     }
 
@@ -89,18 +98,25 @@ impl<'e> Keeper<'e> {
     fn is_checkpoint_due(&self) -> bool {
         let report = self.storage.report();
         let live_bytes = report.live_bytes.max(self.engine.memory.totals.bytes());
-        let bound = (live_bytes * JOURNAL_PER_LIVE_BYTE).clamp(MIN_JOURNAL_BYTES, MAX_JOURNAL_BYTES);
+        let bound =
+            (live_bytes * JOURNAL_PER_LIVE_BYTE).clamp(MIN_JOURNAL_BYTES, MAX_JOURNAL_BYTES);
         let flushed = self.storage.flushed.swap(false, Relaxed)
             && report.file_bytes + report.journal_bytes > FILE_SLACK_BYTES;
-        let overdue = report.journal_bytes > 0 && self.last_checkpoint.elapsed() > MAX_CHECKPOINT_INTERVAL;
-        self.storage.checkpoint_wanted.load(Relaxed) || report.journal_bytes > bound || flushed || overdue
+        let overdue =
+            report.journal_bytes > 0 && self.last_checkpoint.elapsed() > MAX_CHECKPOINT_INTERVAL;
+        self.storage.checkpoint_wanted.load(Relaxed)
+            || report.journal_bytes > bound
+            || flushed
+            || overdue
     }
 
     fn measure(&self) -> Result<(), Error> {
         let in_use: Vec<SpaceId> = self.manifest.databases.iter().map(|db| db.space).collect();
-        let (volume, file_bytes) = (self.storage.records.volume(&in_use), self.storage.records.file_bytes()?);
+        let (volume, file_bytes) =
+            (self.storage.records.volume(&in_use), self.storage.records.file_bytes()?);
         let mut report = self.storage.report.lock();
-        (report.live_bytes, report.pages, report.file_bytes) = (volume.live_bytes, volume.pages, file_bytes);
+        (report.live_bytes, report.pages, report.file_bytes) =
+            (volume.live_bytes, volume.pages, file_bytes);
         drop(report);
         self.engine.update_budget();
         Ok(())

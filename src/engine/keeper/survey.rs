@@ -32,7 +32,10 @@ impl Keeper<'_> {
             (CountingFilter::bytes_for(capacity, *rate) * self.engine.shards.len()) as u64 <= budget
         };
         let [.., roughest] = FALSE_POSITIVE_RATES;
-        CountingFilter::new(capacity, FALSE_POSITIVE_RATES.into_iter().find(fits).unwrap_or(roughest))
+        CountingFilter::new(
+            capacity,
+            FALSE_POSITIVE_RATES.into_iter().find(fits).unwrap_or(roughest),
+        )
     }
 
     /// The old filter serves until the new one is whole.
@@ -63,7 +66,8 @@ impl Keeper<'_> {
         if started < self.next_sweep {
             return Ok(());
         }
-        let mut due: Vec<_> = self.wakes.iter().filter(|(_, wake)| **wake < now).map(|(r, w)| (*w, *r)).collect();
+        let mut due: Vec<_> =
+            self.wakes.iter().filter(|(_, wake)| **wake < now).map(|(r, w)| (*w, *r)).collect();
         due.sort_unstable_by_key(|(wake, _)| *wake);
         for (_, run) in due {
             // While all of a run's keys are in memory, the janitor sees to them.
@@ -89,7 +93,8 @@ impl Keeper<'_> {
         self.next_sweep = self.next_sweep.max(started) + started.elapsed() * SWEEP_REST_FACTOR;
         for key in due {
             self.engine.run_blocking(Db::SYSTEM, |tx| {
-                let db = tx.turn_to(run.shard)?.spaces.iter().position(|space| space.id == run.space);
+                let db =
+                    tx.turn_to(run.shard)?.spaces.iter().position(|space| space.id == run.space);
                 db.map_or(Ok(()), |db| tx.in_db(Db(db as u16), |tx| tx.expire_if_due(&key)))
             })?;
         }

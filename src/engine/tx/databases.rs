@@ -30,7 +30,8 @@ impl Tx<'_> {
             for shard in 0..engine.shards.len() {
                 self.turn_to(shard)?;
                 self.note_watched_keys(db, &[db]);
-                let mut old = std::mem::replace(&mut self.shard(0).spaces[db.index()], engine.new_space(id));
+                let mut old =
+                    std::mem::replace(&mut self.shard(0).spaces[db.index()], engine.new_space(id));
                 old.retire();
                 retired.extend((old.counts.keys > 0).then_some(old));
             }
@@ -81,7 +82,13 @@ impl Tx<'_> {
             };
             if among.iter().any(|db| may_exist(&shard.spaces[db.index()])) {
                 let event = Event::SILENT;
-                shard.watchers.tell(&crate::engine::Notice { db, key, event, changed: true, client });
+                shard.watchers.tell(&crate::engine::Notice {
+                    db,
+                    key,
+                    event,
+                    changed: true,
+                    client,
+                });
             }
         }
     }

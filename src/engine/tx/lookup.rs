@@ -58,7 +58,12 @@ impl Tx<'_> {
         self.locate_with_care(key, place, purpose)
     }
 
-    fn locate_with_care(&mut self, key: &[u8], mut place: Place, purpose: Purpose) -> Result<Place, TxError> {
+    fn locate_with_care(
+        &mut self,
+        key: &[u8],
+        mut place: Place,
+        purpose: Purpose,
+    ) -> Result<Place, TxError> {
         if place.slot.is_none() {
             place.slot = self.find_on_disk(key, place, purpose)?;
         }
@@ -92,12 +97,18 @@ impl Tx<'_> {
             self.remove_at(key, place, slot, Event::EXPIRED);
             self.shard(place.lock).counters.add(Counter::Expired);
         } else {
-            self.edit_at(key, place, slot, PARTS_EXPIRED, |value, patch| value.expire_parts(now, patch));
+            self.edit_at(key, place, slot, PARTS_EXPIRED, |value, patch| {
+                value.expire_parts(now, patch)
+            });
         }
         self.changed = changed;
         let space = self.space(place.lock);
         let slot = space.find(place.hash, key);
-        Place { slot, exists: slot.is_some_and(|at| !space.entry(at).is(State::TOMBSTONE)), ..place }
+        Place {
+            slot,
+            exists: slot.is_some_and(|at| !space.entry(at).is(State::TOMBSTONE)),
+            ..place
+        }
     }
 
     /// Starts the loads that these keys need, all at once.
@@ -125,7 +136,8 @@ impl Tx<'_> {
         for key in keys.iter().take(if self.engine.has_cold_tier() { usize::MAX } else { 0 }) {
             let hash = self.engine.hash(key);
             let fetched = self.turn_to(self.engine.spread.shard(hash)).map(drop);
-            outcome = fetched.and_then(|()| self.fetch_all([(*key, hash)].into_iter())).and(outcome);
+            outcome =
+                fetched.and_then(|()| self.fetch_all([(*key, hash)].into_iter())).and(outcome);
         }
         self.pause();
         self.intent = own_intent;
@@ -194,7 +206,10 @@ impl Tx<'_> {
     }
 
     /// The collections of several keys at once.
-    pub(crate) fn read_all<T: Variant>(&mut self, keys: &[&[u8]]) -> Result<Vec<Option<&T>>, TxError> {
+    pub(crate) fn read_all<T: Variant>(
+        &mut self,
+        keys: &[&[u8]],
+    ) -> Result<Vec<Option<&T>>, TxError> {
         keys.iter().try_for_each(|key| self.read::<T>(key).map(drop))?;
         Ok(keys.iter().map(|key| T::of(self.found(key)?.object()?)).collect())
     }

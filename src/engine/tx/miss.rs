@@ -35,7 +35,12 @@ impl Tx<'_> {
     }
 
     #[cold]
-    fn ask_store(&mut self, key: &[u8], place: Place, purpose: Purpose) -> Result<Option<Slot>, TxError> {
+    fn ask_store(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        purpose: Purpose,
+    ) -> Result<Option<Slot>, TxError> {
         let (now, can_wait) = (self.now(), self.can_wait());
         let space = self.space(place.lock);
         let flight = space.flights.get(key).cloned();
@@ -47,7 +52,9 @@ impl Tx<'_> {
             }
             Some((Origin::Store, Some(Outcome::Failed(error)))) => return Err(error.into()),
             // Any other load only began because the store did not have the key.
-            Some((Origin::Store, Some(Outcome::Absent)) | (Origin::Source | Origin::Lease(_), _)) => {
+            Some(
+                (Origin::Store, Some(Outcome::Absent)) | (Origin::Source | Origin::Lease(_), _),
+            ) => {
                 return Ok(None);
             }
             _ => {}

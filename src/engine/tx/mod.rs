@@ -149,7 +149,12 @@ impl<'e> Tx<'e> {
     /// Starts a command on one key, whose hash the caller has already worked out. The key's bytes
     /// must stay as they are until [`finish`](Self::finish).
     #[inline(always)]
-    pub(crate) fn begin_one(&mut self, intent: Intent, key: &[u8], hash: u64) -> Result<(), TxError> {
+    pub(crate) fn begin_one(
+        &mut self,
+        intent: Intent,
+        key: &[u8],
+        hash: u64,
+    ) -> Result<(), TxError> {
         self.start(intent)?;
         self.hashed = (key.as_ptr().addr(), key.len(), hash);
         if self.exclusive { Ok(()) } else { self.lock_shard(self.engine.spread.shard(hash)) }
@@ -164,7 +169,8 @@ impl<'e> Tx<'e> {
         let hashes: SmallVec<[u64; 16]> = keys.iter().map(|key| self.engine.hash(key)).collect();
         if !self.exclusive {
             let spread = self.engine.spread;
-            let mut shards: SmallVec<[usize; 16]> = hashes.iter().map(|&h| spread.shard(h)).collect();
+            let mut shards: SmallVec<[usize; 16]> =
+                hashes.iter().map(|&h| spread.shard(h)).collect();
             shards.sort_unstable();
             shards.dedup();
             self.lock_shards(&shards)?;
@@ -318,7 +324,11 @@ impl<'e> Tx<'e> {
     #[inline(always)]
     fn hash(&self, key: &[u8]) -> u64 {
         let (address, length, hash) = self.hashed;
-        if (address, length) == (key.as_ptr().addr(), key.len()) { hash } else { self.engine.hash(key) }
+        if (address, length) == (key.as_ptr().addr(), key.len()) {
+            hash
+        } else {
+            self.engine.hash(key)
+        }
     }
 
     /// The place in `locks` of the shard of `hash`, valid until another shard is locked.

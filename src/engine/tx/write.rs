@@ -36,12 +36,24 @@ impl From<Option<Millis>> for Ttl {
 impl Tx<'_> {
     /// Sets a key to a string, whatever it held.
     #[inline(always)]
-    pub(crate) fn put_string(&mut self, key: &[u8], text: &[u8], ttl: Ttl, event: Event) -> Result<(), TxError> {
+    pub(crate) fn put_string(
+        &mut self,
+        key: &[u8],
+        text: &[u8],
+        ttl: Ttl,
+        event: Event,
+    ) -> Result<(), TxError> {
         self.put_body(key, Body::Text(text), ttl, event)
     }
 
     /// Sets a key to a collection, whatever it held. An empty one deletes the key instead.
-    pub(crate) fn put(&mut self, key: &[u8], value: impl Into<Value>, ttl: Ttl, event: Event) -> Result<(), TxError> {
+    pub(crate) fn put(
+        &mut self,
+        key: &[u8],
+        value: impl Into<Value>,
+        ttl: Ttl,
+        event: Event,
+    ) -> Result<(), TxError> {
         match value.into() {
             value if value.ends_key() => self.delete(key, Event::DEL).map(drop),
             value => self.put_body(key, Body::Object(value), ttl, event),
@@ -49,10 +61,18 @@ impl Tx<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn put_body(&mut self, key: &[u8], body: Body<'_>, ttl: Ttl, event: Event) -> Result<(), TxError> {
+    pub(crate) fn put_body(
+        &mut self,
+        key: &[u8],
+        body: Body<'_>,
+        ttl: Ttl,
+        event: Event,
+    ) -> Result<(), TxError> {
         let place = self.locate(key, Purpose::Replace)?;
         let deadline = match ttl {
-            Ttl::Keep => place.live().and_then(|slot| self.space(place.lock).entry(slot).deadline()),
+            Ttl::Keep => {
+                place.live().and_then(|slot| self.space(place.lock).entry(slot).deadline())
+            }
             Ttl::Clear => None,
             Ttl::At(deadline) => Some(deadline),
         };
@@ -74,14 +94,25 @@ impl Tx<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn put_at(&mut self, key: &[u8], place: Place, body: Body<'_>, meta: Meta, event: Event) {
+    pub(super) fn put_at(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        body: Body<'_>,
+        meta: Meta,
+        event: Event,
+    ) {
         let (db, seconds) = (self.db, self.engine.seconds());
         let space = &mut self.locks[place.lock].1.spaces[db.index()];
         let before = Counts::of(place.live().map(|slot| space.entry(slot).meta()));
         let (slot, replaced) = space.put((place.hash, key, place.slot), body, meta, false);
         space.counts.replace(before, Counts::of(Some(meta)));
         let entry = space.entry_mut(slot);
-        if place.exists { entry.touch(seconds) } else { entry.set_clock(seconds) }
+        if place.exists {
+            entry.touch(seconds)
+        } else {
+            entry.set_clock(seconds)
+        }
         if self.logging {
             Effect::encode_put(db, entry, before, &mut self.effects);
         }
@@ -153,7 +184,12 @@ impl Tx<'_> {
     }
 
     /// Gives a key a TTL, or takes it away. Says whether the key existed.
-    pub(crate) fn set_deadline(&mut self, key: &[u8], deadline: Option<Millis>, event: Event) -> Result<bool, TxError> {
+    pub(crate) fn set_deadline(
+        &mut self,
+        key: &[u8],
+        deadline: Option<Millis>,
+        event: Event,
+    ) -> Result<bool, TxError> {
         let place = self.locate(key, Purpose::Use)?;
         let Some(slot) = place.live() else { return Ok(false) };
         let meta = Meta { deadline, ..self.space(place.lock).entry(slot).meta() };
@@ -161,7 +197,14 @@ impl Tx<'_> {
         Ok(true)
     }
 
-    pub(super) fn set_meta_at(&mut self, key: &[u8], place: Place, slot: Slot, meta: Meta, event: Event) {
+    pub(super) fn set_meta_at(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        slot: Slot,
+        meta: Meta,
+        event: Event,
+    ) {
         let space = self.space(place.lock);
         let [before, after] = [space.entry(slot).meta(), meta].map(|meta| Counts::of(Some(meta)));
         space.set_meta(slot, meta);
@@ -254,7 +297,8 @@ impl Tx<'_> {
         if self.logging {
             let counts = Counts::of(Some(entry.meta()));
             let change = KeyChange::Patch { kind: entry.kind(), patch: &self.patch };
-            Effect::Key { db: self.db, key, before: counts, after: counts, change }.encode(&mut self.effects);
+            Effect::Key { db: self.db, key, before: counts, after: counts, change }
+                .encode(&mut self.effects);
         }
         space.record_patch(slot, &self.patch);
         self.after_change(key, place, event);
@@ -262,7 +306,13 @@ impl Tx<'_> {
 
     /// Overwrites part of a string, creating it or padding it with zeros as needed. Returns its
     /// new length.
-    pub(crate) fn write_string_at(&mut self, key: &[u8], offset: usize, bytes: &[u8], event: Event) -> Result<usize, TxError> {
+    pub(crate) fn write_string_at(
+        &mut self,
+        key: &[u8],
+        offset: usize,
+        bytes: &[u8],
+        event: Event,
+    ) -> Result<usize, TxError> {
         let place = self.locate(key, Purpose::Use)?;
         let space = self.space(place.lock);
         let entry = place.live().map(|slot| space.entry(slot));
@@ -276,7 +326,9 @@ impl Tx<'_> {
             let meta = entry.map(Entry::meta).unwrap_or_default();
             self.put_at(key, place, Body::Text(&text[..length]), meta, event);
         } else {
-            self.upsert(key, event, |text: &mut LongString, patch| text.write_at(offset, bytes, patch))?;
+            self.upsert(key, event, |text: &mut LongString, patch| {
+                text.write_at(offset, bytes, patch)
+            })?;
         }
         Ok(length)
     }
