@@ -1,6 +1,7 @@
 //! The arithmetic of `INCRBYFLOAT` and `HINCRBYFLOAT`: that of an x86 `long double`, on any machine.
 
-use rustc_apfloat::{Float, Round, Status, ieee::X87DoubleExtended as LongDouble};
+pub(crate) use rustc_apfloat::ieee::X87DoubleExtended as LongDouble;
+use rustc_apfloat::{Float, Round, Status};
 
 /// Redis reads no longer text as a long double.
 const MAX_TEXT_BYTES: usize = 5 * 1024 - 1;
@@ -23,7 +24,7 @@ pub(crate) fn add_floats(stored: &[u8], increment: &[u8]) -> Result<Vec<u8>, Flo
     if sum.is_finite() { Ok(format(sum)) } else { Err(FloatError::NotFinite) }
 }
 
-fn parse(text: &[u8]) -> Option<LongDouble> {
+pub(crate) fn parse(text: &[u8]) -> Option<LongDouble> {
     let text = str::from_utf8(text).ok().filter(|text| text.len() <= MAX_TEXT_BYTES)?;
     if let Some(value) = parse_short(text) {
         return Some(value);
@@ -77,7 +78,7 @@ pub(super) fn split(value: LongDouble) -> (u64, i32) {
     (bits as u64, ((bits >> 64) as i32 & 0x7fff).max(1) - 16383 - 63)
 }
 
-fn format(value: LongDouble) -> Vec<u8> {
+pub(crate) fn format(value: LongDouble) -> Vec<u8> {
     const ONE: u128 = 10u128.pow(DECIMALS);
     let (significand, exponent) = split(value);
     if exponent > 0 {

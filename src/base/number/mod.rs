@@ -4,7 +4,9 @@ mod double;
 mod long_double;
 
 pub(crate) use double::{parse_float, write_float};
-pub(crate) use long_double::{FloatError, add_floats};
+pub(crate) use long_double::{
+    FloatError, LongDouble, add_floats, format as format_long_double, parse as parse_long_double,
+};
 
 /// A decimal integer in its one canonical spelling: no sign but `-`, no leading zero or space.
 #[inline]

@@ -1,6 +1,8 @@
 //! The string commands.
 
 mod counter;
+mod increx;
+mod lcs;
 mod set;
 
 use super::{
@@ -65,6 +67,10 @@ pub(super) static FAMILY: Family = Family::new("string", Acl::STRING, &[
         .docs("1.0.0", "O(1)", "key decrement", "Takes from a stored integer."),
     Command::new("incrbyfloat", Exactly(3), counter::incrbyfloat).key(Access::ReadUpdate).grows().fast()
         .docs("2.6.0", "O(1)", "key increment", "Adds to a stored decimal number."),
+    Command::new("increx", AtLeast(2), increx::increx).key(Access::ReadUpdate).grows().fast()
+        .docs("8.8.0", "O(1)", "key [BYFLOAT float|BYINT integer] [SATURATE] [LBOUND lowerbound] [UBOUND upperbound] [EX seconds|PX milliseconds|EXAT unix-time-seconds|PXAT unix-time-milliseconds|PERSIST] [ENX]", "Adds to a stored number within bounds, and sets its TTL."),
+    Command::new("lcs", AtLeast(3), lcs::lcs).key(Access::Read).keys(Keys::At(2), Access::Read).reads()
+        .docs("7.0.0", "O(product of the lengths)", "key1 key2 [LEN] [IDX] [MINMATCHLEN min-match-len] [WITHMATCHLEN]", "Finds the longest common subsequence of two strings."),
 ]);
 
 /// The longest that an edit may make a string.

@@ -44,8 +44,8 @@ impl Test {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Expiry {
-    /// `KEEPTTL`, or for `GETEX` `PERSIST`.
+pub(super) enum Expiry {
+    /// `KEEPTTL`, or for `GETEX` and `INCREX` `PERSIST`.
     Word,
     In(TimeForm),
 }
