@@ -60,10 +60,11 @@ fn compare(
     let families: Vec<_> = files.iter().map(|path| grammar::load(path)).collect();
     let mut findings = Findings::default();
 
-    for _ in 0..setting("SEAWALL_STEPS", default_steps).div_ceil(STEPS_PER_SCENE) {
+    for scenes_left in (0..setting("SEAWALL_STEPS", default_steps).div_ceil(STEPS_PER_SCENE)).rev()
+    {
         let mut pair = Pair { ours: subject.client(), theirs: redis.client() };
         if rng.bool() {
-            pair.both(&["HELLO", "3"]);
+            pair = Pair { ours: subject.client3(), theirs: redis.client3() };
         }
         pair.both(&["SELECT", &rng.usize(..DATABASES).to_string()]);
         // Dwelling on one family builds up values worth testing; the rest bring wrong types.
@@ -74,7 +75,10 @@ fn compare(
             pair.step(template, &mut rng, &mut findings);
         }
         between_scenes(&mut subject, &mut rng);
-        Pair { ours: subject.client(), theirs: redis.client() }.compare_contents(&mut findings);
+        // Not every time, or commands would never be the first to touch a key after a restart.
+        if rng.bool() || scenes_left == 0 {
+            Pair { ours: subject.client(), theirs: redis.client() }.compare_contents(&mut findings);
+        }
     }
     let reports: Vec<_> = findings.reports.into_values().collect();
     assert!(reports.is_empty(), "{} kinds of difference:\n\n{}", reports.len(), reports.join("\n"));
@@ -137,7 +141,11 @@ impl Pair {
 
     /// After a difference, so that it causes no others.
     fn start_afresh(&mut self, findings: &mut Findings) {
-        self.both(&["FLUSHALL"]);
+        for client in [&mut self.ours, &mut self.theirs] {
+            // The difference may be a reply too many, or an open transaction.
+            client.send_raw(b"DISCARD\r\nFLUSHALL\r\nECHO afresh\r\n");
+            while client.read() != "afresh" {}
+        }
         findings.history.clear();
     }
 

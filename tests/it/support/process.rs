@@ -74,7 +74,7 @@ impl Drop for Process {
         if thread::panicking()
             && let Ok(log) = fs::read(&self.log)
         {
-            let tail = String::from_utf8_lossy(&log[log.len().saturating_sub(3000)..]);
+            let tail = String::from_utf8_lossy(&log[log.len().saturating_sub(2000)..]);
             eprintln!("--- end of {} ---\n{tail}", self.log.display());
         }
     }
