@@ -3,7 +3,8 @@
 use futures_util::FutureExt;
 
 use super::{
-    Args, CommandError, Flags, Next, Outcome, Session,
+    Args, CommandError, Flags, Next, Outcome, Session, acl,
+    admin::pause,
     row::{DataHandler, Handler},
     table::Spec,
 };
@@ -29,11 +30,16 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Whether this client may run the command now.
+/// Whether this client may run the command now. `Wait` comes with `Session::next` set.
 #[inline]
-pub(super) fn admit(session: &Session, call: Call<'_>) -> Outcome {
+pub(super) fn admit(session: &mut Session, call: Call<'_>) -> Outcome {
     if !session.authenticated && !call.spec.row.flags.contains(Flags::NO_AUTH) {
-        return Err(CommandError::coded("NOAUTH Authentication required."));
+        let error = CommandError::coded("NOAUTH Authentication required.");
+        return Err(session.reject(Some(call.spec), error));
+    }
+    acl::check(session, call, acl::Context::TopLevel)?;
+    if session.view.is_paused {
+        pause::hold(session, call.spec)?;
     }
     Ok(())
 }
@@ -47,13 +53,14 @@ pub(crate) fn run(
     call: Call<'_>,
     reply: &mut Reply,
 ) -> Outcome {
-    let start = reply.mark();
+    let (start, started) = (reply.mark(), session.observe_start(call, tx.is_nested()));
     let outcome = match call.spec.row.handler {
         Handler::Data(handler) => run_on_keys(handler, tx, call, reply),
         Handler::Session(handler) => handler(session, tx, Args::new(call.spec, call.words), reply),
         Handler::Container => Err(CommandError::Arity(&call.spec.name)),
     };
     tx.finish();
+    session.observe_end(call, started, &outcome);
     if outcome.is_err() {
         reply.rewind(start);
         if let (Err(CommandError::WouldBlock), Handler::Data(handler)) =

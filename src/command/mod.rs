@@ -1,6 +1,9 @@
 //! Redis's commands. Each family's file holds its rows and handlers; `dispatch` does what they share.
 
+mod acl;
+mod admin;
 mod args;
+mod clients;
 mod connection;
 mod database;
 mod dispatch;
@@ -8,20 +11,33 @@ mod error;
 mod expire;
 mod help;
 mod key;
+mod observe;
 mod pipeline;
 mod row;
 mod session;
 mod string;
 mod table;
 
+pub(crate) use admin::engine_limits;
 pub(crate) use args::Args;
+pub(crate) use clients::{Peer, Role, Traffic, Unblock};
 pub(crate) use error::CommandError;
+pub(crate) use observe::Event;
 pub(crate) use pipeline::{Pipeline, Stop};
 use row::{Access, Acl, Arity, Command, Family, Flags, Keys};
 pub(crate) use session::{Client, Next, Session, Shared};
 
-static FAMILIES: &[&Family] =
-    &[&connection::FAMILY, &database::FAMILY, &expire::FAMILY, &key::FAMILY, &string::FAMILY];
+static FAMILIES: &[&Family] = &[
+    &acl::FAMILY,
+    &admin::CLUSTER,
+    &admin::FAMILY,
+    &admin::INTROSPECTION,
+    &connection::FAMILY,
+    &database::FAMILY,
+    &expire::FAMILY,
+    &key::FAMILY,
+    &string::FAMILY,
+];
 
 /// What a handler returns. On an error, whatever it wrote to the reply is taken back.
 type Outcome = Result<(), CommandError>;

@@ -4,7 +4,8 @@
 use std::ops::Range;
 
 use super::{
-    CommandError, Session,
+    CommandError, Flags, Next, Session, acl,
+    admin::client::Replies,
     dispatch::{self, Call},
     row::Handler,
     table::Spec,
@@ -66,6 +67,7 @@ impl Pipeline {
         let max_bulk_bytes = shared.config.load().proto_max_bulk_len as usize;
         let tx = &mut Tx::new(&shared.engine, session.db, &mut self.waits);
         tx.client = session.client.id;
+        tx.no_touch = session.no_touch;
         let mut words = Vec::with_capacity((input.len() / 8).min(4 * WINDOW));
         loop {
             let limits = Limits { max_bulk_bytes, authenticated: session.authenticated };
@@ -97,7 +99,7 @@ impl Pipeline {
                     execute(&self.window, &words, session, tx, input, reply)
                 }
                 Some(Ok(None)) => Some(Stop::NeedsInput),
-                Some(Err(error)) => Some(refuse(error, reply)),
+                Some(Err(error)) => Some(refuse(error, session, reply)),
             };
             if stop != Some(Stop::Waiting) {
                 tx.release_flights();
@@ -112,8 +114,8 @@ impl Pipeline {
 }
 
 #[cold]
-fn refuse(error: ProtocolError, reply: &mut Reply) -> Stop {
-    reply.error(error.to_string());
+fn refuse(error: ProtocolError, session: &Session, reply: &mut Reply) -> Stop {
+    reply.error(session.reject(None, CommandError::coded(error.to_string())).to_string());
     Stop::Malformed
 }
 
@@ -154,21 +156,34 @@ fn execute(
             window.iter().map(|parsed| parsed.hash).filter(|&hash| hash != 0),
         );
     }
+    session.start_timing();
     for (at, parsed) in window.iter().enumerate() {
         tx.db = session.db;
+        let start = reply.mark();
         let outcome = match parsed.call(words) {
             Some(call) => dispatch::admit(session, call)
                 .and_then(|()| dispatch::run(session, tx, call, reply)),
             None if parsed.words.is_empty() => Ok(()),
-            None => session.shared.table.find(&words[parsed.words.clone()]).map(drop),
+            None => no_such_command(session, &words[parsed.words.clone()]),
         };
         match outcome {
             Ok(()) => {}
+            Err(CommandError::Wait) if session.next.is_some() => return Some(Stop::Interrupted),
             Err(CommandError::Wait) => {
                 fetch_ahead(&window[at + 1..], words, session, tx);
                 return Some(Stop::Waiting);
             }
             Err(error) => reply.error(error.to_string()),
+        }
+        if session.replies != Replies::On {
+            // What a subscription answers counts as a message, and not as a reply.
+            if !parsed
+                .spec
+                .is_some_and(|spec| spec.row.flags.contains(Flags::PUBSUB | Flags::NOSCRIPT))
+            {
+                reply.rewind(start);
+            }
+            session.replies = session.replies.advance();
         }
         *input = &input[parsed.wire_bytes..];
         if session.next.is_some() || reply.len() >= MAX_UNSENT_BYTES {
@@ -178,13 +193,25 @@ fn execute(
     None
 }
 
+/// Answers a request that names no command, or has the wrong number of words for it.
+#[cold]
+fn no_such_command(session: &mut Session, words: &[&[u8]]) -> Result<(), CommandError> {
+    // A web page can make a browser send HTTP to this port, with commands in the body.
+    if words[0].eq_ignore_ascii_case(b"post") || words[0].eq_ignore_ascii_case(b"host:") {
+        tracing::debug!("closing client {}: it speaks HTTP", session.client.id);
+        session.next = Some(Next::Close);
+        return Ok(());
+    }
+    session.shared.table.find(words).map(drop).map_err(|error| session.reject(None, error))
+}
+
 /// Starts loading the cold keys of the requests that follow, up to one that could change the
 /// database or the user.
 #[cold]
 fn fetch_ahead(following: &[Parsed], words: &[&[u8]], session: &Session, tx: &mut Tx<'_>) {
     let calls = following.iter().filter_map(|parsed| parsed.call(words));
     for call in calls.take_while(|call| matches!(call.spec.row.handler, Handler::Data(_))) {
-        if dispatch::admit(session, call).is_ok() {
+        if acl::permits(session, call) {
             let _joins_the_wait =
                 tx.fetch_ahead(call.spec.intent, &call.spec.row.keys_in(call.words));
         }

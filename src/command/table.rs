@@ -76,6 +76,11 @@ impl Spec {
         Self { id, name, row, group: family.group, acl, depth, intent, only_key }
     }
 
+    /// By its own name, such as `config|get`, whatever `rename-command` says.
+    pub(super) fn by_full_name(name: &[u8]) -> Option<&'static Self> {
+        SPECS.iter().find(|spec| spec.name.as_bytes().eq_ignore_ascii_case(name))
+    }
+
     pub(crate) fn subcommands(&self) -> &'static [Self] {
         &SPECS[self.id + 1..][..self.row.subcommands.len()]
     }
@@ -94,7 +99,7 @@ impl Spec {
         }
     }
 
-    fn subcommand(&self, name: &[u8]) -> Result<&'static Self, CommandError> {
+    pub(super) fn subcommand(&self, name: &[u8]) -> Result<&'static Self, CommandError> {
         let named = |sub: &&Self| sub.row.name.as_bytes().eq_ignore_ascii_case(name);
         self.subcommands().iter().find(named).ok_or_else(|| {
             let (name, parent) = (shown(name, 128), self.name.to_uppercase());
@@ -127,6 +132,28 @@ impl Table {
     pub(crate) fn new() -> Self {
         let top_level = SPECS.iter().filter(|spec| spec.depth == 1);
         Self(top_level.map(|spec| (spec.name.as_bytes().into(), spec)).collect())
+    }
+
+    /// Takes names in lower case. An empty `to` removes the command.
+    pub(super) fn rename(&mut self, from: &str, to: &str) -> Result<(), &'static str> {
+        // Files that disable a command of Redis's that Seawall lacks already have their way.
+        let Some(spec) = self.0.remove(from.as_bytes()) else {
+            let is_absent = ["sentinel", "pfdebug", "pfselftest", "hotkeys"].contains(&from);
+            return if is_absent { Ok(()) } else { Err("no such command") };
+        };
+        if to.len() > MAX_NAME_BYTES {
+            return Err("the new name is longer than 128 bytes");
+        } else if !to.is_empty() && self.0.insert(to.as_bytes().into(), spec).is_some() {
+            return Err("the new name is taken");
+        }
+        Ok(())
+    }
+
+    /// The commands that go by their own names.
+    pub(super) fn commands(&self) -> impl Iterator<Item = &'static Spec> {
+        SPECS
+            .iter()
+            .filter(|spec| self.0.get(spec.name.as_bytes()).is_some_and(|it| it.id == spec.id))
     }
 
     #[inline]

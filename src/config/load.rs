@@ -12,13 +12,16 @@ use crate::base::{Error, glob, words};
 /// Deeper than this, files are taken to include each other.
 const MAX_INCLUDE_DEPTH: usize = 16;
 
-/// The lines of a configuration or ACL file that hold something: each one's number and words.
-pub(crate) fn lines(text: &[u8]) -> impl Iterator<Item = (usize, Result<Vec<String>, String>)> {
+/// The lines of a configuration or ACL file that hold something, each with its number.
+pub(crate) fn raw_lines(text: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
     (1..)
         .zip(text.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii))
         .filter(|(_, line)| !matches!(line, [] | [b'#', ..]))
-        .map(|(number, line)| (number, split(line)))
+}
+
+pub(super) fn lines(text: &[u8]) -> impl Iterator<Item = (usize, Result<Vec<String>, String>)> {
+    raw_lines(text).map(|(number, line)| (number, split(line)))
 }
 
 fn split(line: &[u8]) -> Result<Vec<String>, String> {

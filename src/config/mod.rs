@@ -12,9 +12,10 @@ mod values;
 
 use inert::Inert;
 pub(crate) use kinds::Named;
-pub(crate) use load::lines;
-pub(crate) use rewrite::replace_file;
-pub(crate) use table::{Config, DIRECTIVES, Directive, Traits};
+pub(crate) use load::raw_lines;
+pub(crate) use rewrite::{quote, replace_file};
+use table::Directive;
+pub(crate) use table::{Config, DIRECTIVES, Traits};
 pub(crate) use values::*;
 
 /// A directive that `CONFIG` knows.

@@ -8,12 +8,12 @@ use std::{
     path::Path,
 };
 
-use super::{Config, Setting, lines};
+use super::{Config, Setting, load::lines};
 use crate::base::Error;
 
 impl Config {
-    /// `users` are the `user` lines to keep in the file, when no ACL file holds them.
-    pub(crate) fn rewrite(&self, users: Option<&[String]>) -> Result<(), Error> {
+    /// `users` are the `user` lines to keep in the file.
+    pub(crate) fn rewrite(&self, users: &[String]) -> Result<(), Error> {
         let file = (self.file.as_ref())
             .ok_or_else(|| Error::config("The server is running without a config file"))?;
         let failed = |cause| Error::io("Rewriting config file", cause);
@@ -34,21 +34,24 @@ impl Config {
             changes.insert("save", save);
             changes.extend(Setting::find(b"appendonly").map(|it| (it.name(), self.line(it))));
         }
-        changes.extend(users.map(|users| ("user", users.join("\n"))));
+        changes.insert("user", users.join("\n"));
         replace_file(file, &edit(&text, changes)).map_err(failed)
     }
 
     fn line(&self, setting: Setting) -> String {
         let value = self.get(setting);
-        let is_plain = |byte: u8| {
-            byte.is_ascii_graphic() && !b"\"'\\".contains(&byte)
-                || byte == b' ' && setting.is_list()
-        };
-        if !value.is_empty() && value.bytes().all(is_plain) {
-            return format!("{} {value}", setting.name());
-        }
-        format!("{} \"{}\"", setting.name(), value.as_bytes().escape_ascii())
+        let words: Vec<_> =
+            if setting.is_list() { value.split(' ').collect() } else { vec![&value] };
+        let words: Vec<_> = words.iter().map(|word| quote(word.as_bytes())).collect();
+        format!("{} {}", setting.name(), words.join(" "))
     }
+}
+
+/// A word as a configuration file must spell it.
+pub(crate) fn quote(word: &[u8]) -> String {
+    let escaped = word.escape_ascii().to_string();
+    let is_plain = !word.is_empty() && escaped.len() == word.len() && !word.contains(&b' ');
+    if is_plain { escaped } else { format!("\"{escaped}\"") }
 }
 
 /// Puts each change in place of the first line of its directive, or else at the end.
@@ -63,7 +66,9 @@ fn edit(text: &[u8], mut changes: BTreeMap<&str, String>) -> Vec<u8> {
     let last_include = names.iter().rfind(|(_, name)| *name == "include").map_or(0, |(at, _)| *at);
     let changed: Vec<_> = changes.keys().copied().collect();
     let newline = if text.ends_with(b"\r\n") { "\r\n" } else { "\n" };
-    let finish = |lines: String| (lines + "\n").replace('\n', newline).into_bytes();
+    let finish = |lines: String| {
+        lines.lines().flat_map(|line| [line, newline]).collect::<String>().into_bytes()
+    };
 
     let mut edited = Vec::new();
     for (number, line) in (1..).zip(text.split_inclusive(|byte| *byte == b'\n')) {

@@ -87,7 +87,7 @@ fn rewrite_keeps_comments_and_the_mode() {
     {
         config.change(setting(name), value).unwrap();
     }
-    config.rewrite(None).unwrap();
+    config.rewrite(&[]).unwrap();
 
     let file = config.file.clone().unwrap();
     let text = fs::read_to_string(&file).unwrap();

@@ -167,6 +167,12 @@ impl Reply {
         if self.is_resp3() { self.header(b'%', pairs) } else { self.array(pairs * 2) }
     }
 
+    /// Writes a key of a map, whose value is to follow.
+    pub(crate) fn field(&mut self, name: &str) -> &mut Self {
+        self.bulk(name);
+        self
+    }
+
     pub(crate) fn set(&mut self, length: usize) {
         self.header(if self.is_resp3() { b'~' } else { b'*' }, length);
     }

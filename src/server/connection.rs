@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
-    command::{Next, Pipeline, Session, Stop},
+    command::{Event, Next, Pipeline, Session, Stop, Traffic},
     resp::Reply,
 };
 
@@ -25,6 +25,9 @@ const MIN_READ_BYTES: usize = 4 << 10;
 const MAX_READ_BYTES: usize = 64 << 10;
 /// Buffers that grew beyond this are given back once they are empty.
 const KEPT_BUFFER_BYTES: usize = 2 << 20;
+
+/// The most input that a client may have waiting before it has logged in.
+const UNAUTHENTICATED_INPUT_BYTES: u64 = 1 << 20;
 
 /// How long finished replies are held back while a later request waits for its keys.
 const PATIENCE: Duration = Duration::from_millis(2);
@@ -48,6 +51,9 @@ struct Connection<S> {
     /// The client has closed its sending side; what it sent before is still answered.
     input_ended: bool,
     reply: Reply,
+    /// Bytes in all.
+    received: usize,
+    sent: usize,
 }
 
 pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(stream: S, session: Session) {
@@ -60,6 +66,8 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(stream: S, session:
         has_new_input: false,
         input_ended: false,
         reply: Reply::default(),
+        received: 0,
+        sent: 0,
     };
     let mut running = pin!(connection.run());
     let work = poll_fn(|context| {
@@ -122,17 +130,27 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         ))?;
         self.input_ended = read == 0;
         self.has_new_input |= read > 0;
+        self.received += read;
+        let shared = &self.session.shared;
+        shared.observed.statistics.transferred(Event::Read, Event::InputByte, read);
         if read >= self.read_bytes {
             self.read_bytes = (self.read_bytes * 2).min(MAX_READ_BYTES);
         }
-        if self.input.len() > MAX_READ_BYTES
-            && self.input.len() as u64 > self.session.shared.config.load().client_query_buffer_limit
-        {
-            tracing::warn!(
-                "closing client {}: it passed client-query-buffer-limit",
-                self.session.client.id
-            );
-            return Poll::Ready(Err(Closed));
+        if self.input.len() > MAX_READ_BYTES {
+            self.session.client.state.lock().traffic.unread = self.input.len();
+            let limit = if self.session.authenticated {
+                shared.config.load().client_query_buffer_limit
+            } else {
+                UNAUTHENTICATED_INPUT_BYTES
+            };
+            if self.input.len() as u64 > limit {
+                self.session.client.expel(
+                    Event::QueryBufferDisconnection,
+                    "client-query-buffer-limit",
+                    shared,
+                );
+                return Poll::Ready(Err(Closed));
+            }
         }
         Poll::Ready(Ok(()))
     }
@@ -169,6 +187,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     async fn send(&mut self) -> Result<(), Closed> {
         let pushed = self.session.client.take_pushes(&mut self.reply);
         if self.reply.is_empty() {
+            self.publish(0);
             return Ok(());
         }
         let engine = &self.session.shared.engine;
@@ -179,17 +198,42 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             tracing::error!("closing client {}: {error}", self.session.client.id);
             return Err(Closed);
         }
-        let mut sent = 0;
+        // Before the write: a client that has its reply may at once be looked at by another.
+        self.sent += self.reply.len();
+        self.publish(0);
+        let shared = &self.session.shared;
+        shared.observed.statistics.transferred(Event::Write, Event::OutputByte, self.reply.len());
+        if self.reply.len() > MAX_READ_BYTES
+            && !self.session.client.check_output(self.reply.len(), shared)
+        {
+            return Err(Closed);
+        }
+        let (mut sent, mut has_stalled) = (0, false);
         poll_fn(|context| {
             let written = self.poll_write(context, &mut sent);
             if written.is_pending() {
                 self.read_ahead(context)?;
+                self.publish(self.reply.len() - sent);
+                has_stalled = true;
             }
             written.map_err(Closed::from)
         })
         .await?;
         self.reply.clear(KEPT_BUFFER_BYTES);
+        if has_stalled {
+            self.publish(0);
+        }
         Ok(())
+    }
+
+    fn publish(&mut self, unsent: usize) {
+        let Self { received, sent, .. } = *self;
+        self.session.publish(Traffic {
+            unread: self.input.len(),
+            unsent,
+            received,
+            sent: sent - unsent,
+        });
     }
 
     fn poll_write(&mut self, context: &mut Context<'_>, sent: &mut usize) -> Poll<io::Result<()>> {

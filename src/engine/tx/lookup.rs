@@ -166,7 +166,7 @@ impl Tx<'_> {
             return Ok(None);
         };
         self.count_read(place.lock, Purpose::Use, Counter::Hits);
-        let seconds = self.engine.seconds();
+        let (seconds, touch) = (self.engine.seconds(), touch && !self.no_touch);
         let entry = self.space(place.lock).entry_mut(slot);
         if touch {
             entry.touch(seconds);

@@ -77,6 +77,8 @@ pub(crate) struct Tx<'e> {
     pub(crate) db: Db,
     /// Who is asking, for notices. 0 is nobody.
     pub(crate) client: u64,
+    /// Reads do not count as uses of their keys.
+    pub(crate) no_touch: bool,
     /// Whether reads count as uses of their key.
     pub(crate) touches: bool,
     /// In ascending order of shard.
@@ -107,6 +109,7 @@ impl<'e> Tx<'e> {
             waits,
             db,
             client: 0,
+            no_touch: false,
             touches: true,
             locks: SmallVec::new(),
             exclusive: false,

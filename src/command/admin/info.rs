@@ -1,0 +1,273 @@
+//! The `INFO` command. A field of Redis's that has no true value here is left out.
+
+use std::{env, fmt::Display, process};
+
+use super::{
+    ANY_STATE, REDIS_VERSION, since_epoch,
+    vitals::{ProcessUsage, human},
+};
+use crate::{
+    command::{
+        Acl, Args, Arity, Command, Outcome, Role, Session, Shared, clients::ClientState,
+        observe::Event, table::SPECS,
+    },
+    config::Named,
+    engine::{Counter, Tx},
+    resp::Reply,
+};
+
+pub(super) const ROW: Command = Command::session("info", Arity::AtLeast(1), info)
+    .flags(ANY_STATE)
+    .acl(Acl::DANGEROUS)
+    .docs("1.0.0", "O(N)", "[section [section ...]]", "Reports on the server.");
+
+type Section = fn(&mut Info, &Shared, &mut Tx) -> Outcome;
+
+/// Each with whether plain `INFO` includes it.
+const SECTIONS: &[(&str, bool, Section)] = &[
+    ("Server", true, server),
+    ("Clients", true, clients),
+    ("Memory", true, memory),
+    ("Persistence", true, persistence),
+    ("Stats", true, stats),
+    ("Replication", true, replication),
+    ("CPU", true, cpu),
+    ("Modules", true, |_, _, _| Ok(())),
+    ("Shield", true, shield),
+    ("Commandstats", false, commandstats),
+    ("Errorstats", true, errorstats),
+    ("Latencystats", false, latencystats),
+    ("Cluster", true, cluster),
+    ("Keyspace", true, keyspace),
+];
+
+struct Info(String);
+
+impl Info {
+    fn add(&mut self, name: impl Display, value: impl Display) {
+        self.0 += &format!("{name}:{value}").replace(['\r', '\n'], " ");
+        self.0 += "\r\n";
+    }
+
+    fn flag(&mut self, name: &str, is_set: bool) {
+        self.add(name, u8::from(is_set));
+    }
+
+    fn bytes(&mut self, name: &str, bytes: u64) {
+        self.add(name, bytes);
+        self.add(format_args!("{name}_human"), human(bytes));
+    }
+}
+
+fn info(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let asked = args.rest();
+    let is_asked = |name: &str| asked.iter().any(|word| word.eq_ignore_ascii_case(name.as_bytes()));
+    let (wants_all, wants_usual) =
+        (is_asked("all") || is_asked("everything"), asked.is_empty() || is_asked("default"));
+    let mut sections = Vec::new();
+    for (name, is_usual, write) in SECTIONS {
+        if wants_all || wants_usual && *is_usual || is_asked(name) {
+            let mut section = Info(format!("# {name}\r\n"));
+            write(&mut section, &session.shared, tx)?;
+            sections.push(section.0);
+        }
+    }
+    reply.text(sections.join("\r\n"));
+    Ok(())
+}
+
+fn server(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    let (config, uptime) = (shared.config.load(), shared.vitals.started.elapsed().as_secs());
+    info.add("redis_version", REDIS_VERSION);
+    info.add("server_name", "seawall");
+    info.add("seawall_version", env!("CARGO_PKG_VERSION"));
+    info.add("redis_mode", "standalone");
+    info.add("os", format_args!("{} {}", env::consts::OS, env::consts::ARCH));
+    info.add("arch_bits", usize::BITS);
+    info.add("process_id", process::id());
+    info.add("process_supervised", config.supervised.name());
+    info.add("run_id", &shared.vitals.run_id);
+    info.add("tcp_port", if config.port == 0 { config.tls_port } else { config.port });
+    info.add("server_time_usec", since_epoch().as_micros());
+    info.add("uptime_in_seconds", uptime);
+    info.add("uptime_in_days", uptime / 86_400);
+    info.add("executable", env::current_exe().unwrap_or_default().display());
+    info.add("config_file", config.file.clone().unwrap_or_default().display());
+    Ok(())
+}
+
+fn clients(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    let clients = shared.clients.all();
+    let each = |figure: fn(&ClientState) -> usize| {
+        clients.iter().map(move |client| figure(&client.state.lock()))
+    };
+    let sum = |figure| each(figure).sum::<usize>();
+    info.add("connected_clients", sum(|it| (it.role != Role::Replica).into()));
+    info.add("maxclients", shared.config.load().maxclients);
+    info.add("client_recent_max_input_buffer", each(|it| it.traffic.unread).max().unwrap_or(0));
+    info.add("client_recent_max_output_buffer", each(|it| it.traffic.unsent).max().unwrap_or(0));
+    info.add("blocked_clients", sum(|it| it.is_blocked().into()));
+    info.add("tracking_clients", sum(|it| it.tracking_redirect.is_some().into()));
+    info.add("pubsub_clients", sum(|it| (it.class() == Role::Pubsub).into()));
+    info.add("watching_clients", sum(|it| (it.watched > 0).into()));
+    Ok(())
+}
+
+fn memory(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    let (config, memory) = (shared.config.load(), shared.engine.memory_report());
+    info.bytes("used_memory", memory.used_bytes);
+    info.bytes("used_memory_peak", shared.vitals.peak_memory(memory.used_bytes));
+    if let Some(usage) = ProcessUsage::read() {
+        info.bytes("used_memory_rss", usage.resident_bytes);
+        let ratio = usage.resident_bytes as f64 / memory.used_bytes.max(1) as f64;
+        info.add("mem_fragmentation_ratio", format_args!("{ratio:.2}"));
+    }
+    info.add("used_memory_dirty", memory.dirty_bytes);
+    info.bytes("maxmemory", config.maxmemory);
+    info.add("maxmemory_policy", config.maxmemory_policy.name());
+    info.bytes("memory_limit", memory.limit_bytes);
+    info.add("lazyfree_pending_objects", 0);
+    Ok(())
+}
+
+fn persistence(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    let store = shared.engine.storage_report();
+    let refusal = store.as_ref().and_then(|store| store.refusal.as_ref());
+    info.flag("loading", false);
+    info.flag("async_loading", false);
+    info.flag("aof_enabled", store.is_some());
+    info.flag("aof_rewrite_in_progress", false);
+    info.flag("aof_rewrite_scheduled", false);
+    info.add("aof_last_write_status", if refusal.is_some() { "err" } else { "ok" });
+    if let Some(store) = &store {
+        info.add("aof_current_size", store.journal_bytes);
+        info.bytes("store_live_bytes", store.live_bytes);
+        info.bytes("store_file_bytes", store.file_bytes);
+        info.add("store_pages", store.pages);
+        info.add("store_checkpoints", store.checkpoints);
+        info.add("store_compactions", store.compactions);
+        info.flag("store_checkpoint_in_progress", store.checkpoint_running);
+        info.add("store_refusal", refusal.map(ToString::to_string).unwrap_or_default());
+    }
+    Ok(())
+}
+
+fn stats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    let (totals, counters) =
+        (shared.observed.statistics.totals(), shared.engine.statistics().counters);
+    let [commands, input, output] = shared.vitals.rates();
+    info.add("total_commands_processed", totals.calls());
+    info.add("instantaneous_ops_per_sec", commands.round());
+    info.add("instantaneous_input_kbps", format_args!("{:.2}", input / 1024.0));
+    info.add("instantaneous_output_kbps", format_args!("{:.2}", output / 1024.0));
+    info.add("expired_keys", counters[Counter::Expired]);
+    info.add("evicted_keys", counters[Counter::Evicted]);
+    info.add("keyspace_hits", counters[Counter::Hits]);
+    info.add("keyspace_misses", counters[Counter::Misses]);
+    for (name, event) in [
+        ("total_connections_received", Event::Connection),
+        ("rejected_connections", Event::RejectedConnection),
+        ("total_net_input_bytes", Event::InputByte),
+        ("total_net_output_bytes", Event::OutputByte),
+        ("total_reads_processed", Event::Read),
+        ("total_writes_processed", Event::Write),
+        ("total_error_replies", Event::ErrorReply),
+        ("evicted_clients", Event::EvictedClient),
+        ("client_query_buffer_limit_disconnections", Event::QueryBufferDisconnection),
+        ("client_output_buffer_limit_disconnections", Event::OutputBufferDisconnection),
+        ("acl_access_denied_auth", Event::DeniedAuth),
+        ("acl_access_denied_cmd", Event::DeniedCommand),
+        ("acl_access_denied_key", Event::DeniedKey),
+        ("acl_access_denied_channel", Event::DeniedChannel),
+    ] {
+        info.add(name, totals.of(event));
+    }
+    Ok(())
+}
+
+fn replication(info: &mut Info, _: &Shared, _: &mut Tx) -> Outcome {
+    info.add("role", "master");
+    info.add("connected_slaves", 0);
+    Ok(())
+}
+
+fn cpu(info: &mut Info, _: &Shared, _: &mut Tx) -> Outcome {
+    if let Some(usage) = ProcessUsage::read() {
+        info.add("used_cpu_sys", format_args!("{:.6}", usage.system_seconds));
+        info.add("used_cpu_user", format_args!("{:.6}", usage.user_seconds));
+    }
+    Ok(())
+}
+
+fn shield(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    let statistics = shared.engine.statistics();
+    let in_stats = [Counter::Expired, Counter::Evicted];
+    for counter in Counter::ALL.iter().filter(|counter| !in_stats.contains(counter)) {
+        info.add(counter.name(), statistics.counters[*counter]);
+    }
+    info.add("resident_keys", statistics.resident_keys);
+    info.add("null_entries", statistics.null_entries);
+    info.add("null_bytes", statistics.null_bytes);
+    info.add("filter_keys", statistics.filter_keys);
+    info.add("filter_capacity", statistics.filter_capacity);
+    info.add("filter_bytes", statistics.filter_bytes);
+    info.flag("filter_warming", statistics.filter_warming);
+    Ok(())
+}
+
+fn commandstats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    for (id, totals) in shared.observed.statistics.totals().commands {
+        let (calls, micros) = (totals.calls(), totals.nanos as f64 / 1000.0);
+        info.add(
+            format_args!("cmdstat_{}", SPECS[id].name),
+            format_args!(
+                "calls={calls},usec={micros:.0},usec_per_call={:.2},rejected_calls={},failed_calls={}",
+                micros / calls.max(1) as f64,
+                totals.rejected,
+                totals.failed
+            ),
+        );
+    }
+    Ok(())
+}
+
+fn errorstats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    for (code, count) in shared.observed.statistics.errors() {
+        info.add(format_args!("errorstat_{code}"), format_args!("count={count}"));
+    }
+    Ok(())
+}
+
+fn latencystats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    let (config, commands) = (shared.config.load(), shared.observed.statistics.totals().commands);
+    for (id, totals) in
+        commands.iter().filter(|(_, totals)| config.latency_tracking && totals.calls() > 0)
+    {
+        let show = |share: &f64| {
+            format!("p{share}={:.3}", totals.percentile_nanos(*share) as f64 / 1000.0)
+        };
+        let percentiles: Vec<_> = config.latency_percentiles.iter().map(show).collect();
+        info.add(
+            format_args!("latency_percentiles_usec_{}", SPECS[*id].name),
+            percentiles.join(","),
+        );
+    }
+    Ok(())
+}
+
+fn cluster(info: &mut Info, _: &Shared, _: &mut Tx) -> Outcome {
+    info.flag("cluster_enabled", false);
+    Ok(())
+}
+
+fn keyspace(info: &mut Info, shared: &Shared, tx: &mut Tx) -> Outcome {
+    for db in shared.engine.databases() {
+        let counts = tx.counts(db)?;
+        if counts.keys > 0 {
+            // Parsers insist on `avg_ttl`, and Redis too says 0 when it has no estimate.
+            let line = format!("keys={},expires={},avg_ttl=0", counts.keys, counts.expiring);
+            info.add(format_args!("db{}", db.number().unwrap_or_default()), line);
+        }
+    }
+    Ok(())
+}

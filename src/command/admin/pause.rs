@@ -1,0 +1,72 @@
+//! `CLIENT PAUSE`: holds back all commands, or those that write, for a while.
+
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout_at},
+};
+
+use crate::{
+    command::{Acl, CommandError, Flags, Next, Outcome, Session, table::Spec},
+    resp::Reply,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Paused {
+    Writes,
+    All,
+}
+
+#[derive(Default)]
+pub(crate) struct Pause(watch::Sender<Option<(Paused, Instant)>>);
+
+impl Pause {
+    fn current(&self) -> Option<(Paused, Instant)> {
+        self.0.borrow().filter(|(_, end)| *end > Instant::now())
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.current().is_some()
+    }
+
+    /// A pause in force only gets longer and stricter. Call `Shared::touch` afterwards.
+    pub(crate) fn start(&self, what: Paused, length: Duration) {
+        let end = Instant::now() + length.min(Duration::from_secs(u32::MAX.into()));
+        let (earlier, earlier_end) = self.current().unwrap_or((what, end));
+        self.0.send_replace(Some((what.max(earlier), end.max(earlier_end))));
+    }
+
+    pub(crate) fn end(&self) {
+        self.0.send_replace(None);
+    }
+}
+
+/// Asks to wait if a pause holds this command back.
+#[cold]
+pub(in crate::command) fn hold(session: &mut Session, spec: &Spec) -> Outcome {
+    let mut changes = session.shared.pause.0.subscribe();
+    let Some((what, end)) = session.shared.pause.current() else {
+        session.view.is_paused = false;
+        return Ok(());
+    };
+    let is_replica = session.client.state.lock().role == crate::command::Role::Replica;
+    if is_replica || what == Paused::Writes && !may_write(spec) {
+        return Ok(());
+    }
+    let over = async move {
+        timeout_at(end, changes.changed()).await.ok();
+        Reply::default()
+    };
+    session.next = Some(Next::Await(over.boxed()));
+    Err(CommandError::Wait)
+}
+
+/// Whether the command can change data or send something to replicas.
+fn may_write(spec: &Spec) -> bool {
+    let runs_script = spec.acl.contains(Acl::SCRIPTING) && spec.depth == 1;
+    spec.row.flags.contains(Flags::WRITE)
+        || runs_script && !spec.name.ends_with("_ro")
+        || matches!(spec.name.as_str(), "exec" | "publish" | "spublish" | "pfcount")
+}

@@ -1,0 +1,317 @@
+//! The connected clients, what others can see of them, and the limits that they are held to.
+
+use std::{
+    collections::BTreeMap,
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::oneshot;
+
+use super::{Client, Session, Shared, acl::User, observe::Event, table::Spec};
+use crate::{
+    config::{Config, OutputLimit, Share},
+    resp::Protocol,
+};
+
+/// The two ends of a connection.
+#[derive(Default)]
+pub(crate) struct Peer {
+    pub(crate) address: String,
+    pub(crate) local_address: String,
+    /// `None` on a Unix socket.
+    pub(crate) ip: Option<IpAddr>,
+    pub(crate) descriptor: i32,
+}
+
+impl Peer {
+    pub(crate) fn is_local(&self) -> bool {
+        self.ip.is_none_or(|ip| ip.to_canonical().is_loopback())
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Role {
+    #[default]
+    Normal,
+    /// A normal client with subscriptions.
+    Pubsub,
+    Replica,
+    Primary,
+}
+
+/// How `CLIENT UNBLOCK` ends a wait.
+#[derive(Clone, Copy)]
+pub(crate) enum Unblock {
+    Timeout,
+    Error,
+}
+
+/// What other threads can see of a session. Its counts are published once for each batch.
+#[derive(Default)]
+pub(crate) struct ClientState {
+    pub(crate) name: String,
+    pub(super) library_name: String,
+    pub(super) library_version: String,
+    pub(crate) user: Option<Arc<User>>,
+    pub(crate) role: Role,
+    /// Channels, patterns and shard channels.
+    pub(crate) subscriptions: [usize; 3],
+    /// Commands queued, while in `MULTI`.
+    pub(crate) queued: Option<usize>,
+    pub(crate) watched: usize,
+    /// While tracking is on: the client that gets the messages, or 0 for itself.
+    pub(crate) tracking_redirect: Option<u64>,
+    pub(super) is_monitor: bool,
+    pub(super) no_evict: bool,
+    pub(super) no_touch: bool,
+    pub(crate) protocol: Protocol,
+    unblock: Option<oneshot::Sender<Unblock>>,
+    db: u16,
+    latest: Option<&'static Spec>,
+    commands: u64,
+    /// Readings of the command clock.
+    created_tick: u64,
+    active_tick: u64,
+    pub(crate) traffic: Traffic,
+    over_soft_limit_since: Option<Instant>,
+}
+
+/// A connection's buffers and totals, in bytes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Traffic {
+    pub(crate) unread: usize,
+    pub(crate) unsent: usize,
+    pub(crate) received: usize,
+    pub(crate) sent: usize,
+}
+
+impl ClientState {
+    pub(super) fn is_blocked(&self) -> bool {
+        self.unblock.as_ref().is_some_and(|sender| !sender.is_closed())
+    }
+
+    pub(super) fn class(&self) -> Role {
+        if self.role == Role::Normal && self.subscriptions != [0; 3] {
+            Role::Pubsub
+        } else {
+            self.role
+        }
+    }
+
+    fn output_limit(&self, config: &Config) -> OutputLimit {
+        let limits = &config.client_output_buffer_limit;
+        match self.class() {
+            Role::Replica => limits.replica,
+            Role::Pubsub => limits.pubsub,
+            // Its output grows whether it reads or not, so it cannot go without a bound.
+            Role::Normal
+                if limits.normal.hard == 0
+                    && (self.is_monitor || self.tracking_redirect.is_some()) =>
+            {
+                limits.replica
+            }
+            Role::Normal | Role::Primary => limits.normal,
+        }
+    }
+
+    fn flags(&self, peer: &Peer) -> String {
+        let flags = [
+            (self.is_monitor, 'O'),
+            (self.role == Role::Replica, 'S'),
+            (self.role == Role::Primary, 'M'),
+            (self.class() == Role::Pubsub, 'P'),
+            (self.queued.is_some(), 'x'),
+            (self.is_blocked(), 'b'),
+            (self.tracking_redirect.is_some(), 't'),
+            (peer.ip.is_none(), 'U'),
+            (self.no_evict, 'e'),
+            (self.no_touch, 'T'),
+        ];
+        let flags: String =
+            flags.into_iter().filter_map(|(is_set, flag)| is_set.then_some(flag)).collect();
+        if flags.is_empty() { "N".into() } else { flags }
+    }
+}
+
+impl Client {
+    /// Marks the client as blocked until the receiver is dropped. `CLIENT UNBLOCK` sends to it.
+    pub(crate) fn block(&self) -> oneshot::Receiver<Unblock> {
+        let (sender, receiver) = oneshot::channel();
+        self.state.lock().unblock = Some(sender);
+        receiver
+    }
+
+    /// Says whether the client was blocked.
+    pub(crate) fn unblock(&self, how: Unblock) -> bool {
+        self.state.lock().unblock.take().is_some_and(|sender| sender.send(how).is_ok())
+    }
+
+    pub(super) fn age(&self, shared: &Shared) -> Duration {
+        let clock = &shared.observed.clock;
+        clock.delta(self.state.lock().created_tick, clock.raw())
+    }
+
+    /// Its line in `CLIENT LIST`.
+    pub(super) fn describe(&self, shared: &Shared) -> String {
+        let (pushed, age, clock) =
+            (self.pushed_bytes(), self.age(shared).as_secs(), &shared.observed.clock);
+        let (state, peer) = (self.state.lock(), &self.peer);
+        let ([sub, psub, ssub], Traffic { unread, unsent, received, sent }) =
+            (state.subscriptions, state.traffic);
+        format!(
+            "id={} addr={} laddr={} fd={} name={} age={age} idle={} flags={} db={} sub={sub} psub={psub} \
+             ssub={ssub} multi={} watch={} qbuf={unread} qbuf-free=0 argv-mem=0 multi-mem=0 rbs=0 rbp=0 obl=0 \
+             oll=0 omem={} tot-mem={} events={} cmd={} user={} redir={} resp={} lib-name={} lib-ver={} \
+             io-thread=0 tot-net-in={received} tot-net-out={sent} tot-cmds={}",
+            self.id,
+            peer.address,
+            peer.local_address,
+            peer.descriptor,
+            state.name,
+            clock.delta(state.active_tick, clock.raw()).as_secs(),
+            state.flags(peer),
+            state.db,
+            state.queued.map_or(-1, |count| count as i64),
+            state.watched,
+            unsent + pushed,
+            unread + unsent + pushed,
+            if unsent > 0 { "rw" } else { "r" },
+            state.latest.map_or("NULL", |spec| &spec.name),
+            String::from_utf8_lossy(state.user.as_ref().map_or(&[], |user| &user.name)),
+            state.tracking_redirect.map_or(-1, |id| id as i64),
+            if state.protocol == Protocol::Resp3 { 3 } else { 2 },
+            state.library_name,
+            state.library_version,
+            state.commands,
+        )
+    }
+
+    /// Closes the connection if `waiting` bytes of output are more than it may have, and says
+    /// whether it is still open.
+    #[cold]
+    pub(crate) fn check_output(&self, waiting: usize, shared: &Shared) -> bool {
+        let mut state = self.state.lock();
+        let (limit, waiting) = (state.output_limit(&shared.config.load()), waiting as u64);
+        let over_soft_for = if (1..=waiting).contains(&limit.soft) {
+            Some(state.over_soft_limit_since.get_or_insert_with(Instant::now).elapsed())
+        } else {
+            state.over_soft_limit_since = None;
+            None
+        };
+        drop(state);
+        if (1..=waiting).contains(&limit.hard)
+            || over_soft_for > Some(Duration::from_secs(limit.soft_seconds))
+        {
+            self.expel(Event::OutputBufferDisconnection, "client-output-buffer-limit", shared);
+        }
+        !self.is_killed()
+    }
+
+    pub(crate) fn expel(&self, event: Event, limit: &str, shared: &Shared) {
+        if !self.is_killed() {
+            self.kill();
+            shared.observed.statistics.count(event, 1);
+            tracing::warn!(
+                "closing client {} at {}: it passed {limit}",
+                self.id,
+                self.peer.address
+            );
+        }
+    }
+}
+
+impl Session {
+    /// Shows the session's progress to `CLIENT LIST` and to the limits.
+    #[inline]
+    pub(crate) fn publish(&self, traffic: Traffic) {
+        let mut state = self.publish_commands();
+        if (traffic.received, traffic.sent) != (state.traffic.received, state.traffic.sent) {
+            state.active_tick = self.shared.observed.clock.raw();
+        }
+        state.traffic = traffic;
+    }
+
+    #[inline]
+    pub(super) fn publish_commands(&self) -> MutexGuard<'_, ClientState> {
+        let mut state = self.client.state.lock();
+        state.db = self.db.number().unwrap_or_default();
+        (state.latest, state.commands) = (self.trace.latest, self.trace.commands);
+        state.active_tick = state.active_tick.max(self.trace.tick);
+        state
+    }
+
+    pub(super) fn describe(&self) -> String {
+        drop(self.publish_commands());
+        self.client.describe(&self.shared)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Clients(Mutex<BTreeMap<u64, Arc<Client>>>);
+
+impl Clients {
+    /// Lists the client, unless there are `limit` already.
+    pub(crate) fn add(&self, client: &Arc<Client>, limit: usize, tick: u64) -> bool {
+        let mut state = client.state.lock();
+        (state.created_tick, state.active_tick) = (tick, tick);
+        drop(state);
+        let mut clients = self.0.lock();
+        clients.len() < limit && clients.insert(client.id, client.clone()).is_none()
+    }
+
+    pub(super) fn remove(&self, id: u64) {
+        self.0.lock().remove(&id);
+    }
+
+    pub(crate) fn get(&self, id: u64) -> Option<Arc<Client>> {
+        self.0.lock().get(&id).filter(|client| !client.is_killed()).cloned()
+    }
+
+    /// In the order in which they connected.
+    pub(crate) fn all(&self) -> Vec<Arc<Client>> {
+        self.0.lock().values().filter(|client| !client.is_killed()).cloned().collect()
+    }
+}
+
+impl Shared {
+    /// Closes clients that have been idle, or have held too much memory, for too long.
+    pub(crate) fn police_clients(&self) {
+        let (config, clock) = (self.config.load(), &self.observed.clock);
+        let may_time_out = config.timeout > 0 && !self.pause.is_on();
+        let mut evictable = Vec::new();
+        for client in self.clients.all() {
+            let pushed = client.pushed_bytes();
+            let state = client.state.lock();
+            let (Traffic { unread, unsent, .. }, class) = (state.traffic, state.class());
+            let is_idle = class == Role::Normal
+                && !state.is_blocked()
+                && !state.is_monitor
+                && clock.delta(state.active_tick, clock.raw()).as_secs() >= config.timeout;
+            let is_evictable = !state.no_evict && matches!(class, Role::Normal | Role::Pubsub);
+            drop(state);
+            client.check_output(unsent + pushed, self);
+            if may_time_out && is_idle {
+                tracing::debug!("closing idle client {}", client.id);
+                client.kill();
+            } else if is_evictable {
+                evictable.push(((unread + unsent + pushed) as u64, client));
+            }
+        }
+        let allowed = match config.maxmemory_clients {
+            Share::Bytes(0) | Share::Percent(0) => return,
+            Share::Bytes(bytes) => bytes,
+            Share::Percent(percent) => self.engine.memory_report().limit_bytes / 100 * percent,
+        };
+        evictable.sort_by_key(|(bytes, _)| *bytes);
+        let mut total = 0;
+        for (bytes, client) in evictable {
+            total += bytes;
+            if total > allowed {
+                client.expel(Event::EvictedClient, "maxmemory-clients", self);
+            }
+        }
+    }
+}

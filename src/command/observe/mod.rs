@@ -1,0 +1,173 @@
+//! Watches commands run: statistics, the slow log, latency events and `MONITOR`.
+//!
+//! A command costs one read of the processor's cycle counter, since it starts when the one before
+//! it ended, and two stores to counters that only its thread writes.
+
+mod latency;
+mod monitor;
+mod slowlog;
+mod statistics;
+
+use std::borrow::Cow;
+
+use parking_lot::Mutex;
+
+pub(super) use latency::ROW as LATENCY;
+pub(super) use monitor::ROW as MONITOR;
+pub(super) use slowlog::ROW as SLOWLOG;
+pub(crate) use statistics::{Event, Statistics};
+
+use super::{
+    CommandError, Flags, Outcome, Session,
+    dispatch::Call,
+    table::{SPECS, Spec},
+};
+use crate::config::{Config, Setting, Traits};
+
+pub(crate) struct Observed {
+    pub(crate) statistics: Statistics,
+    pub(super) clock: quanta::Clock,
+    slowlog: Mutex<slowlog::SlowLog>,
+    latency: Mutex<latency::Events>,
+    pub(super) monitors: monitor::Monitors,
+}
+
+impl Observed {
+    pub(super) fn new() -> Self {
+        Self {
+            statistics: Statistics::new(SPECS.len()),
+            clock: quanta::Clock::new(),
+            slowlog: Mutex::default(),
+            latency: Mutex::default(),
+            monitors: Default::default(),
+        }
+    }
+}
+
+/// What a session remembers from one command to the next.
+#[derive(Default)]
+pub(super) struct Trace {
+    /// The clock's reading when the latest command ended.
+    pub(super) tick: u64,
+    pub(super) latest: Option<&'static Spec>,
+    pub(super) commands: u64,
+    script: monitor::Script,
+}
+
+/// The time from which a command needs more than counting.
+pub(super) fn notable_nanos(config: &Config, is_monitored: bool) -> u64 {
+    let slow = u64::try_from(config.slowlog_log_slower_than)
+        .ok()
+        .map(|micros| micros.saturating_mul(1000));
+    let late = Some(config.latency_monitor_threshold)
+        .filter(|ms| *ms > 0)
+        .map(|ms| ms.saturating_mul(1_000_000));
+    [slow, late, is_monitored.then_some(0)].into_iter().flatten().min().unwrap_or(u64::MAX)
+}
+
+impl Session {
+    /// Starts the clock for the next command.
+    #[inline]
+    pub(super) fn start_timing(&mut self) {
+        self.trace.tick = self.shared.observed.clock.raw();
+    }
+
+    /// Returns what [`observe_end`](Self::observe_end) needs.
+    #[inline(always)]
+    pub(super) fn observe_start(&mut self, call: Call<'_>, is_nested: bool) -> u64 {
+        if is_nested {
+            self.start_timing();
+        }
+        if self.view.is_monitored {
+            monitor::before(self, call);
+        }
+        self.trace.latest = Some(call.spec);
+        self.trace.tick
+    }
+
+    #[inline(always)]
+    pub(super) fn observe_end(&mut self, call: Call<'_>, started: u64, outcome: &Outcome) {
+        if let Err(error) = outcome {
+            match error {
+                CommandError::Wait => return self.trace.script = Default::default(),
+                CommandError::WouldBlock => {}
+                _ => self.count_failure(call.spec, error),
+            }
+        }
+        self.start_timing();
+        let observed = &self.shared.observed;
+        let nanos = observed.clock.delta_as_nanos(started, self.trace.tick);
+        observed.statistics.ran(call.spec.id, nanos);
+        self.trace.latest = Some(call.spec);
+        self.trace.commands += 1;
+        if nanos >= self.view.notable_nanos {
+            self.note(call, nanos / 1000);
+        }
+    }
+
+    #[cold]
+    fn note(&mut self, call: Call<'_>, micros: u64) {
+        if self.view.is_monitored {
+            monitor::after(self, call);
+        }
+        let (config, now) = (self.shared.config.load(), self.shared.engine.now() / 1000);
+        let (observed, flags) = (&self.shared.observed, call.spec.row.flags);
+        if u64::try_from(config.slowlog_log_slower_than).is_ok_and(|least| micros >= least)
+            && !flags.contains(Flags::SKIP_SLOWLOG)
+        {
+            let entry = slowlog::Entry::new(&self.client, &redacted(call), now, micros, &config);
+            observed.slowlog.lock().add(entry, config.slowlog_max_len);
+        }
+        if (1..=micros / 1000).contains(&config.latency_monitor_threshold) {
+            let event = if flags.contains(Flags::FAST) { "fast-command" } else { "command" };
+            observed.latency.lock().add(event, now, micros / 1000);
+        }
+        self.start_timing();
+    }
+
+    #[cold]
+    fn count_failure(&self, spec: &Spec, error: &CommandError) {
+        self.shared.observed.statistics.failed(spec.id);
+        self.shared.observed.statistics.error_reply(error.to_string().as_bytes());
+    }
+
+    /// Counts a request that is refused without being run, and hands the error back.
+    #[cold]
+    pub(super) fn reject(&self, spec: Option<&Spec>, error: CommandError) -> CommandError {
+        let statistics = &self.shared.observed.statistics;
+        let with_wrong_arity = || match error {
+            CommandError::Arity(name) => Spec::by_full_name(name.as_bytes()),
+            _ => None,
+        };
+        spec.or_else(with_wrong_arity).inspect(|spec| statistics.rejected(spec.id));
+        statistics.error_reply(error.to_string().as_bytes());
+        error
+    }
+}
+
+/// A request's words without its passwords.
+fn redacted<'a>(call: Call<'a>) -> Cow<'a, [&'a [u8]]> {
+    let words = call.words;
+    let follows = |at: usize, distance: usize, option: &str| {
+        at > distance && words[at - distance].eq_ignore_ascii_case(option.as_bytes())
+    };
+    let is_secret: &dyn Fn(usize) -> bool = match call.spec.name.as_str() {
+        "auth" => &|at| at >= 1,
+        "acl|setuser" | "acl|getuser" | "acl|deluser" => &|at| at >= 2,
+        "hello" => &|at| follows(at, 1, "auth") || follows(at, 2, "auth"),
+        "migrate" => {
+            &|at| follows(at, 1, "auth") || follows(at, 1, "auth2") || follows(at, 2, "auth2")
+        }
+        "config|set" => &|at| {
+            at >= 3
+                && at % 2 == 1
+                && Setting::find(words[at - 1]).is_none_or(|it| it.is(Traits::SECRET))
+        },
+        _ => return words.into(),
+    };
+    words
+        .iter()
+        .enumerate()
+        .map(|(at, word)| if is_secret(at) { b"(redacted)" } else { *word })
+        .collect()
+}

@@ -1,0 +1,285 @@
+//! Counts and times of commands, for `INFO` and `LATENCY HISTOGRAM`.
+//!
+//! Each thread writes to a tally of its own with plain stores, so commands share no cache line and
+//! take no lock. Readers add the tallies up. A reset only notes the totals, to subtract them later.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use crossbeam::utils::CachePadded;
+use parking_lot::Mutex;
+use thread_local::ThreadLocal;
+
+/// Each power of two of nanoseconds has four buckets, so a percentile is at most 25% too high.
+const BUCKETS: usize = 160;
+
+/// Scripts can invent error codes, so codes past this many are counted only in the total.
+const MAX_ERROR_CODES: usize = 128;
+const MAX_ERROR_CODE_BYTES: usize = 32;
+
+/// Something that the server counts, apart from commands.
+#[derive(Clone, Copy)]
+pub(crate) enum Event {
+    Connection,
+    RejectedConnection,
+    EvictedClient,
+    QueryBufferDisconnection,
+    OutputBufferDisconnection,
+    Read,
+    Write,
+    InputByte,
+    OutputByte,
+    ErrorReply,
+    DeniedAuth,
+    DeniedCommand,
+    DeniedKey,
+    DeniedChannel,
+}
+
+const EVENTS: usize = Event::DeniedChannel as usize + 1;
+
+/// Written by one thread only.
+#[derive(Default)]
+struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline]
+    fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Relaxed);
+    }
+
+    #[inline]
+    fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+struct CommandTally {
+    nanos: Counter,
+    rejected: Counter,
+    failed: Counter,
+    buckets: [Counter; BUCKETS],
+}
+
+struct Tally {
+    events: [Counter; EVENTS],
+    /// By command id.
+    commands: Box<[OnceLock<Box<CommandTally>>]>,
+}
+
+#[derive(Clone)]
+pub(crate) struct CommandTotals {
+    pub(crate) nanos: u64,
+    pub(crate) rejected: u64,
+    pub(crate) failed: u64,
+    buckets: [u64; BUCKETS],
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Totals {
+    events: [u64; EVENTS],
+    /// By command id; only those that were used.
+    pub(crate) commands: BTreeMap<usize, CommandTotals>,
+}
+
+pub(crate) struct Statistics {
+    command_count: usize,
+    tallies: ThreadLocal<CachePadded<Tally>>,
+    at_reset: Mutex<Totals>,
+    errors: Mutex<BTreeMap<String, u64>>,
+}
+
+impl Statistics {
+    pub(crate) fn new(command_count: usize) -> Self {
+        Self {
+            command_count,
+            tallies: ThreadLocal::new(),
+            at_reset: Mutex::default(),
+            errors: Mutex::default(),
+        }
+    }
+
+    #[inline]
+    fn tally(&self) -> &Tally {
+        self.tallies.get_or(|| {
+            let commands = (0..self.command_count).map(|_| OnceLock::new()).collect();
+            CachePadded::new(Tally { events: Default::default(), commands })
+        })
+    }
+
+    #[inline]
+    fn command(&self, id: usize) -> &CommandTally {
+        self.tally().commands[id].get_or_init(|| {
+            Box::new(CommandTally {
+                nanos: Counter::default(),
+                rejected: Counter::default(),
+                failed: Counter::default(),
+                buckets: std::array::from_fn(|_| Counter::default()),
+            })
+        })
+    }
+
+    #[inline]
+    pub(crate) fn count(&self, event: Event, amount: usize) {
+        self.tally().events[event as usize].add(amount as u64);
+    }
+
+    /// Counts one read or write, and its bytes.
+    #[inline]
+    pub(crate) fn transferred(&self, operation: Event, byte: Event, bytes: usize) {
+        let events = &self.tally().events;
+        events[operation as usize].add(1);
+        events[byte as usize].add(bytes as u64);
+    }
+
+    #[inline]
+    pub(crate) fn ran(&self, id: usize, nanos: u64) {
+        let command = self.command(id);
+        command.nanos.add(nanos);
+        command.buckets[bucket_of(nanos)].add(1);
+    }
+
+    /// The command was refused before it ran.
+    pub(crate) fn rejected(&self, id: usize) {
+        self.command(id).rejected.add(1);
+    }
+
+    /// The command ran and gave an error.
+    pub(crate) fn failed(&self, id: usize) {
+        self.command(id).failed.add(1);
+    }
+
+    /// `text` is an error reply, which starts with its code.
+    pub(crate) fn error_reply(&self, text: &[u8]) {
+        self.count(Event::ErrorReply, 1);
+        let code = text.split(u8::is_ascii_whitespace).next().unwrap_or_default();
+        let is_code = (1..=MAX_ERROR_CODE_BYTES).contains(&code.len())
+            && code.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(byte));
+        let code = str::from_utf8(code).ok().filter(|_| is_code).unwrap_or("ERR");
+        let mut errors = self.errors.lock();
+        if let Some(count) = errors.get_mut(code) {
+            *count += 1;
+        } else if errors.len() < MAX_ERROR_CODES {
+            errors.insert(code.into(), 1);
+        }
+    }
+
+    pub(crate) fn errors(&self) -> BTreeMap<String, u64> {
+        self.errors.lock().clone()
+    }
+
+    fn since_start(&self) -> Totals {
+        let mut totals = Totals::default();
+        for tally in &self.tallies {
+            totals.events.iter_mut().zip(&tally.events).for_each(|(sum, it)| *sum += it.get());
+            for (id, command) in tally.commands.iter().enumerate() {
+                let Some(command) = command.get() else { continue };
+                let empty = CommandTotals { nanos: 0, rejected: 0, failed: 0, buckets: [0; _] };
+                let sum = totals.commands.entry(id).or_insert(empty);
+                sum.nanos += command.nanos.get();
+                sum.rejected += command.rejected.get();
+                sum.failed += command.failed.get();
+                sum.buckets.iter_mut().zip(&command.buckets).for_each(|(sum, it)| *sum += it.get());
+            }
+        }
+        totals
+    }
+
+    /// Everything since the last reset.
+    pub(crate) fn totals(&self) -> Totals {
+        let before = self.at_reset.lock();
+        let mut totals = self.since_start();
+        totals.events.iter_mut().zip(before.events).for_each(|(sum, before)| *sum -= before);
+        totals.commands.retain(|id, sum| {
+            if let Some(before) = before.commands.get(id) {
+                sum.nanos -= before.nanos;
+                sum.rejected -= before.rejected;
+                sum.failed -= before.failed;
+                sum.buckets.iter_mut().zip(before.buckets).for_each(|(sum, before)| *sum -= before);
+            }
+            sum.calls() + sum.rejected + sum.failed > 0
+        });
+        totals
+    }
+
+    pub(crate) fn reset(&self) {
+        *self.at_reset.lock() = self.since_start();
+        self.errors.lock().clear();
+    }
+}
+
+impl Totals {
+    pub(crate) fn of(&self, event: Event) -> u64 {
+        self.events[event as usize]
+    }
+
+    pub(crate) fn calls(&self) -> u64 {
+        self.commands.values().map(CommandTotals::calls).sum()
+    }
+}
+
+impl CommandTotals {
+    pub(crate) fn calls(&self) -> u64 {
+        self.buckets.iter().sum()
+    }
+
+    /// For each bucket: the nanoseconds below which its calls ended, and the calls up to there.
+    pub(crate) fn cumulative(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.buckets.iter().enumerate().scan(0, |calls, (bucket, count)| {
+            *calls += count;
+            Some((end_of(bucket), *calls))
+        })
+    }
+
+    pub(crate) fn percentile_nanos(&self, percentile: f64) -> u64 {
+        let rank = ((self.calls() as f64 * percentile / 100.0).ceil() as u64).max(1);
+        self.cumulative().find(|(_, calls)| *calls >= rank).map_or(0, |(nanos, _)| nanos)
+    }
+}
+
+#[inline]
+fn bucket_of(nanos: u64) -> usize {
+    let nanos = nanos.max(4);
+    let power = nanos.ilog2() - 2;
+    ((u64::from(power) * 4 + (nanos >> power & 3)) as usize).min(BUCKETS - 1)
+}
+
+fn end_of(bucket: usize) -> u64 {
+    (5 + bucket as u64 % 4) << (bucket / 4)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bucket_ends_just_above_its_times() {
+        for nanos in (2..40).flat_map(|power| [0, 1, 3].map(|more| (1u64 << power) + more)) {
+            let end = end_of(bucket_of(nanos));
+            assert!(nanos < end && end <= nanos + nanos / 4, "{nanos} {end}");
+        }
+    }
+
+    #[test]
+    fn threads_add_up_and_a_reset_forgets() {
+        let statistics = Statistics::new(2);
+        std::thread::scope(|scope| {
+            for nanos in [100, 100, 100, 9000] {
+                let statistics = &statistics;
+                scope.spawn(move || (0..1000).for_each(|_| statistics.ran(1, nanos)));
+            }
+        });
+        let command = &statistics.totals().commands[&1];
+        assert_eq!((command.calls(), command.nanos), (4000, 9_300_000));
+        assert_eq!((command.percentile_nanos(75.0), command.percentile_nanos(76.0)), (112, 10240));
+
+        statistics.reset();
+        statistics.rejected(0);
+        assert_eq!(statistics.totals().commands.into_keys().collect::<Vec<_>>(), [0]);
+    }
+}

@@ -1,0 +1,223 @@
+//! The `seawall` program: its command line, its start, its signals and its end.
+
+use std::{env, io::Write, process::ExitCode, sync::Arc, time::Duration};
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+
+use super::{
+    Listeners, logging,
+    process::{self, Process},
+};
+use crate::{
+    base::Error,
+    command::{Shared, engine_limits},
+    config::{Config, DIRECTIVES, ShutdownFlag},
+    engine::{Engine, Options},
+};
+
+/// The store's folder, under `dir`.
+const STORE_FOLDER: &str = "seawall-data";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// How long a stop waits for commands that are still running, such as an endless script.
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
+
+const USAGE: &str = "\
+Seawall: a durable, Redis-compatible cache that shields the database behind it.
+
+Usage: seawall [FILE.conf] [--directive value ...]
+
+  seawall                            durable, on 127.0.0.1:6379, with its data in ./seawall-data
+  seawall /etc/redis/redis.conf      a file of Redis or Valkey works as it is; - reads standard input
+  seawall --port 7000 --save ''      memory-only
+
+  --check         Check the configuration, its files and its sources, then exit.
+  -h, --help      Show this text.
+  -v, --version   Show the version.
+
+Directives, with their defaults. Those of Redis that only tune its insides are accepted too.
+";
+
+/// Runs the program, as `main` would.
+pub fn main() -> ExitCode {
+    let arguments: Result<Vec<_>, _> =
+        env::args_os().skip(1).map(|word| word.into_string()).collect();
+    let arguments =
+        arguments.map_err(|word| Error::config(format!("the argument {word:?} is not UTF-8")));
+    arguments.and_then(run).unwrap_or_else(|error| {
+        eprintln!("seawall: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(mut arguments: Vec<String>) -> Result<ExitCode, Error> {
+    let has = |long: &str, short: &str| {
+        arguments.iter().any(|word| word == long)
+            || arguments.first().is_some_and(|word| word == short)
+    };
+    if has("--help", "-h") {
+        return Ok(print(&help()));
+    } else if has("--version", "-v") {
+        return Ok(print(&format!("seawall {VERSION}\n")));
+    }
+    let only_checks = arguments.extract_if(.., |word| word == "--check").count() > 0;
+    let mut config = Config::from_args(&arguments)?;
+    check(&config)?;
+    if only_checks {
+        return Ok(print("The configuration is valid.\n"));
+    }
+
+    let mut process = Process::new(&config);
+    if process.must_daemonize(&config) {
+        if arguments.first().is_some_and(|file| file == "-") {
+            return Err(Error::config(
+                "daemonize needs its configuration in a file, not on standard input",
+            ));
+        }
+        return process::daemonize(&arguments)
+            .map_err(|cause| Error::io("cannot daemonize", cause));
+    }
+    logging::start(&config)?;
+    info!("Seawall {VERSION} is starting, process {}", std::process::id());
+    config.maxclients = room_for_clients(&config);
+    let has_logfile = config.logfile.is_some();
+    let served = start_and_serve(config, &mut process);
+    match &served {
+        Ok(()) => info!("Stopped"),
+        Err(error) if has_logfile => error!("{error}"),
+        Err(_) => {}
+    }
+    served.map(|()| ExitCode::SUCCESS)
+}
+
+/// A closed pipe, as after `| head`, is no reason to panic.
+fn print(text: &str) -> ExitCode {
+    std::io::stdout().write_all(text.as_bytes()).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn help() -> String {
+    let rows = DIRECTIVES
+        .iter()
+        .map(|it| format!("\n  --{} {:?}\n      {}\n", it.names[0], it.default, it.summary));
+    USAGE.to_owned() + &rows.collect::<String>()
+}
+
+/// Finds what would stop the start, before anything is changed.
+fn check(config: &Config) -> Result<(), Error> {
+    if config.unixsocket.is_none()
+        && (config.bind.is_empty() || config.port == 0 && config.tls_port == 0)
+    {
+        return Err(Error::config(
+            "there is nothing to listen on; set port, tls-port or unixsocket",
+        ));
+    }
+    let folder = config.dir.join(STORE_FOLDER);
+    if !config.is_durable() && Engine::holds_store(&folder) {
+        return Err(Error::config(format!(
+            "{} holds a store, which memory-only mode would ignore; set `appendonly yes`, or use another dir",
+            folder.display()
+        )));
+    }
+    Shared::check(config)
+}
+
+fn room_for_clients(config: &Config) -> usize {
+    let room = process::make_room_for(config.maxclients);
+    if room < config.maxclients {
+        warn!(
+            "the limit on open files (ulimit -n) leaves room for only {room} of maxclients {}",
+            config.maxclients
+        );
+    }
+    room
+}
+
+fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
+    let failed = |cause| Error::io("cannot start", cause);
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    if config.worker_threads > 0 {
+        builder.worker_threads(config.worker_threads);
+    }
+    let runtime = builder.enable_all().thread_name("seawall-worker").build().map_err(failed)?;
+    // A taken port shows at once, and not after a long recovery.
+    let listeners = runtime.block_on(Listeners::bind(&config))?;
+
+    let folder = config.is_durable().then(|| config.dir.join(STORE_FOLDER));
+    match &folder {
+        Some(folder) => info!("Durable, with the store in {}", folder.display()),
+        None => info!("Memory-only: nothing outlives the process"),
+    }
+    let (databases, limits) = (config.databases as u16, engine_limits(&config));
+    let engine = Engine::open(Options { folder, databases, limits, ..Options::default() })?;
+    let served = runtime.block_on(async {
+        let shared = Shared::new(engine.clone(), config, CancellationToken::new())?;
+        let signals = Signals::catch().map_err(failed)?;
+        let serving = tokio::spawn(listeners.serve(shared.clone()));
+        process.announce_ready(&shared.config.load()).map_err(failed)?;
+        signals.obey(&shared).await;
+        process.announce_stopping();
+        Ok::<_, Error>(tokio::time::timeout(STOP_PATIENCE, serving).await.is_ok())
+    });
+    runtime.shutdown_background();
+    if let Ok(false) = served {
+        warn!(
+            "stopping while a command still runs; the next start recovers every acknowledged write"
+        );
+        return Ok(());
+    }
+    served.and(engine.close())
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hangup: Signal,
+}
+
+impl Signals {
+    fn catch() -> std::io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            hangup: signal(SignalKind::hangup())?,
+        })
+    }
+
+    /// Follows signals and changed settings until the server is to stop.
+    async fn obey(mut self, shared: &Arc<Shared>) {
+        let stop = |name: &str, flags: &[ShutdownFlag]| {
+            info!("{name} received, stopping");
+            let wish =
+                flags.iter().find(|flag| matches!(flag, ShutdownFlag::Save | ShutdownFlag::NoSave));
+            shared.stop(wish.map(|flag| *flag == ShutdownFlag::Save));
+        };
+        loop {
+            tokio::select! {
+                _ = self.terminate.recv() => stop("SIGTERM", &shared.config.load().shutdown_on_sigterm),
+                _ = self.interrupt.recv() => stop("SIGINT", &shared.config.load().shutdown_on_sigint),
+                _ = self.hangup.recv() => reload(shared).await,
+                () = shared.reconfigured.notified() => {
+                    logging::set_level(shared.config.load().loglevel);
+                    room_for_clients(&shared.config.load());
+                }
+                () = shared.shutdown.cancelled() => return,
+            }
+        }
+    }
+}
+
+/// Reads again the files that change under a running server. A bad one changes nothing.
+async fn reload(shared: &Arc<Shared>) {
+    let config = shared.config.load_full();
+    if config.tls_port != 0 {
+        match config.tls_server() {
+            Ok(tls) => {
+                shared.tls.store(Some(tls));
+                info!("Reloaded the TLS certificates");
+            }
+            Err(error) => warn!("keeping the old TLS certificates: {error}"),
+        }
+    }
+}
