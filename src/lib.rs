@@ -11,10 +11,13 @@ mod command;
 mod config;
 mod engine;
 mod flight;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod keyspace;
 #[cfg(feature = "server")]
 mod rdb;
-#[cfg(feature = "server")]
+#[cfg(any(feature = "server", feature = "fuzzing"))]
 mod resp;
 #[cfg(feature = "server")]
 mod script;
