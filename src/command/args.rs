@@ -22,6 +22,19 @@ impl<'a> Args<'a> {
         &self.spec.name
     }
 
+    pub(crate) fn spec(&self) -> &'static Spec {
+        self.spec
+    }
+
+    /// What some subcommands say when they are given too many arguments.
+    pub(crate) fn unknown_subcommand(&self) -> CommandError {
+        let (parent, name) = self.command().split_once('|').unwrap_or_default();
+        let parent = parent.to_uppercase();
+        CommandError::err(format!(
+            "unknown subcommand or wrong number of arguments for '{name}'. Try {parent} HELP."
+        ))
+    }
+
     pub(crate) fn wrong_arity(&self) -> CommandError {
         CommandError::Arity(self.command())
     }

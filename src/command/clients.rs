@@ -157,7 +157,7 @@ impl Client {
     /// Its line in `CLIENT LIST`.
     pub(super) fn describe(&self, shared: &Shared) -> String {
         let (pushed, age, clock) =
-            (self.pushed_bytes(), self.age(shared).as_secs(), &shared.observed.clock);
+            (self.mailbox.bytes(), self.age(shared).as_secs(), &shared.observed.clock);
         let (state, peer) = (self.state.lock(), &self.peer);
         let ([sub, psub, ssub], Traffic { unread, unsent, received, sent }) =
             (state.subscriptions, state.traffic);
@@ -239,6 +239,10 @@ impl Session {
         let mut state = self.client.state.lock();
         state.db = self.db.number().unwrap_or_default();
         (state.latest, state.commands) = (self.trace.latest, self.trace.commands);
+        state.subscriptions = self.subscriptions.counts();
+        (state.queued, state.watched) =
+            (self.transaction.queued(), self.transaction.watched_keys());
+        state.tracking_redirect = self.tracking.map(|tracking| tracking.redirect);
         state.active_tick = state.active_tick.max(self.trace.tick);
         state
     }
@@ -283,7 +287,7 @@ impl Shared {
         let may_time_out = config.timeout > 0 && !self.pause.is_on();
         let mut evictable = Vec::new();
         for client in self.clients.all() {
-            let pushed = client.pushed_bytes();
+            let pushed = client.mailbox.bytes();
             let state = client.state.lock();
             let (Traffic { unread, unsent, .. }, class) = (state.traffic, state.class());
             let is_idle = class == Role::Normal

@@ -27,9 +27,9 @@ pub(super) static FAMILY: Family = Family::new("connection", Acl::CONNECTION, &[
             "Chooses the protocol, and describes the server."),
     Command::session("ping", AtLeast(1), ping).fast()
         .docs("1.0.0", "O(1)", "[message]", "Answers PONG, or with the message."),
-    Command::session("quit", AtLeast(1), quit).flags(ANY_TIME).flags(BEFORE_LOGIN)
+    Command::session("quit", AtLeast(1), quit).flags(ANY_TIME).flags(BEFORE_LOGIN).flags(&[Flags::NOT_QUEUED])
         .docs("1.0.0", "O(1)", "", "Closes the connection."),
-    Command::session("reset", Exactly(1), reset).flags(ANY_TIME).flags(BEFORE_LOGIN)
+    Command::session("reset", Exactly(1), reset).flags(ANY_TIME).flags(BEFORE_LOGIN).flags(&[Flags::NOT_QUEUED])
         .docs("6.2.0", "O(1)", "", "Makes the connection as good as new."),
     Command::session("select", Exactly(2), select).flags(ANY_TIME)
         .docs("1.0.0", "O(1)", "index", "Chooses the database for later commands."),
@@ -100,6 +100,7 @@ fn hello(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -
 
 fn reset(session: &mut Session, tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     session.reset();
+    session.take_pushes(reply);
     (tx.no_touch, reply.protocol) = (false, Protocol::Resp2);
     reply.status("RESET");
     Ok(())
@@ -110,8 +111,12 @@ fn echo(_: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     Ok(())
 }
 
-fn ping(_: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+fn ping(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let as_message = session.subscriptions.any() && !reply.is_resp3() && !tx.is_nested();
     match args.rest() {
+        message @ ([] | [_]) if as_message => {
+            reply.bulks([b"pong", message.first().copied().unwrap_or_default()])
+        }
         [] => reply.status("PONG"),
         [message] => reply.bulk(message),
         _ => return Err(args.wrong_arity()),
@@ -120,6 +125,7 @@ fn ping(_: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outco
 }
 
 fn quit(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
+    session.client.mailbox.close();
     session.next = Some(Next::Close);
     reply.ok();
     Ok(())

@@ -5,8 +5,10 @@ use futures_util::FutureExt;
 use super::{
     Args, CommandError, Flags, Next, Outcome, Session, acl,
     admin::pause,
+    push::{pubsub, tracking},
     row::{DataHandler, Handler},
     table::Spec,
+    transaction,
 };
 use crate::{
     engine::{Tx, TxError},
@@ -32,16 +34,119 @@ impl<'a> Call<'a> {
 
 /// Whether this client may run the command now. `Wait` comes with `Session::next` set.
 #[inline]
-pub(super) fn admit(session: &mut Session, call: Call<'_>) -> Outcome {
+fn admit(session: &mut Session, call: Call<'_>) -> Outcome {
     if !session.authenticated && !call.spec.row.flags.contains(Flags::NO_AUTH) {
         let error = CommandError::coded("NOAUTH Authentication required.");
         return Err(session.reject(Some(call.spec), error));
     }
     acl::check(session, call, acl::Context::TopLevel)?;
+    check_state(session, call.spec.row.flags)
+        .map_err(|error| session.reject(Some(call.spec), error))?;
     if session.view.is_paused {
         pause::hold(session, call.spec)?;
     }
     Ok(())
+}
+
+/// Whether the server's state allows a command with these flags. Transactions and scripts ask up
+/// front, so as not to be refused halfway.
+#[inline]
+pub(super) fn check_state(_: &Session, _: Flags) -> Outcome {
+    Ok(())
+}
+
+/// Takes a client's own request: refuses it, queues it for EXEC, or runs it.
+#[inline]
+pub(super) fn submit(
+    session: &mut Session,
+    tx: &mut Tx<'_>,
+    call: Call<'_>,
+    reply: &mut Reply,
+) -> Outcome {
+    if let Err(error) = admit(session, call) {
+        return Err(transaction::refuse(session, Some(call.spec), error));
+    }
+    let is_plain = !session.transaction.is_open()
+        & !session.subscriptions.any()
+        & session.tracking.is_none()
+        & !session.shared.scripting.busy.is_set();
+    if is_plain { run(session, tx, call, reply) } else { submit_in_mode(session, tx, call, reply) }
+}
+
+#[inline(never)]
+fn submit_in_mode(
+    session: &mut Session,
+    tx: &mut Tx<'_>,
+    call: Call<'_>,
+    reply: &mut Reply,
+) -> Outcome {
+    let is_busy = session.shared.scripting.busy.is_set();
+    let is_queued =
+        session.transaction.is_open() && !call.spec.row.flags.contains(Flags::NOT_QUEUED);
+    let mut accept = || {
+        if session.subscriptions.any() && !reply.is_resp3() {
+            pubsub::admit_subscriber(call)?;
+        }
+        if is_busy {
+            session.shared.scripting.busy.admit(call, is_queued)?;
+        }
+        if is_queued { transaction::enqueue(session, tx, call, reply) } else { Ok(()) }
+    };
+    match accept() {
+        Ok(()) => {}
+        Err(CommandError::Wait) => return Err(CommandError::Wait),
+        Err(error) => {
+            let error = session.reject(Some(call.spec), error);
+            return Err(transaction::refuse(session, Some(call.spec), error));
+        }
+    }
+    if is_queued {
+        return Ok(());
+    }
+    match run_tracked(session, tx, call, reply) {
+        Err(CommandError::Wait) if is_busy => {
+            Err(session.shared.scripting.busy.instead_of_waiting())
+        }
+        Err(CommandError::Wait) => Err(CommandError::Wait),
+        outcome => {
+            if let Some(tracking) =
+                session.tracking.as_mut().filter(|_| !session.transaction.is_open())
+            {
+                tracking.after(call);
+            }
+            outcome
+        }
+    }
+}
+
+#[inline]
+fn run_tracked(
+    session: &mut Session,
+    tx: &mut Tx<'_>,
+    call: Call<'_>,
+    reply: &mut Reply,
+) -> Outcome {
+    if let Some(tracking) = session.tracking {
+        tracking::before_run(session, tracking, call);
+    }
+    run(session, tx, call, reply)
+}
+
+/// Runs a command of a transaction or a script, which must be answered on the spot.
+#[inline]
+pub(super) fn run_nested(
+    session: &mut Session,
+    tx: &mut Tx<'_>,
+    call: Call<'_>,
+    reply: &mut Reply,
+) -> Outcome {
+    run_tracked(session, tx, call, reply)?;
+    match session.next.take_if(|next| matches!(next, Next::Await(_))) {
+        Some(_) => {
+            Err(CommandError::err("this command cannot wait inside a transaction or a script"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Runs a command that has been admitted, for a client or inside [`Tx::nest`]. On an error it has

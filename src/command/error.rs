@@ -39,6 +39,9 @@ pub(crate) enum CommandError {
     /// A message that starts with its own code, such as `NOGROUP`.
     #[error("{0}")]
     Coded(Cow<'static, str>),
+    /// A script passes on the error of a command that it called, which has been counted already.
+    #[error("{0}")]
+    Relayed(String),
     #[error("{code} {0}", code = code_for(.0.kind()))]
     Engine(Error),
 }

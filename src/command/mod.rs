@@ -13,10 +13,13 @@ mod help;
 mod key;
 mod observe;
 mod pipeline;
+mod push;
 mod row;
+mod scripting;
 mod session;
 mod string;
 mod table;
+mod transaction;
 
 pub(crate) use admin::engine_limits;
 pub(crate) use args::Args;
@@ -36,7 +39,10 @@ static FAMILIES: &[&Family] = &[
     &database::FAMILY,
     &expire::FAMILY,
     &key::FAMILY,
+    &push::pubsub::FAMILY,
+    &scripting::FAMILY,
     &string::FAMILY,
+    &transaction::FAMILY,
 ];
 
 /// What a handler returns. On an error, whatever it wrote to the reply is taken back.

@@ -9,6 +9,7 @@ use super::{
     dispatch::{self, Call},
     row::Handler,
     table::Spec,
+    transaction,
 };
 use crate::{
     engine::{Tx, Waits},
@@ -161,8 +162,7 @@ fn execute(
         tx.db = session.db;
         let start = reply.mark();
         let outcome = match parsed.call(words) {
-            Some(call) => dispatch::admit(session, call)
-                .and_then(|()| dispatch::run(session, tx, call, reply)),
+            Some(call) => dispatch::submit(session, tx, call, reply),
             None if parsed.words.is_empty() => Ok(()),
             None => no_such_command(session, &words[parsed.words.clone()]),
         };
@@ -177,10 +177,7 @@ fn execute(
         }
         if session.replies != Replies::On {
             // What a subscription answers counts as a message, and not as a reply.
-            if !parsed
-                .spec
-                .is_some_and(|spec| spec.row.flags.contains(Flags::PUBSUB | Flags::NOSCRIPT))
-            {
+            if !parsed.spec.is_some_and(|spec| spec.row.flags.contains(Flags::PUSHES)) {
                 reply.rewind(start);
             }
             session.replies = session.replies.advance();
@@ -202,7 +199,9 @@ fn no_such_command(session: &mut Session, words: &[&[u8]]) -> Result<(), Command
         session.next = Some(Next::Close);
         return Ok(());
     }
-    session.shared.table.find(words).map(drop).map_err(|error| session.reject(None, error))
+    let Err(error) = session.shared.table.find(words) else { return Ok(()) };
+    let (spec, error) = (session.shared.table.named(words[0]), session.reject(None, error));
+    Err(transaction::refuse(session, spec, error))
 }
 
 /// Starts loading the cold keys of the requests that follow, up to one that could change the

@@ -36,7 +36,7 @@ impl Arity {
 }
 
 bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub(crate) struct Flags: u32 {
         const WRITE = 1;
         const READONLY = 1 << 1;
@@ -55,6 +55,12 @@ bitflags::bitflags! {
         const NO_MANDATORY_KEYS = 1 << 13;
         const NO_MULTI = 1 << 14;
         const ALLOW_BUSY = 1 << 15;
+        /// Not a write in itself, but may have effects that replicas must hear of.
+        const MAY_REPLICATE = 1 << 24;
+        /// Runs at once even after MULTI.
+        const NOT_QUEUED = 1 << 25;
+        /// Answers with pushes, which CLIENT REPLY does not silence.
+        const PUSHES = 1 << 26;
     }
 
     /// Categories beyond those that follow from the flags.

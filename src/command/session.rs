@@ -21,12 +21,12 @@ use super::{
     admin::{Vitals, client::Replies, pause::Pause},
     clients::{ClientState, Clients, Peer},
     observe::{self, Event, Observed, Trace},
+    push::{Hub, Mailbox, Subscriptions, Tracking, pubsub, tracking},
+    scripting::Scripting,
     table::Table,
+    transaction::Transaction,
 };
 use crate::{base::Error, config::Config, engine::Engine, keyspace::Db, resp::Reply};
-
-/// Waiting pushes are held against the output limits each time they grow by this much.
-const PUSH_CHECK_BYTES: usize = 16 << 10;
 
 /// What all connections of one server share.
 pub(crate) struct Shared {
@@ -43,6 +43,8 @@ pub(crate) struct Shared {
     pub(crate) observed: Observed,
     pub(crate) pause: Pause,
     pub(crate) vitals: Vitals,
+    pub(crate) hub: Arc<Hub>,
+    pub(crate) scripting: Scripting,
     /// What new connections to `tls-port` are served with.
     pub(crate) tls: ArcSwapOption<ServerConfig>,
     /// Held while the settings are changed or written.
@@ -59,7 +61,9 @@ impl Shared {
         shutdown: CancellationToken,
     ) -> Result<Arc<Self>, Error> {
         let (table, users, tls) = Self::prepare(&config)?;
-        Ok(Arc::new(Self {
+        let shared = Arc::new(Self {
+            hub: Hub::start(&config, &engine),
+            scripting: Scripting::default(),
             engine,
             config: ArcSwap::from_pointee(config),
             table,
@@ -75,7 +79,9 @@ impl Shared {
             configuring: Mutex::new(()),
             reconfigured: Notify::new(),
             final_snapshot: OnceLock::new(),
-        }))
+        });
+        Scripting::warm_up(&shared);
+        Ok(shared)
     }
 
     /// Fails where [`new`](Self::new) would.
@@ -113,59 +119,14 @@ pub(crate) struct Client {
     pub(crate) peer: Peer,
     /// A leaf lock: never push while holding it.
     pub(crate) state: Mutex<ClientState>,
-    server: Weak<Shared>,
-    /// Encoded messages that were not asked for, to be sent between replies.
-    pushes: Mutex<Vec<u8>>,
-    has_pushes: AtomicBool,
+    pub(super) server: Weak<Shared>,
+    pub(crate) mailbox: Mailbox,
     killed: AtomicBool,
     /// Wakes the connection, to look at the two flags.
     pub(crate) attention: AtomicWaker,
 }
 
 impl Client {
-    /// Queues an encoded message, and returns how many bytes now wait. A client that lets more
-    /// wait than `client-output-buffer-limit` allows is closed.
-    pub(crate) fn push(&self, encoded: &[u8]) -> usize {
-        if self.is_killed() {
-            return 0;
-        }
-        let mut pushes = self.pushes.lock();
-        pushes.extend_from_slice(encoded);
-        if !self.has_pushes.swap(true, Relaxed) {
-            self.attention.wake();
-        }
-        let waiting = pushes.len();
-        drop(pushes);
-        if waiting / PUSH_CHECK_BYTES != (waiting - encoded.len()) / PUSH_CHECK_BYTES
-            && let Some(shared) = self.server.upgrade()
-        {
-            let unsent = self.state.lock().traffic.unsent;
-            self.check_output(unsent + waiting, &shared);
-        }
-        waiting
-    }
-
-    pub(super) fn pushed_bytes(&self) -> usize {
-        self.pushes.lock().len()
-    }
-
-    #[inline]
-    pub(crate) fn has_pushes(&self) -> bool {
-        self.has_pushes.load(Relaxed)
-    }
-
-    /// Moves the queued messages to `reply`, and says whether there were any.
-    #[inline]
-    pub(crate) fn take_pushes(&self, reply: &mut Reply) -> bool {
-        let any = self.has_pushes();
-        if any {
-            let mut pushes = self.pushes.lock();
-            self.has_pushes.store(false, Relaxed);
-            reply.raw(&std::mem::take(&mut *pushes));
-        }
-        any
-    }
-
     /// Closes the connection without sending what is still unsent.
     pub(crate) fn kill(&self) {
         self.killed.store(true, Relaxed);
@@ -197,6 +158,11 @@ pub(crate) struct Session {
     pub(super) trace: Trace,
     pub(super) replies: Replies,
     pub(super) no_touch: bool,
+    pub(crate) transaction: Transaction,
+    pub(super) subscriptions: Subscriptions,
+    pub(super) tracking: Option<Tracking>,
+    /// There are pushes among the unsent replies.
+    pub(crate) took_pushes: bool,
 }
 
 /// A session's copy of what rarely changes, so that a command reads one shared word: the revision.
@@ -269,6 +235,10 @@ impl Session {
             trace: Trace::default(),
             replies: Replies::On,
             no_touch: false,
+            transaction: Transaction::default(),
+            subscriptions: Subscriptions::default(),
+            tracking: None,
+            took_pushes: false,
         };
         session.start_timing();
         session
@@ -287,9 +257,26 @@ impl Session {
         (self.user, self.authenticated) = (user, authenticated);
     }
 
+    /// Moves the client's queued pushes to `reply`.
+    #[inline]
+    pub(crate) fn take_pushes(&mut self, reply: &mut Reply) {
+        if self.client.mailbox.has_pushes() {
+            self.client.mailbox.take(self.subscriptions.any(), reply);
+            self.took_pushes = true;
+        }
+    }
+
+    /// Ends any transaction, watch, subscription, tracking and monitoring.
+    fn leave_modes(&mut self) {
+        self.transaction.end(&self.shared.engine);
+        pubsub::remove_all(self);
+        tracking::stop(self);
+        self.stop_monitoring();
+    }
+
     /// Makes the session as it was when it connected, for `RESET`.
     pub(super) fn reset(&mut self) {
-        self.stop_monitoring();
+        self.leave_modes();
         let user = self.shared.users.default.clone();
         self.become_user(user.clone(), user.is_open());
         (self.db, self.replies, self.no_touch) = (Db::FIRST, Replies::On, false);
@@ -300,7 +287,9 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.stop_monitoring();
+        self.client.mailbox.close();
+        self.shared.hub.broadcast();
+        self.leave_modes();
         self.shared.clients.remove(self.client.id);
     }
 }

@@ -196,6 +196,8 @@ directives! {
     "tracking-table-max-keys" => tracking_table_max_keys: usize = "1000000", LENGTH;
     /// Milliseconds that a script may run before others get `BUSY`.
     "busy-reply-threshold" | "lua-time-limit" => busy_reply_threshold: u64 = "5000", AMOUNT;
+    /// The memory of all scripts together, and likewise of all functions. More than 1gb counts as 1gb.
+    "script-memory-limit" => script_memory_limit: u64 = "256mb", Size(1 << 20);
 
     /// The host and port of a primary to follow.
     "replicaof" | "slaveof" => replicaof: Option<(String, u16)> = "", Primary, FIXED;

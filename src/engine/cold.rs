@@ -42,7 +42,7 @@ pub(super) fn jittered(life: Millis, jitter: f64) -> Millis {
 
 impl Engine {
     #[inline]
-    pub(super) fn has_cold_tier(&self) -> bool {
+    pub(crate) fn has_cold_tier(&self) -> bool {
         self.durable
     }
 

@@ -88,13 +88,19 @@ impl Reply {
 
     /// A bulk string that, if large, is not copied.
     pub(crate) fn bulk_shared(&mut self, bytes: &Bytes) {
-        if bytes.len() < MIN_SHARED_BYTES {
-            return self.bulk(bytes);
-        }
         self.header(b'$', bytes.len());
-        self.shared.push((self.encoded.len(), bytes.clone()));
-        self.shared_bytes += bytes.len();
+        self.raw_shared(bytes);
         self.raw(b"\r\n");
+    }
+
+    /// The encoded rest of a reply whose header has been written. If large, it is not copied.
+    #[inline]
+    pub(crate) fn raw_shared(&mut self, encoded: &Bytes) {
+        if encoded.len() < MIN_SHARED_BYTES {
+            return self.raw(encoded);
+        }
+        self.shared.push((self.encoded.len(), encoded.clone()));
+        self.shared_bytes += encoded.len();
     }
 
     #[inline]
@@ -237,6 +243,13 @@ impl Reply {
             self.shared_bytes = 0;
         }
         &self.encoded
+    }
+
+    /// Empties the buffer into bytes that several receivers can share.
+    pub(crate) fn take_bytes(&mut self) -> Bytes {
+        let bytes = Bytes::copy_from_slice(self.contiguous());
+        self.clear(MIN_SHARED_BYTES);
+        bytes
     }
 
     /// Empties the buffer, keeping at most `keep_bytes` of its memory.

@@ -18,6 +18,8 @@ const LOAD_TIMEOUT: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum OnConflict {
     Refuse,
+    /// Refuses too, in the words of FUNCTION RESTORE.
+    Append,
     /// Those of the same names go.
     Replace,
     /// All of them go.
@@ -80,6 +82,9 @@ impl Libraries {
             || (conflict == OnConflict::Refuse && self.by_name.contains_key(&name))
         {
             return Err(Failure::new(format!("Library '{name}' already exists")));
+        }
+        if conflict == OnConflict::Append && self.by_name.contains_key(&name) {
+            return Err(Failure::new(format!("Library {name} already exists")));
         }
         let stored_bytes: usize =
             self.by_name.values().chain(fresh.values()).map(|library| library.source.len()).sum();

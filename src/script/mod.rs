@@ -18,7 +18,7 @@ mod vm;
 
 pub(crate) use cache::{Retention, ScriptCache, Sha};
 pub(crate) use header::Flags;
-pub(crate) use libraries::{Libraries, OnConflict};
+pub(crate) use libraries::{Libraries, Library, OnConflict};
 pub(crate) use sandbox::Runnable;
 
 use crate::resp::Reply;

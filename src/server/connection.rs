@@ -79,14 +79,22 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(stream: S, session:
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     async fn run(&mut self) -> Result<(), Closed> {
-        let (engine, mut pipeline) = (self.session.shared.engine.clone(), Pipeline::default());
+        let (shared, mut pipeline) = (self.session.shared.clone(), Pipeline::default());
         loop {
             self.has_new_input = false;
+            // What happened before a request was read is reported before its reply.
+            self.session.take_pushes(&mut self.reply);
             let mut rest = &self.input[..];
             let stop = pipeline.run(&mut self.session, &mut rest, &mut self.reply);
             self.input.advance(self.input.len() - rest.len());
             if stop == Stop::Waiting {
-                let mut waiting = pin!(engine.wait(&mut pipeline.waits));
+                let mut waiting = pin!(async {
+                    tokio::select! {
+                        biased;
+                        () = shared.engine.wait(&mut pipeline.waits) => {}
+                        () = shared.scripting.busy.begins() => {}
+                    }
+                });
                 if self.reply.is_empty()
                     || tokio::time::timeout(PATIENCE, &mut waiting).await.is_err()
                 {
@@ -111,7 +119,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
     /// Ready when there is new input, or a push to send.
     fn poll_work(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Closed>> {
-        if self.has_new_input || self.session.client.has_pushes() {
+        if self.has_new_input || self.session.client.mailbox.has_pushes() {
             return Poll::Ready(Ok(()));
         }
         if self.input.is_empty() && self.input.try_reclaim(KEPT_BUFFER_BYTES + 1) {
@@ -172,7 +180,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 match Pin::new(&mut answer).poll(context) {
                     Poll::Ready(answer) => Poll::Ready(Ok(Some(answer))),
                     Poll::Pending if self.input_ended => Poll::Ready(Err(Closed)),
-                    Poll::Pending if self.session.client.has_pushes() => Poll::Ready(Ok(None)),
+                    Poll::Pending if self.session.client.mailbox.has_pushes() => {
+                        Poll::Ready(Ok(None))
+                    }
                     Poll::Pending => Poll::Pending,
                 }
             });
@@ -185,7 +195,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
     /// Sends the replies and any pushes, once the journal has all that they could reveal.
     async fn send(&mut self) -> Result<(), Closed> {
-        let pushed = self.session.client.take_pushes(&mut self.reply);
+        self.session.shared.hub.broadcast();
+        self.session.take_pushes(&mut self.reply);
+        let pushed = std::mem::take(&mut self.session.took_pushes);
         if self.reply.is_empty() {
             self.publish(0);
             return Ok(());

@@ -160,7 +160,7 @@ fn refuse(session: &Session, spec: &Spec, denial: Denial<'_>, context: Context) 
     };
     let (context, message) = match context {
         Context::TopLevel => (
-            if session.client.state.lock().queued.is_some() { "multi" } else { "toplevel" },
+            if session.transaction.is_open() { "multi" } else { "toplevel" },
             format!("NOPERM {brief}"),
         ),
         Context::Script => ("lua", format!("ERR ACL failure in script: {brief}")),

@@ -6,6 +6,7 @@ use super::{ADMIN, UNSCRIPTED, pause::Paused};
 use crate::{
     command::{
         Args, Arity::*, Client, Command, CommandError, Next, Outcome, Role, Session, Unblock, help,
+        push::tracking,
     },
     engine::Tx,
     resp::Reply,
@@ -46,6 +47,10 @@ pub(in crate::command) const ROW: Command = Command::container("client", &[
         .docs("5.0.0", "O(log N)", "client-id [TIMEOUT|ERROR]", "Ends another client's blocking command."),
     Command::session("unpause", Exactly(2), unpause).flags(ADMIN)
         .docs("6.2.0", "O(1)", "", "Ends a pause."),
+    tracking::CACHING,
+    tracking::GETREDIR,
+    tracking::TRACKING,
+    tracking::TRACKINGINFO,
     help::ROW,
 ]).docs("2.4.0", "", "", "Inspects and controls connections.");
 

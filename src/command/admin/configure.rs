@@ -61,6 +61,7 @@ impl Shared {
                 ..engine_limits(&config)
             });
         }
+        self.hub.configure(&config, &self.engine);
         self.config.store(Arc::new(config));
         self.touch();
         self.reconfigured.notify_one();

@@ -1,6 +1,6 @@
 //! The `INFO` command. A field of Redis's that has no true value here is left out.
 
-use std::{env, fmt::Display, process};
+use std::{env, fmt::Display, process, sync::atomic::Ordering::Relaxed};
 
 use super::{
     ANY_STATE, REDIS_VERSION, since_epoch,
@@ -126,6 +126,16 @@ fn memory(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.bytes("maxmemory", config.maxmemory);
     info.add("maxmemory_policy", config.maxmemory_policy.name());
     info.bytes("memory_limit", memory.limit_bytes);
+    let lua = &shared.scripting.figures;
+    let [scripts, functions] =
+        [&lua.script_bytes, &lua.function_bytes].map(|bytes| bytes.load(Relaxed) as u64);
+    info.bytes("used_memory_lua", scripts);
+    info.add("used_memory_vm_eval", scripts);
+    info.add("used_memory_vm_functions", functions);
+    info.bytes("used_memory_vm_total", scripts + functions);
+    info.add("number_of_cached_scripts", lua.scripts.load(Relaxed));
+    info.add("number_of_functions", lua.functions.load(Relaxed));
+    info.add("number_of_libraries", lua.libraries.load(Relaxed));
     info.add("lazyfree_pending_objects", 0);
     Ok(())
 }
@@ -164,7 +174,9 @@ fn stats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.add("evicted_keys", counters[Counter::Evicted]);
     info.add("keyspace_hits", counters[Counter::Hits]);
     info.add("keyspace_misses", counters[Counter::Misses]);
+    shared.hub.figures().into_iter().for_each(|(name, figure)| info.add(name, figure));
     for (name, event) in [
+        ("evicted_scripts", Event::EvictedScript),
         ("total_connections_received", Event::Connection),
         ("rejected_connections", Event::RejectedConnection),
         ("total_net_input_bytes", Event::InputByte),

@@ -21,8 +21,7 @@ use super::{
 };
 use crate::{config::Allowed, engine::Tx, resp::Reply};
 
-/// The release of Redis whose replies these are. Clients choose features by it.
-pub(crate) const REDIS_VERSION: &str = "8.8.0";
+pub(crate) use crate::base::REDIS_VERSION;
 
 pub(super) const ANY_STATE: &[Flags] = &[Flags::LOADING, Flags::STALE];
 pub(super) const UNSCRIPTED: &[Flags] = &[Flags::LOADING, Flags::STALE, Flags::NOSCRIPT];

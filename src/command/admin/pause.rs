@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use crate::{
-    command::{Acl, CommandError, Flags, Next, Outcome, Session, table::Spec},
+    command::{CommandError, Flags, Next, Outcome, Session, table::Spec},
     resp::Reply,
 };
 
@@ -52,7 +52,7 @@ pub(in crate::command) fn hold(session: &mut Session, spec: &Spec) -> Outcome {
         return Ok(());
     };
     let is_replica = session.client.state.lock().role == crate::command::Role::Replica;
-    if is_replica || what == Paused::Writes && !may_write(spec) {
+    if is_replica || what == Paused::Writes && !may_write(session, spec) {
         return Ok(());
     }
     let over = async move {
@@ -64,9 +64,7 @@ pub(in crate::command) fn hold(session: &mut Session, spec: &Spec) -> Outcome {
 }
 
 /// Whether the command can change data or send something to replicas.
-fn may_write(spec: &Spec) -> bool {
-    let runs_script = spec.acl.contains(Acl::SCRIPTING) && spec.depth == 1;
-    spec.row.flags.contains(Flags::WRITE)
-        || runs_script && !spec.name.ends_with("_ro")
-        || matches!(spec.name.as_str(), "exec" | "publish" | "spublish" | "pfcount")
+fn may_write(session: &Session, spec: &Spec) -> bool {
+    let flags = if spec.name == "exec" { session.transaction.flags() } else { spec.row.flags };
+    flags.intersects(Flags::WRITE | Flags::MAY_REPLICATE) || spec.name == "pfcount"
 }

@@ -128,7 +128,9 @@ impl Session {
     #[cold]
     fn count_failure(&self, spec: &Spec, error: &CommandError) {
         self.shared.observed.statistics.failed(spec.id);
-        self.shared.observed.statistics.error_reply(error.to_string().as_bytes());
+        if !matches!(error, CommandError::Relayed(_)) {
+            self.shared.observed.statistics.error_reply(error.to_string().as_bytes());
+        }
     }
 
     /// Counts a request that is refused without being run, and hands the error back.

@@ -5,13 +5,14 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
+use bytes::Bytes;
 use parking_lot::RwLock;
 
 use super::redacted;
 use crate::{
     command::{
         Acl, Args, Arity, Client, Command, CommandError, Flags, Outcome, Session, admin::ADMIN,
-        dispatch::Call,
+        dispatch::Call, push::Push,
     },
     engine::Tx,
     resp::Reply,
@@ -30,8 +31,9 @@ impl Monitors {
     }
 
     fn show(&self, line: &[u8]) {
+        let line = Push::Raw(Bytes::copy_from_slice(line));
         for client in self.0.read().iter() {
-            client.push(line);
+            client.push(line.clone());
         }
     }
 }

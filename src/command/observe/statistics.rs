@@ -35,6 +35,7 @@ pub(crate) enum Event {
     InputByte,
     OutputByte,
     ErrorReply,
+    EvictedScript,
     DeniedAuth,
     DeniedCommand,
     DeniedKey,

@@ -1,0 +1,193 @@
+//! Which clients may hold which keys in a cache of their own. As in Redis, a key is its name alone,
+//! whatever its database.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+};
+
+use hashbrown::HashMap;
+use indexmap::IndexMap;
+use smallvec::SmallVec;
+
+use super::mailbox::Push;
+use crate::{command::Client, resp::Reply};
+
+/// The bound on the table's names, whatever `tracking-table-max-keys` says.
+const MAX_KEY_BYTES: usize = 256 << 20;
+/// Gathered keys are broadcast at once when they take this much.
+const MAX_GATHERED_BYTES: usize = 64 << 10;
+
+/// A client that has tracking on.
+pub(super) struct Follower {
+    pub(super) client: Arc<Client>,
+    /// The id of the client that gets its invalidations, and that client.
+    pub(super) redirect: Option<(u64, Weak<Client>)>,
+    pub(super) is_redirect_broken: bool,
+    pub(super) skips_own_changes: bool,
+    /// Empty unless it is in broadcast mode.
+    pub(super) prefixes: Vec<Box<[u8]>>,
+}
+
+#[derive(Default)]
+struct Prefix {
+    followers: Vec<u64>,
+    /// The changed keys, each with the client that made all its changes, or 0.
+    gathered: BTreeMap<Box<[u8]>, u64>,
+}
+
+#[derive(Default)]
+pub(crate) struct Tracker {
+    pub(super) followers: HashMap<u64, Follower>,
+    /// The readers of each key since its last change, in order of id. Some may have left.
+    keys: IndexMap<Box<[u8]>, SmallVec<[u64; 2]>>,
+    key_bytes: usize,
+    items: usize,
+    prefixes: BTreeMap<Box<[u8]>, Prefix>,
+    gathered_bytes: usize,
+}
+
+impl Follower {
+    fn send(&mut self, push: Push) {
+        let Some((id, target)) = &self.redirect else {
+            self.client.push(push);
+            return;
+        };
+        if !target.upgrade().is_some_and(|target| target.push(push)) {
+            self.is_redirect_broken = true;
+            self.client.push(Push::RedirectBroken(*id));
+        }
+    }
+}
+
+fn invalidation(keys: &[&[u8]]) -> Push {
+    let mut encoded = Reply::default();
+    encoded.bulks(keys);
+    Push::Invalidation(Some(encoded.take_bytes()))
+}
+
+impl Tracker {
+    pub(super) fn clients(&self) -> usize {
+        self.followers.len()
+    }
+
+    /// The numbers of keys, of pairs of a key and a reader, and of prefixes.
+    pub(crate) fn totals(&self) -> [usize; 3] {
+        [self.keys.len(), self.items, self.prefixes.len()]
+    }
+
+    /// Adds a follower, or replaces one. The prefixes that it had stay.
+    pub(super) fn follow(&mut self, mut follower: Follower) {
+        let id = follower.client.id;
+        for prefix in &follower.prefixes {
+            self.prefixes.entry(prefix.clone()).or_default().followers.push(id);
+        }
+        follower
+            .prefixes
+            .extend(self.followers.remove(&id).into_iter().flat_map(|old| old.prefixes));
+        follower.prefixes.sort();
+        self.followers.insert(id, follower);
+    }
+
+    pub(super) fn unfollow(&mut self, id: u64) {
+        for name in self.followers.remove(&id).into_iter().flat_map(|follower| follower.prefixes) {
+            let Some(prefix) = self.prefixes.get_mut(&name) else { continue };
+            prefix.followers.retain(|&other| other != id);
+            if prefix.followers.is_empty() {
+                self.prefixes.remove(&name);
+            }
+        }
+        if self.followers.is_empty() {
+            *self = Self::default();
+        }
+    }
+
+    pub(super) fn remember(&mut self, key: &[u8], reader: u64) {
+        let index = self.keys.get_index_of(key).unwrap_or_else(|| {
+            self.key_bytes += key.len();
+            self.keys.insert_full(key.into(), SmallVec::new()).0
+        });
+        let readers = &mut self.keys[index];
+        let Err(place) = readers.binary_search(&reader) else { return };
+        self.items -= readers.len();
+        readers.insert(place, reader);
+        // A key that never changes would otherwise collect every client there ever was.
+        if readers.len() > 2 * self.followers.len() {
+            readers.retain(|id| self.followers.contains_key(id));
+        }
+        self.items += readers.len();
+    }
+
+    /// Makes clients forget random keys until the table is within its bounds. 0 is no bound.
+    pub(super) fn trim(&mut self, max_keys: usize) {
+        while (max_keys > 0 && self.keys.len() > max_keys) || self.key_bytes > MAX_KEY_BYTES {
+            self.invalidate_at(fastrand::usize(..self.keys.len()), 0);
+        }
+    }
+
+    /// Tells the key's readers that `author`, or else 0, has changed it.
+    pub(super) fn invalidate(&mut self, key: &[u8], author: u64) {
+        if let Some(index) = self.keys.get_index_of(key) {
+            self.invalidate_at(index, author);
+        }
+    }
+
+    fn invalidate_at(&mut self, index: usize, author: u64) {
+        let Some((key, readers)) = self.keys.swap_remove_index(index) else { return };
+        self.key_bytes -= key.len();
+        self.items -= readers.len();
+        let push = invalidation(&[&key]);
+        for id in readers {
+            let Some(follower) = self.followers.get_mut(&id) else { continue };
+            if follower.prefixes.is_empty() && !(follower.skips_own_changes && id == author) {
+                follower.send(push.clone());
+            }
+        }
+    }
+
+    pub(super) fn invalidate_all(&mut self) {
+        (self.keys, self.key_bytes, self.items) = Default::default();
+        for follower in self.followers.values_mut() {
+            follower.send(Push::Invalidation(None));
+        }
+    }
+
+    /// Notes a change for the next broadcast, and says whether anyone follows it.
+    pub(super) fn gather(&mut self, key: &[u8], author: u64) -> bool {
+        let before = self.gathered_bytes;
+        for (_, prefix) in self.prefixes.iter_mut().filter(|(name, _)| key.starts_with(name)) {
+            let sole_author = prefix.gathered.entry(key.into()).or_insert(author);
+            if *sole_author != author {
+                *sole_author = 0;
+            }
+            self.gathered_bytes += key.len() + 1;
+        }
+        self.gathered_bytes > before
+    }
+
+    pub(super) fn has_gathered_enough(&self) -> bool {
+        self.gathered_bytes >= MAX_GATHERED_BYTES
+    }
+
+    pub(super) fn broadcast(&mut self) {
+        self.gathered_bytes = 0;
+        for prefix in self.prefixes.values_mut().filter(|prefix| !prefix.gathered.is_empty()) {
+            let gathered = std::mem::take(&mut prefix.gathered);
+            let except_by = |excepted: Option<u64>| {
+                let keys: Vec<&[u8]> = gathered
+                    .iter()
+                    .filter(|(_, author)| Some(**author) != excepted)
+                    .map(|(key, _)| &**key)
+                    .collect();
+                (!keys.is_empty()).then(|| invalidation(&keys))
+            };
+            let all = except_by(None);
+            for id in &prefix.followers {
+                let Some(follower) = self.followers.get_mut(id) else { continue };
+                let push =
+                    if follower.skips_own_changes { except_by(Some(*id)) } else { all.clone() };
+                push.into_iter().for_each(|push| follower.send(push));
+            }
+        }
+    }
+}

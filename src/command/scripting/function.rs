@@ -1,0 +1,275 @@
+//! FCALL and FUNCTION.
+//!
+//! All libraries are stored in one key of the system database, as a FUNCTION DUMP payload, so they
+//! are journalled, saved and replicated like any other write.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{
+    Scripting, is_flush_mode, memory_limit,
+    run::{Kind, Run},
+};
+use crate::{
+    base::glob,
+    command::{Args, CommandError, Outcome, Session, Shared, transaction::lack_of_room},
+    engine::{Event, Intent, Ttl, Tx, TxError},
+    keyspace::Db,
+    rdb,
+    resp::Reply,
+    script::{Libraries, Library, OnConflict},
+};
+
+const STORAGE_KEY: &[u8] = b"functions";
+
+fn sources_in(payload: &[u8]) -> Result<Vec<Vec<u8>>, CommandError> {
+    rdb::restore_libraries(payload).map_err(|error| CommandError::err(error.to_string()))
+}
+
+fn payload_of(libraries: &Libraries) -> Vec<u8> {
+    rdb::dump_libraries(libraries.iter().map(|(_, library)| &library.source[..]))
+}
+
+/// Gives `work` the compiled libraries, in an exclusive transaction.
+fn with_libraries<T>(
+    shared: &Shared,
+    tx: &mut Tx,
+    work: impl FnOnce(&mut Libraries, &mut Tx) -> Result<T, CommandError>,
+) -> Result<T, CommandError> {
+    tx.exclusive()?;
+    let Scripting { libraries, figures, .. } = &shared.scripting;
+    let mut compiled = libraries.lock();
+    let libraries = match &mut *compiled {
+        Some(libraries) => libraries,
+        absent => absent.insert(compile_stored(shared, tx)?),
+    };
+    let outcome = work(libraries, tx);
+    figures.note_libraries(libraries);
+    outcome
+}
+
+#[cold]
+fn compile_stored(shared: &Shared, tx: &mut Tx) -> Result<Libraries, CommandError> {
+    let stored =
+        tx.in_db(Db::SYSTEM, |tx| tx.string(STORAGE_KEY).map(|payload| payload.map(sources_in)))?;
+    let mut libraries = Libraries::default();
+    let memory_limit = shared.config.load().script_memory_limit as usize;
+    libraries.install(&stored.transpose()?.unwrap_or_default(), OnConflict::Flush, memory_limit)?;
+    Ok(libraries)
+}
+
+impl Scripting {
+    /// Compiles the stored libraries, at a start. If that fails, each use of them tries again.
+    pub(crate) fn warm_up(shared: &Shared) {
+        let outcome = shared.engine.run_blocking(Db::SYSTEM, |tx| {
+            match with_libraries(shared, tx, |_, _| Ok(())) {
+                Err(CommandError::Wait) => Err(TxError::Wait),
+                outcome => Ok(outcome),
+            }
+        });
+        if let Ok(Err(error)) = outcome {
+            tracing::warn!("the stored function libraries do not load: {error}");
+        }
+    }
+}
+
+/// Changes the libraries, and stores them.
+fn change<T>(
+    session: &Session,
+    tx: &mut Tx,
+    work: impl FnOnce(&mut Libraries) -> Result<T, CommandError>,
+) -> Result<T, CommandError> {
+    tx.exclusive()?;
+    // Any wait for the key must come before the change.
+    tx.in_db(Db::SYSTEM, |tx| {
+        tx.begin(Intent::Write, &[STORAGE_KEY]).and_then(|()| tx.exists(STORAGE_KEY))
+    })?;
+    let (result, stored) = with_libraries(&session.shared, tx, |libraries, tx| {
+        let result = work(libraries)?;
+        Ok((
+            result,
+            tx.in_db(Db::SYSTEM, |tx| {
+                tx.put_string(STORAGE_KEY, &payload_of(libraries), Ttl::Clear, Event::SILENT)
+            }),
+        ))
+    })?;
+    stored.inspect_err(|_| *session.shared.scripting.libraries.lock() = None)?;
+    Ok(result)
+}
+
+fn install(
+    session: &Session,
+    tx: &mut Tx,
+    sources: &[impl AsRef<[u8]>],
+    conflict: OnConflict,
+) -> Result<Vec<String>, CommandError> {
+    if let Some(error) = lack_of_room(session, tx)? {
+        return Err(error);
+    }
+    change(session, tx, |libraries| {
+        Ok(libraries.install(sources, conflict, memory_limit(session))?)
+    })
+}
+
+pub(super) fn fcall(session: &mut Session, tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
+    let run = Run::prepare(Kind::Function, session, tx, args)?;
+    with_libraries(&session.shared.clone(), tx, |libraries, tx| {
+        let function =
+            libraries.find(run.subject).ok_or(CommandError::err("Function not found"))?;
+        run.execute(function, session, tx, reply)
+    })
+}
+
+pub(super) fn load(
+    session: &mut Session,
+    tx: &mut Tx,
+    mut args: Args,
+    reply: &mut Reply,
+) -> Outcome {
+    let mut conflict = OnConflict::Refuse;
+    while args.len() > 1 {
+        if !args.eat("replace") {
+            return Err(CommandError::err(format!(
+                "Unknown option given: {}",
+                String::from_utf8_lossy(args.bytes()?)
+            )));
+        }
+        conflict = OnConflict::Replace;
+    }
+    reply.bulk(install(session, tx, args.rest(), conflict)?.concat());
+    Ok(())
+}
+
+pub(super) fn restore(
+    session: &mut Session,
+    tx: &mut Tx,
+    mut args: Args,
+    reply: &mut Reply,
+) -> Outcome {
+    let payload = args.bytes()?;
+    if args.len() > 1 {
+        return Err(args.unknown_subcommand());
+    }
+    let policies = [
+        ("append", OnConflict::Append),
+        ("replace", OnConflict::Replace),
+        ("flush", OnConflict::Flush),
+    ];
+    let conflict = args.choice(&policies).unwrap_or(OnConflict::Append);
+    if !args.is_empty() {
+        return Err(CommandError::err(
+            "Wrong restore policy given, value should be either FLUSH, APPEND or REPLACE.",
+        ));
+    }
+    install(session, tx, &sources_in(payload)?, conflict)?;
+    reply.ok();
+    Ok(())
+}
+
+pub(super) fn delete(
+    session: &mut Session,
+    tx: &mut Tx,
+    mut args: Args,
+    reply: &mut Reply,
+) -> Outcome {
+    let name = String::from_utf8_lossy(args.bytes()?);
+    change(session, tx, |libraries| {
+        libraries.remove(&name).then_some(()).ok_or(CommandError::err("Library not found"))
+    })?;
+    reply.ok();
+    Ok(())
+}
+
+/// This does not compile what is stored, so it also clears libraries that no longer load.
+pub(super) fn flush(session: &mut Session, tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
+    if args.len() > 1 {
+        return Err(args.unknown_subcommand());
+    }
+    if !is_flush_mode(args) {
+        return Err(CommandError::err("FUNCTION FLUSH only supports SYNC|ASYNC option"));
+    }
+    tx.exclusive()?;
+    tx.in_db(Db::SYSTEM, |tx| {
+        tx.begin(Intent::Write, &[STORAGE_KEY]).and_then(|()| tx.delete(STORAGE_KEY, Event::SILENT))
+    })?;
+    let scripting = &session.shared.scripting;
+    scripting.figures.note_libraries(scripting.libraries.lock().insert(Libraries::default()));
+    reply.ok();
+    Ok(())
+}
+
+pub(super) fn dump(session: &mut Session, tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
+    reply.bulk(with_libraries(&session.shared, tx, |libraries, _| Ok(payload_of(libraries)))?);
+    Ok(())
+}
+
+pub(super) fn list(
+    session: &mut Session,
+    tx: &mut Tx,
+    mut args: Args,
+    reply: &mut Reply,
+) -> Outcome {
+    let (mut pattern, mut with_code) = (None, false);
+    while let Some(word) = args.peek() {
+        if !with_code && args.eat("withcode") {
+            with_code = true;
+        } else if pattern.is_none() && args.eat("libraryname") {
+            let given =
+                args.optional().ok_or(CommandError::err("library name argument was not given"))?;
+            pattern = Some(given.to_ascii_lowercase());
+        } else {
+            return Err(CommandError::err(format!(
+                "Unknown argument {}",
+                String::from_utf8_lossy(word)
+            )));
+        }
+    }
+    let is_wanted = |name: &str| {
+        pattern
+            .as_ref()
+            .is_none_or(|pattern| glob::matches(pattern, name.to_ascii_lowercase().as_bytes()))
+    };
+    with_libraries(&session.shared, tx, |libraries, _| {
+        let wanted: Vec<_> = libraries.iter().filter(|(name, _)| is_wanted(name)).collect();
+        reply.array(wanted.len());
+        wanted.into_iter().for_each(|(name, library)| describe(name, library, with_code, reply));
+        Ok(())
+    })
+}
+
+fn describe(name: &str, library: &Library, with_code: bool, reply: &mut Reply) {
+    reply.map(3 + usize::from(with_code));
+    ["library_name", name, "engine", "LUA", "functions"]
+        .into_iter()
+        .for_each(|text| reply.bulk(text));
+    reply.array(library.functions.len());
+    for function in &library.functions {
+        reply.map(3);
+        ["name", &function.name, "description"].into_iter().for_each(|text| reply.bulk(text));
+        reply.bulk_or_null(function.description.as_ref());
+        reply.bulk("flags");
+        reply.set(function.flags.names().count());
+        function.flags.names().for_each(|flag| reply.status(flag));
+    }
+    if with_code {
+        reply.bulk("library_code");
+        reply.bulk(&library.source);
+    }
+}
+
+pub(super) fn stats(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
+    let Scripting { busy, figures, .. } = &session.shared.scripting;
+    reply.map(2);
+    reply.bulk("running_script");
+    busy.describe_function(reply)?;
+    reply.bulk("engines");
+    reply.map(1);
+    reply.bulk("LUA");
+    reply.map(2);
+    for (name, count) in
+        [("libraries_count", &figures.libraries), ("functions_count", &figures.functions)]
+    {
+        reply.bulk(name);
+        reply.count(count.load(Relaxed));
+    }
+    Ok(())
+}
