@@ -5,6 +5,7 @@ use futures_util::FutureExt;
 use super::{
     Args, CommandError, Flags, Next, Outcome, Session, acl,
     admin::pause,
+    blocking,
     push::{pubsub, tracking},
     row::{DataHandler, Handler},
     table::Spec,
@@ -42,7 +43,7 @@ fn admit(session: &mut Session, call: Call<'_>) -> Outcome {
     acl::check(session, call, acl::Context::TopLevel)?;
     check_state(session, call.spec.row.flags)
         .map_err(|error| session.reject(Some(call.spec), error))?;
-    if session.view.is_paused {
+    if session.view.is_paused && session.blocked.is_none() {
         pause::hold(session, call.spec)?;
     }
     Ok(())
@@ -80,7 +81,7 @@ fn submit_in_mode(
     call: Call<'_>,
     reply: &mut Reply,
 ) -> Outcome {
-    let is_busy = session.shared.scripting.busy.is_set();
+    let is_busy = session.shared.scripting.busy.is_set() && session.blocked.is_none();
     let is_queued =
         session.transaction.is_open() && !call.spec.row.flags.contains(Flags::NOT_QUEUED);
     let mut accept = || {
@@ -160,6 +161,11 @@ pub(crate) fn run(
 ) -> Outcome {
     let (start, started) = (reply.mark(), session.observe_start(call, tx.is_nested()));
     let outcome = match call.spec.row.handler {
+        Handler::Data(handler)
+            if call.spec.row.flags.contains(Flags::BLOCKING) && !tx.is_nested() =>
+        {
+            blocking::run(session, handler, tx, call, reply)
+        }
         Handler::Data(handler) => run_on_keys(handler, tx, call, reply),
         Handler::Session(handler) => handler(session, tx, Args::new(call.spec, call.words), reply),
         Handler::Container => Err(CommandError::Arity(&call.spec.name)),
@@ -186,12 +192,19 @@ pub(crate) fn run_on_keys(
     call: Call<'_>,
     reply: &mut Reply,
 ) -> Outcome {
-    let Call { spec, words, hash } = call;
+    lock_keys(tx, call)?;
+    handler(tx, Args::new(call.spec, call.words), reply)
+}
+
+#[inline(always)]
+pub(super) fn lock_keys(
+    tx: &mut Tx<'_>,
+    Call { spec, words, hash }: Call<'_>,
+) -> Result<(), TxError> {
     match spec.only_key.and_then(|at| words.get(at)) {
-        Some(key) => tx.begin_one(spec.intent, key, hash)?,
-        None => tx.begin(spec.intent, &spec.row.keys_in(words))?,
+        Some(key) => tx.begin_one(spec.intent, key, hash),
+        None => tx.begin(spec.intent, &spec.row.keys_in(words)),
     }
-    handler(tx, Args::new(spec, words), reply)
 }
 
 /// Runs a command that scans the disk on a thread that may wait for it.

@@ -14,6 +14,9 @@ pub(crate) enum CommandError {
     /// Never shown: dispatch runs the command again on a thread that may block.
     #[error("ERR the command would have to read the disk")]
     WouldBlock,
+    /// Never shown: the client waits for these keys, and the command is run again.
+    #[error("ERR the command would have to block")]
+    Block(Box<super::blocking::Block>),
     #[error("WRONGTYPE Operation against a key holding the wrong kind of value")]
     WrongType,
     #[error("ERR syntax error")]

@@ -40,8 +40,8 @@ const fn getter(name: &'static str, handler: super::row::DataHandler) -> Command
 /// How a client writes a deadline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct TimeForm {
-    unit_millis: i64,
-    relative: bool,
+    pub(super) unit_millis: i64,
+    pub(super) relative: bool,
 }
 
 impl TimeForm {

@@ -3,20 +3,27 @@
 mod acl;
 mod admin;
 mod args;
+mod bitmap;
+mod blocking;
 mod clients;
+mod collection;
 mod connection;
 mod database;
 mod dispatch;
 mod error;
 mod expire;
+mod hash;
 mod help;
 mod key;
+mod list;
 mod observe;
 mod pipeline;
 mod push;
 mod row;
 mod scripting;
 mod session;
+mod set;
+mod sort;
 mod string;
 mod table;
 mod transaction;
@@ -35,12 +42,17 @@ static FAMILIES: &[&Family] = &[
     &admin::CLUSTER,
     &admin::FAMILY,
     &admin::INTROSPECTION,
+    &bitmap::FAMILY,
     &connection::FAMILY,
     &database::FAMILY,
     &expire::FAMILY,
+    &hash::FAMILY,
     &key::FAMILY,
+    &list::FAMILY,
     &push::pubsub::FAMILY,
     &scripting::FAMILY,
+    &set::FAMILY,
+    &sort::FAMILY,
     &string::FAMILY,
     &transaction::FAMILY,
 ];

@@ -173,7 +173,11 @@ fn execute(
                 fetch_ahead(&window[at + 1..], words, session, tx);
                 return Some(Stop::Waiting);
             }
-            Err(error) => reply.error(error.to_string()),
+            Err(error) => {
+                // A blocked command can be refused when it is admitted again.
+                session.blocked = None;
+                reply.error(error.to_string());
+            }
         }
         if session.replies != Replies::On {
             // What a subscription answers counts as a message, and not as a reply.
@@ -183,6 +187,9 @@ fn execute(
             session.replies = session.replies.advance();
         }
         *input = &input[parsed.wire_bytes..];
+        if let Some(round) = session.shared.blocking.round_caused_by(session.client.id) {
+            session.next.get_or_insert(Next::GiveWay(round));
+        }
         if session.next.is_some() || reply.len() >= MAX_UNSENT_BYTES {
             return Some(Stop::Interrupted);
         }

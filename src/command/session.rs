@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     acl::{Permissions, User, Users},
     admin::{Vitals, client::Replies, pause::Pause},
+    blocking::{Blocked, Blocking},
     clients::{ClientState, Clients, Peer},
     observe::{self, Event, Observed, Trace},
     push::{Hub, Mailbox, Subscriptions, Tracking, pubsub, tracking},
@@ -40,6 +41,7 @@ pub(crate) struct Shared {
     revision: CachePadded<AtomicU64>,
     pub(crate) users: Users,
     pub(crate) clients: Clients,
+    pub(crate) blocking: Arc<Blocking>,
     pub(crate) observed: Observed,
     pub(crate) pause: Pause,
     pub(crate) vitals: Vitals,
@@ -72,6 +74,7 @@ impl Shared {
             revision: CachePadded::new(1.into()),
             users,
             clients: Clients::default(),
+            blocking: Arc::default(),
             observed: Observed::new(),
             pause: Pause::default(),
             vitals: Vitals::new(),
@@ -145,6 +148,10 @@ pub(crate) enum Next {
     /// Send the replies so far, then the one that this resolves to. It is dropped if the client
     /// goes away first.
     Await(BoxFuture<'static, Reply>),
+    /// Send the replies so far, wait until [`Session::blocked`] wakes, and run the command again.
+    Block,
+    /// Let blocked clients have their turns until this is cancelled, and send nothing meanwhile.
+    GiveWay(CancellationToken),
 }
 
 pub(crate) struct Session {
@@ -153,6 +160,9 @@ pub(crate) struct Session {
     pub(crate) db: Db,
     pub(crate) authenticated: bool,
     pub(crate) next: Option<Next>,
+    pub(crate) blocked: Option<Blocked>,
+    /// The blocking command that is next has let earlier clients go first already.
+    pub(super) gave_way: bool,
     pub(crate) user: Arc<User>,
     pub(super) view: View,
     pub(super) trace: Trace,
@@ -231,6 +241,8 @@ impl Session {
             db: Db::FIRST,
             authenticated,
             next: None,
+            blocked: None,
+            gave_way: false,
             user,
             trace: Trace::default(),
             replies: Replies::On,

@@ -103,8 +103,22 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 }
                 continue;
             }
+            if let Some(Next::GiveWay(round)) = &self.session.next {
+                round.cancelled().await;
+                // A woken `BLMOVE` wakes others in turn.
+                while let Some(round) =
+                    self.session.shared.blocking.round_caused_by(self.session.client.id)
+                {
+                    round.cancelled().await;
+                }
+                self.session.next = None;
+                if self.reply.len() < MAX_READ_BYTES {
+                    continue;
+                }
+            }
             self.send().await?;
             match (stop, self.session.next.take()) {
+                (_, Some(Next::Block)) => self.while_blocked().await?,
                 (Stop::Malformed, _) | (_, Some(Next::Close)) => return self.close().await,
                 (_, Some(Next::Await(answer))) => {
                     let mut answer = self.while_connected(answer).await?;
@@ -112,7 +126,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 }
                 (Stop::NeedsInput, None) => poll_fn(|context| self.poll_work(context)).await?,
                 // Let the thread's other clients have a turn.
-                (_, None) => tokio::task::yield_now().await,
+                (_, None | Some(Next::GiveWay(_))) => tokio::task::yield_now().await,
             }
         }
     }
@@ -193,6 +207,25 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         }
     }
 
+    /// Waits until a blocked command is to be run again. A client that has gone gets no turn.
+    async fn while_blocked(&mut self) -> Result<(), Closed> {
+        loop {
+            let woken = poll_fn(|context| {
+                self.read_ahead(context)?;
+                match &mut self.session.blocked {
+                    _ if self.input_ended => Poll::Ready(Err(Closed)),
+                    _ if self.session.client.mailbox.has_pushes() => Poll::Ready(Ok(false)),
+                    Some(blocked) => blocked.poll_wake(context).map(|()| Ok(true)),
+                    None => Poll::Ready(Ok(true)),
+                }
+            });
+            if woken.await? {
+                return Ok(());
+            }
+            self.send().await?;
+        }
+    }
+
     /// Sends the replies and any pushes, once the journal has all that they could reveal.
     async fn send(&mut self) -> Result<(), Closed> {
         self.session.shared.hub.broadcast();
@@ -227,6 +260,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 self.read_ahead(context)?;
                 self.publish(self.reply.len() - sent);
                 has_stalled = true;
+                self.session.blocked.iter().for_each(|blocked| blocked.step_aside());
             }
             written.map_err(Closed::from)
         })

@@ -83,6 +83,12 @@ impl List {
         self.chunk(chunk).get(self.chunk(chunk).position(offset))
     }
 
+    /// The first or last element of a list that has any.
+    #[inline]
+    pub(crate) fn at_end(&self, end: End) -> Element<'_> {
+        self.at(if end == End::Left { 0 } else { self.len() - 1 })
+    }
+
     #[inline]
     pub(crate) fn push(&mut self, end: End, element: &[u8], patch: &mut Patch<'_>) {
         let (index, code) =

@@ -80,7 +80,7 @@ macro_rules! objects {
         }
 
         /// Which variant of [`Value`]. The numbers are stored.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[repr(u8)]
         pub(crate) enum Kind {
             $($variant = $code,)+

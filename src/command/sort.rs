@@ -1,0 +1,248 @@
+//! `SORT`: the elements of a list, set or sorted set, ordered by themselves or by other keys.
+
+use std::cmp::Ordering;
+
+use super::{
+    Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, row::Positions,
+};
+use crate::{
+    base::number::parse_float,
+    engine::{EventClass, Intent, Ttl, Tx},
+    resp::Reply,
+    value::{Element, End, List, Patch, Value, table::Blob},
+};
+
+const CATEGORIES: Acl = Acl::SET.union(Acl::SORTEDSET).union(Acl::LIST).union(Acl::DANGEROUS);
+
+#[rustfmt::skip]
+pub(super) static FAMILY: Family = Family::new("generic", CATEGORIES, &[
+    Command::new("sort", AtLeast(2), |tx, args, reply| sort(tx, args, reply, true))
+        .key(Access::Read).keys(Keys::Find(find_destination), Access::Overwrite).grows()
+        .docs("1.0.0", "O(elements x log(elements))", "key [BY pattern] [LIMIT offset count] [GET pattern [GET pattern ...]] [ASC|DESC] [ALPHA] [STORE destination]", "Orders the elements of a list, set or sorted set."),
+    Command::new("sort_ro", AtLeast(2), |tx, args, reply| sort(tx, args, reply, false)).key(Access::Read).reads()
+        .docs("7.0.0", "O(elements x log(elements))", "key [BY pattern] [LIMIT offset count] [GET pattern [GET pattern ...]] [ASC|DESC] [ALPHA]", "SORT without STORE."),
+]);
+
+fn find_destination(words: &[&[u8]], out: &mut Positions) {
+    let (mut at, mut destination) = (2, None);
+    while at + 1 < words.len() {
+        let is = |name: &str| words[at].eq_ignore_ascii_case(name.as_bytes());
+        destination = if is("store") { Some(at + 1) } else { destination };
+        at += if is("limit") { 3 } else { 1 + usize::from(is("store") || is("by") || is("get")) };
+    }
+    out.extend(destination);
+}
+
+/// What `BY` and `GET` make of an element.
+#[derive(Clone, Copy)]
+enum Pattern<'a> {
+    /// `#`.
+    Itself,
+    /// The string, or field of a hash, in the key that has the element in place of the first `*`.
+    Key {
+        before: &'a [u8],
+        after: &'a [u8],
+        field: Option<&'a [u8]>,
+    },
+    Nothing,
+}
+
+impl<'a> Pattern<'a> {
+    fn parse(text: &'a [u8]) -> Self {
+        let Some(star) = memchr::memchr(b'*', text) else {
+            return if text == b"#" { Self::Itself } else { Self::Nothing };
+        };
+        let (before, after) = (&text[..star], &text[star + 1..]);
+        match memchr::memmem::find(after, b"->").filter(|arrow| arrow + 2 < after.len()) {
+            Some(arrow) => {
+                Self::Key { before, after: &after[..arrow], field: Some(&after[arrow + 2..]) }
+            }
+            None => Self::Key { before, after, field: None },
+        }
+    }
+
+    fn key(self, element: &[u8]) -> Option<Vec<u8>> {
+        if let Self::Key { before, after, .. } = self {
+            Some([before, element, after].concat())
+        } else {
+            None
+        }
+    }
+
+    /// Has the keys that are on disk loaded together, instead of one for each run of the command.
+    fn fetch(self, tx: &mut Tx, items: &[Item]) -> Outcome {
+        let keys: Vec<_> = items.iter().map_while(|item| self.key(&item.element)).collect();
+        if !keys.is_empty() && !tx.is_nested() {
+            tx.fetch_ahead(Intent::Read, &keys.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
+
+    fn look_up<'t>(
+        self,
+        tx: &'t mut Tx,
+        element: &'t [u8],
+    ) -> Result<Option<Element<'t>>, CommandError> {
+        let (Self::Key { field, .. }, Some(key)) = (self, self.key(element)) else {
+            return Ok(matches!(self, Self::Itself).then_some(Element::Bytes(element)));
+        };
+        Ok(tx.get(&key)?.and_then(|entry| match (field, entry.object()) {
+            (None, _) => entry.text().map(Element::Bytes),
+            (Some(field), Some(Value::Hash(hash))) => hash.get(field),
+            (Some(_), _) => None,
+        }))
+    }
+}
+
+struct Options<'a> {
+    /// `Nothing` leaves the elements in their order.
+    by: Pattern<'a>,
+    gets: Vec<Pattern<'a>>,
+    offset: usize,
+    count: usize,
+    descending: bool,
+    alphabetic: bool,
+    destination: Option<&'a [u8]>,
+}
+
+impl<'a> Options<'a> {
+    fn parse(args: &mut Args<'a>, may_store: bool) -> Result<Self, CommandError> {
+        let mut options = Self {
+            by: Pattern::Itself,
+            gets: Vec::new(),
+            offset: 0,
+            count: usize::MAX,
+            descending: false,
+            alphabetic: false,
+            destination: None,
+        };
+        while !args.is_empty() {
+            if let Some(descending) = args.choice(&[("asc", false), ("desc", true)]) {
+                options.descending = descending;
+            } else if args.eat("alpha") {
+                options.alphabetic = true;
+            } else if args.len() > 2 && args.eat("limit") {
+                options.offset = args.int()?.try_into().unwrap_or(0);
+                options.count = args.int()?.try_into().unwrap_or(usize::MAX);
+            } else if may_store && args.eat("store") {
+                options.destination = Some(args.key()?);
+            } else if args.eat("by") {
+                let by = Pattern::parse(args.bytes()?);
+                options.by = if matches!(by, Pattern::Key { .. }) { by } else { Pattern::Nothing };
+            } else if args.eat("get") {
+                options.gets.push(Pattern::parse(args.bytes()?));
+            } else {
+                return Err(CommandError::Syntax);
+            }
+        }
+        if options.gets.is_empty() {
+            options.gets.push(Pattern::Itself);
+        }
+        Ok(options)
+    }
+
+    fn compare(&self, a: &Item, b: &Item) -> Ordering {
+        let order = match (&a.weight, &b.weight) {
+            (Weight::Number(x), Weight::Number(y)) if x != y => x.total_cmp(y),
+            (Weight::Text(x), Weight::Text(y)) => x.cmp(y),
+            _ => a.element[..].cmp(&b.element),
+        };
+        if self.descending { order.reverse() } else { order }
+    }
+
+    fn weight(&self, tx: &mut Tx, element: &[u8]) -> Result<Weight, CommandError> {
+        Ok(match self.by.look_up(tx, element)? {
+            _ if self.alphabetic && matches!(self.by, Pattern::Itself) => Weight::Number(0.0),
+            text if self.alphabetic => Weight::Text(text.map(|text| text[..].into())),
+            text => Weight::Number(number(text.as_deref().unwrap_or_default())?),
+        })
+    }
+}
+
+/// As C's `strtod` reads it, for which a NUL is the end and nothing at all is 0.
+fn number(text: &[u8]) -> Result<f64, CommandError> {
+    match &text[..memchr::memchr(0, text).unwrap_or(text.len())] {
+        [] => Ok(0.0),
+        text => parse_float(text.trim_ascii_start())
+            .ok_or(CommandError::err("One or more scores can't be converted into double")),
+    }
+}
+
+struct Item {
+    element: Blob,
+    weight: Weight,
+}
+
+/// Equal numbers are ordered by their elements.
+enum Weight {
+    Number(f64),
+    Text(Option<Box<[u8]>>),
+}
+
+fn sort(tx: &mut Tx, mut args: Args, reply: &mut Reply, may_store: bool) -> Outcome {
+    let (key, mut options) = (args.key()?, Options::parse(&mut args, may_store)?);
+    if options
+        .gets
+        .iter()
+        .chain([&options.by])
+        .any(|pattern| matches!(pattern, Pattern::Key { .. }))
+    {
+        tx.exclusive()?;
+    }
+    let mut items = Vec::new();
+    let mut add = |element: &[u8]| {
+        items.push(Item { element: Blob::concat(&[element]), weight: Weight::Number(0.0) })
+    };
+    let must_be_repeatable = options.destination.is_some() || tx.is_nested();
+    match tx.get(key)?.map(|entry| entry.object()) {
+        None => {}
+        Some(Some(Value::List(list))) => list.iter().for_each(|element| add(&element)),
+        Some(Some(Value::SortedSet(set))) => {
+            set.for_each(0..set.len(), false, |member, _| add(member))
+        }
+        Some(Some(Value::Set(set))) => {
+            set.iter().for_each(|member| add(&member));
+            // A set has no order of its own to keep or to reverse.
+            match options.by {
+                Pattern::Nothing if must_be_repeatable => {
+                    (options.by, options.alphabetic) = (Pattern::Itself, true)
+                }
+                Pattern::Nothing => options.descending = false,
+                _ => {}
+            }
+        }
+        Some(_) => return Err(CommandError::WrongType),
+    }
+
+    if !matches!(options.by, Pattern::Nothing) {
+        options.by.fetch(tx, &items)?;
+        for item in &mut items {
+            item.weight = options.weight(tx, &item.element)?;
+        }
+        items.sort_by(|a, b| options.compare(a, b));
+    } else if options.descending {
+        items.reverse();
+    }
+    let items = &items[options.offset.min(items.len())..];
+    let items = &items[..options.count.min(items.len())];
+
+    options.gets.iter().try_for_each(|get| get.fetch(tx, items))?;
+    let mut wanted =
+        items.iter().flat_map(|item| options.gets.iter().map(|get| (get, &item.element)));
+    let Some(destination) = options.destination else {
+        reply.array(items.len() * options.gets.len());
+        return wanted.try_for_each(|(get, element)| {
+            get.look_up(tx, element).map(|found| reply.bulk_or_null(found))
+        });
+    };
+    let mut list = List::default();
+    for (get, element) in wanted {
+        list.push(
+            End::Right,
+            get.look_up(tx, element)?.as_deref().unwrap_or_default(),
+            &mut Patch::discarding(),
+        );
+    }
+    reply.count(list.len());
+    Ok(tx.put(destination, list, Ttl::Clear, EventClass::List.event("sortstore"))?)
+}
