@@ -9,7 +9,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::cases::family_files;
-use crate::support::{Client, Server, Value, quote, seeded_rng, setting};
+use crate::support::{Client, Server, Value, encode, quote, seeded_rng, setting};
 use grammar::{Template, Words};
 use likeness::Likeness;
 
@@ -46,6 +46,40 @@ fn through_spills_kills_and_restarts() {
 fn redis_agrees_with_itself() {
     let Some(redis) = Server::redis(MEMORY_ONLY) else { return };
     compare(redis, 10_000, |_, _| {});
+}
+
+/// Far from the grammar Redis has quirks not worth copying, so here only survival counts.
+#[test]
+fn mangled_commands_are_answered_and_leave_a_store_that_opens() {
+    const ODD: [&str; 8] =
+        ["", "0", "-1", "nan", "(", "*", "9223372036854775807", "-9223372036854775808"];
+    let mut rng = seeded_rng();
+    let mut server = Server::seawall(&[]);
+    let mut client = server.client();
+    let files = family_files("differential");
+    let templates: Vec<_> = files.iter().flat_map(|path| grammar::load(path)).collect();
+    for _ in 0..setting("SEAWALL_STEPS", 20_000) {
+        for mut command in rng.choice(&templates).unwrap().generate(&mut rng) {
+            let (at, other) = (rng.usize(1..=command.len()), rng.usize(..command.len()));
+            match rng.u8(..6) {
+                0 => command.truncate(at),
+                1 => command.insert(at, command[other].clone()),
+                2 if at < command.len() => drop(command.remove(at)),
+                3 | 4 if at < command.len() => command[at] = rng.choice(ODD).unwrap().into(),
+                _ => {}
+            }
+            // Inside a transaction nothing blocks, and RESET ends whatever mode is left.
+            let mut request = b"MULTI\r\n".to_vec();
+            encode(&mut request, &command);
+            client.send_raw(&[&request[..], b"EXEC\r\nRESET\r\n"].concat());
+            let mut replies = std::iter::from_fn(|| client.try_read().ok());
+            let answered = replies.any(|reply| reply == "RESET");
+            assert!(answered, "no answer to {:.400}", quote(&command));
+        }
+    }
+    assert!(!server.log().contains("panicked"));
+    server.restart();
+    server.client().ok("SET k v");
 }
 
 /// Returns whether Redis was there to compare with.
