@@ -10,11 +10,18 @@ use std::{
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
-use super::{Client, Session, Shared, acl::User, observe::Event, table::Spec};
+use super::{Client, Next, Session, Shared, acl::User, observe::Event, table::Spec};
 use crate::{
     config::{Config, OutputLimit, Share},
     resp::Protocol,
 };
+
+/// A connection that has been quiet for this long gives back buffers beyond `IDLE_BUFFER_BYTES`.
+const SHRINK_AFTER: Duration = Duration::from_secs(2);
+const IDLE_BUFFER_BYTES: usize = 16 << 10;
+
+/// Without `maxmemory-clients`, buffers may take as much as `maxmemory`, and at least this.
+const LEAST_DEFAULT_CLIENT_BYTES: u64 = 256 << 20;
 
 /// The two ends of a connection.
 #[derive(Default)]
@@ -84,6 +91,8 @@ pub(crate) struct ClientState {
 pub(crate) struct Traffic {
     pub(crate) unread: usize,
     pub(crate) unsent: usize,
+/// The memory of its buffers, full or not.
+pub(crate) held: usize,
     pub(crate) received: usize,
     pub(crate) sent: usize,
 }
@@ -159,7 +168,7 @@ impl Client {
         let (pushed, age, clock) =
             (self.mailbox.bytes(), self.age(shared).as_secs(), &shared.observed.clock);
         let (state, peer) = (self.state.lock(), &self.peer);
-        let ([sub, psub, ssub], Traffic { unread, unsent, received, sent }) =
+        let ([sub, psub, ssub], Traffic { unread, unsent, held, received, sent }) =
             (state.subscriptions, state.traffic);
         format!(
             "id={} addr={} laddr={} fd={} name={} age={age} idle={} flags={} db={} sub={sub} psub={psub} \
@@ -177,7 +186,7 @@ impl Client {
             state.queued.map_or(-1, |count| count as i64),
             state.watched,
             unsent + pushed,
-            unread + unsent + pushed,
+            held + pushed,
             if unsent > 0 { "rw" } else { "r" },
             state.latest.map_or("NULL", |spec| &spec.name),
             String::from_utf8_lossy(state.user.as_ref().map_or(&[], |user| &user.name)),
@@ -247,6 +256,17 @@ impl Session {
         state
     }
 
+    /// Closes clients. If this session is among them, it gets its reply first.
+    pub(super) fn disconnect(&mut self, clients: &[Arc<Client>]) {
+        for client in clients {
+            if client.id == self.client.id {
+                self.next = Some(Next::Close);
+            } else {
+                client.kill();
+            }
+        }
+    }
+
     pub(super) fn describe(&self) -> String {
         drop(self.publish_commands());
         self.client.describe(&self.shared)
@@ -281,41 +301,49 @@ impl Clients {
 }
 
 impl Shared {
-    /// Closes clients that have been idle, or have held too much memory, for too long.
-    pub(crate) fn police_clients(&self) {
+    /// Closes clients that are idle or hold too much memory, and returns the bytes that the rest hold.
+    pub(crate) fn police_clients(&self) -> u64 {
         let (config, clock) = (self.config.load(), &self.observed.clock);
         let may_time_out = config.timeout > 0 && !self.pause.is_on();
-        let mut evictable = Vec::new();
+        let (mut total, mut evictable) = (0, Vec::new());
         for client in self.clients.all() {
             let pushed = client.mailbox.bytes();
             let state = client.state.lock();
-            let (Traffic { unread, unsent, .. }, class) = (state.traffic, state.class());
-            let is_idle = class == Role::Normal
-                && !state.is_blocked()
-                && !state.is_monitor
-                && clock.delta(state.active_tick, clock.raw()).as_secs() >= config.timeout;
+            let (Traffic { unsent, held, .. }, class) = (state.traffic, state.class());
+            let idle = clock.delta(state.active_tick, clock.raw());
+            let is_waiting = class != Role::Normal || state.is_blocked() || state.is_monitor;
             let is_evictable = !state.no_evict && matches!(class, Role::Normal | Role::Pubsub);
             drop(state);
             client.check_output(unsent + pushed, self);
-            if may_time_out && is_idle {
+            if may_time_out && !is_waiting && idle.as_secs() >= config.timeout {
                 tracing::debug!("closing idle client {}", client.id);
                 client.kill();
-            } else if is_evictable {
-                evictable.push(((unread + unsent + pushed) as u64, client));
+            } else if idle >= SHRINK_AFTER && held > IDLE_BUFFER_BYTES {
+                client.ask_to_shrink();
             }
+            total += (held + pushed) as u64;
+            evictable.extend(is_evictable.then_some(((held + pushed) as u64, client)));
         }
-        let allowed = match config.maxmemory_clients {
-            Share::Bytes(0) | Share::Percent(0) => return,
+        self.evict_largest(evictable, total)
+    }
+
+    fn evict_largest(&self, mut clients: Vec<(u64, Arc<Client>)>, mut total: u64) -> u64 {
+        let memory = self.engine.memory_report().limit_bytes;
+        let allowed = match self.config.load().maxmemory_clients {
+            // Any one client is bounded by its own limits, so a lone big request is let through.
+            Share::Bytes(0) | Share::Percent(0) => {
+                memory.max(LEAST_DEFAULT_CLIENT_BYTES) + clients.iter().map(|it| it.0).max().unwrap_or(0)
+            }
             Share::Bytes(bytes) => bytes,
-            Share::Percent(percent) => self.engine.memory_report().limit_bytes / 100 * percent,
+            Share::Percent(percent) => memory / 100 * percent,
         };
-        evictable.sort_by_key(|(bytes, _)| *bytes);
-        let mut total = 0;
-        for (bytes, client) in evictable {
-            total += bytes;
-            if total > allowed {
-                client.expel(Event::EvictedClient, "maxmemory-clients", self);
-            }
+        if total > allowed {
+            clients.sort_by_key(|(bytes, _)| *bytes);
         }
+        while let Some((bytes, client)) = clients.pop_if(|it| total > allowed && it.0 > IDLE_BUFFER_BYTES as u64) {
+            client.expel(Event::EvictedClient, "maxmemory-clients", self);
+            total -= bytes;
+        }
+        total
     }
 }

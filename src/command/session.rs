@@ -125,7 +125,8 @@ pub(crate) struct Client {
     pub(super) server: Weak<Shared>,
     pub(crate) mailbox: Mailbox,
     killed: AtomicBool,
-    /// Wakes the connection, to look at the two flags.
+should_shrink: AtomicBool,
+    /// Wakes the connection, to look at the flags.
     pub(crate) attention: AtomicWaker,
 }
 
@@ -134,6 +135,17 @@ impl Client {
     pub(crate) fn kill(&self) {
         self.killed.store(true, Relaxed);
         self.attention.wake();
+    }
+
+    pub(super) fn ask_to_shrink(&self) {
+        self.should_shrink.store(true, Relaxed);
+        self.attention.wake();
+    }
+
+    /// Whether the connection was asked to give back its buffers since the last call.
+    #[inline]
+    pub(crate) fn should_shrink(&self) -> bool {
+        self.should_shrink.load(Relaxed) && self.should_shrink.swap(false, Relaxed)
     }
 
     pub(crate) fn is_killed(&self) -> bool {
@@ -303,5 +315,30 @@ impl Drop for Session {
         self.shared.hub.broadcast();
         self.leave_modes();
         self.shared.clients.remove(self.client.id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::Options;
+
+    #[test]
+    fn protected_mode_serves_other_machines_only_with_a_password() {
+        let engine = Engine::open(Options::default()).unwrap();
+        for (directive, ip, is_served) in [
+            ("timeout 0", "192.0.2.1", false),
+            ("timeout 0", "::ffff:192.0.2.1", false),
+            ("timeout 0", "127.0.0.1", true),
+            ("timeout 0", "::1", true),
+            ("requirepass p", "192.0.2.1", true),
+            ("protected-mode no", "192.0.2.1", true),
+        ] {
+            let config = Config::from_args(&[format!("--{directive}")]).unwrap();
+            let shared = Shared::new(engine.clone(), config, CancellationToken::new()).unwrap();
+            let refusal = Session::accept(shared, Peer { ip: ip.parse().ok(), ..Peer::default() }).err();
+            assert_eq!(refusal, (!is_served).then_some(PROTECTED_MODE), "{directive}, {ip}");
+        }
+        engine.close().unwrap();
     }
 }

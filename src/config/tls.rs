@@ -9,7 +9,7 @@ use std::{
 
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig, SupportedProtocolVersion,
-    crypto::{CryptoProvider, ring},
+    crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{NoServerSessionStorage, WebPkiClientVerifier},
     version::{TLS12, TLS13},
@@ -76,9 +76,9 @@ impl Config {
         }))
     }
 
-    /// Another provider may be linked in too, so rustls cannot pick one by itself.
+    
     fn tls_provider(&self) -> Result<Arc<CryptoProvider>, Error> {
-        let mut provider = ring::default_provider();
+        let mut provider = crate::base::tls_provider();
         if let Some(names) = &self.tls_ciphersuites {
             let chosen = names.split(':').map(|name| {
                 let name_here = name.replacen("TLS_", "TLS13_", 1);

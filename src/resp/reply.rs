@@ -221,6 +221,11 @@ impl Reply {
         self.encoded.len() + self.shared_bytes
     }
 
+    /// The memory that it holds, apart from shared values.
+    pub(crate) fn capacity(&self) -> usize {
+        self.encoded.capacity()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.encoded.is_empty()
     }

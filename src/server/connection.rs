@@ -45,7 +45,9 @@ struct Connection<S> {
     stream: S,
     session: Session,
     input: BytesMut,
-    read_bytes: usize,
+    /// The size of its allocation, which `BytesMut` forgets as it is read.
+input_bytes: usize,
+read_bytes: usize,
     /// Input has come since requests were last run.
     has_new_input: bool,
     /// The client has closed its sending side; what it sent before is still answered.
@@ -62,7 +64,7 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(stream: S, session:
         stream,
         session,
         input: BytesMut::new(),
-        read_bytes: MIN_READ_BYTES,
+        input_bytes: 0, read_bytes: MIN_READ_BYTES,
         has_new_input: false,
         input_ended: false,
         reply: Reply::default(),
@@ -136,8 +138,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         if self.has_new_input || self.session.client.mailbox.has_pushes() {
             return Poll::Ready(Ok(()));
         }
-        if self.input.is_empty() && self.input.try_reclaim(KEPT_BUFFER_BYTES + 1) {
-            self.input = BytesMut::new();
+        if self.session.client.should_shrink() && self.input.len() < MIN_READ_BYTES {
+            (self.input, self.input_bytes, self.read_bytes) = (self.input[..].into(), 0, MIN_READ_BYTES);
+            self.reply.clear(0);
+            self.publish(0);
+        } else if self.input.is_empty() && self.input_bytes > KEPT_BUFFER_BYTES {
+            (self.input, self.input_bytes) = (BytesMut::new(), 0);
+            self.publish(0);
         }
         ready!(self.poll_read(context))?;
         Poll::Ready(if self.input_ended { Err(Closed) } else { Ok(()) })
@@ -145,6 +152,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
     fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Closed>> {
         self.input.reserve(self.read_bytes);
+self.input_bytes = self.input_bytes.max(self.input.capacity());
         let read = ready!(tokio_util::io::poll_read_buf(
             Pin::new(&mut self.stream),
             context,
@@ -153,13 +161,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         self.input_ended = read == 0;
         self.has_new_input |= read > 0;
         self.received += read;
-        let shared = &self.session.shared;
-        shared.observed.statistics.transferred(Event::Read, Event::InputByte, read);
+        let shared = &self.session.shared; shared.observed.statistics.transferred(Event::Read, Event::InputByte, read);
         if read >= self.read_bytes {
             self.read_bytes = (self.read_bytes * 2).min(MAX_READ_BYTES);
         }
         if self.input.len() > MAX_READ_BYTES {
-            self.session.client.state.lock().traffic.unread = self.input.len();
+            self.publish(self.reply.len());
             let limit = if self.session.authenticated {
                 shared.config.load().client_query_buffer_limit
             } else {
@@ -248,8 +255,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         self.publish(0);
         let shared = &self.session.shared;
         shared.observed.statistics.transferred(Event::Write, Event::OutputByte, self.reply.len());
-        if self.reply.len() > MAX_READ_BYTES
-            && !self.session.client.check_output(self.reply.len(), shared)
+        let was_large = self.reply.len() > MAX_READ_BYTES;
+if was_large && !self.session.client.check_output(self.reply.len(), shared)
         {
             return Err(Closed);
         }
@@ -266,19 +273,16 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         })
         .await?;
         self.reply.clear(KEPT_BUFFER_BYTES);
-        if has_stalled {
+        if has_stalled || was_large {
             self.publish(0);
         }
         Ok(())
     }
 
-    fn publish(&mut self, unsent: usize) {
-        let Self { received, sent, .. } = *self;
+    fn publish(&self, unsent: usize) { let (received, sent, held) = (self.received, self.sent, self.input_bytes + self.reply.capacity());
         self.session.publish(Traffic {
             unread: self.input.len(),
-            unsent,
-            received,
-            sent: sent - unsent,
+            unsent, held, received, sent,
         });
     }
 

@@ -30,7 +30,7 @@ use crate::{
 use listener::{UnixSocket, bind_tcp};
 
 /// How often idle clients and soft limits are checked, and rates sampled.
-const HOUSEKEEPING: Duration = Duration::from_millis(500);
+const HOUSEKEEPING: Duration = Duration::from_millis(200);
 /// How long a client may take over the TLS handshake.
 const HANDSHAKE: Duration = Duration::from_secs(10);
 /// The pause after a failed `accept`, which mostly means that descriptors ran out.

@@ -14,7 +14,7 @@ impl TlsSettings {
     pub(super) fn client_config(&self) -> Result<ClientConfig, Error> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(self.authorities()?);
-        let builder = ClientConfig::builder_with_provider(Arc::new(provider()))
+        let builder = ClientConfig::builder_with_provider(Arc::new(crate::base::tls_provider()))
             .with_safe_default_protocol_versions()
             .expect("ring supports the default versions")
             .with_root_certificates(roots);
@@ -36,10 +36,7 @@ impl TlsSettings {
     }
 }
 
-#[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
-pub(super) fn provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
+
 
 fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
     let read = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);

@@ -2,11 +2,14 @@
 
 pub mod support;
 
+mod acl;
+mod admin;
 mod cases;
 mod clients;
 mod crashes;
 mod differential;
 mod disk_tier;
+mod program;
 mod protocol;
 #[cfg(all(feature = "postgres", feature = "mysql", feature = "http-source"))]
 mod shield;

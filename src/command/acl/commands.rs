@@ -1,13 +1,13 @@
 //! The `ACL` command.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use super::{DEFAULT, category, category_names, read_file, selector::Selector};
 use crate::{
     command::{
         Acl, Args,
         Arity::*,
-        Command, CommandError, Family, Next, Outcome, Session,
+        Command, CommandError, Family, Outcome, Session,
         admin::{ADMIN, UNSCRIPTED},
         help,
         table::{SPECS, Spec},
@@ -85,24 +85,17 @@ fn deluser(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply)
     Ok(())
 }
 
-/// Puts changes into effect, and disconnects clients whose user is gone.
+/// Puts changes into effect, and disconnects clients that lost their user or a channel.
 fn enforce(session: &mut Session) {
-    let shared = session.shared.clone();
+    let shared = &session.shared;
     shared.touch();
-    for client in shared.clients.all() {
-        let Some(user) = client.state.lock().user.clone() else { continue };
-        if shared
-            .users
-            .get(&user.name)
-            .is_none_or(|current| !std::sync::Arc::ptr_eq(&current, &user))
-        {
-            if client.id == session.client.id {
-                session.next = Some(Next::Close);
-            } else {
-                client.kill();
-            }
-        }
-    }
+    let mut clients = shared.clients.all();
+    clients.retain(|client| {
+        let user = client.state.lock().user.clone();
+        user.is_some_and(|user| shared.users.get(&user.name).is_none_or(|it| !Arc::ptr_eq(&it, &user)))
+    });
+    clients.extend(shared.hub.forbidden_subscribers());
+    session.disconnect(&clients);
 }
 
 fn dryrun(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::{ADMIN, UNSCRIPTED, pause::Paused};
 use crate::{
     command::{
-        Args, Arity::*, Client, Command, CommandError, Next, Outcome, Role, Session, Unblock, help,
+        Args, Arity::*, Client, Command, CommandError,  Outcome, Role, Session, Unblock, help,
         push::tracking,
     },
     engine::Tx,
@@ -175,13 +175,7 @@ fn kill(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) ->
         narrow(&mut clients, session, args)?;
         reply.count(clients.len());
     }
-    for client in clients {
-        if client.id == session.client.id {
-            session.next = Some(Next::Close);
-        } else {
-            client.kill();
-        }
-    }
+    session.disconnect(&clients);
     Ok(())
 }
 

@@ -122,6 +122,9 @@ fn memory(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
         let ratio = usage.resident_bytes as f64 / memory.used_bytes.max(1) as f64;
         info.add("mem_fragmentation_ratio", format_args!("{ratio:.2}"));
     }
+    let clients = shared.clients.all();
+    let buffers = clients.iter().map(|client| client.mailbox.bytes() + client.state.lock().traffic.held);
+    info.add("mem_clients_normal", buffers.sum::<usize>());
     info.add("used_memory_dirty", memory.dirty_bytes);
     info.bytes("maxmemory", config.maxmemory);
     info.add("maxmemory_policy", config.maxmemory_policy.name());

@@ -47,12 +47,14 @@ impl Vitals {
 }
 
 impl Shared {
-    pub(crate) fn sample_vitals(&self) {
+    /// Rates are taken over about a second, however often this is called.
+pub(crate) fn sample_vitals(&self) {
         self.vitals.peak_memory(self.engine.memory_report().used_bytes);
-        let totals = self.observed.statistics.totals();
+        if self.vitals.latest.lock().at.elapsed().as_secs() == 0 { return; }
+let totals = self.observed.statistics.totals();
         let totals = [totals.calls(), totals.of(Event::InputByte), totals.of(Event::OutputByte)];
         let mut latest = self.vitals.latest.lock();
-        let seconds = latest.at.elapsed().as_secs_f64().max(1e-3);
+        let seconds = latest.at.elapsed().as_secs_f64();
         latest.per_second =
             std::array::from_fn(|at| totals[at].saturating_sub(latest.totals[at]) as f64 / seconds);
         (latest.at, latest.totals) = (Instant::now(), totals);

@@ -38,6 +38,14 @@ impl Broker {
         self.topics[scope as usize].get(name).map_or(0, IndexMap::len)
     }
 
+    /// Every subscription: its subscriber, its name, and whether that is a pattern.
+    pub(super) fn all(&self) -> impl Iterator<Item = (&Arc<Client>, &[u8], bool)> {
+        self.topics.iter().enumerate().flat_map(|(scope, topics)| {
+            let is_pattern = scope == Scope::Pattern as usize;
+            topics.iter().flat_map(move |(name, subscribers)| subscribers.values().map(move |client| (client, &**name, is_pattern)))
+        })
+    }
+
     pub(super) fn add(&mut self, scope: Scope, name: &[u8], client: &Arc<Client>) {
         self.topics[scope as usize]
             .entry(name.into())

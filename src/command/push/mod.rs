@@ -63,6 +63,16 @@ impl Hub {
         self.change_tracker(engine, |tracker| tracker.trim(config.tracking_table_max_keys));
     }
 
+    /// The clients with a subscription that their user may no longer have.
+    pub(super) fn forbidden_subscribers(&self) -> Vec<Arc<super::Client>> {
+        let broker = self.broker.lock();
+        let forbidden = broker.all().filter(|(client, name, is_pattern)| {
+            let user = client.state.lock().user.clone();
+            user.is_some_and(|user| !user.permissions.load().allows_channel(name, *is_pattern))
+        });
+        forbidden.map(|(client, ..)| client.clone()).collect()
+    }
+
     /// For INFO, by name.
     pub(crate) fn figures(&self) -> [(&'static str, usize); 6] {
         let [keys, items, prefixes] = self.tracker.lock().totals();
