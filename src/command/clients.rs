@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     net::IpAddr,
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -76,6 +76,8 @@ pub(crate) struct ClientState {
     pub(super) no_touch: bool,
     pub(crate) protocol: Protocol,
     unblock: Option<oneshot::Sender<Unblock>>,
+    /// Alive while `CLIENT PAUSE` holds a command back.
+    pub(super) held_back: Weak<()>,
     db: u16,
     latest: Option<&'static Spec>,
     commands: u64,
@@ -91,15 +93,16 @@ pub(crate) struct ClientState {
 pub(crate) struct Traffic {
     pub(crate) unread: usize,
     pub(crate) unsent: usize,
-/// The memory of its buffers, full or not.
-pub(crate) held: usize,
+    /// The memory of its buffers, full or not.
+    pub(crate) held: usize,
     pub(crate) received: usize,
     pub(crate) sent: usize,
 }
 
 impl ClientState {
     pub(super) fn is_blocked(&self) -> bool {
-        self.unblock.as_ref().is_some_and(|sender| !sender.is_closed())
+        self.held_back.strong_count() > 0
+            || self.unblock.as_ref().is_some_and(|sender| !sender.is_closed())
     }
 
     pub(super) fn class(&self) -> Role {
@@ -332,7 +335,8 @@ impl Shared {
         let allowed = match self.config.load().maxmemory_clients {
             // Any one client is bounded by its own limits, so a lone big request is let through.
             Share::Bytes(0) | Share::Percent(0) => {
-                memory.max(LEAST_DEFAULT_CLIENT_BYTES) + clients.iter().map(|it| it.0).max().unwrap_or(0)
+                memory.max(LEAST_DEFAULT_CLIENT_BYTES)
+                    + clients.iter().map(|it| it.0).max().unwrap_or(0)
             }
             Share::Bytes(bytes) => bytes,
             Share::Percent(percent) => memory / 100 * percent,
@@ -340,7 +344,9 @@ impl Shared {
         if total > allowed {
             clients.sort_by_key(|(bytes, _)| *bytes);
         }
-        while let Some((bytes, client)) = clients.pop_if(|it| total > allowed && it.0 > IDLE_BUFFER_BYTES as u64) {
+        while let Some((bytes, client)) =
+            clients.pop_if(|it| total > allowed && it.0 > IDLE_BUFFER_BYTES as u64)
+        {
             client.expel(Event::EvictedClient, "maxmemory-clients", self);
             total -= bytes;
         }

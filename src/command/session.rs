@@ -125,7 +125,7 @@ pub(crate) struct Client {
     pub(super) server: Weak<Shared>,
     pub(crate) mailbox: Mailbox,
     killed: AtomicBool,
-should_shrink: AtomicBool,
+    should_shrink: AtomicBool,
     /// Wakes the connection, to look at the flags.
     pub(crate) attention: AtomicWaker,
 }
@@ -336,7 +336,8 @@ mod tests {
         ] {
             let config = Config::from_args(&[format!("--{directive}")]).unwrap();
             let shared = Shared::new(engine.clone(), config, CancellationToken::new()).unwrap();
-            let refusal = Session::accept(shared, Peer { ip: ip.parse().ok(), ..Peer::default() }).err();
+            let refusal =
+                Session::accept(shared, Peer { ip: ip.parse().ok(), ..Peer::default() }).err();
             assert_eq!(refusal, (!is_served).then_some(PROTECTED_MODE), "{directive}, {ip}");
         }
         engine.close().unwrap();

@@ -76,7 +76,6 @@ impl Config {
         }))
     }
 
-    
     fn tls_provider(&self) -> Result<Arc<CryptoProvider>, Error> {
         let mut provider = crate::base::tls_provider();
         if let Some(names) = &self.tls_ciphersuites {

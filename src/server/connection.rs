@@ -46,8 +46,8 @@ struct Connection<S> {
     session: Session,
     input: BytesMut,
     /// The size of its allocation, which `BytesMut` forgets as it is read.
-input_bytes: usize,
-read_bytes: usize,
+    input_bytes: usize,
+    read_bytes: usize,
     /// Input has come since requests were last run.
     has_new_input: bool,
     /// The client has closed its sending side; what it sent before is still answered.
@@ -64,7 +64,8 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(stream: S, session:
         stream,
         session,
         input: BytesMut::new(),
-        input_bytes: 0, read_bytes: MIN_READ_BYTES,
+        input_bytes: 0,
+        read_bytes: MIN_READ_BYTES,
         has_new_input: false,
         input_ended: false,
         reply: Reply::default(),
@@ -139,7 +140,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             return Poll::Ready(Ok(()));
         }
         if self.session.client.should_shrink() && self.input.len() < MIN_READ_BYTES {
-            (self.input, self.input_bytes, self.read_bytes) = (self.input[..].into(), 0, MIN_READ_BYTES);
+            (self.input, self.input_bytes, self.read_bytes) =
+                (self.input[..].into(), 0, MIN_READ_BYTES);
             self.reply.clear(0);
             self.publish(0);
         } else if self.input.is_empty() && self.input_bytes > KEPT_BUFFER_BYTES {
@@ -152,7 +154,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
     fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Closed>> {
         self.input.reserve(self.read_bytes);
-self.input_bytes = self.input_bytes.max(self.input.capacity());
+        self.input_bytes = self.input_bytes.max(self.input.capacity());
         let read = ready!(tokio_util::io::poll_read_buf(
             Pin::new(&mut self.stream),
             context,
@@ -161,7 +163,8 @@ self.input_bytes = self.input_bytes.max(self.input.capacity());
         self.input_ended = read == 0;
         self.has_new_input |= read > 0;
         self.received += read;
-        let shared = &self.session.shared; shared.observed.statistics.transferred(Event::Read, Event::InputByte, read);
+        let shared = &self.session.shared;
+        shared.observed.statistics.transferred(Event::Read, Event::InputByte, read);
         if read >= self.read_bytes {
             self.read_bytes = (self.read_bytes * 2).min(MAX_READ_BYTES);
         }
@@ -256,8 +259,7 @@ self.input_bytes = self.input_bytes.max(self.input.capacity());
         let shared = &self.session.shared;
         shared.observed.statistics.transferred(Event::Write, Event::OutputByte, self.reply.len());
         let was_large = self.reply.len() > MAX_READ_BYTES;
-if was_large && !self.session.client.check_output(self.reply.len(), shared)
-        {
+        if was_large && !self.session.client.check_output(self.reply.len(), shared) {
             return Err(Closed);
         }
         let (mut sent, mut has_stalled) = (0, false);
@@ -279,11 +281,10 @@ if was_large && !self.session.client.check_output(self.reply.len(), shared)
         Ok(())
     }
 
-    fn publish(&self, unsent: usize) { let (received, sent, held) = (self.received, self.sent, self.input_bytes + self.reply.capacity());
-        self.session.publish(Traffic {
-            unread: self.input.len(),
-            unsent, held, received, sent,
-        });
+    fn publish(&self, unsent: usize) {
+        let (received, sent, held) =
+            (self.received, self.sent, self.input_bytes + self.reply.capacity());
+        self.session.publish(Traffic { unread: self.input.len(), unsent, held, received, sent });
     }
 
     fn poll_write(&mut self, context: &mut Context<'_>, sent: &mut usize) -> Poll<io::Result<()>> {

@@ -33,7 +33,10 @@ pub(super) fn start(config: &Config) -> Result<(), Error> {
     };
     let (filter, handle) = reload::Layer::new(targets(config.loglevel));
     FILTER.get_or_init(|| handle);
-    Registry::default().with(filter).with(fmt::layer().with_ansi(false).with_target(false).with_writer(sink)).init();
+    Registry::default()
+        .with(filter)
+        .with(fmt::layer().with_ansi(false).with_target(false).with_writer(sink))
+        .init();
     Ok(())
 }
 

@@ -112,7 +112,9 @@ fn every_command_has_the_arity_categories_and_keys_that_it_has_in_redis() {
     let (mut ours, mut theirs) = (seawall.client3(), redis.client3());
     let needs = |row: &crate::support::Value| {
         let mut needs: Vec<_> = (row.items()[8].items().iter())
-            .map(|key| key.field("flags").to_string()).filter(|flags| !flags.contains("not_key")).map(|flags| {
+            .map(|key| key.field("flags").to_string())
+            .filter(|flags| !flags.contains("not_key"))
+            .map(|flags| {
                 let writes = ["insert", "update", "delete"].iter().any(|flag| flags.contains(flag));
                 (flags.contains("access"), writes)
             })
@@ -124,8 +126,8 @@ fn every_command_has_the_arity_categories_and_keys_that_it_has_in_redis() {
     let mut differences = Vec::new();
     for name in ours.run("COMMAND LIST").items() {
         let name = name.text();
-        let [our_row, their_row] =
-            [&mut ours, &mut theirs].map(|it| it.call(&["COMMAND", "INFO", name]).items()[0].clone());
+        let [our_row, their_row] = [&mut ours, &mut theirs]
+            .map(|it| it.call(&["COMMAND", "INFO", name]).items()[0].clone());
         if their_row.is_nil() || name == "cluster" || name.ends_with("|help") {
             continue;
         }

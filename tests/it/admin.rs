@@ -28,7 +28,15 @@ fn clients_are_listed_and_killed() {
 fn replies_can_be_skipped_and_turned_off() {
     let server = Server::seawall(&[]);
     let mut client = server.client();
-    for line in ["CLIENT REPLY SKIP", "INCR n", "INCR n", "CLIENT REPLY OFF", "INCR n", "NOPE", "CLIENT REPLY ON"] {
+    for line in [
+        "CLIENT REPLY SKIP",
+        "INCR n",
+        "INCR n",
+        "CLIENT REPLY OFF",
+        "INCR n",
+        "NOPE",
+        "CLIENT REPLY ON",
+    ] {
         client.send(line);
     }
     assert_eq!(client.read().int(), 2);
@@ -40,10 +48,9 @@ fn replies_can_be_skipped_and_turned_off() {
 fn a_pause_holds_writes_until_it_is_lifted_and_ends_by_itself() {
     let server = Server::seawall(&[]);
     let (mut admin, mut writer) = (server.client(), server.client());
-    let id = writer.run("CLIENT ID").int();
     admin.ok("CLIENT PAUSE 600000 WRITE");
     writer.send("SET k v");
-    wait_until("the write has arrived", || !line_of(&mut admin, id).contains("qbuf=0 "));
+    wait_until("the write is held back", || admin.info("clients").int("blocked_clients") == 1);
     admin.check("GET k", "nil");
     admin.ok("CLIENT UNPAUSE");
     assert_eq!(writer.read().to_string(), "+OK");
@@ -78,7 +85,8 @@ fn the_monitor_and_the_slow_log_show_commands_but_no_passwords() {
 
 #[test]
 fn a_slow_command_is_timed() {
-    let server = Server::seawall(&["--enable-debug-command", "local", "--latency-monitor-threshold", "40"]);
+    let server =
+        Server::seawall(&["--enable-debug-command", "local", "--latency-monitor-threshold", "40"]);
     let mut client = server.client();
     client.ok("DEBUG SLEEP 0.05");
     let log = client.run("SLOWLOG GET");
@@ -122,7 +130,8 @@ fn maxclients_turns_the_next_client_away() {
 #[test]
 fn idle_clients_time_out_but_waiting_ones_do_not() {
     let server = Server::seawall(&[]);
-    let (mut subscriber, mut blocked, mut idle) = (server.client(), server.client(), server.client());
+    let (mut subscriber, mut blocked, mut idle) =
+        (server.client(), server.client(), server.client());
     subscriber.ok("SUBSCRIBE c");
     blocked.send("BLPOP list 0");
     wait_until("it blocks", || idle.info("clients").int("blocked_clients") == 1);

@@ -17,7 +17,11 @@ use tempfile::TempDir;
 use crate::support::{Builder, Certificates, Client, Server, free_port, peer_program, wait_until};
 
 fn seawall(folder: &Path, arguments: &[&str]) -> Output {
-    Command::new(env!("CARGO_BIN_EXE_seawall")).args(arguments).current_dir(folder).output().unwrap()
+    Command::new(env!("CARGO_BIN_EXE_seawall"))
+        .args(arguments)
+        .current_dir(folder)
+        .output()
+        .unwrap()
 }
 
 fn text(path: &Path) -> &str {
@@ -28,8 +32,11 @@ fn text(path: &Path) -> &str {
 fn every_setting_of_redis_and_valkey_is_known_and_starts_it() {
     for peer in [Server::redis(&[]), Server::valkey(&[])].into_iter().flatten() {
         let settings = peer.client().run("CONFIG GET *").pairs();
-        let lines = settings.iter().map(|(name, value)| format!("{} \"{}\"\r\n", name.text().to_uppercase(), value.text()));
-        let server = Builder::seawall().config(format!("\u{feff}{}", lines.collect::<String>())).start();
+        let lines = settings.iter().map(|(name, value)| {
+            format!("{} \"{}\"\r\n", name.text().to_uppercase(), value.text())
+        });
+        let server =
+            Builder::seawall().config(format!("\u{feff}{}", lines.collect::<String>())).start();
         let mut client = server.client();
         for (name, _) in &settings {
             assert_eq!(client.call(&["CONFIG", "GET", name.text()]).items().len(), 2, "{name}");
@@ -40,7 +47,10 @@ fn every_setting_of_redis_and_valkey_is_known_and_starts_it() {
 #[test]
 fn a_promise_that_it_cannot_keep_stops_the_start() {
     let log = Builder::seawall().config("timeout 0\ncluster-enabled yes\n").refused();
-    assert!(log.contains("server.conf, line 2: cluster-enabled: Seawall has no cluster mode"), "{log}");
+    assert!(
+        log.contains("server.conf, line 2: cluster-enabled: Seawall has no cluster mode"),
+        "{log}"
+    );
 }
 
 #[test]
@@ -57,7 +67,8 @@ fn check_changes_nothing_and_names_what_is_wrong() {
         ("--port 0", "nothing to listen on"),
         ("--dir absent", "dir: cannot use absent"),
     ] {
-        let output = seawall(folder.path(), &Vec::from_iter(arguments.split(' ').chain(["--check"])));
+        let output =
+            seawall(folder.path(), &Vec::from_iter(arguments.split(' ').chain(["--check"])));
         let said = String::from_utf8_lossy(&output.stderr);
         assert!(!output.status.success() && said.contains(complaint), "{arguments}: {said}");
     }
@@ -65,7 +76,9 @@ fn check_changes_nothing_and_names_what_is_wrong() {
 
 #[test]
 fn rewritten_settings_and_users_outlive_a_restart() {
-    let mut server = Builder::seawall().config("# mine\nrename-command FLUSHALL \"\"\nrename-command keys names\n").start();
+    let mut server = Builder::seawall()
+        .config("# mine\nrename-command FLUSHALL \"\"\nrename-command keys names\n")
+        .start();
     let mut client = server.client();
     client.ok("CONFIG SET maxmemory 300mb save \"\"");
     client.call(&["ACL", "SETUSER", "app", "on", ">p", "~it's\"*", "+get", "(+set ~b)"]);
@@ -85,11 +98,20 @@ fn rewritten_settings_and_users_outlive_a_restart() {
 
 #[test]
 fn the_unix_socket_survives_a_crash_and_goes_with_a_shutdown() {
-    let mut server = Server::seawall(&["--unixsocket", "s.sock", "--unixsocketperm", "600", "--pidfile", "s.pid"]);
+    let mut server = Server::seawall(&[
+        "--unixsocket",
+        "s.sock",
+        "--unixsocketperm",
+        "600",
+        "--pidfile",
+        "s.pid",
+    ]);
     server.restart();
     let [socket, pidfile] = ["s.sock", "s.pid"].map(|name| server.dir().join(name));
     assert_eq!(fs::metadata(&socket).unwrap().permissions().mode() & 0o777, 0o600);
-    wait_until("the pid is written", || fs::read_to_string(&pidfile).is_ok_and(|pid| pid.trim() == server.pid().to_string()));
+    wait_until("the pid is written", || {
+        fs::read_to_string(&pidfile).is_ok_and(|pid| pid.trim() == server.pid().to_string())
+    });
 
     let second = Builder::seawall().args(&["--unixsocket", text(&socket)]).refused();
     assert!(second.contains("cannot listen on"), "{second}");
@@ -118,7 +140,10 @@ fn a_daemon_is_ready_when_its_parent_returns() {
     Client::over(UnixStream::connect(folder.path().join("s.sock")).unwrap()).check("PING", "+PONG");
 
     let second = start();
-    assert!(!second.status.success() && String::from_utf8_lossy(&second.stderr).contains("cannot listen"));
+    assert!(
+        !second.status.success()
+            && String::from_utf8_lossy(&second.stderr).contains("cannot listen")
+    );
     drop(stop);
     wait_until("it stops", || read("s.log").contains("Stopped"));
 }
@@ -144,10 +169,16 @@ fn systemd_hears_of_readiness_and_of_the_stop() {
 #[test]
 fn tls_checks_client_certificates_and_reloads_on_sighup() {
     let Some(cli) = peer_program("redis", "redis-cli") else { return };
-    let (ours, foreign, port) = (Certificates::create(), Certificates::create(), free_port().to_string());
+    let (ours, foreign, port) =
+        (Certificates::create(), Certificates::create(), free_port().to_string());
     let mut server = Builder::seawall()
         .args(&["--tls-port", &port, "--tls-ca-cert-file", text(&ours.authority)])
-        .args(&["--tls-cert-file", text(&ours.server_cert), "--tls-key-file", text(&ours.server_key)])
+        .args(&[
+            "--tls-cert-file",
+            text(&ours.server_cert),
+            "--tls-key-file",
+            text(&ours.server_key),
+        ])
         .start();
     let is_served = |trusting: &Certificates, showing: Option<&Certificates>| {
         let mut command = Command::new(&cli);
@@ -167,7 +198,9 @@ fn tls_checks_client_certificates_and_reloads_on_sighup() {
 
     fs::copy(&foreign.server_cert, &ours.server_cert).unwrap();
     server.signal(Signal::HUP);
-    wait_until("the mismatch is noticed", || server.log().contains("keeping the old TLS certificates"));
+    wait_until("the mismatch is noticed", || {
+        server.log().contains("keeping the old TLS certificates")
+    });
     assert!(is_served(&ours, None));
     fs::copy(&foreign.server_key, &ours.server_key).unwrap();
     server.signal(Signal::HUP);

@@ -92,7 +92,9 @@ fn enforce(session: &mut Session) {
     let mut clients = shared.clients.all();
     clients.retain(|client| {
         let user = client.state.lock().user.clone();
-        user.is_some_and(|user| shared.users.get(&user.name).is_none_or(|it| !Arc::ptr_eq(&it, &user)))
+        user.is_some_and(|user| {
+            shared.users.get(&user.name).is_none_or(|it| !Arc::ptr_eq(&it, &user))
+        })
     });
     clients.extend(shared.hub.forbidden_subscribers());
     session.disconnect(&clients);

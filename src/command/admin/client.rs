@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::{ADMIN, UNSCRIPTED, pause::Paused};
 use crate::{
     command::{
-        Args, Arity::*, Client, Command, CommandError,  Outcome, Role, Session, Unblock, help,
+        Args, Arity::*, Client, Command, CommandError, Outcome, Role, Session, Unblock, help,
         push::tracking,
     },
     engine::Tx,

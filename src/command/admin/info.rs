@@ -81,6 +81,8 @@ fn server(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.add("redis_version", REDIS_VERSION);
     info.add("server_name", "seawall");
     info.add("seawall_version", env!("CARGO_PKG_VERSION"));
+    // As in any Redis that was not built from a Git checkout.
+    info.add("redis_git_sha1", "00000000");
     info.add("redis_mode", "standalone");
     info.add("os", format_args!("{} {}", env::consts::OS, env::consts::ARCH));
     info.add("arch_bits", usize::BITS);
@@ -123,7 +125,8 @@ fn memory(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
         info.add("mem_fragmentation_ratio", format_args!("{ratio:.2}"));
     }
     let clients = shared.clients.all();
-    let buffers = clients.iter().map(|client| client.mailbox.bytes() + client.state.lock().traffic.held);
+    let buffers =
+        clients.iter().map(|client| client.mailbox.bytes() + client.state.lock().traffic.held);
     info.add("mem_clients_normal", buffers.sum::<usize>());
     info.add("used_memory_dirty", memory.dirty_bytes);
     info.bytes("maxmemory", config.maxmemory);

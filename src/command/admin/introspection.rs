@@ -160,7 +160,7 @@ fn write_info(spec: &Spec, reply: &mut Reply) {
     let groups: Vec<_> = spec.row.keys.iter().flatten().collect();
     let ranges = || groups.iter().map(|(keys, _)| fixed_range(*keys));
     let shown = spec.row.flags - (Flags::MAY_REPLICATE | Flags::NOT_QUEUED | Flags::PUSHES);
-let mut flags: Vec<_> = shown.iter_names().map(|(name, _)| name.to_ascii_lowercase()).collect();
+    let mut flags: Vec<_> = shown.iter_names().map(|(name, _)| name.to_ascii_lowercase()).collect();
     flags.extend(ranges().any(|range| range.is_none()).then(|| "movablekeys".into()));
     let categories: Vec<_> =
         acl::category_names(spec.acl).iter().map(|name| format!("@{name}")).collect();

@@ -1,6 +1,6 @@
 //! `CLIENT PAUSE`: holds back all commands, or those that write, for a while.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::{
@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use crate::{
-    command::{CommandError, Flags, Next, Outcome, Session, table::Spec},
+    command::{CommandError, Flags, Next, Outcome, Role, Session, table::Spec},
     resp::Reply,
 };
 
@@ -51,12 +51,15 @@ pub(in crate::command) fn hold(session: &mut Session, spec: &Spec) -> Outcome {
         session.view.is_paused = false;
         return Ok(());
     };
-    let is_replica = session.client.state.lock().role == crate::command::Role::Replica;
+    let is_replica = session.client.state.lock().role == Role::Replica;
     if is_replica || what == Paused::Writes && !may_write(session, spec) {
         return Ok(());
     }
+    let held_back = Arc::new(());
+    session.client.state.lock().held_back = Arc::downgrade(&held_back);
     let over = async move {
         timeout_at(end, changes.changed()).await.ok();
+        drop(held_back);
         Reply::default()
     };
     session.next = Some(Next::Await(over.boxed()));

@@ -48,10 +48,12 @@ impl Vitals {
 
 impl Shared {
     /// Rates are taken over about a second, however often this is called.
-pub(crate) fn sample_vitals(&self) {
+    pub(crate) fn sample_vitals(&self) {
         self.vitals.peak_memory(self.engine.memory_report().used_bytes);
-        if self.vitals.latest.lock().at.elapsed().as_secs() == 0 { return; }
-let totals = self.observed.statistics.totals();
+        if self.vitals.latest.lock().at.elapsed().as_secs() == 0 {
+            return;
+        }
+        let totals = self.observed.statistics.totals();
         let totals = [totals.calls(), totals.of(Event::InputByte), totals.of(Event::OutputByte)];
         let mut latest = self.vitals.latest.lock();
         let seconds = latest.at.elapsed().as_secs_f64();

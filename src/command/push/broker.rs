@@ -42,7 +42,9 @@ impl Broker {
     pub(super) fn all(&self) -> impl Iterator<Item = (&Arc<Client>, &[u8], bool)> {
         self.topics.iter().enumerate().flat_map(|(scope, topics)| {
             let is_pattern = scope == Scope::Pattern as usize;
-            topics.iter().flat_map(move |(name, subscribers)| subscribers.values().map(move |client| (client, &**name, is_pattern)))
+            topics.iter().flat_map(move |(name, subscribers)| {
+                subscribers.values().map(move |client| (client, &**name, is_pattern))
+            })
         })
     }
 
