@@ -1,10 +1,8 @@
-//! Four-bit counters in cache-line blocks. A counter that reaches 15 stays there, so an overflow
-//! can cost a false positive but never a false denial.
+//! Small counters in cache-line blocks. A counter that reaches its greatest value stays there, so
+//! an overflow can cost a false positive but never a false denial.
 
 use std::f64::consts::LN_2;
 
-const COUNTERS_PER_BLOCK: f64 = 128.0;
-const STUCK: u8 = 15;
 /// More probes than this in one block crowd it and raise the false-positive rate.
 const MAX_PROBES_PER_BLOCK: u32 = 6;
 /// What blocking costs in counters over an ideal Bloom filter at the same rate.
@@ -14,8 +12,12 @@ const BLOCKING_OVERHEAD: f64 = 1.14;
 #[repr(align(64))]
 struct Block([u8; 64]);
 
+/// Four-bit counters, which let keys be removed.
+pub(crate) type CountingFilter = Filter<4>;
+
+/// With one-bit counters, which stick at once, this is a plain Bloom filter.
 #[derive(Clone)]
-pub(crate) struct CountingFilter {
+pub(crate) struct Filter<const COUNTER_BITS: u32> {
     blocks: Vec<Block>,
     blocks_per_key: u32,
     probes_per_block: u32,
@@ -23,7 +25,10 @@ pub(crate) struct CountingFilter {
     len: u64,
 }
 
-impl CountingFilter {
+impl<const COUNTER_BITS: u32> Filter<COUNTER_BITS> {
+    const COUNTERS_PER_BLOCK: u32 = 512 / COUNTER_BITS;
+    const STUCK: u8 = (1 << COUNTER_BITS) - 1;
+
     /// A filter that stays under `false_positive` while it holds up to `capacity` keys.
     pub(crate) fn new(capacity: u64, false_positive: f64) -> Self {
         let probes = (-false_positive.log2()).round().max(1.0) as u32;
@@ -41,7 +46,7 @@ impl CountingFilter {
     /// The memory that [`new`](Self::new) would take.
     pub(crate) fn bytes_for(capacity: u64, false_positive: f64) -> usize {
         let counters = -false_positive.ln() / (LN_2 * LN_2) * BLOCKING_OVERHEAD * capacity as f64;
-        let blocks = (counters / COUNTERS_PER_BLOCK).ceil().max(1.0) as usize;
+        let blocks = (counters / f64::from(Self::COUNTERS_PER_BLOCK)).ceil().max(1.0) as usize;
         blocks.saturating_mul(size_of::<Block>())
     }
 
@@ -61,8 +66,30 @@ impl CountingFilter {
     pub(crate) fn may_contain(&self, hash: u64) -> bool {
         self.probes(hash).all(|(block, mut counters)| {
             let block = &self.blocks[block].0;
-            counters.all(|(byte, shift)| (block[byte] >> shift) & STUCK != 0)
+            counters.all(|(byte, shift)| (block[byte] >> shift) & Self::STUCK != 0)
         })
+    }
+
+    /// No fewer than the times `hash` was added, unless its counters are stuck.
+    pub(crate) fn count(&self, hash: u64) -> u8 {
+        let counts = self.probes(hash).flat_map(|(block, counters)| {
+            counters.map(move |(byte, shift)| (self.blocks[block].0[byte] >> shift) & Self::STUCK)
+        });
+        counts.min().unwrap_or(0)
+    }
+
+    /// The counters, a block at a time. Users' filters store these, so the probes are a format.
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = &[u8; 64]> {
+        self.blocks.iter().map(|block| &block.0)
+    }
+
+    /// For restoring a filter, with [`set_len`](Self::set_len).
+    pub(crate) fn blocks_mut(&mut self) -> impl Iterator<Item = &mut [u8; 64]> {
+        self.blocks.iter_mut().map(|block| &mut block.0)
+    }
+
+    pub(crate) fn set_len(&mut self, len: u64) {
+        self.len = len;
     }
 
     pub(crate) fn add(&mut self, hash: u64) {
@@ -80,8 +107,8 @@ impl CountingFilter {
         for (block, counters) in self.probes(hash) {
             let block = &mut self.blocks[block].0;
             for (byte, shift) in counters {
-                let count = (block[byte] >> shift) & STUCK;
-                if count != STUCK {
+                let count = (block[byte] >> shift) & Self::STUCK;
+                if count != Self::STUCK {
                     block[byte] ^= (count ^ next(count)) << shift;
                 }
             }
@@ -93,15 +120,17 @@ impl CountingFilter {
     fn probes(
         &self,
         hash: u64,
-    ) -> impl Iterator<Item = (usize, impl Iterator<Item = (usize, u8)> + use<>)> + use<> {
+    ) -> impl Iterator<Item = (usize, impl Iterator<Item = (usize, u8)> + use<COUNTER_BITS>)>
+    + use<COUNTER_BITS> {
         let (blocks, probes_per_block) = (self.blocks.len() as u128, self.probes_per_block);
         (0..u64::from(self.blocks_per_key)).map(move |round| {
             // All keys of a shard share their top bits, so the hash is mixed again first.
             let block = (u128::from(mix(hash, 2 * round)) * blocks) >> 64;
             let bits = mix(hash, 2 * round + 1);
             let counters = (0..probes_per_block).map(move |probe| {
-                let counter = (bits >> (7 * probe)) as u8 & 127;
-                (usize::from(counter >> 1), (counter & 1) * 4)
+                let counter = (bits >> (Self::COUNTERS_PER_BLOCK.ilog2() * probe)) as u32;
+                let bit = counter % Self::COUNTERS_PER_BLOCK * COUNTER_BITS;
+                (bit as usize / 8, bit as u8 % 8)
             });
             (block as usize, counters)
         })

@@ -2,4 +2,4 @@
 
 mod counting;
 
-pub(crate) use counting::CountingFilter;
+pub(crate) use counting::{CountingFilter, Filter};

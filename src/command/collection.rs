@@ -31,6 +31,19 @@ pub(super) fn pop_count(args: &mut Args) -> Result<Option<usize>, CommandError> 
     Ok(args.peek().map(count).transpose()?.map(|count| count as usize))
 }
 
+/// The keys, the end and the count of `LMPOP` and `ZMPOP`.
+pub(super) fn multi_pop_arguments<'a, End: Copy>(
+    args: &mut Args<'a>,
+    ends: &[(&str, End)],
+) -> Result<(&'a [&'a [u8]], End, usize), CommandError> {
+    let keys = args.int_in(1.., "numkeys should be greater than 0")?;
+    let (keys, end) = (args.take(keys as usize)?, args.choice(ends).ok_or(CommandError::Syntax)?);
+    let count =
+        if args.eat("count") { args.int_in(1.., "count should be greater than 0")? } else { 1 };
+    args.end()?;
+    Ok((keys, end, count as usize))
+}
+
 /// Random indexes into a collection: distinct ones for a positive count, any for a negative one.
 pub(super) struct Sample {
     count: usize,

@@ -12,8 +12,11 @@ mod database;
 mod dispatch;
 mod error;
 mod expire;
+mod filter;
+mod geo;
 mod hash;
 mod help;
+mod hyperloglog;
 mod key;
 mod list;
 mod observe;
@@ -24,6 +27,8 @@ mod scripting;
 mod session;
 mod set;
 mod sort;
+mod sorted_set;
+mod stream;
 mod string;
 mod table;
 mod transaction;
@@ -46,13 +51,19 @@ static FAMILIES: &[&Family] = &[
     &connection::FAMILY,
     &database::FAMILY,
     &expire::FAMILY,
+    &filter::BLOOM,
+    &filter::CUCKOO,
+    &geo::FAMILY,
     &hash::FAMILY,
+    &hyperloglog::FAMILY,
     &key::FAMILY,
     &list::FAMILY,
     &push::pubsub::FAMILY,
     &scripting::FAMILY,
     &set::FAMILY,
     &sort::FAMILY,
+    &sorted_set::FAMILY,
+    &stream::FAMILY,
     &string::FAMILY,
     &transaction::FAMILY,
 ];

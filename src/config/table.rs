@@ -228,6 +228,13 @@ directives! {
     /// Seconds that a good replica may lag.
     "min-replicas-max-lag" | "min-slaves-max-lag" => min_replicas_max_lag: u64 = "10", SECONDS;
 
+    /// Entries in a block of a new stream, which is the step of approximate trimming.
+    "stream-node-max-entries" => stream_node_max_entries: i64 = "100", Int(0, i64::MAX);
+    /// Seconds for which a new stream remembers an idempotency token.
+    "stream-idmp-duration" => stream_idmp_duration: u32 = "100", Int(1, 86_400);
+    /// Idempotency tokens that a new stream remembers for each producer.
+    "stream-idmp-maxsize" => stream_idmp_maxsize: u32 = "100", Int(1, 10_000);
+
     /// `debug`, `verbose`, `notice`, `warning` or `nothing`.
     "loglevel" => loglevel: LogLevel = "notice", choice();
     /// The file to log to, in place of standard output.

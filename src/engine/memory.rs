@@ -105,6 +105,11 @@ impl Memory {
 }
 
 impl Engine {
+    /// The bytes that entries are kept within.
+    pub(crate) fn memory_budget(&self) -> u64 {
+        self.memory.budget()
+    }
+
     pub(crate) fn memory_report(&self) -> MemoryReport {
         MemoryReport {
             used_bytes: self.memory.totals.bytes(),

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use crate::{base::Clock, keyspace::Victims};
+use crate::{base::Clock, keyspace::Victims, value::stream::StreamSettings};
 
 /// What a power cut may cost. The death of the process alone never loses an acknowledged write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +49,7 @@ pub(crate) struct Limits {
     pub(crate) max_disk: Option<u64>,
     pub(crate) eviction: EvictionPolicy,
     pub(crate) fsync: Fsync,
+    pub(crate) streams: StreamSettings,
 }
 
 pub(crate) struct Options {

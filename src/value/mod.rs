@@ -3,6 +3,7 @@
 //! A type implements [`Object`] and gets one row in `objects!`. That is all that the journal,
 //! the store and replicas know of it: a whole encoding, and patches that say what changed.
 
+pub(crate) mod filter;
 pub(crate) mod geo;
 mod hash;
 pub(crate) mod hyperloglog;
@@ -179,6 +180,8 @@ objects! {
     3 => Set(Set),
     4 => SortedSet(SortedSet),
     5 => Stream(Stream),
+    6 => BloomFilter(filter::BloomFilter),
+    7 => DeletableFilter(filter::DeletableFilter),
 }
 
 // Every small collection pays for this size, inside its entry.

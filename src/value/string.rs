@@ -4,10 +4,15 @@ use std::ops::Deref;
 
 use bytes::{Bytes, BytesMut};
 
-use super::{Object, Operand, Operation, Patch};
+use super::{
+    Object, Operand, Operation, Patch,
+    hyperloglog::{self, SketchError},
+};
 use crate::base::codec::{Corrupt, Reader};
 
 const SET_RANGE: u8 = 0;
+const ADD_TO_SKETCH: u8 = 1;
+const COUNT_SKETCH: u8 = 2;
 
 /// No setting lets a client make a longer string, so a patch that reaches further is damaged.
 const MAX_BYTES: usize = u32::MAX as usize;
@@ -33,14 +38,45 @@ impl LongString {
 
     /// Overwrites from `offset` on, first padding a shorter string with zeros.
     pub(crate) fn write_at(&mut self, offset: usize, bytes: &[u8], patch: &mut Patch<'_>) {
-        let mut buffer = BytesMut::from(std::mem::take(&mut self.0.bytes));
-        let end = offset + bytes.len();
-        if end > buffer.len() {
-            buffer.resize(end, 0);
-        }
-        buffer[offset..end].copy_from_slice(bytes);
-        *self.0 = Buffer { capacity: buffer.capacity(), bytes: buffer.freeze() };
+        self.edit(|buffer| {
+            let end = offset + bytes.len();
+            if end > buffer.len() {
+                buffer.resize(end, 0);
+            }
+            buffer[offset..end].copy_from_slice(bytes);
+        });
         patch.record(SET_RANGE, [Operand::Int(offset as i64), Operand::Bytes(bytes)]);
+    }
+
+    /// Adds elements to the HyperLogLog sketch that this string is.
+    pub(crate) fn add_to_sketch(
+        &mut self,
+        elements: &[&[u8]],
+        patch: &mut Patch<'_>,
+    ) -> Result<(), SketchError> {
+        self.edit(|sketch| {
+            for element in elements {
+                if hyperloglog::add(sketch, element)? {
+                    patch.record(ADD_TO_SKETCH, [Operand::Bytes(element)]);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Counts the HyperLogLog sketch that this string is, which keeps the count in its header.
+    pub(crate) fn count_sketch(&mut self, patch: &mut Patch<'_>) -> Result<i64, SketchError> {
+        let count = self.edit(|sketch| hyperloglog::cache_count(sketch))?;
+        patch.record(COUNT_SKETCH, []);
+        Ok(count)
+    }
+
+    #[inline]
+    fn edit<R>(&mut self, change: impl FnOnce(&mut BytesMut) -> R) -> R {
+        let mut buffer = BytesMut::from(std::mem::take(&mut self.0.bytes));
+        let result = change(&mut buffer);
+        *self.0 = Buffer { capacity: buffer.capacity(), bytes: buffer.freeze() };
+        result
     }
 }
 
@@ -54,7 +90,7 @@ impl Deref for LongString {
 
 impl Object for LongString {
     const TYPE_NAME: &'static str = "string";
-    const OPERATIONS: &'static [&'static str] = &["SETRANGE"];
+    const OPERATIONS: &'static [&'static str] = &["SETRANGE", "PFADD", "PFCOUNT"];
 
     fn encode(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(self);
@@ -65,12 +101,18 @@ impl Object for LongString {
     }
 
     fn replay(&mut self, Operation { code, mut operands }: Operation<'_>) -> Result<(), Corrupt> {
-        let (offset, bytes) = (operands.int::<usize>()?, operands.bytes()?);
-        if code != SET_RANGE || offset.saturating_add(bytes.len()) > MAX_BYTES {
-            return Err(Corrupt("a string has an impossible patch"));
-        }
-        self.write_at(offset, bytes, &mut Patch::discarding());
-        Ok(())
+        let patch = &mut Patch::discarding();
+        let replayed = match code {
+            SET_RANGE => {
+                let (offset, bytes) = (operands.int::<usize>()?, operands.bytes()?);
+                let fits = offset.saturating_add(bytes.len()) <= MAX_BYTES;
+                fits.then(|| self.write_at(offset, bytes, patch))
+            }
+            ADD_TO_SKETCH => self.add_to_sketch(&[operands.bytes()?], patch).ok(),
+            COUNT_SKETCH => self.count_sketch(patch).ok().map(drop),
+            _ => None,
+        };
+        replayed.ok_or(Corrupt("a string has an impossible patch"))
     }
 
     fn heap_bytes(&self) -> usize {

@@ -9,6 +9,7 @@ use crate::{
     config::{AppendFsync, Config, MaxmemoryPolicy, Setting, Traits},
     engine::{EvictionPolicy, Fsync, Limits, Tx},
     resp::Reply,
+    value::stream::{StreamSettings, TokenLimits},
 };
 
 #[rustfmt::skip]
@@ -40,6 +41,13 @@ pub(crate) fn engine_limits(config: &Config) -> Limits {
             AppendFsync::EverySec => Fsync::EverySecond,
             AppendFsync::No => Fsync::Never,
         },
+        streams: StreamSettings {
+            block_entries: config.stream_node_max_entries.try_into().unwrap_or(u32::MAX),
+            token_limits: TokenLimits {
+                seconds: config.stream_idmp_duration,
+                tokens: config.stream_idmp_maxsize,
+            },
+        },
     }
 }
 
@@ -52,10 +60,10 @@ impl Shared {
         if changed.contains(&"requirepass") {
             self.users.require_password(config.requirepass.as_deref());
         }
-        if changed
-            .iter()
-            .any(|name| ["maxmemory", "maxmemory-policy", "maxdisk", "appendfsync"].contains(name))
-        {
+        if changed.iter().any(|name| {
+            ["maxmemory", "maxmemory-policy", "maxdisk", "appendfsync"].contains(name)
+                || name.starts_with("stream-")
+        }) {
             self.engine.set_limits(Limits {
                 max_entries: self.engine.limits().max_entries,
                 ..engine_limits(&config)

@@ -79,6 +79,12 @@ pub(super) struct Retry {
     pub(super) replacements: Vec<(usize, Vec<u8>)>,
     /// Also run it when a key is deleted or gets another type.
     pub(super) on_loss: bool,
+    /// Also run it after this long, though nothing has changed.
+    pub(super) after: Option<Duration>,
+}
+
+fn alarm(after: Option<Duration>) -> Option<Pin<Box<Sleep>>> {
+    after.map(|after| Box::pin(tokio::time::sleep(after)))
 }
 
 impl Block {
@@ -118,6 +124,7 @@ pub(crate) struct Blocked {
     kind: Kind,
     retry: Retry,
     timeout: Option<Pin<Box<Sleep>>>,
+    retry_alarm: Option<Pin<Box<Sleep>>>,
     unblocked: oneshot::Receiver<Unblock>,
     /// Why the command is being run again.
     wake: Option<Wake>,
@@ -126,6 +133,8 @@ pub(crate) struct Blocked {
 enum Wake {
     /// For a round of this key.
     Turn(Arc<Awaited>),
+    /// For [`Retry::after`].
+    Alarm,
     Ended(Unblock),
 }
 
@@ -138,6 +147,8 @@ impl Blocked {
             Wake::Turn(awaited)
         } else if self.timeout.as_mut().is_some_and(|sleep| sleep.poll_unpin(context).is_ready()) {
             Wake::Ended(Unblock::Timeout)
+        } else if self.retry_alarm.take_if(|sleep| sleep.poll_unpin(context).is_ready()).is_some() {
+            Wake::Alarm
         } else {
             return Poll::Pending;
         });
@@ -182,7 +193,10 @@ pub(super) fn run(
     let blocking = &session.shared.blocking;
     match outcome {
         Err(CommandError::Wait) => return outcome,
-        Err(CommandError::Block(_)) if session.blocked.is_some() => blocking.pass(tx.client),
+        Err(CommandError::Block(block)) if let Some(blocked) = &mut session.blocked => {
+            blocked.retry_alarm = alarm(block.retry.after);
+            blocking.pass(tx.client);
+        }
         Err(CommandError::Block(block)) => {
             let Block { kind, keys, timeout, retry } = *block;
             blocking.join(tx, kind, keys);
@@ -190,8 +204,9 @@ pub(super) fn run(
                 shared: session.shared.clone(),
                 client: tx.client,
                 kind,
+                retry_alarm: alarm(retry.after),
                 retry,
-                timeout: timeout.0.map(|timeout| Box::pin(tokio::time::sleep(timeout))),
+                timeout: alarm(timeout.0),
                 unblocked: session.client.block(),
                 wake: None,
             });
@@ -216,7 +231,8 @@ fn run_again(
 ) -> Outcome {
     let Blocked { kind, retry, .. } = blocked;
     let awaited = match &blocked.wake {
-        Some(Wake::Turn(awaited)) => awaited,
+        Some(Wake::Turn(awaited)) => Some(awaited),
+        Some(Wake::Alarm) => None,
         Some(Wake::Ended(Unblock::Error)) => {
             return Err(CommandError::coded("UNBLOCKED client unblocked via CLIENT UNBLOCK"));
         }
@@ -226,7 +242,9 @@ fn run_again(
         }
     };
     dispatch::lock_keys(tx, call)?;
-    if !retry.on_loss && tx.peek(&awaited.key)?.is_none_or(|entry| entry.kind() != *kind) {
+    if let Some(awaited) = awaited.filter(|_| !retry.on_loss)
+        && tx.peek(&awaited.key)?.is_none_or(|entry| entry.kind() != *kind)
+    {
         return Block::on(tx, *kind, &[], Timeout(None), reply);
     }
     let mut words = smallvec::SmallVec::<[&[u8]; 8]>::from_slice(call.words);

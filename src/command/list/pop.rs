@@ -6,7 +6,7 @@ use super::{Args, CommandError, Outcome, event, push_event, starting_at};
 use crate::{
     command::{
         blocking::{Block, Timeout},
-        collection::pop_count,
+        collection::{multi_pop_arguments, pop_count},
     },
     engine::{Event, Tx},
     resp::Reply,
@@ -16,12 +16,14 @@ use crate::{
     },
 };
 
+const ENDS: &[(&str, End)] = &[("left", Left), ("right", Right)];
+
 fn pop_event(end: End) -> Event {
     event(if end == Left { "lpop" } else { "rpop" })
 }
 
 fn end_argument(args: &mut Args) -> Result<End, CommandError> {
-    args.choice(&[("left", Left), ("right", Right)]).ok_or(CommandError::Syntax)
+    args.choice(ENDS).ok_or(CommandError::Syntax)
 }
 
 /// Answers with one element, or with an array for a `count`. Says whether there was a list.
@@ -69,12 +71,8 @@ struct FirstOf<'a> {
 impl<'a> FirstOf<'a> {
     /// The arguments of `LMPOP`.
     fn parse(args: &mut Args<'a>) -> Result<Self, CommandError> {
-        let keys = args.int_in(1.., "numkeys should be greater than 0")?;
-        let (keys, end) = (args.take(keys as usize)?, end_argument(args)?);
-        let count =
-            if args.eat("count") { args.int_in(1.., "count should be greater than 0")? } else { 1 };
-        args.end()?;
-        Ok(Self { keys, end, count: Some(count as usize) })
+        let (keys, end, count) = multi_pop_arguments(args, ENDS)?;
+        Ok(Self { keys, end, count: Some(count) })
     }
 
     /// Answers with the key and what was taken. Says whether there was a list.

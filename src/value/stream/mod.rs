@@ -44,14 +44,29 @@ struct State {
     block_entries: u32,
 }
 
+/// What a new stream starts with.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StreamSettings {
+    /// 0 leaves only the bound on a block's bytes.
+    pub(crate) block_entries: u32,
+    pub(crate) token_limits: TokenLimits,
+}
+
+impl Default for StreamSettings {
+    fn default() -> Self {
+        Self { block_entries: 100, token_limits: TokenLimits::default() }
+    }
+}
+
 impl Default for Stream {
     fn default() -> Self {
-        Self::new(100, TokenLimits::default())
+        Self::new(StreamSettings::default())
     }
 }
 
 impl Stream {
-    pub(crate) fn new(block_entries: u32, token_limits: TokenLimits) -> Self {
+    pub(crate) fn new(StreamSettings { block_entries, token_limits }: StreamSettings) -> Self {
+        let block_entries = if block_entries == 0 { u32::MAX } else { block_entries };
         let mut producers = Producers::default();
         producers.reset(token_limits);
         let (entries, history, groups) = Default::default();
@@ -60,6 +75,10 @@ impl Stream {
 
     pub(crate) fn entries(&self) -> &Entries {
         &self.0.entries
+    }
+
+    pub(crate) fn block_entries(&self) -> usize {
+        self.0.block_entries as usize
     }
 
     pub(crate) fn history(&self) -> History {
@@ -242,7 +261,8 @@ impl Object for Stream {
     }
 
     fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
-        let mut stream = Self::new(input.narrow()?, TokenLimits::default());
+        let mut stream = Self::default();
+        stream.0.block_entries = input.narrow()?;
         stream.0.entries = Entries::decode(input)?;
         let (last_id, max_deleted_id) = (StreamId::decode(input)?, StreamId::decode(input)?);
         let history = History { last_id, max_deleted_id, entries_added: input.varint()? };

@@ -32,6 +32,8 @@ impl Default for TokenLimits {
 }
 
 impl TokenLimits {
+    pub(crate) const MAX: Self = Self { seconds: 86_400, tokens: 10_000 };
+
     fn keeps(self, id: StreamId, now: Millis) -> bool {
         id.ms.saturating_add(u64::from(self.seconds) * 1000) > now
     }

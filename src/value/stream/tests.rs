@@ -59,7 +59,7 @@ fn change(stream: &mut Stream, model: &mut Model, rng: &mut fastrand::Rng, patch
 #[test]
 fn random_changes_agree_with_a_map_and_replay_to_the_same_bytes() {
     let rng = &mut seeded();
-    let mut stream = Stream::new(10, TokenLimits::default());
+    let mut stream = Stream::new(StreamSettings { block_entries: 10, ..StreamSettings::default() });
     let (mut replica, mut model) = (stream.clone(), Model::new());
     for _ in 0..300 {
         let mut patch = Vec::new();
