@@ -9,7 +9,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::cases::family_files;
-use crate::support::{Client, Server, Value, encode, quote, seeded_rng, setting};
+use crate::support::{Client, Server, Value, encode, quote, seeded_rng, setting, wait_until};
 use grammar::{Template, Words};
 use likeness::Likeness;
 
@@ -188,6 +188,7 @@ impl Pair {
             self.both(&["SELECT", &database.to_string()]);
             let keys: BTreeSet<_> =
                 self.ours.scan().into_iter().chain(self.theirs.scan()).collect();
+            let count = keys.len() as i64;
             let mut checks = vec![(vec![b"KEYS".to_vec(), b"*".to_vec()], Likeness::Sorted)];
             for key in keys {
                 let kind = self.theirs.call(&[b"TYPE", &key[..]]);
@@ -204,6 +205,7 @@ impl Pair {
                     return self.start_afresh(findings);
                 }
             }
+            wait_until("DBSIZE counts the keys there are", || self.ours.run("DBSIZE") == count);
         }
     }
 }
