@@ -78,6 +78,7 @@ impl Engine {
         }
         match &self.storage {
             Some(storage) => {
+                self.review_disk();
                 self.spill(self.shards.len());
                 let stuck = self.memory.is_over() && self.memory.totals.dirty_bytes() > 0;
                 if stuck || self.memory.wants_checkpoint() {

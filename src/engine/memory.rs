@@ -39,8 +39,10 @@ pub(super) struct Memory {
     /// For entries, tables, filters and null entries.
     budget: AtomicU64,
     max_entries: AtomicU64,
-    /// Writes that add data are refused, for the reason in the storage.
-    pub(super) refusing: AtomicBool,
+    /// Writers are refused or must wait, for the reason in the storage's report.
+    pub(super) disk_is_tight: AtomicBool,
+    /// What the engine's user holds, such as the buffers of connections.
+    outside_bytes: AtomicU64,
     half_of_machine: u64,
     next_shard: CachePadded<AtomicUsize>,
     pub(super) freed: tokio::sync::Notify,
@@ -63,7 +65,8 @@ impl Memory {
             totals: Arc::default(),
             budget: AtomicU64::new(u64::MAX),
             max_entries: AtomicU64::new(u64::MAX),
-            refusing: AtomicBool::new(false),
+            disk_is_tight: AtomicBool::new(false),
+            outside_bytes: AtomicU64::new(0),
             half_of_machine,
             next_shard: CachePadded::default(),
             freed: tokio::sync::Notify::new(),
@@ -90,7 +93,7 @@ impl Memory {
 
     #[inline(always)]
     pub(super) fn is_tight(&self) -> bool {
-        self.is_over() || self.refusing.load(Relaxed)
+        self.is_over() || self.disk_is_tight.load(Relaxed)
     }
 
     /// Whether so much is unsaved that a checkpoint should start.
@@ -119,17 +122,26 @@ impl Engine {
         }
     }
 
+    /// Counts memory held outside the engine against `maxmemory`, so that entries spill for it.
+    pub(crate) fn set_outside_bytes(&self, bytes: u64) {
+        if self.memory.outside_bytes.swap(bytes, Relaxed) != bytes {
+            self.update_budget();
+        }
+    }
+
     pub(super) fn update_budget(&self) {
         let limit = self.memory_report().limit_bytes;
         let budget = self.storage.as_ref().map_or(limit, |storage| {
-            let reserve = STORE_RESERVE_BYTES + storage.report().pages * SLED_BYTES_PER_PAGE;
+            let reserve = STORE_RESERVE_BYTES
+                + storage.report().pages * SLED_BYTES_PER_PAGE
+                + self.memory.outside_bytes.load(Relaxed);
             limit.saturating_sub(reserve).max(limit / MIN_ENTRY_SHARE)
         });
         self.memory.budget.store(budget, Relaxed);
         let max_entries = self.limits().max_entries;
         self.memory.max_entries.store(max_entries.unwrap_or(u64::MAX), Relaxed);
-        // Together the shards then drift by under a hundredth of the budget.
-        let tolerance = (budget / 128 / self.shards.len() as u64).min(16 << 10);
+        // Together the shards then drift by under a hundredth of either bound.
+        let tolerance = (budget.min(self.max_disk()) / 128 / self.shards.len() as u64).min(16 << 10);
         self.memory.totals.set_tolerance(max_entries.map_or(tolerance, |_| 0));
     }
 
@@ -139,14 +151,25 @@ impl Engine {
         let Some(storage) = &self.storage else {
             return self.drop_keys_to_fit(&mut Tx::new(self, Db::FIRST, waits));
         };
-        storage.refusal().map_or(Ok(()), Err)?;
+        let report = storage.report.lock();
+        let (refusal, behind) = (report.refusal.clone(), report.pressure.behind);
+        drop(report);
+        refusal.map_or(Ok(()), Err)?;
         self.spill(INLINE_ATTEMPTS);
-        if self.memory.must_slow_writers() {
+        if behind || self.memory.must_slow_writers() {
             storage.request_checkpoint();
             waits.room = true;
             return Err(TxError::Wait);
         }
         Ok(())
+    }
+
+    /// Fails if the journal could not record a change, even one that adds no data.
+    #[cold]
+    pub(super) fn admit_any_write(&self) -> Result<(), Error> {
+        let Some(storage) = &self.storage else { return Ok(()) };
+        let report = storage.report.lock();
+        report.refusal.clone().filter(|_| report.pressure.read_only).map_or(Ok(()), Err)
     }
 
     pub(super) async fn wait_for_room(&self) {

@@ -6,7 +6,9 @@
 //! Lock order: the gate, shards in ascending order, then any one leaf (the journal's buffer, a
 //! flight, a watcher's own lock). No lock is held across an `.await`.
 
+mod check;
 mod cold;
+mod disk;
 mod gate;
 mod janitor;
 mod keeper;
@@ -17,6 +19,8 @@ mod replay;
 mod shard;
 mod stats;
 mod storage;
+#[cfg(all(test, not(feature = "loom")))]
+mod tests;
 mod tx;
 mod wait;
 mod watch;
@@ -106,6 +110,7 @@ impl Engine {
     pub(crate) fn set_limits(&self, limits: Limits) {
         self.limits.store(Arc::new(limits));
         self.update_budget();
+        self.review_disk();
     }
 
     /// Warms the processor's cache for keys that are about to be used, so that their misses

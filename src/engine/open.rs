@@ -1,9 +1,11 @@
 //! Starting and stopping an engine.
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
     thread,
+    time::Duration,
 };
 
 use arc_swap::ArcSwap;
@@ -14,7 +16,7 @@ use super::{
 };
 use crate::{
     base::{Error, KeyHasher},
-    keyspace::{Counts, Db, Space, SpaceId, Spread},
+    keyspace::{Db, Space, SpaceId, Spread},
     store::{Folder, Journal, Manifest, Records, StoredDb},
     sync::Mutex,
 };
@@ -24,6 +26,7 @@ const SHARD_BITS: u32 = 8;
 const ENTRIES_PER_SHARD: u64 = 2048;
 /// Enough to keep a disk busy; reads from the page cache only need one.
 const READER_THREADS: usize = 4;
+const RESTART_AFTER_PANIC: Duration = Duration::from_secs(1);
 
 impl Engine {
     pub(crate) fn holds_store(folder: &Path) -> bool {
@@ -44,6 +47,7 @@ impl Engine {
             }
         };
         engine.update_budget();
+        engine.review_disk();
         let engine = Arc::new(engine);
         let started = engine.start_threads(manifest);
         started.inspect_err(|_| engine.stop_threads())?;
@@ -54,7 +58,7 @@ impl Engine {
         self.spawn("janitor", Self::run_janitor)?;
         if self.storage.is_some() {
             self.spawn("syncer", Self::run_syncer)?;
-            self.spawn("keeper", |engine| Keeper::run(engine, manifest))?;
+            self.spawn("keeper", move |engine| Keeper::run(engine, manifest.clone()))?;
             (0..READER_THREADS).try_for_each(|_| self.spawn("reader", Self::serve_cold_reads))?;
         }
         Ok(())
@@ -63,11 +67,15 @@ impl Engine {
     fn spawn(
         self: &Arc<Self>,
         name: &str,
-        work: impl FnOnce(&Self) + Send + 'static,
+        work: impl Fn(&Self) + Send + 'static,
     ) -> Result<(), Error> {
         let engine = self.clone();
-        let thread =
-            thread::Builder::new().name(format!("seawall-{name}")).spawn(move || work(&engine));
+        let until_done = move || {
+            while catch_unwind(AssertUnwindSafe(|| work(&engine))).is_err()
+                && engine.stop.sleep(RESTART_AFTER_PANIC)
+            {}
+        };
+        let thread = thread::Builder::new().name(format!("seawall-{name}")).spawn(until_done);
         self.threads
             .lock()
             .push(thread.map_err(|cause| Error::io("cannot start a thread", cause))?);
@@ -112,7 +120,7 @@ impl Engine {
         Space::new(id, self.durable, self.spread, self.hasher.clone(), self.memory.totals.clone())
     }
 
-    fn recover(options: &Options, folder: Arc<Folder>) -> Result<(Self, Manifest), Error> {
+    pub(super) fn recover(options: &Options, folder: Arc<Folder>) -> Result<(Self, Manifest), Error> {
         let mut manifest = match Manifest::read(&folder)? {
             Some(manifest) => manifest,
             None => {
@@ -131,7 +139,7 @@ impl Engine {
         engine.fit_databases(&mut manifest)?;
         manifest.epoch += 1;
         manifest.write(&folder)?;
-        records.delete_generations_but(manifest.generation)?;
+        records.delete_unused_generations(&manifest)?;
         let storage = Storage::new(folder, journal, records, manifest.epoch);
         storage.report.lock().checkpoint = manifest.checkpoint;
         engine.storage = Some(storage);
@@ -166,7 +174,9 @@ impl Engine {
     /// This blocks. Callers must have stopped using the engine.
     pub(crate) fn close(&self) -> Result<(), Error> {
         self.stop_threads();
-        self.storage.as_ref().map_or(Ok(()), |storage| storage.journal.sync())
+        let Some(storage) = &self.storage else { return Ok(()) };
+        storage.journal.sync()?;
+        storage.journal.attest()
     }
 
     fn stop_threads(&self) {
@@ -186,6 +196,7 @@ pub(super) fn new_manifest(shard_bits: u32, databases: u16) -> Result<Manifest, 
         spread: Spread { shard_bits },
         epoch: 0,
         generation: 0,
+        moved_shards: 0,
         checkpoint: 0,
         next_space: 0,
         databases: Vec::new(),
@@ -196,8 +207,7 @@ pub(super) fn new_manifest(shard_bits: u32, databases: u16) -> Result<Manifest, 
 
 fn add_databases(manifest: &mut Manifest, selectable: u16) {
     while manifest.databases.len() < Db::numbered(selectable).index() {
-        let counts = vec![Counts::default(); manifest.spread.shards()];
-        manifest.databases.push(StoredDb { space: SpaceId(manifest.next_space), counts });
+        manifest.databases.push(StoredDb::empty(SpaceId(manifest.next_space), manifest.spread));
         manifest.next_space += 1;
     }
 }

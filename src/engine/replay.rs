@@ -52,7 +52,7 @@ impl<'a> Replay<'a> {
                 } else if !self.stamps.is_empty() {
                     self.stamps.remove(&(space.id, key.into()));
                 }
-                // A key that the store lacks is deleted further on in the journal.
+                // A key that the store lacks is deleted or flushed further on in the journal.
                 let live = slot.filter(|&slot| !space.entry(slot).is(State::TOMBSTONE));
                 match (change, live) {
                     (KeyChange::Put { meta, kind, value }, _) => {

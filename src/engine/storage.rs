@@ -3,15 +3,15 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{Engine, Fsync, wait::Bell};
+use super::{Engine, Fsync, disk::Pressure, wait::Bell};
 use crate::{
     base::Error,
     store::{Folder, Journal, Lsn, Records},
@@ -28,8 +28,12 @@ pub(super) struct Storage {
     pub(super) report: Mutex<StorageReport>,
     pub(super) keeper_bell: Bell,
     pub(super) checkpoint_wanted: AtomicBool,
+    pub(super) compaction_wanted: AtomicBool,
     /// A database was flushed, and its disk space is still to be given back.
     pub(super) flushed: AtomicBool,
+    /// The disk is reviewed when the journal has passed this.
+    pub(super) review_at: AtomicU64,
+    pub(super) reviewing: Mutex<()>,
     syncer_bell: Bell,
     /// How the latest sync went.
     last_sync: watch::Sender<Result<(), Error>>,
@@ -45,9 +49,26 @@ pub(crate) struct StorageReport {
     pub(crate) checkpoints: u64,
     pub(crate) compactions: u64,
     pub(crate) checkpoint_running: bool,
+    pub(crate) compaction_running: bool,
+    /// `maxdisk`, or its default.
+    pub(crate) max_disk_bytes: Option<u64>,
     /// Why writes that add data are refused.
     pub(crate) refusal: Option<Error>,
+    /// The first damage that the keeper came across.
+    pub(crate) damage: Option<Error>,
     pub(super) checkpoint: Lsn,
+    pub(super) pressure: Pressure,
+    pub(super) keeper_failure: Option<Error>,
+    /// The part of `live_bytes` that has been dropped since the last checkpoint.
+    pub(super) evicted_bytes: u64,
+    /// The store is at its bound, and the policy allows no more to be dropped.
+    pub(super) nothing_to_evict: bool,
+}
+
+impl StorageReport {
+    pub(super) fn kept_bytes(&self) -> u64 {
+        self.live_bytes.saturating_sub(self.evicted_bytes)
+    }
 }
 
 impl Storage {
@@ -60,7 +81,10 @@ impl Storage {
             report: Mutex::default(),
             keeper_bell: Bell::new(),
             checkpoint_wanted: AtomicBool::new(false),
+            compaction_wanted: AtomicBool::new(false),
             flushed: AtomicBool::new(false),
+            review_at: AtomicU64::new(0),
+            reviewing: Mutex::new(()),
             syncer_bell: Bell::new(),
             last_sync: watch::Sender::new(Ok(())),
         }
@@ -71,10 +95,6 @@ impl Storage {
         StorageReport { journal_bytes: self.journal.appended() - report.checkpoint, ..report }
     }
 
-    pub(super) fn refusal(&self) -> Option<Error> {
-        self.report.lock().refusal.clone()
-    }
-
     pub(super) fn request_checkpoint(&self) {
         if !self.checkpoint_wanted.swap(true, Relaxed) {
             self.keeper_bell.ring();
@@ -83,6 +103,7 @@ impl Storage {
 
     pub(super) fn note_flush(&self) {
         self.flushed.store(true, Relaxed);
+        self.review_at.store(0, Relaxed);
     }
 
     async fn sync_through(&self, end: Lsn) -> Result<(), Error> {
@@ -102,6 +123,14 @@ impl Engine {
         self.storage.as_ref().map(Storage::report)
     }
 
+    /// Has the journal emptied into the store and the store compacted, in the background.
+    pub(crate) fn request_compaction(&self) {
+        if let Some(storage) = &self.storage {
+            storage.compaction_wanted.store(true, Relaxed);
+            storage.request_checkpoint();
+        }
+    }
+
     /// Gives one transaction's effects their place in history. Called under its locks.
     #[inline]
     pub(super) fn log(&self, effects: &[u8]) {
@@ -119,6 +148,9 @@ impl Engine {
         if storage.journal.synced() >= end {
             return Ok(());
         }
+        if end >= storage.review_at.load(Relaxed) {
+            self.review_disk();
+        }
         if self.limits.load().fsync == Fsync::Always {
             return storage.sync_through(end).await;
         }
@@ -133,11 +165,25 @@ impl Engine {
 
     pub(super) fn run_syncer(&self) {
         let Some(storage) = &self.storage else { return };
-        while storage.syncer_bell.sleep(SYNC_INTERVAL, &self.stop) {
+        let sync = || {
+            let outcome = storage.journal.sync();
+            if outcome.is_err() {
+                self.review_disk();
+            }
+            let _previous = storage.last_sync.send_replace(outcome);
+        };
+        let mut due = Instant::now() + SYNC_INTERVAL;
+        while storage.syncer_bell.sleep(due.saturating_duration_since(Instant::now()), &self.stop) {
+            let started = Instant::now();
             if self.limits().fsync != Fsync::Never || storage.last_sync.receiver_count() > 0 {
-                let _previous = storage.last_sync.send_replace(storage.journal.sync());
+                sync();
+            }
+            if started >= due {
+                due = started + SYNC_INTERVAL;
+                // The journal keeps a failure, for the next review.
+                let _ = storage.journal.attest();
             }
         }
-        let _previous = storage.last_sync.send_replace(storage.journal.sync());
+        sync();
     }
 }

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Entry, Slot, State, table::Table};
+use super::{Entry, Meta, Slot, State, table::Table};
 
 /// The queue of newcomers is served first while it holds more than one entry in this many.
 const PROBATION_SHARE: usize = 10;
@@ -26,14 +26,21 @@ pub(crate) enum Victims {
 }
 
 impl Victims {
-    pub(super) fn include(self, entry: &Entry) -> bool {
+    pub(crate) fn include(self, entry: &Entry) -> bool {
         !entry.is(State::PINNED | State::TOMBSTONE)
             && match self {
                 Self::Saved => !entry.is(State::DIRTY),
-                Self::Any => true,
-                Self::Expiring | Self::SoonestExpiring => entry.deadline().is_some(),
-                Self::Copies => entry.meta().copy().is_some(),
+                _ => self.include_meta(entry.meta()),
             }
+    }
+
+    /// [`include`](Self::include) for a key that is only on disk.
+    pub(crate) fn include_meta(self, meta: Meta) -> bool {
+        match self {
+            Self::Saved | Self::Any => true,
+            Self::Expiring | Self::SoonestExpiring => meta.deadline.is_some(),
+            Self::Copies => meta.copy().is_some(),
+        }
     }
 }
 

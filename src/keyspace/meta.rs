@@ -34,6 +34,11 @@ impl Db {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct SpaceId(pub(crate) u64);
 
+impl SpaceId {
+    /// A name under which nothing is ever stored.
+    pub(crate) const VOID: Self = Self(u64::MAX);
+}
+
 /// Keys in memory and on disk together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Counts {

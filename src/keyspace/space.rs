@@ -19,6 +19,9 @@ use crate::{
 
 /// A smaller value is saved whole, which is no dearer than keeping patches for it.
 const MIN_PATCHED_BYTES: usize = 8 * 1024;
+/// A patched value cannot leave memory, so many of them must bring on a checkpoint. One huge
+/// one must not, and so counts for no more than this.
+const MAX_PATCHED_DIRTY_BYTES: i64 = 256 * 1024;
 
 /// What a checkpoint has to give the store for one key.
 pub(crate) enum Unsaved<'a> {
@@ -53,11 +56,13 @@ pub(crate) struct Space {
 #[inline(always)]
 fn usage(entry: &Entry) -> Usage {
     let bytes = entry.footprint() as i64;
-    // A patched value can leave memory no sooner than any other dirty one, but a checkpoint is
-    // only worth starting for its patches, which are counted apart.
-    let whole = entry.is(State::DIRTY) && !entry.is(State::PATCHED);
+    let dirty_bytes = match entry.state() {
+        state if state.contains(State::PATCHED) => bytes.min(MAX_PATCHED_DIRTY_BYTES),
+        state if state.contains(State::DIRTY) => bytes,
+        _ => 0,
+    };
     let entries = (!entry.is(State::TOMBSTONE)).into();
-    Usage { bytes, dirty_bytes: if whole { bytes } else { 0 }, entries }
+    Usage { bytes, dirty_bytes, entries }
 }
 
 fn patch_usage(patches: &[u8]) -> Usage {

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The store's folder, under `dir`.
-const STORE_FOLDER: &str = "seawall-data";
+pub(super) const STORE_FOLDER: &str = "seawall-data";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// How long a stop waits for commands that are still running, such as an endless script.
@@ -28,6 +28,7 @@ const USAGE: &str = "\
 Seawall: a durable, Redis-compatible cache that shields the database behind it.
 
 Usage: seawall [FILE.conf] [--directive value ...]
+       seawall check [DIR] [--salvage NEW_DIR]     verify a stopped store; copy what is readable
 
   seawall                            durable, on 127.0.0.1:6379, with its data in ./seawall-data
   seawall /etc/redis/redis.conf      a file of Redis or Valkey works as it is; - reads standard input
@@ -62,6 +63,9 @@ fn run(mut arguments: Vec<String>) -> Result<ExitCode, Error> {
     } else if has("--version", "-v") {
         return Ok(print(&format!("seawall {VERSION}\n")));
     }
+    if let Some(("check", rest)) = arguments.split_first().map(|(first, rest)| (&**first, rest)) {
+        return super::check::run(rest);
+    }
     let only_checks = arguments.extract_if(.., |word| word == "--check").count() > 0;
     let mut config = Config::from_args(&arguments)?;
     check(&config)?;
@@ -93,7 +97,7 @@ fn run(mut arguments: Vec<String>) -> Result<ExitCode, Error> {
 }
 
 /// A closed pipe, as after `| head`, is no reason to panic.
-fn print(text: &str) -> ExitCode {
+pub(super) fn print(text: &str) -> ExitCode {
     std::io::stdout().write_all(text.as_bytes()).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 

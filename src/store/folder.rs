@@ -4,19 +4,24 @@ use std::{
     fs::{self, File, TryLockError},
     io::{self, Write},
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
 use super::Lsn;
 use crate::base::{Error, ErrorKind};
 
 const MANIFEST: &str = "manifest";
+const RESERVE: &str = "reserve";
 const SEGMENT_PREFIX: &str = "journal-";
 const GENERATION_PREFIX: &str = "sled-";
 
 /// A folder that this process alone has open.
 pub(crate) struct Folder {
     path: PathBuf,
-    _lock: File,
+    /// The folder itself, locked.
+    handle: File,
+    /// After a failed sync the kernel may have dropped the data, so a later success proves nothing.
+    failure: OnceLock<Error>,
 }
 
 /// Adds the path to an I/O error.
@@ -30,11 +35,15 @@ impl Folder {
     }
 
     pub(crate) fn lock(path: &Path) -> Result<Self, Error> {
+        let is_new = !path.exists();
         fs::create_dir_all(path).map_err(at("create", path))?;
         let path = path.canonicalize().map_err(at("open", path))?;
-        let lock = File::open(&path).map_err(at("open", &path))?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Self { path, _lock: lock }),
+        if let Some(parent) = path.parent().filter(|_| is_new) {
+            File::open(parent).and_then(|it| it.sync_all()).map_err(at("sync", parent))?;
+        }
+        let handle = File::open(&path).map_err(at("open", &path))?;
+        match handle.try_lock() {
+            Ok(()) => Ok(Self { path, handle, failure: OnceLock::new() }),
             Err(TryLockError::Error(cause)) => Err(at("lock", &path)(cause)),
             Err(TryLockError::WouldBlock) => Err(Error::new(
                 ErrorKind::Locked,
@@ -45,6 +54,14 @@ impl Folder {
 
     pub(crate) fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub(super) fn handle(&self) -> &File {
+        &self.handle
+    }
+
+    pub(super) fn reserve(&self) -> PathBuf {
+        self.path.join(RESERVE)
     }
 
     pub(super) fn manifest(&self) -> PathBuf {
@@ -81,16 +98,66 @@ impl Folder {
 
     /// Replaces a file so that a crash leaves either the old contents or the new.
     pub(super) fn replace(&self, path: &Path, contents: &[u8]) -> Result<(), Error> {
+        self.check()?;
         let draft = path.with_extension("new");
-        File::create(&draft)
-            .and_then(|mut file| file.write_all(contents).and_then(|()| file.sync_all()))
-            .and_then(|()| fs::rename(&draft, path))
-            .map_err(at("write", path))?;
-        sync(&self.path)
+        let write = || {
+            File::create(&draft)
+                .and_then(|mut file| file.write_all(contents).and_then(|()| file.sync_all()))
+                .and_then(|()| fs::rename(&draft, path))
+                .map_err(at("write", path))
+        };
+        self.write_with_reserve(contents.len(), write)?;
+        self.sync_names()
     }
-}
 
-/// Makes a file, or a folder's list of files, durable.
-pub(super) fn sync(path: &Path) -> Result<(), Error> {
-    File::open(path).and_then(|file| file.sync_all()).map_err(at("sync", path))
+    /// Runs a write that can be repeated, drawing on the reserve while the disk is full.
+    pub(super) fn write_with_reserve<R>(
+        &self,
+        bytes: usize,
+        mut write: impl FnMut() -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        loop {
+            match write() {
+                Err(error)
+                    if error.kind() == ErrorKind::Full && self.release_step(bytes as u64) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Fails for good once a sync has.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// From now on nothing is made durable, and so nothing old is deleted.
+    pub(crate) fn fail(&self, cause: Error) -> Error {
+        let record = || {
+            let context = "writes are refused until the cause is mended and Seawall is restarted";
+            let failure = Error::caused(ErrorKind::Io, context, cause);
+            tracing::error!("{failure}");
+            failure
+        };
+        self.failure.get_or_init(record).clone()
+    }
+
+    /// Every sync of the store's files goes through here.
+    pub(super) fn sync(
+        &self,
+        path: &Path,
+        sync: impl FnOnce() -> io::Result<()>,
+    ) -> Result<(), Error> {
+        self.check()?;
+        sync().map_err(|cause| self.fail(at("sync", path)(cause)))
+    }
+
+    /// Makes the folder's list of files durable.
+    pub(super) fn sync_names(&self) -> Result<(), Error> {
+        self.sync(&self.path, || self.handle.sync_all())
+    }
+
+    pub(super) fn sync_path(&self, path: &Path) -> Result<(), Error> {
+        let file = File::open(path).map_err(at("open", path))?;
+        self.sync(path, || file.sync_all())
+    }
 }

@@ -10,7 +10,7 @@ use std::{
     fs::{self, File},
     os::unix::fs::FileExt,
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -19,10 +19,7 @@ use crossbeam::utils::CachePadded;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{
-    Folder,
-    folder::{self, at},
-};
+use super::{Folder, folder::at};
 use crate::base::{Error, KeyHasher};
 
 /// A position in the history of effects, in bytes.
@@ -33,6 +30,8 @@ pub(super) const MAGIC: [u8; 8] = *b"\xf5seawall";
 pub(super) const HEADER_BYTES: usize = 40;
 /// A buffer that grew beyond this for one large write is not kept.
 const KEPT_BUFFER_BYTES: usize = 4 << 20;
+/// A smaller segment is not worth replacing.
+const MIN_SEGMENT_BYTES: u64 = 64 << 10;
 
 pub(super) struct FrameHeader {
     pub(super) start: Lsn,
@@ -57,13 +56,15 @@ pub(crate) struct Journal {
     synced: AtomicU64,
     writer: Mutex<Writer>,
     syncing: Mutex<()>,
-    /// After a failed sync the kernel may have dropped the data, so a later success proves nothing.
-    sync_failure: OnceLock<Error>,
+    /// Why the latest write failed, if it did.
+    write_failure: Mutex<Option<Error>>,
 }
 
 struct Writer {
     segment: Arc<File>,
     offset: u64,
+    /// What the latest frame said of how far the journal was synced.
+    attested: Lsn,
     /// Room for a header, then any effects that a failed write left behind.
     frame: Vec<u8>,
     /// Earlier segments that are not yet synced.
@@ -74,7 +75,7 @@ impl Journal {
     /// Continues a history that is synced up to `end`.
     pub(super) fn resume(folder: Arc<Folder>, seed: u64, end: Lsn) -> Result<Self, Error> {
         let segment = create_segment(&folder, end)?;
-        folder::sync(folder.path())?;
+        folder.sync_names()?;
         let frame = vec![0; HEADER_BYTES];
         Ok(Self {
             folder,
@@ -83,9 +84,9 @@ impl Journal {
             appended: AtomicU64::new(end).into(),
             written: AtomicU64::new(end),
             synced: AtomicU64::new(end),
-            writer: Mutex::new(Writer { segment, offset: 0, frame, retired: Vec::new() }),
+            writer: Mutex::new(Writer { segment, offset: 0, attested: 0, frame, retired: Vec::new() }),
             syncing: Mutex::new(()),
-            sync_failure: OnceLock::new(),
+            write_failure: Mutex::new(None),
         })
     }
 
@@ -129,17 +130,25 @@ impl Journal {
         } else {
             frame.extend(self.pending.lock().drain(HEADER_BYTES..));
         }
+        if frame.len() == HEADER_BYTES { Ok(()) } else { self.write_frame(writer) }
+    }
+
+    fn write_frame(&self, writer: &mut Writer) -> Result<(), Error> {
+        let (frame, synced) = (&mut writer.frame, self.synced());
         let (start, length) = (self.written(), (frame.len() - HEADER_BYTES) as u64);
-        if length == 0 {
-            return Ok(());
-        }
-        let words = [start, length, self.synced()].map(u64::to_le_bytes);
+        let words = [start, length, synced].map(u64::to_le_bytes);
         frame[16..HEADER_BYTES].copy_from_slice(words.as_flattened());
         let checksum = xxh3_64_with_seed(&frame[16..], self.seed);
         frame[..16].copy_from_slice([MAGIC, checksum.to_le_bytes()].as_flattened());
         // A retry starts at the same offset and is no shorter, so it covers any torn attempt.
-        let written = writer.segment.write_all_at(frame, writer.offset);
-        written.map_err(at("write the journal in", self.folder.path()))?;
+        let write = || {
+            let written = writer.segment.write_all_at(frame, writer.offset);
+            written.map_err(at("write the journal in", self.folder.path()))
+        };
+        let written = self.folder.write_with_reserve(frame.len(), write);
+        *self.write_failure.lock() = written.clone().err();
+        written?;
+        writer.attested = synced;
         writer.offset += frame.len() as u64;
         frame.truncate(HEADER_BYTES);
         frame.shrink_to(KEPT_BUFFER_BYTES);
@@ -147,13 +156,23 @@ impl Journal {
         Ok(())
     }
 
+    pub(crate) fn write_failure(&self) -> Option<Error> {
+        self.write_failure.lock().clone()
+    }
+
+    /// Puts on record how far the journal is synced, in an empty frame if need be. Without that,
+    /// damage to the last writes before a lull would pass for a torn tail.
+    pub(crate) fn attest(&self) -> Result<(), Error> {
+        let mut writer = self.writer.lock();
+        self.write_pending(&mut writer)?;
+        if writer.attested < self.synced() { self.write_frame(&mut writer) } else { Ok(()) }
+    }
+
     /// Makes everything appended so far durable. Writers are not held up meanwhile.
     pub(crate) fn sync(&self) -> Result<(), Error> {
         let wanted = self.appended();
         let _one_at_a_time = self.syncing.lock();
-        if let Some(failure) = self.sync_failure.get() {
-            return Err(failure.clone());
-        }
+        self.folder.check()?;
         if self.synced() >= wanted {
             return Ok(());
         }
@@ -162,14 +181,12 @@ impl Journal {
         let (end, current) = (self.written(), writer.segment.clone());
         let retired = std::mem::take(&mut writer.retired);
         drop(writer);
-        let path = self.folder.path();
-        let mut outcome = (retired.iter().chain([&current]))
-            .try_for_each(|segment| segment.sync_data())
-            .map_err(at("sync the journal in", path));
-        if !retired.is_empty() {
-            outcome = outcome.and_then(|()| folder::sync(path));
+        for segment in retired.iter().chain([&current]) {
+            self.folder.sync(self.folder.path(), || segment.sync_data())?;
         }
-        outcome.map_err(|error| self.sync_failure.get_or_init(|| error).clone())?;
+        if !retired.is_empty() {
+            self.folder.sync_names()?;
+        }
         self.synced.store(end, Ordering::Release);
         Ok(())
     }
@@ -178,7 +195,7 @@ impl Journal {
     pub(crate) fn rotate(&self) -> Result<(), Error> {
         let mut writer = self.writer.lock();
         self.write_pending(&mut writer)?;
-        if writer.offset > 0 {
+        if writer.offset >= MIN_SEGMENT_BYTES {
             let fresh = create_segment(&self.folder, self.written())?;
             let full = std::mem::replace(&mut writer.segment, fresh);
             writer.retired.push(full);
@@ -199,5 +216,5 @@ impl Journal {
 
 fn create_segment(folder: &Folder, start: Lsn) -> Result<Arc<File>, Error> {
     let path = folder.segment(start);
-    File::create(&path).map(Arc::new).map_err(at("create", &path))
+    folder.write_with_reserve(0, || File::create(&path).map(Arc::new).map_err(at("create", &path)))
 }

@@ -1,6 +1,6 @@
 //! The root of a store: its format version, its hash secret, and where the last checkpoint stood.
 
-use std::{fs, io};
+use std::{fs, io, ops::RangeInclusive};
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -24,6 +24,8 @@ pub(crate) struct Manifest {
     pub(crate) epoch: u64,
     /// Which sled folder holds the records.
     pub(crate) generation: u64,
+    /// During a compaction, the shards below this are in the next generation.
+    pub(crate) moved_shards: usize,
     /// sled has every effect before this. What follows describes the same moment.
     pub(crate) checkpoint: Lsn,
     pub(crate) next_space: u64,
@@ -35,9 +37,26 @@ pub(crate) struct StoredDb {
     pub(crate) space: SpaceId,
     /// One for each shard.
     pub(crate) counts: Vec<Counts>,
+    /// For each shard, the revision that its run has at least.
+    pub(crate) revisions: Vec<u64>,
+}
+
+impl StoredDb {
+    pub(crate) fn empty(space: SpaceId, spread: Spread) -> Self {
+        let shards = spread.shards();
+        Self { space, counts: vec![Counts::default(); shards], revisions: vec![0; shards] }
+    }
 }
 
 impl Manifest {
+    pub(super) fn generation_of(&self, shard: usize) -> u64 {
+        self.generation + u64::from(shard < self.moved_shards)
+    }
+
+    pub(super) fn generations(&self) -> RangeInclusive<u64> {
+        self.generation..=self.generation_of(0)
+    }
+
     /// The manifest of the store in `folder`, or `None` if there has never been one.
     pub(crate) fn read(folder: &Folder) -> Result<Option<Self>, Error> {
         let path = folder.manifest();
@@ -61,12 +80,12 @@ impl Manifest {
         for number in [shard_bits, self.epoch, self.generation, self.checkpoint, self.next_space] {
             out.varint(number);
         }
+        out.varint(self.moved_shards as u64);
         out.varint(self.databases.len() as u64);
         for database in &self.databases {
             out.varint(database.space.0);
-            for counts in &database.counts {
-                out.varint(counts.keys);
-                out.varint(counts.expiring);
+            for (counts, &revision) in database.counts.iter().zip(&database.revisions) {
+                [counts.keys, counts.expiring, revision].into_iter().for_each(|it| out.varint(it));
             }
         }
         out.word(xxh3_64(&out));
@@ -88,13 +107,16 @@ impl Manifest {
         let spread = Spread { shard_bits: input.narrow::<u8>()?.min(16).into() };
         let (epoch, generation) = (input.varint()?, input.varint()?);
         let (checkpoint, next_space) = (input.varint()?, input.varint()?);
+        let moved_shards = input.narrow::<usize>()?.min(spread.shards() - 1);
         let databases = (0..input.count()?).map(|_| {
-            let space = SpaceId(input.varint()?);
-            let counts = (0..spread.shards())
-                .map(|_| Ok(Counts { keys: input.varint()?, expiring: input.varint()? }));
-            Ok(StoredDb { space, counts: counts.collect::<Result<_, Corrupt>>()? })
+            let mut database = StoredDb::empty(SpaceId(input.varint()?), spread);
+            for (counts, revision) in database.counts.iter_mut().zip(&mut database.revisions) {
+                *counts = Counts { keys: input.varint()?, expiring: input.varint()? };
+                *revision = input.varint()?;
+            }
+            Ok(database)
         });
         let databases = databases.collect::<Result<_, Corrupt>>()?;
-        Ok(Self { hasher, spread, epoch, generation, checkpoint, next_space, databases })
+        Ok(Self { hasher, spread, epoch, generation, moved_shards, checkpoint, next_space, databases })
     }
 }

@@ -4,6 +4,7 @@
 //! Any thread may append to the journal and read records. Only one changes records.
 
 mod blob;
+mod compaction;
 mod effect;
 mod folder;
 mod journal;
@@ -11,13 +12,18 @@ mod manifest;
 mod record;
 mod records;
 mod recovery;
+mod reserve;
 mod run;
+#[cfg(test)]
+mod tests;
 mod tree;
+mod writer;
 
 pub(crate) use effect::{Effect, KeyChange, effects};
 pub(crate) use folder::Folder;
 pub(crate) use journal::{Journal, Lsn};
 pub(crate) use manifest::{Manifest, StoredDb};
 pub(crate) use record::{Batch, Loaded, Record};
-pub(crate) use records::{Records, RunId, Volume};
-pub(crate) use run::Applied;
+pub(crate) use records::{Records, RunId};
+pub(crate) use reserve::RESERVE_BYTES;
+pub(crate) use writer::Applied;

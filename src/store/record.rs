@@ -29,7 +29,7 @@ pub(crate) struct Record<'a> {
     /// See [`Entry::wake`].
     pub(crate) wake: Option<Millis>,
     /// The record has every effect on its key before this, and none from it on.
-    pub(super) stamp: Lsn,
+    pub(crate) stamp: Lsn,
     pub(super) payload: Payload<'a>,
 }
 
@@ -61,6 +61,7 @@ pub(super) struct Raw<'a> {
 }
 
 const PREFIX_BYTES: usize = 12;
+const USUAL_OVERHEAD_BYTES: usize = 20;
 
 /// The records of a page, in hash order.
 pub(super) fn raw_records(mut page: &[u8]) -> impl Iterator<Item = Result<Raw<'_>, Corrupt>> {
@@ -131,6 +132,16 @@ impl Record<'_> {
         // Only a record in a batch can be longer than this says, and a batch does not read it.
         let length = (out.len() - body) as u32;
         out[body - 4..body].copy_from_slice(&length.to_le_bytes());
+    }
+
+    /// About what it adds to the live bytes of the store.
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        let value_bytes = match self.payload {
+            Payload::Inline(bytes) | Payload::Patches(bytes) => bytes.len() as u64,
+            Payload::InBlob { blob, .. } => blob.bytes,
+            Payload::Deletion => 0,
+        };
+        (USUAL_OVERHEAD_BYTES + self.key.len()) as u64 + value_bytes
     }
 
     pub(super) fn blob(&self) -> Option<Blob> {

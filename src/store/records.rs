@@ -1,14 +1,17 @@
-//! All stored keys: the runs in the current generation of sled.
+//! All stored keys: the runs of each shard, in the generation of sled that holds that shard.
 //!
 //! Readers hold their shard's lock from finding a run until they are done with its pages and
 //! blobs. The one writer takes that lock only to switch runs, and deletes nothing before then.
+//!
+//! sled silently drops what follows damage in its log, and so can come back with old pages. A run
+//! is therefore checked against the manifest at the start, and against its digest before its
+//! first use.
 
 use std::{
     collections::HashMap,
-    fs,
     ops::{ControlFlow, RangeInclusive},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
@@ -17,10 +20,10 @@ use parking_lot::RwLock;
 
 use super::{
     Applied, Batch, Folder, Loaded, Manifest, Record,
-    folder::{self, at},
     record::raw_records,
-    run::{self, Run, Writer},
-    tree::{Tree, TreeKey},
+    run::{self, Run},
+    tree::{Tree, TreeKey, WORKING_BYTES, guarded},
+    writer::Writer,
 };
 use crate::{
     base::{Error, ErrorKind, codec::Corrupt},
@@ -38,15 +41,53 @@ pub(crate) struct RunId {
 }
 
 impl RunId {
-    fn key(self) -> TreeKey {
+    pub(super) fn key(self) -> TreeKey {
         TreeKey::new(RUN_CLASS, self.space.0, self.shard as u32)
     }
 }
 
-#[derive(Clone)]
-struct ShardRuns {
-    tree: Arc<Tree>,
-    runs: HashMap<SpaceId, Run>,
+/// A run, and whether its pages have been found to be what it says.
+pub(super) struct Held {
+    run: Run,
+    verdict: OnceLock<Result<(), Error>>,
+}
+
+impl Held {
+    pub(super) fn sound(run: Run) -> Self {
+        Self { run, verdict: Ok(()).into() }
+    }
+
+    fn verified(&self, tree: &Tree) -> Result<&Run, Error> {
+        match self.verdict.get() {
+            Some(verdict) => verdict.clone()?,
+            None => drop(self.survey(tree, |_| ())?),
+        }
+        Ok(&self.run)
+    }
+
+    /// See [`Run::survey`].
+    fn survey(&self, tree: &Tree, visit: impl FnMut(&Record<'_>)) -> Result<Run, Error> {
+        self.verdict.get().cloned().transpose()?;
+        let surveyed = self.run.survey(tree, visit);
+        // Another error may pass.
+        if !surveyed.as_ref().is_err_and(|error| error.kind() != ErrorKind::Corrupt) {
+            self.verdict.get_or_init(|| surveyed.clone().map(drop));
+        }
+        surveyed
+    }
+}
+
+pub(super) struct ShardRuns {
+    /// An error if sled would not open.
+    pub(super) tree: Result<Arc<Tree>, Error>,
+    pub(super) runs: HashMap<SpaceId, Held>,
+}
+
+impl ShardRuns {
+    fn run(&self, space: SpaceId) -> Result<Option<(&Tree, &Run)>, Error> {
+        let tree = self.tree.as_deref().map_err(Error::clone)?;
+        self.runs.get(&space).map(|held| Ok((tree, held.verified(tree)?))).transpose()
+    }
 }
 
 /// How much is stored.
@@ -58,37 +99,109 @@ pub(crate) struct Volume {
 }
 
 pub(crate) struct Records {
-    folder: Arc<Folder>,
+    pub(super) folder: Arc<Folder>,
     spread: Spread,
-    shards: Box<[RwLock<ShardRuns>]>,
+    pub(super) shards: Box<[RwLock<ShardRuns>]>,
     next_id: AtomicU64,
 }
 
+fn out_of_date(folder: &Folder) -> Error {
+    let path = folder.path().display();
+    let message = format!("{path} is damaged: sled has lost saved changes; see `seawall check`");
+    Error::new(ErrorKind::Corrupt, message)
+}
+
+/// Opens one generation, and gives it and its runs to the shards that the manifest puts there.
+fn load_generation(
+    folder: &Arc<Folder>,
+    manifest: &Manifest,
+    generation: u64,
+    shards: &mut [ShardRuns],
+) -> Result<Arc<Tree>, Error> {
+    if manifest.epoch > 0 && !Tree::exists(folder, generation) {
+        let path = folder.generation(generation);
+        let message = format!("{} is missing from the store; restore a backup", path.display());
+        return Err(Error::new(ErrorKind::Corrupt, message));
+    }
+    let tree = Tree::open(folder.clone(), generation)?;
+    let all_runs = TreeKey::new(RUN_CLASS, 0, 0)..=TreeKey::new(RUN_CLASS, u64::MAX, u32::MAX);
+    for found in tree.range(all_runs) {
+        let (key, encoded) = found?;
+        let number = key.index() as usize;
+        let shard = shards.get_mut(number).ok_or(Corrupt("a run has no shard"))?;
+        if manifest.generation_of(number) == generation {
+            let held = Held { run: Run::decode(&encoded)?, verdict: OnceLock::new() };
+            shard.runs.insert(SpaceId(key.id()), held);
+        }
+    }
+    Ok(Arc::new(tree))
+}
+
+fn closed() -> ShardRuns {
+    let tree = Err(Error::new(ErrorKind::Closed, "the store is not open"));
+    ShardRuns { tree, runs: HashMap::new() }
+}
+
+fn load_shards(folder: &Arc<Folder>, manifest: &Manifest) -> Vec<ShardRuns> {
+    let mut shards: Vec<_> = (0..manifest.spread.shards()).map(|_| closed()).collect();
+    for generation in manifest.generations() {
+        let tree = load_generation(folder, manifest, generation, &mut shards);
+        for (number, shard) in shards.iter_mut().enumerate() {
+            if manifest.generation_of(number) == generation {
+                shard.tree = tree.clone();
+            }
+        }
+    }
+    for database in &manifest.databases {
+        for (shard, &revision) in shards.iter_mut().zip(&database.revisions) {
+            let run = shard.runs.get(&database.space).map(|held| held.run).unwrap_or_default();
+            if run.revision < revision {
+                let verdict = Err(out_of_date(folder)).into();
+                shard.runs.insert(database.space, Held { run, verdict });
+            }
+        }
+    }
+    shards
+}
+
 impl Records {
-    /// Opens the manifest's generation, for use in the epoch after the manifest's.
+    /// Opens the manifest's records, for use in the epoch after the manifest's.
     pub(crate) fn open(folder: Arc<Folder>, manifest: &Manifest) -> Result<Self, Error> {
-        let path = folder.generation(manifest.generation);
-        if manifest.epoch > 0 && !path.join("db").exists() {
-            let message = format!("{} is missing from the store; restore a backup", path.display());
-            return Err(Error::new(ErrorKind::Corrupt, message));
-        }
-        let tree = Arc::new(Tree::open(path)?);
-        tree.sync()?;
-        let empty = ShardRuns { tree: tree.clone(), runs: HashMap::new() };
-        let mut shards = vec![empty; manifest.spread.shards()];
-        let all_runs = TreeKey::new(RUN_CLASS, 0, 0)..=TreeKey::new(RUN_CLASS, u64::MAX, u32::MAX);
-        for found in tree.range(all_runs) {
-            let (key, encoded) = found?;
-            let shard =
-                shards.get_mut(key.index() as usize).ok_or(Corrupt("a run has no shard"))?;
-            shard.runs.insert(SpaceId(key.id()), Run::decode(&encoded)?);
-        }
-        Ok(Self {
+        let records = Self::open_despite_damage(folder, manifest);
+        records.known_damage().map_or(Ok(()), Err)?;
+        records.sync()?;
+        Ok(records)
+    }
+
+    /// What is damaged fails when it is read.
+    pub(crate) fn open_despite_damage(folder: Arc<Folder>, manifest: &Manifest) -> Self {
+        Self {
+            shards: load_shards(&folder, manifest).into_iter().map(RwLock::new).collect(),
             folder,
             spread: manifest.spread,
-            shards: shards.into_iter().map(RwLock::new).collect(),
             next_id: AtomicU64::new((manifest.epoch + 1) << EPOCH_SHIFT),
+        }
+    }
+
+    fn known_damage(&self) -> Option<Error> {
+        self.shards.iter().find_map(|shard| {
+            let shard = shard.read();
+            let mut verdicts = shard.runs.values().filter_map(|held| held.verdict.get());
+            shard.tree.clone().err().or_else(|| verdicts.find_map(|it| it.clone().err()))
         })
+    }
+
+    /// Opens sled again if a write has disabled it. It then has all that was flushed, and some
+    /// prefix of the rest. Readers wait meanwhile.
+    pub(crate) fn reopen_if_broken(&self, manifest: &Manifest) -> Result<(), Error> {
+        if self.trees().is_ok_and(|trees| !trees.iter().any(|tree| tree.is_broken())) {
+            return Ok(());
+        }
+        let mut shards: Vec<_> = self.shards.iter().map(RwLock::write).collect();
+        shards.iter_mut().for_each(|shard| **shard = closed());
+        let loaded = load_shards(&self.folder, manifest);
+        shards.into_iter().zip(loaded).for_each(|(mut shard, loaded)| *shard = loaded);
+        self.known_damage().map_or(Ok(()), Err)
     }
 
     pub(crate) fn read(
@@ -98,21 +211,19 @@ impl Records {
         key: &[u8],
     ) -> Result<Option<Loaded>, Error> {
         let shard = self.shards[self.spread.shard(hash)].read();
-        let Some(run) = shard.runs.get(&space) else { return Ok(None) };
-        let Some(page) = run.page(&shard.tree, run.index(self.spread, hash))? else {
-            return Ok(None);
-        };
+        let Some((tree, run)) = shard.run(space)? else { return Ok(None) };
+        let Some(page) = run.page(tree, run.index(self.spread, hash))? else { return Ok(None) };
         for raw in raw_records(&page) {
             let raw = raw?;
             if raw.hash == hash && raw.parse()?.key == key {
-                return run::load(&shard.tree, &raw.parse()?, &[]).map(Some);
+                return guarded(|| run::load(tree, &raw.parse()?, &[])).map(Some);
             }
         }
         Ok(None)
     }
 
     /// Visits, in hash order, the records within `hashes`, which lie in one shard. The visitor
-    /// also gets a way to load the record's value.
+    /// also gets a way to load the record's value. It must not wait for a shard of the engine.
     pub(crate) fn scan(
         &self,
         space: SpaceId,
@@ -120,15 +231,15 @@ impl Records {
         mut visit: impl FnMut(&Record<'_>, &dyn Fn() -> Result<Loaded, Error>) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         let shard = self.shards[self.spread.shard(*hashes.start())].read();
-        let Some(run) = shard.runs.get(&space) else { return Ok(()) };
+        let Some((tree, run)) = shard.run(space)? else { return Ok(()) };
         let [first, last] =
             [hashes.start(), hashes.end()].map(|&hash| run.index(self.spread, hash));
-        for found in run.pages_in(&shard.tree, first..=last) {
+        for found in run.pages_in(tree, first..=last) {
             for raw in raw_records(&found?.1) {
                 let raw = raw?;
                 if hashes.contains(&raw.hash) {
                     let record = raw.parse()?;
-                    if visit(&record, &|| run::load(&shard.tree, &record, &[])).is_break() {
+                    if visit(&record, &|| run::load(tree, &record, &[])).is_break() {
                         return Ok(());
                     }
                 }
@@ -137,34 +248,50 @@ impl Records {
         Ok(())
     }
 
-    /// Visits every record of a run, and corrects its sums on the way. For the writer only.
-    pub(crate) fn survey(
-        &self,
-        id: RunId,
-        mut visit: impl FnMut(&Record<'_>),
-    ) -> Result<(), Error> {
-        let (tree, mut run) = self.current(id);
-        if run.pages == 0 {
-            return Ok(());
-        }
-        (run.records, run.page_bytes, run.blob_bytes) = (0, 0, 0);
-        for found in run.pages_in(&tree, 0..=u32::MAX) {
-            let (_, page) = found?;
-            run.page_bytes += page.len() as u64;
-            for raw in raw_records(&page) {
-                let record = raw?.parse()?;
-                run.records += 1;
-                run.blob_bytes += record.blob().map_or(0, |blob| blob.bytes);
-                visit(&record);
-            }
-        }
-        self.shards[id.shard].write().runs.insert(id.space, run);
+    /// Visits every record of a run. For the writer only.
+    pub(crate) fn survey(&self, id: RunId, visit: impl FnMut(&Record<'_>)) -> Result<(), Error> {
+        let shard = self.shards[id.shard].read();
+        let tree = shard.tree.as_deref().map_err(Error::clone)?;
+        let Some(held) = shard.runs.get(&id.space) else { return Ok(()) };
+        let run = held.survey(tree, visit)?;
+        drop(shard);
+        self.publish(id, run);
         Ok(())
     }
 
-    fn current(&self, id: RunId) -> (Arc<Tree>, Run) {
+    /// Reports all that is wrong with a run, and every key that can still be read from it.
+    pub(crate) fn salvage(&self, id: RunId, mut found: impl FnMut(Result<Loaded, Error>)) {
         let shard = self.shards[id.shard].read();
-        (shard.tree.clone(), shard.runs.get(&id.space).copied().unwrap_or_default())
+        if let Err(error) = shard.run(id.space) {
+            found(Err(error));
+        }
+        let (Ok(tree), Some(Held { run, .. })) = (&shard.tree, shard.runs.get(&id.space)) else {
+            return;
+        };
+        for page in (0..run.pages).filter_map(|index| run.page(tree, index).transpose()) {
+            match page {
+                Ok(page) => raw_records(&page)
+                    .for_each(|raw| found(guarded(|| run::load(tree, &raw?.parse()?, &[])))),
+                Err(error) => found(Err(error)),
+            }
+        }
+    }
+
+    /// A run as the writer needs it: verified, and with its sums right.
+    pub(super) fn current(&self, id: RunId) -> Result<(Arc<Tree>, Run), Error> {
+        let shard = self.shards[id.shard].read();
+        let run = shard.run(id.space)?.map(|(_, run)| *run).unwrap_or_default();
+        let tree = shard.tree.clone()?;
+        let run = if run.changing { run.survey(&tree, |_| ())? } else { run };
+        Ok((tree, run))
+    }
+
+    fn publish(&self, id: RunId, run: Run) {
+        self.shards[id.shard].write().runs.insert(id.space, Held::sound(run));
+    }
+
+    pub(super) fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Relaxed)
     }
 
     pub(crate) fn runs(&self) -> Vec<RunId> {
@@ -174,18 +301,19 @@ impl Records {
         self.shards.iter().enumerate().flat_map(of_shard).collect()
     }
 
-    /// Whether a run has never been written.
-    pub(crate) fn lacks(&self, id: RunId) -> bool {
-        self.current(id).1.pages == 0
+    /// How often a run has been written.
+    pub(crate) fn revision(&self, id: RunId) -> u64 {
+        self.shards[id.shard].read().runs.get(&id.space).map_or(0, |held| held.run.revision)
     }
 
     pub(crate) fn apply(&self, id: RunId, batch: &Batch) -> Result<Applied, Error> {
-        let (tree, run) = self.current(id);
-        let new_id = &|| self.next_id.fetch_add(1, Relaxed);
-        let (applied, garbage) = Default::default();
+        self.folder.claim(WORKING_BYTES + 2 * batch.bytes() as u64)?;
+        let (tree, run) = self.current(id)?;
+        let (new_id, (applied, garbage)) = (&|| self.new_id(), Default::default());
         let mut writer = Writer { tree: &tree, spread: self.spread, new_id, run, applied, garbage };
         let expected_bytes = (run.page_bytes + batch.new_page_bytes).max(batch.page_bytes);
         if run.suits(expected_bytes) {
+            self.record(id, &tree, Run { changing: true, ..run })?;
             writer.update_in_place(&batch.sorted())?;
             self.switch(id, &mut writer, None)?;
         } else {
@@ -200,6 +328,12 @@ impl Records {
         Ok(writer.applied)
     }
 
+    fn record(&self, id: RunId, tree: &Tree, run: Run) -> Result<(), Error> {
+        tree.insert(id.key(), &run.encode())?;
+        self.publish(id, run);
+        Ok(())
+    }
+
     /// Publishes the writer's run, and then deletes what no reader can reach any more.
     fn switch(
         &self,
@@ -207,74 +341,44 @@ impl Records {
         writer: &mut Writer<'_>,
         replaced: Option<Run>,
     ) -> Result<(), Error> {
-        writer.tree.insert(id.key(), &writer.run.encode())?;
-        self.shards[id.shard].write().runs.insert(id.space, writer.run);
+        writer.run.revision += 1;
+        self.record(id, writer.tree, writer.run)?;
         writer.garbage.drain(..).try_for_each(|blob| blob.delete(writer.tree))?;
         replaced.filter(|run| run.pages > 0).map_or(Ok(()), |run| run.delete_pages(writer.tree))
     }
 
-    fn tree(&self) -> Arc<Tree> {
-        self.shards[0].read().tree.clone()
+    /// The one generation, or during a compaction the new one and the old.
+    fn trees(&self) -> Result<Vec<Arc<Tree>>, Error> {
+        let ends = self.shards.first().into_iter().chain(self.shards.last());
+        let mut trees = ends.map(|shard| shard.read().tree.clone()).collect::<Result<Vec<_>, _>>()?;
+        trees.dedup_by(|first, second| Arc::ptr_eq(first, second));
+        Ok(trees)
     }
 
     /// See [`Tree::flush`].
     pub(crate) fn flush(&self) -> Result<(), Error> {
-        self.tree().flush()
+        self.trees()?.iter().try_for_each(|tree| tree.flush())
     }
 
     /// See [`Tree::sync`].
     pub(crate) fn sync(&self) -> Result<(), Error> {
-        self.tree().sync()
+        self.trees()?.iter().try_for_each(|tree| tree.sync())
     }
 
     pub(crate) fn file_bytes(&self) -> Result<u64, Error> {
-        self.tree().file_bytes()
+        self.trees()?.iter().map(|tree| tree.file_bytes()).sum()
     }
 
     /// The volume of the spaces that are still `in_use`.
     pub(crate) fn volume(&self, in_use: &[SpaceId]) -> Volume {
         let mut volume = Volume::default();
         for shard in &self.shards {
-            for (_, run) in shard.read().runs.iter().filter(|(space, _)| in_use.contains(space)) {
+            let shard = shard.read();
+            for (_, Held { run, .. }) in shard.runs.iter().filter(|(id, _)| in_use.contains(id)) {
                 volume.live_bytes += run.page_bytes + run.blob_bytes;
                 volume.pages += u64::from(run.pages) + run.blob_bytes / (16 << 10);
             }
         }
         volume
-    }
-
-    /// Copies the manifest's spaces into a new generation and switches to it. sled's file never
-    /// shrinks, so this is the only way to give disk space back.
-    pub(crate) fn compact(&self, manifest: &mut Manifest) -> Result<(), Error> {
-        self.delete_generations_but(manifest.generation)?;
-        let next = Manifest { generation: manifest.generation + 1, ..manifest.clone() };
-        let tree = Arc::new(Tree::open(self.folder.generation(next.generation))?);
-        let in_use = |space: &SpaceId| next.databases.iter().any(|db| db.space == *space);
-        // A space newer than the manifest has no run yet: only a checkpoint writes one.
-        for (shard, runs) in self.shards.iter().enumerate() {
-            let old = runs.read().clone();
-            for (&space, run) in old.runs.iter().filter(|(space, _)| in_use(space)) {
-                run.copy(&old.tree, &tree)?;
-                tree.insert(RunId { space, shard }.key(), &run.encode())?;
-            }
-        }
-        tree.sync()?;
-        folder::sync(self.folder.path())?;
-        next.write(&self.folder)?;
-        for shard in &self.shards {
-            let mut shard = shard.write();
-            shard.tree = tree.clone();
-            shard.runs.retain(|space, _| in_use(space));
-        }
-        *manifest = next;
-        self.delete_generations_but(manifest.generation)
-    }
-
-    pub(crate) fn delete_generations_but(&self, kept: u64) -> Result<(), Error> {
-        for generation in self.folder.generations()?.into_iter().filter(|&other| other != kept) {
-            let path = self.folder.generation(generation);
-            fs::remove_dir_all(&path).map_err(at("delete", &path))?;
-        }
-        Ok(())
     }
 }

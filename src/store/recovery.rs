@@ -7,6 +7,7 @@
 use std::{
     fs::{self, File},
     io::{self, BufReader, Read, Seek, SeekFrom},
+    os::unix::fs::FileExt,
     path::Path,
     sync::Arc,
 };
@@ -15,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     Effect, Folder, Journal, Lsn, Manifest, effects,
-    folder::{self, at},
+    folder::at,
     journal::{FrameHeader, HEADER_BYTES, MAGIC, checksum_seed},
 };
 use crate::base::{Error, ErrorKind};
@@ -83,13 +84,57 @@ impl Segment {
     }
 }
 
+/// Where a journal ends, and what must be done before it goes on from there.
+pub(crate) struct Ending {
+    end: Lsn,
+    /// In order.
+    segments: Vec<SegmentEnding>,
+}
+
+struct SegmentEnding {
+    start: Lsn,
+    /// No frame says that the bytes from here on were synced.
+    unproven: u64,
+    sound_bytes: u64,
+    torn: bool,
+}
+
+impl Ending {
+    pub(crate) fn is_torn(&self) -> bool {
+        self.segments.iter().any(|segment| segment.torn)
+    }
+}
+
 impl Journal {
     /// Gives `replay` every effect since the manifest's checkpoint, and continues from there.
     pub(crate) fn recover(
         folder: Arc<Folder>,
         manifest: &Manifest,
-        mut replay: impl FnMut(Lsn, Effect<'_>) -> Result<(), Error>,
+        replay: impl FnMut(Lsn, Effect<'_>) -> Result<(), Error>,
     ) -> Result<Self, Error> {
+        let Ending { end, segments } = Self::read(&folder, manifest, replay)?;
+        for (number, segment) in segments.iter().enumerate().rev() {
+            let path = folder.segment(segment.start);
+            if segment.torn {
+                let (offset, path) = (segment.sound_bytes, path.display());
+                tracing::warn!("cutting off an unfinished write at byte {offset} of {path}");
+            }
+            if number > 0 && segment.sound_bytes == 0 {
+                fs::remove_file(&path).map_err(at("delete", &path))?;
+            } else {
+                folder.write_with_reserve(0, || segment.repair(&path).map_err(at("repair", &path)))?;
+                folder.sync_path(&path)?;
+            }
+        }
+        Self::resume(folder, checksum_seed(&manifest.hasher), end)
+    }
+
+    /// Like [`recover`](Self::recover), but changes nothing.
+    pub(crate) fn read(
+        folder: &Folder,
+        manifest: &Manifest,
+        mut replay: impl FnMut(Lsn, Effect<'_>) -> Result<(), Error>,
+    ) -> Result<Ending, Error> {
         let (seed, checkpoint) = (checksum_seed(&manifest.hasher), manifest.checkpoint);
         let starts = folder.segments()?;
         let first = starts.iter().rposition(|&start| start <= checkpoint);
@@ -97,21 +142,19 @@ impl Journal {
             let advice = "nothing was changed; restore a backup, or see `seawall check`";
             Error::new(ErrorKind::Corrupt, format!("the journal is damaged {place}: {advice}"))
         };
+        let folder_name = folder.path().display();
         // A store gets its first segment before it counts as opened.
         if first.is_none() && (manifest.epoch > 0 || !starts.is_empty()) {
-            return Err(damaged(format!(
-                "in {}, where its start is missing",
-                folder.path().display()
-            )));
+            return Err(damaged(format!("in {folder_name}, where its start is missing")));
         }
         let starts = &starts[first.unwrap_or(0)..];
         let mut end = starts.first().copied().unwrap_or(checkpoint);
-        let mut torn = Vec::new();
-        for &start in starts {
+        let (mut segments, mut ended) = (Vec::new(), false);
+        for (number, &start) in starts.iter().enumerate() {
             let path = folder.segment(start);
             let mut segment = Segment::open(&path, seed).map_err(at("read", &path))?;
-            let mut offset = 0;
-            while torn.is_empty()
+            let (mut offset, mut proven, mut marks) = (0, checkpoint, vec![(start, 0)]);
+            while !ended
                 && let Some(frame) = segment.read_frame(offset).map_err(at("read", &path))?
                 && frame.start == end
             {
@@ -124,38 +167,40 @@ impl Journal {
                 }
                 end += frame.length;
                 offset += segment.frame.len() as u64;
-            }
-            if offset < segment.bytes || start > end {
-                if segment.proves_synced_beyond(offset, end).map_err(at("read", &path))? {
-                    return Err(damaged(format!(
-                        "at or before byte {offset} of {}",
-                        path.display()
-                    )));
+                proven = proven.max(frame.synced);
+                if offset >= (marks.len() * READ_BUFFER_BYTES) as u64 {
+                    marks.push((end, offset));
                 }
-                torn.push((path, offset));
-            } else {
-                folder::sync(&path)?;
             }
+            let torn = offset < segment.bytes || start > end;
+            // If the next segment goes on from here, all that was torn is an empty frame.
+            if torn && (ended || starts.get(number + 1) != Some(&end)) {
+                if segment.proves_synced_beyond(offset, end).map_err(at("read", &path))? {
+                    return Err(damaged(format!("at or before byte {offset} of {}", path.display())));
+                }
+                ended = true;
+            }
+            let unproven = marks.iter().rfind(|(lsn, _)| *lsn <= proven).map_or(0, |mark| mark.1);
+            segments.push(SegmentEnding { start, unproven, sound_bytes: offset, torn });
         }
         if end < checkpoint {
-            return Err(damaged(format!("in {}, where it ends early", folder.path().display())));
+            return Err(damaged(format!("in {folder_name}, where it ends early")));
         }
-        for (path, offset) in torn.iter().rev() {
-            tracing::warn!(
-                "cutting off an unfinished write at byte {offset} of {}",
-                path.display()
-            );
-            cut(path, *offset, path == &folder.segment(starts[0])).map_err(at("repair", path))?;
-        }
-        Self::resume(folder, seed, end)
+        Ok(Ending { end, segments })
     }
 }
 
-fn cut(path: &Path, offset: u64, is_first: bool) -> io::Result<()> {
-    if offset == 0 && !is_first {
-        return fs::remove_file(path);
+impl SegmentEnding {
+    /// Cuts off what is torn, and writes again what may not be synced: if the last process saw a
+    /// sync fail, the kernel can hold those bytes as clean although the disk lacks them.
+    fn repair(&self, path: &Path) -> io::Result<()> {
+        let file = File::options().read(true).write(true).open(path)?;
+        file.set_len(self.sound_bytes)?;
+        for offset in (self.unproven..self.sound_bytes).step_by(READ_BUFFER_BYTES) {
+            let mut bytes = vec![0; READ_BUFFER_BYTES.min((self.sound_bytes - offset) as usize)];
+            file.read_exact_at(&mut bytes, offset)?;
+            file.write_all_at(&bytes, offset)?;
+        }
+        Ok(())
     }
-    let file = File::options().write(true).open(path)?;
-    file.set_len(offset)?;
-    file.sync_all()
 }

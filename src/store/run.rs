@@ -6,14 +6,16 @@
 
 use std::ops::{Deref, RangeInclusive};
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use super::{
     blob::Blob,
-    record::{Loaded, MAX_INLINE_BYTES, Payload, Raw, Record, raw_records},
-    tree::{MAX_VALUE_BYTES, Stored, Tree, TreeKey},
+    record::{Loaded, Payload, Record, raw_records},
+    tree::{Stored, Tree, TreeKey},
 };
 use crate::{
     base::{
-        Error, Millis,
+        Error,
         codec::{Corrupt, Reader, Write},
     },
     keyspace::Spread,
@@ -21,32 +23,27 @@ use crate::{
 
 const PAGE_CLASS: u8 = b'P';
 /// A page is this tag and its records, or, if those are too long, the other tag and their blob.
-const WHOLE_PAGE: u8 = 0;
-const PAGE_IN_BLOB: u8 = 1;
+pub(super) const WHOLE_PAGE: u8 = 0;
+pub(super) const PAGE_IN_BLOB: u8 = 1;
 
-/// sled costs much the same for any value up to 2 KB, and keeps some memory for each.
-const NEW_PAGE_BYTES: u64 = 1536;
 const MEAN_PAGE_BYTES: RangeInclusive<u64> = 256..=3072;
-/// Patches are folded into their value when they outgrow it, or take this many more chunks.
-const MAX_EXTRA_CHUNKS: u64 = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Run {
-    id: u64,
+    pub(super) id: u64,
     pub(super) pages: u32,
-    /// These three may lag after a crash, until the next survey.
-    pub(super) records: u64,
+    /// How often it has been written.
+    pub(super) revision: u64,
+    /// Its pages are being changed in place, so the three sums that follow lag behind them.
+    pub(super) changing: bool,
     pub(super) page_bytes: u64,
     pub(super) blob_bytes: u64,
+    /// The sum of the pages' hashes.
+    pub(super) digest: u64,
 }
 
-/// What a batch changed in a run.
-#[derive(Default)]
-pub(crate) struct Applied {
-    pub(crate) added: Vec<u64>,
-    pub(crate) removed: Vec<u64>,
-    /// The earliest moment after which a written record is due.
-    pub(crate) wake: Option<Millis>,
+fn page_hash(index: u32, records: &[u8]) -> u64 {
+    if records.is_empty() { 0 } else { xxh3_64_with_seed(records, index.into()) }
 }
 
 pub(super) enum Page {
@@ -85,8 +82,11 @@ impl Deref for Page {
 impl Run {
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
-        let numbers = [self.id, self.pages.into(), self.records, self.page_bytes, self.blob_bytes];
-        numbers.into_iter().for_each(|number| out.varint(number));
+        let Self { id, pages, revision, changing, page_bytes, blob_bytes, digest } = *self;
+        for number in [id, pages.into(), revision, changing.into(), page_bytes, blob_bytes] {
+            out.varint(number);
+        }
+        out.word(digest);
         out
     }
 
@@ -95,13 +95,47 @@ impl Run {
         Ok(Self {
             id: input.varint()?,
             pages: input.narrow()?,
-            records: input.varint()?,
+            revision: input.varint()?,
+            changing: input.varint()? != 0,
             page_bytes: input.varint()?,
             blob_bytes: input.varint()?,
+            digest: input.word()?,
         })
     }
 
-    fn key(&self, index: u32) -> TreeKey {
+    pub(super) fn count_page(&mut self, index: u32, records: &[u8]) {
+        self.page_bytes += records.len() as u64;
+        self.digest = self.digest.wrapping_add(page_hash(index, records));
+    }
+
+    pub(super) fn discount_page(&mut self, index: u32, records: &[u8]) {
+        self.page_bytes = self.page_bytes.saturating_sub(records.len() as u64);
+        self.digest = self.digest.wrapping_sub(page_hash(index, records));
+    }
+
+    /// Visits every record, and returns the run with its sums right. Fails unless they were.
+    pub(super) fn survey(
+        &self,
+        tree: &Tree,
+        mut visit: impl FnMut(&Record<'_>),
+    ) -> Result<Self, Error> {
+        let mut counted = Self { changing: false, page_bytes: 0, blob_bytes: 0, digest: 0, ..*self };
+        for found in self.pages_in(tree, 0..=u32::MAX) {
+            let (index, page) = found?;
+            counted.count_page(index, &page);
+            for raw in raw_records(&page) {
+                let record = raw?.parse()?;
+                counted.blob_bytes += record.blob().map_or(0, |blob| blob.bytes);
+                visit(&record);
+            }
+        }
+        if !self.changing && counted != *self {
+            return Err(Corrupt("pages are missing or out of date; see `seawall check`").into());
+        }
+        Ok(counted)
+    }
+
+    pub(super) fn key(&self, index: u32) -> TreeKey {
         TreeKey::new(PAGE_CLASS, self.id, index)
     }
 
@@ -144,18 +178,19 @@ impl Run {
         Ok(())
     }
 
-    /// Copies the run and its blobs, under the same ids, into another generation.
-    pub(super) fn copy(&self, from: &Tree, to: &Tree) -> Result<(), Error> {
+    /// Copies the run, under the id `id`, and its blobs into another generation.
+    pub(super) fn copy(&self, from: &Tree, to: &Tree, id: u64) -> Result<Self, Error> {
+        let copy = Self { id, ..*self };
         for found in from.range(self.key(0)..=self.key(u32::MAX)) {
             let (key, stored) = found?;
-            to.insert(key, &stored)?;
+            to.insert(copy.key(key.index()), &stored)?;
             let page = Page::read(from, stored)?;
             page.blob().map_or(Ok(()), |blob| blob.copy(from, to))?;
             for raw in raw_records(&page) {
                 raw?.parse()?.blob().map_or(Ok(()), |blob| blob.copy(from, to))?;
             }
         }
-        Ok(())
+        Ok(copy)
     }
 }
 
@@ -175,172 +210,4 @@ pub(super) fn load(tree: &Tree, record: &Record<'_>, more_patches: &[u8]) -> Res
         }
     };
     Ok(Loaded { entry, stamp: record.stamp })
-}
-
-/// Applies sorted changes to one run.
-pub(super) struct Writer<'a> {
-    pub(super) tree: &'a Tree,
-    pub(super) spread: Spread,
-    pub(super) new_id: &'a dyn Fn() -> u64,
-    pub(super) run: Run,
-    pub(super) applied: Applied,
-    /// Blobs that nothing refers to any more, but that a reader may still be on its way to.
-    pub(super) garbage: Vec<Blob>,
-}
-
-impl Writer<'_> {
-    pub(super) fn update_in_place(&mut self, changes: &[Raw<'_>]) -> Result<(), Error> {
-        let (run, spread) = (self.run, self.spread);
-        let index = |raw: &Raw<'_>| run.index(spread, raw.hash);
-        let mut merged = Vec::new();
-        for changes in changes.chunk_by(|first, second| index(first) == index(second)) {
-            let old = run.page(self.tree, index(&changes[0]))?;
-            merged.clear();
-            merged.push(WHOLE_PAGE);
-            self.merge(old.as_deref().unwrap_or_default(), changes, &mut merged)?;
-            self.write_page(index(&changes[0]), &merged)?;
-            let old_bytes = old.as_deref().map_or(0, <[u8]>::len) as u64;
-            self.run.page_bytes = self.run.page_bytes.saturating_sub(old_bytes);
-            self.garbage.extend(old.as_ref().and_then(Page::blob));
-        }
-        Ok(())
-    }
-
-    /// Writes the run afresh, with pages to suit `page_bytes`. The caller switches to it.
-    pub(super) fn rewrite(
-        &mut self,
-        mut changes: &[Raw<'_>],
-        page_bytes: u64,
-    ) -> Result<(), Error> {
-        let (old, spread) = (self.run, self.spread);
-        let pages = page_bytes.div_ceil(NEW_PAGE_BYTES).clamp(1, u32::MAX.into()) as u32;
-        self.run = Run { id: (self.new_id)(), pages, page_bytes: 0, ..old };
-        let (mut merged, mut page, mut page_index) = (Vec::new(), vec![WHOLE_PAGE], 0);
-        let mut old_pages = old.pages_in(self.tree, 0..=u32::MAX).take(old.pages as usize);
-        loop {
-            let next = old_pages.next().transpose()?;
-            let (index, records) =
-                next.as_ref().map_or((u32::MAX, &[][..]), |(at, page)| (*at, page));
-            let due = changes.partition_point(|raw| old.index(spread, raw.hash) <= index);
-            merged.clear();
-            self.merge(records, changes.split_off(..due).unwrap_or_default(), &mut merged)?;
-            for raw in raw_records(&merged) {
-                let raw = raw?;
-                let index = self.run.index(spread, raw.hash);
-                if index != page_index && page.len() > 1 {
-                    self.write_page(page_index, &page)?;
-                    page.truncate(1);
-                }
-                page_index = index;
-                page.extend_from_slice(raw.bytes);
-            }
-            if next.is_none() {
-                return self.write_page(page_index, &page);
-            }
-        }
-    }
-
-    fn write_page(&mut self, index: u32, tagged: &[u8]) -> Result<(), Error> {
-        let (key, records) = (self.run.key(index), &tagged[1..]);
-        self.run.page_bytes += records.len() as u64;
-        if records.is_empty() {
-            self.tree.remove(key)
-        } else if tagged.len() <= MAX_VALUE_BYTES {
-            self.tree.insert(key, tagged)
-        } else {
-            let mut reference = vec![PAGE_IN_BLOB];
-            Blob::write(self.tree, (self.new_id)(), records)?.encode(&mut reference);
-            self.tree.insert(key, &reference)
-        }
-    }
-
-    /// Appends to `out` the records of `old` with `changes` applied. Both are in hash order.
-    fn merge(&mut self, old: &[u8], changes: &[Raw<'_>], out: &mut Vec<u8>) -> Result<(), Error> {
-        let mut old = raw_records(old).peekable();
-        let mut same_hash = Vec::new();
-        for changes in changes.chunk_by(|first, second| first.hash == second.hash) {
-            let hash = changes[0].hash;
-            while let Some(raw) =
-                old.next_if(|raw| raw.is_err() || raw.is_ok_and(|r| r.hash <= hash))
-            {
-                match raw? {
-                    raw if raw.hash < hash => out.extend_from_slice(raw.bytes),
-                    raw => same_hash.push(raw.parse()?),
-                }
-            }
-            for raw in changes {
-                let change = raw.parse()?;
-                let replaced = same_hash.iter().position(|record| record.key == change.key);
-                self.apply(replaced.map(|at| same_hash.swap_remove(at)), change, *raw, out)?;
-            }
-            same_hash.drain(..).for_each(|record| record.encode(out));
-        }
-        old.try_for_each(|raw| raw.map(|raw| out.extend_from_slice(raw.bytes)))?;
-        Ok(())
-    }
-
-    fn apply(
-        &mut self,
-        old: Option<Record<'_>>,
-        change: Record<'_>,
-        raw: Raw<'_>,
-        out: &mut Vec<u8>,
-    ) -> Result<(), Error> {
-        let mut unused_blob = old.as_ref().and_then(Record::blob);
-        let old_blob_bytes = unused_blob.map_or(0, |blob| blob.bytes);
-        self.run.blob_bytes = self.run.blob_bytes.saturating_sub(old_blob_bytes);
-        match (change.payload, &old) {
-            (Payload::Inline(_), _) if raw.bytes.len() <= MAX_INLINE_BYTES => {
-                out.extend_from_slice(raw.bytes);
-            }
-            (Payload::Inline(value), _) => self.write_in_blob(change, value, out)?,
-            (Payload::Patches(patches), Some(old)) => match old.payload {
-                Payload::InBlob { blob, base_bytes } if !needs_fold(blob, base_bytes, patches) => {
-                    let blob = blob.extended(self.tree, patches)?;
-                    self.run.blob_bytes += blob.bytes;
-                    unused_blob = None;
-                    Record { payload: Payload::InBlob { blob, base_bytes }, ..change }.encode(out);
-                }
-                _ => {
-                    let mut folded = Vec::new();
-                    load(self.tree, old, patches)?.entry.encode_value(&mut folded);
-                    self.write_in_blob(change, &folded, out)?;
-                }
-            },
-            (Payload::Deletion, _) => {}
-            _ => return Err(Corrupt("a patched value is missing from its page").into()),
-        }
-        self.garbage.extend(unused_blob);
-        self.applied.wake = self.applied.wake.into_iter().chain(change.wake).min();
-        match (old.is_some(), !matches!(change.payload, Payload::Deletion)) {
-            (false, true) => {
-                self.run.records += 1;
-                self.applied.added.push(change.hash);
-            }
-            (true, false) => {
-                self.run.records = self.run.records.saturating_sub(1);
-                self.applied.removed.push(change.hash);
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn write_in_blob(
-        &mut self,
-        record: Record<'_>,
-        value: &[u8],
-        out: &mut Vec<u8>,
-    ) -> Result<(), Error> {
-        let blob = Blob::write(self.tree, (self.new_id)(), value)?;
-        self.run.blob_bytes += blob.bytes;
-        Record { payload: Payload::InBlob { blob, base_bytes: blob.bytes }, ..record }.encode(out);
-        Ok(())
-    }
-}
-
-fn needs_fold(blob: Blob, base_bytes: u64, patches: &[u8]) -> bool {
-    let fewest_chunks = blob.bytes / MAX_VALUE_BYTES as u64;
-    blob.bytes + patches.len() as u64 > 2 * base_bytes
-        || u64::from(blob.chunks()) > 2 * fewest_chunks + MAX_EXTRA_CHUNKS
 }

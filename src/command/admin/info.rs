@@ -163,6 +163,9 @@ fn persistence(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
         info.add("store_checkpoints", store.checkpoints);
         info.add("store_compactions", store.compactions);
         info.flag("store_checkpoint_in_progress", store.checkpoint_running);
+        info.flag("store_compaction_in_progress", store.compaction_running);
+        info.bytes("maxdisk", store.max_disk_bytes.unwrap_or(0));
+        info.add("store_damage", store.damage.as_ref().map(ToString::to_string).unwrap_or_default());
         info.add("store_refusal", refusal.map(ToString::to_string).unwrap_or_default());
     }
     Ok(())

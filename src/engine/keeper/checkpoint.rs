@@ -9,7 +9,7 @@ use super::Keeper;
 use crate::{
     base::Error,
     engine::{Tx, TxError},
-    keyspace::{Db, Space},
+    keyspace::{Db, Space, SpaceId},
     store::{Applied, Batch, Manifest, RunId, StoredDb},
 };
 
@@ -17,29 +17,64 @@ use crate::{
 const GROUP_BYTES: usize = 8 << 20;
 
 impl Keeper<'_> {
-    pub(super) fn checkpoint(&mut self) -> Result<(), Error> {
+    pub(in crate::engine) fn checkpoint(&mut self) -> Result<(), Error> {
+        let started = Instant::now();
         self.storage.report.lock().checkpoint_running = true;
-        let outcome = self.save_everything();
+        let outcome = self.open_checkpoint().and_then(|next| self.complete_checkpoint(next));
         self.storage.checkpoint_wanted.store(false, Relaxed);
-        self.last_checkpoint = Instant::now();
+        (self.last_checkpoint, self.checkpoint_time) = (Instant::now(), started.elapsed());
         let mut report = self.storage.report.lock();
         report.checkpoint_running = false;
         report.checkpoint = self.manifest.checkpoint;
-        report.checkpoints += u64::from(outcome.is_ok());
-        outcome
+        outcome?;
+        report.checkpoints += 1;
+        (report.keeper_failure, report.evicted_bytes) = (None, 0);
+        drop(report);
+        self.measure()?;
+        self.engine.memory.freed.notify_waiters();
+        Ok(())
     }
 
-    fn save_everything(&mut self) -> Result<(), Error> {
+    /// Picks the checkpoint's moment, and returns the manifest that will describe it.
+    pub(in crate::engine) fn open_checkpoint(&self) -> Result<Manifest, Error> {
+        self.storage.folder.check()?;
+        self.storage.journal.rotate()?;
+        Ok(self.engine.run_blocking(Db::SYSTEM, |tx| self.describe_this_moment(tx))?)
+    }
+
+    pub(in crate::engine) fn complete_checkpoint(&mut self, mut next: Manifest) -> Result<(), Error> {
         let (engine, storage) = (self.engine, self.storage);
-        storage.journal.rotate()?;
-        let next = engine.run_blocking(Db::SYSTEM, |tx| self.describe_this_moment(tx))?;
+        self.save_changes(next.next_space)?;
+        let current: Vec<SpaceId> = engine.run_blocking(Db::SYSTEM, |tx| {
+            Ok(tx.turn_to(0)?.spaces.iter().map(|space| space.id).collect())
+        })?;
+        for database in &mut next.databases {
+            // A space flushed since the moment was not saved, so the journal's patches may not fit
+            // its records. Recovery can do without it, since it goes on to the flush.
+            if !current.contains(&database.space) {
+                database.space = SpaceId::VOID;
+            }
+            for (shard, revision) in database.revisions.iter_mut().enumerate() {
+                *revision = storage.records.revision(RunId { space: database.space, shard });
+            }
+        }
+        // A key deleted or flushed since the moment was not saved, so its end must be durable.
+        storage.journal.sync()?;
+        storage.records.sync()?;
+        next.write(&storage.folder)?;
+        self.manifest = next;
+        storage.journal.trim(self.manifest.checkpoint)
+    }
+
+    /// A space from `next_space` on is left to the checkpoint whose manifest names it.
+    pub(in crate::engine) fn save_changes(&mut self, next_space: u64) -> Result<(), Error> {
+        let (engine, storage) = (self.engine, self.storage);
         let mut group: Vec<(RunId, Batch)> = Vec::new();
         for shard in 0..engine.shards.len() {
             engine.run_blocking(Db::SYSTEM, |tx| {
                 let spaces = tx.turn_to(shard)?.spaces.iter_mut();
                 let stamp = storage.journal.appended();
-                // A space made by a later flush is left to the checkpoint whose manifest names it.
-                for space in spaces.filter(|space| space.is_dirty() && space.id.0 < next.next_space)
+                for space in spaces.filter(|space| space.is_dirty() && space.id.0 < next_space)
                 {
                     let mut batch = Batch::default();
                     space.begin_saving(|hash, entry, unsaved| {
@@ -53,13 +88,7 @@ impl Keeper<'_> {
                 self.save_group(std::mem::take(&mut group))?;
             }
         }
-        self.save_group(group)?;
-        // A key deleted or flushed since the moment was not saved, so its end must be durable.
-        storage.journal.sync()?;
-        storage.records.sync()?;
-        next.write(&storage.folder)?;
-        self.manifest = next;
-        storage.journal.trim(self.manifest.checkpoint)
+        self.save_group(group)
     }
 
     fn describe_this_moment(&self, tx: &mut Tx<'_>) -> Result<Manifest, TxError> {
@@ -68,25 +97,15 @@ impl Keeper<'_> {
         for shard in 0..self.engine.shards.len() {
             let spaces = &tx.turn_to(shard)?.spaces;
             if shard == 0 {
-                databases.extend(
-                    spaces.iter().map(|space| StoredDb { space: space.id, counts: vec![] }),
-                );
+                let empty = |space: &Space| StoredDb::empty(space.id, self.engine.spread);
+                databases.extend(spaces.iter().map(empty));
             }
-            databases.iter_mut().zip(spaces).for_each(|(db, space)| db.counts.push(space.counts));
+            databases.iter_mut().zip(spaces).for_each(|(db, space)| db.counts[shard] = space.counts);
         }
         // Having held every shard behind the closed gate, we know that nobody is still writing.
         let (checkpoint, next_space) =
             (self.storage.journal.appended(), self.engine.next_space.load(Relaxed));
-        let Manifest { ref hasher, spread, epoch, generation, .. } = self.manifest;
-        Ok(Manifest {
-            hasher: hasher.clone(),
-            spread,
-            epoch,
-            generation,
-            checkpoint,
-            next_space,
-            databases,
-        })
+        Ok(Manifest { checkpoint, next_space, databases, ..self.manifest.clone() })
     }
 
     fn save_group(&mut self, group: Vec<(RunId, Batch)>) -> Result<(), Error> {
@@ -94,7 +113,7 @@ impl Keeper<'_> {
             return Ok(());
         }
         let first_time: Vec<bool> =
-            group.iter().map(|(run, _)| self.storage.records.lacks(*run)).collect();
+            group.iter().map(|(run, _)| self.storage.records.revision(*run) == 0).collect();
         let applied = self.write_group(&group).inspect_err(|_| self.take_back(&group))?;
         let mut outgrown = Vec::new();
         for (((run, batch), applied), first_time) in group.into_iter().zip(applied).zip(first_time)
@@ -115,6 +134,7 @@ impl Keeper<'_> {
             });
             applied.wake.inspect(|&wake| self.note_wake(run, wake));
         }
+        self.measure()?;
         self.engine.spill(self.engine.shards.len());
         self.engine.memory.freed.notify_waiters();
         outgrown.into_iter().try_for_each(|run| self.rebuild_filter(run))

@@ -1,77 +1,102 @@
-//! The one thread that changes the store. Because checkpoints, filter rebuilds, expiry on disk
-//! and compaction take turns on it, each sees the stored records stand still.
+//! The one thread that changes the store. Because checkpoints, filter rebuilds, expiry on disk,
+//! eviction and compaction take turns on it, each sees the stored records stand still.
 
 mod checkpoint;
+mod eviction;
 mod survey;
 
 use std::{
     collections::HashMap,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
-use super::{Engine, storage::Storage};
+use super::{Engine, StorageReport, disk::DISK_PER_SAVED_BYTE, storage::Storage};
 use crate::{
-    base::{Error, Millis},
+    base::{Error, ErrorKind, Millis},
     keyspace::SpaceId,
-    store::{Manifest, RunId},
+    store::{Lsn, Manifest, RESERVE_BYTES, RunId},
 };
 
 const POLL: Duration = Duration::from_millis(100);
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(1);
-/// A checkpoint rewrites at worst all live data, so the journal may grow to several times that
-/// first. The upper bound keeps recovery short.
-const JOURNAL_PER_LIVE_BYTE: u64 = 8;
-const MIN_JOURNAL_BYTES: u64 = 64 << 20;
-const MAX_JOURNAL_BYTES: u64 = 1 << 30;
+/// Damage does not go away, and each attempt may open sled again.
+const RETRY_AFTER_DAMAGE: Duration = Duration::from_secs(30);
 /// However little is written, a checkpoint comes this often, and expired data is given back.
 const MAX_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(300);
-/// sled's file is copied afresh when it exceeds this many times the live data, plus the slack.
+/// A store of some size also gets one when writes have paused this long.
+const LULL: Duration = Duration::from_secs(5);
+/// The data moves to a new file when the old exceeds this many times its size, plus the slack.
 const MAX_FILE_PER_LIVE_BYTE: f64 = 3.5;
 const FILE_SLACK_BYTES: u64 = 64 << 20;
+const MIN_COMPACTION_STEP: Duration = Duration::from_millis(50);
 
 pub(super) struct Keeper<'e> {
     engine: &'e Engine,
     storage: &'e Storage,
     manifest: Manifest,
     last_checkpoint: Instant,
+    /// How long that took.
+    checkpoint_time: Duration,
+    /// The journal's end, and since when it has been that.
+    lull: (Lsn, Instant),
     /// Runs whose filter is still to be built.
     unsurveyed: Vec<RunId>,
     /// For each run, a moment before which nothing in it expires.
     wakes: HashMap<RunId, Millis>,
     next_sweep: Instant,
+    next_eviction: Instant,
+    /// Where the search for keys to evict goes on.
+    eviction_shard: usize,
+    next_compaction: Instant,
 }
 
 impl<'e> Keeper<'e> {
-    pub(super) fn run(engine: &'e Engine, manifest: Manifest) {
-        let Some(storage) = &engine.storage else { return };
-        let (now, wakes) = (Instant::now(), HashMap::new());
-        let unsurveyed = storage.records.runs();
-        let mut keeper = Self {
+    pub(super) fn new(engine: &'e Engine, storage: &'e Storage, manifest: Manifest) -> Self {
+        let now = Instant::now();
+        Self {
             engine,
             storage,
             manifest,
             last_checkpoint: now,
-            unsurveyed,
-            wakes,
+            checkpoint_time: Duration::ZERO,
+            lull: (0, now),
+            unsurveyed: storage.records.runs(),
+            wakes: HashMap::new(),
             next_sweep: now,
-        };
+            next_eviction: now,
+            eviction_shard: 0,
+            next_compaction: now,
+        }
+    }
+
+    pub(super) fn run(engine: &'e Engine, manifest: Manifest) {
+        let Some(storage) = &engine.storage else { return };
+        let mut keeper = Self::new(engine, storage, manifest);
+        // Entries may now look saved that are not, so the journal must never be trimmed again.
+        if catch_unwind(AssertUnwindSafe(|| keeper.run_until_stopped())).is_err() {
+            storage.folder.fail(Error::new(ErrorKind::Io, "the thread that saves keys panicked"));
+        }
+    }
+
+    fn run_until_stopped(&mut self) {
+        let (engine, storage) = (self.engine, self.storage);
         let mut pause = Duration::ZERO;
         while storage.keeper_bell.sleep(pause, &engine.stop) {
-            pause = match keeper.step() {
-                Ok(()) if keeper.unsurveyed.is_empty() => POLL,
-                Ok(()) => Duration::ZERO,
+            pause = match self.step() {
+                Ok(true) => Duration::ZERO,
+                Ok(false) => POLL,
                 Err(error) => {
-                    tracing::error!("{error}");
-                    keeper.set_refusal(Some(error));
-                    engine.stop.sleep(RETRY_AFTER_FAILURE);
-                    storage.request_checkpoint();
+                    let is_damage = error.kind() == ErrorKind::Corrupt;
+                    self.after_failure(error);
+                    engine.stop.sleep(if is_damage { RETRY_AFTER_DAMAGE } else { RETRY_AFTER_FAILURE });
                     Duration::ZERO
                 }
             };
         }
         if storage.report().journal_bytes > 0
-            && let Err(error) = keeper.checkpoint()
+            && let Err(error) = self.checkpoint()
         {
             tracing::error!(
                 "the last checkpoint failed, so the next start replays the journal: {error}"
@@ -79,62 +104,135 @@ impl<'e> Keeper<'e> {
         }
     }
 
-    fn step(&mut self) -> Result<(), Error> {
-        if self.storage.report.lock().file_bytes == 0 {
+    /// Writes that add data are refused until a checkpoint has succeeded.
+    fn after_failure(&mut self, error: Error) {
+        if self.storage.report.lock().keeper_failure.replace(error.clone()).is_none() {
+            tracing::error!("keys cannot be saved: {error}");
+        }
+        self.engine.review_disk();
+        // At once, for the readers. If it fails, the next step tries again and reports that.
+        let _ = self.storage.records.reopen_if_broken(&self.manifest);
+    }
+
+    /// Does a little of everything that is due, and says whether more is.
+    pub(super) fn step(&mut self) -> Result<bool, Error> {
+        self.storage.records.reopen_if_broken(&self.manifest)?;
+        let flushed = self.storage.flushed.load(Relaxed);
+        if flushed || self.storage.report.lock().file_bytes == 0 {
+            self.storage.flushed.store(false, Relaxed);
             self.measure()?;
         }
-        if self.is_checkpoint_due() {
+        let due = self.is_checkpoint_due(flushed);
+        if due {
             self.checkpoint()?;
-            self.measure()?;
-            self.set_refusal(None);
-            self.compact_if_wasteful()?;
         }
+        // At other times the store does not know of the latest deletions.
+        let settled = due || self.storage.report().journal_bytes == 0;
+        if settled {
+            self.evict_to_fit()?;
+        }
+        let compacting = self.compact(settled)?;
         if let Some(run) = self.unsurveyed.pop() {
             self.rebuild_filter(run).inspect_err(|_| self.unsurveyed.insert(0, run))?;
         }
-        self.expire_on_disk()
+        self.expire_on_disk()?;
+        Ok(compacting || !self.unsurveyed.is_empty())
     }
 
-    fn is_checkpoint_due(&self) -> bool {
-        let report = self.storage.report();
-        let live_bytes = report.live_bytes.max(self.engine.memory.totals.bytes());
-        let bound =
-            (live_bytes * JOURNAL_PER_LIVE_BYTE).clamp(MIN_JOURNAL_BYTES, MAX_JOURNAL_BYTES);
-        let flushed = self.storage.flushed.swap(false, Relaxed)
-            && report.file_bytes + report.journal_bytes > FILE_SLACK_BYTES;
-        let overdue =
-            report.journal_bytes > 0 && self.last_checkpoint.elapsed() > MAX_CHECKPOINT_INTERVAL;
+    fn is_checkpoint_due(&mut self, flushed: bool) -> bool {
+        let (report, end) = (self.storage.report(), self.storage.journal.appended());
+        if self.lull.0 != end {
+            self.lull = (end, Instant::now());
+        }
+        let age = self.last_checkpoint.elapsed();
+        let sizeable = report.file_bytes + report.journal_bytes > FILE_SLACK_BYTES;
+        let pressed = report.pressure.near_bound || report.refusal.is_some();
+        let worthwhile = report.pressure.journal_due
+            || (sizeable && (flushed || self.lull.1.elapsed() > LULL))
+            || (pressed && age > self.checkpoint_time.max(POLL))
+            || age > MAX_CHECKPOINT_INTERVAL;
         self.storage.checkpoint_wanted.load(Relaxed)
-            || report.journal_bytes > bound
-            || flushed
-            || overdue
+            || (self.storage.compaction_wanted.load(Relaxed) && age > RETRY_AFTER_FAILURE)
+            || report.keeper_failure.is_some()
+            || (report.journal_bytes > 0 && worthwhile)
+    }
+
+    /// The spaces that the databases have now.
+    fn current_spaces(&self) -> Vec<SpaceId> {
+        self.engine.shards[0].lock().spaces.iter().map(|space| space.id).collect()
     }
 
     fn measure(&self) -> Result<(), Error> {
-        let in_use: Vec<SpaceId> = self.manifest.databases.iter().map(|db| db.space).collect();
-        let (volume, file_bytes) =
-            (self.storage.records.volume(&in_use), self.storage.records.file_bytes()?);
+        let records = &self.storage.records;
+        let (volume, file_bytes) = (records.volume(&self.current_spaces()), records.file_bytes()?);
         let mut report = self.storage.report.lock();
         (report.live_bytes, report.pages, report.file_bytes) =
             (volume.live_bytes, volume.pages, file_bytes);
         drop(report);
         self.engine.update_budget();
+        self.engine.review_disk();
         Ok(())
     }
 
-    fn compact_if_wasteful(&mut self) -> Result<(), Error> {
-        let report = self.storage.report();
-        let allowed = (report.live_bytes as f64 * MAX_FILE_PER_LIVE_BYTE) as u64 + FILE_SLACK_BYTES;
-        if report.file_bytes > allowed {
-            self.storage.records.compact(&mut self.manifest)?;
-            self.storage.report.lock().compactions += 1;
-            self.measure()?;
+    /// Takes one step of a compaction, if one is under way or `may_start` and worth it. The step is
+    /// as long as a checkpoint, so that under load each gets half of the time.
+    fn compact(&mut self, may_start: bool) -> Result<bool, Error> {
+        let under_way = self.manifest.moved_shards > 0;
+        let is_wanted = || {
+            self.storage.compaction_wanted.swap(false, Relaxed)
+                || is_worth_compacting(&self.storage.report())
+        };
+        if Instant::now() < self.next_compaction || !(under_way || (may_start && is_wanted())) {
+            return Ok(false);
         }
-        Ok(())
+        self.compact_for(self.checkpoint_time.max(MIN_COMPACTION_STEP))
     }
 
-    fn set_refusal(&self, refusal: Option<Error>) {
-        self.engine.memory.refusing.store(refusal.is_some(), Relaxed);
-        self.storage.report.lock().refusal = refusal;
+    pub(super) fn compact_for(&mut self, duration: Duration) -> Result<bool, Error> {
+        // A recovery would start from the manifest's spaces, even those flushed since.
+        let mut in_use = self.current_spaces();
+        in_use.extend(self.manifest.databases.iter().map(|db| db.space));
+        in_use.sort_unstable();
+        in_use.dedup();
+        self.storage.report.lock().compaction_running = true;
+        let outcome = self.storage.records.compact_some(&mut self.manifest, &in_use, duration);
+        let under_way = self.manifest.moved_shards > 0;
+        let mut report = self.storage.report.lock();
+        report.compaction_running = under_way;
+        report.compactions += u64::from(outcome.is_ok() && !under_way);
+        drop(report);
+        if let Err(error) = outcome {
+            // Nothing is lost by it, so writes go on.
+            tracing::warn!("disk space cannot be given back for now: {error}");
+            let is_full = error.kind() == ErrorKind::Full;
+            self.next_compaction =
+                Instant::now() + if is_full { RETRY_AFTER_FAILURE } else { RETRY_AFTER_DAMAGE };
+            let _noted_if_damage = self.tolerate_damage::<()>(Err(error));
+            self.storage.records.reopen_if_broken(&self.manifest)?;
+            self.storage.records.delete_unused_generations(&self.manifest)?;
+        }
+        self.measure()?;
+        Ok(under_way)
     }
+
+    /// Damage fails the commands that need the damaged part, and only those. Here it is reported.
+    fn tolerate_damage<R>(&self, outcome: Result<R, Error>) -> Result<Option<R>, Error> {
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::Corrupt => {
+                tracing::error!("{error}");
+                self.storage.report.lock().damage.get_or_insert(error);
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+}
+
+fn is_worth_compacting(report: &StorageReport) -> bool {
+    let allowed = (report.live_bytes as f64 * MAX_FILE_PER_LIVE_BYTE) as u64;
+    // Short of space, the slack is worth having too, and the reserve helps to get it.
+    let short = report.pressure.spare_bytes < FILE_SLACK_BYTES;
+    let slack = if short { FILE_SLACK_BYTES / 2 } else { FILE_SLACK_BYTES };
+    let room = report.pressure.spare_bytes.max(RESERVE_BYTES / 2);
+    report.file_bytes > allowed + slack && report.live_bytes * DISK_PER_SAVED_BYTE < room
 }

@@ -6,6 +6,7 @@ use super::Keeper;
 use crate::{
     base::{Error, Millis},
     bloom::CountingFilter,
+    engine::{Tx, TxError},
     keyspace::Db,
     store::RunId,
 };
@@ -17,7 +18,7 @@ const MIN_FILTER_KEYS: u64 = 32;
 /// Keys expired from one reading of a run.
 const MAX_SWEEP_KEYS: usize = 16 * 1024;
 /// Looking for expired keys takes at most one part in this many of the keeper's time.
-const SWEEP_REST_FACTOR: u32 = 10;
+pub(super) const SWEEP_REST_FACTOR: u32 = 10;
 
 pub(super) fn is_ill_sized(filter: &CountingFilter) -> bool {
     filter.len() > filter.capacity() || filter.len() + MIN_FILTER_KEYS < filter.capacity() / 4
@@ -44,10 +45,11 @@ impl Keeper<'_> {
             return Ok(());
         }
         let (mut hashes, mut wake) = (Vec::new(), Millis::MAX);
-        self.storage.records.survey(run, |record| {
+        let surveyed = self.storage.records.survey(run, |record| {
             hashes.push(record.hash);
             wake = wake.min(record.wake.unwrap_or(Millis::MAX));
-        })?;
+        });
+        let Some(()) = self.tolerate_damage(surveyed)? else { return Ok(()) };
         self.note_wake(run, wake);
         let mut rebuilt = self.new_filter(hashes.len() as u64);
         hashes.into_iter().for_each(|hash| rebuilt.add(hash));
@@ -86,20 +88,32 @@ impl Keeper<'_> {
     fn sweep(&mut self, run: RunId, now: Millis) -> Result<(), Error> {
         let started = Instant::now();
         let (mut due, mut wake) = (Vec::<Box<[u8]>>::new(), Millis::MAX);
-        self.storage.records.survey(run, |record| match record.wake {
+        let surveyed = self.storage.records.survey(run, |record| match record.wake {
             Some(at) if at < now && due.len() < MAX_SWEEP_KEYS => due.push(record.key.into()),
             at => wake = wake.min(at.unwrap_or(Millis::MAX)),
-        })?;
+        });
         self.next_sweep = self.next_sweep.max(started) + started.elapsed() * SWEEP_REST_FACTOR;
+        if self.tolerate_damage(surveyed)?.is_none() {
+            (due, wake) = (Vec::new(), Millis::MAX);
+        }
         for key in due {
-            self.engine.run_blocking(Db::SYSTEM, |tx| {
-                let db =
-                    tx.turn_to(run.shard)?.spaces.iter().position(|space| space.id == run.space);
-                db.map_or(Ok(()), |db| tx.in_db(Db(db as u16), |tx| tx.expire_if_due(&key)))
-            })?;
+            self.on_stored_key(run, |tx| tx.expire_if_due(&key))?;
         }
         self.wakes.remove(&run);
         self.note_wake(run, wake);
         Ok(())
+    }
+
+    /// Runs `work` in the run's shard and database, unless that is flushed or the key is damaged.
+    pub(super) fn on_stored_key<R>(
+        &self,
+        run: RunId,
+        mut work: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
+    ) -> Result<Option<R>, Error> {
+        let outcome = self.engine.run_blocking(Db::SYSTEM, |tx| {
+            let db = tx.turn_to(run.shard)?.spaces.iter().position(|space| space.id == run.space);
+            db.map(|db| tx.in_db(Db(db as u16), &mut work)).transpose()
+        });
+        Ok(self.tolerate_damage(outcome.map_err(Error::from))?.flatten())
     }
 }

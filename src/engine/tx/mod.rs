@@ -191,8 +191,14 @@ impl<'e> Tx<'e> {
     fn start(&mut self, intent: Intent) -> Result<(), TxError> {
         debug_assert!(self.locks.is_empty());
         self.intent = intent;
-        if intent == Intent::Grow && !self.exclusive && self.engine.memory.is_tight() {
-            return self.engine.make_room_for_write(self.waits);
+        if intent != Intent::Read && self.engine.memory.is_tight() {
+            // A transaction that has begun to write is let finish.
+            if self.effects.is_empty() {
+                self.engine.admit_any_write()?;
+            }
+            if intent == Intent::Grow && !self.exclusive {
+                return self.engine.make_room_for_write(self.waits);
+            }
         }
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! Changing keys. Each change also voids loads, counts, journals and notifies, here and only here.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
 use super::{
     Tx, TxError,
     lookup::{Place, Purpose},
@@ -7,7 +9,7 @@ use super::{
 use crate::{
     base::Millis,
     engine::{Counter, Event, EventClass},
-    keyspace::{Body, Counts, Entry, Meta, Slot},
+    keyspace::{Body, Counts, Entry, Meta, Slot, Victims},
     store::{Effect, KeyChange},
     value::{Kind, LongString, Patch, Value, Variant},
 };
@@ -178,6 +180,13 @@ impl Tx<'_> {
         self.shard(0).counters.add(Counter::Evicted);
     }
 
+    /// Drops a key of the one shard that is held, if it is in memory and among `victims`.
+    pub(in crate::engine) fn evict_if(&mut self, hash: u64, key: &[u8], victims: Victims) -> bool {
+        let space = self.space(0);
+        let slot = space.find(hash, key).filter(|&slot| victims.include(space.entry(slot)));
+        slot.map(|slot| self.evict(hash, slot)).is_some()
+    }
+
     /// Does whatever is due for a key of a shard that is held.
     pub(in crate::engine) fn expire_if_due(&mut self, key: &[u8]) -> Result<(), TxError> {
         self.locate(key, Purpose::Replace).map(drop)
@@ -280,11 +289,37 @@ impl Tx<'_> {
         let mut patch =
             if self.logging { Patch::writing_to(&mut self.patch) } else { Patch::discarding() };
         let space = &mut self.locks[place.lock].1.spaces[self.db.index()];
-        let result = space.edit(slot, |value| change(value, &mut patch));
-        if patch.changed() {
+        let result =
+            space.edit(slot, |value| catch_unwind(AssertUnwindSafe(|| change(value, &mut patch))));
+        let changed = patch.changed();
+        let result = result.unwrap_or_else(|panic| {
+            self.after_broken_edit(key, place, slot, event);
+            resume_unwind(panic)
+        });
+        if changed {
             self.after_edit(key, place, slot, event);
         }
         result
+    }
+
+    /// After a panic the patch may not say what became of the value, and the value may break its
+    /// own rules. It is rebuilt from its encoding and journalled whole, or failing that deleted.
+    #[cold]
+    fn after_broken_edit(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) {
+        let entry = self.space(place.lock).entry(slot);
+        let rebuilt = catch_unwind(AssertUnwindSafe(|| {
+            let mut encoded = Vec::new();
+            entry.encode_value(&mut encoded);
+            Value::decode(entry.kind(), &encoded)
+        }));
+        match (rebuilt, entry.meta()) {
+            (Ok(Ok(value)), _) if value.ends_key() => self.remove_at(key, place, slot, Event::DEL),
+            (Ok(Ok(value)), meta) => self.put_at(key, place, Body::Object(value), meta, event),
+            _ => {
+                tracing::error!("a panic left \"{}\" unusable; it is deleted", key.escape_ascii());
+                self.remove_at(key, place, slot, Event::DEL);
+            }
+        }
     }
 
     fn after_edit(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) {

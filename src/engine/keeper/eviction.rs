@@ -1,0 +1,138 @@
+//! Drops keys at the bound on stored bytes.
+//!
+//! A shard is a fair sample of all keys, so it is enough to rank a few shards' worth and drop the
+//! least useful of those.
+
+use std::time::Instant;
+
+use super::{Keeper, POLL, survey::SWEEP_REST_FACTOR};
+use crate::{
+    base::Error,
+    keyspace::{Db, Meta, Victims},
+    store::RunId,
+};
+
+/// Eviction goes below the bound by one part in this many, so that it is not needed again at once.
+const HEADROOM_SHARE: u64 = 16;
+/// The sample holds this many times the bytes to be dropped, and a number of keys in this range.
+const SAMPLE_FACTOR: u64 = 4;
+const MIN_SAMPLE_KEYS: usize = 4096;
+const MAX_SAMPLE_KEYS: usize = 128 * 1024;
+
+/// The least is dropped first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Worth {
+    /// By deadline.
+    Expiring(u64),
+    /// Memory has let it go for lack of use. By when it was last saved.
+    Cold(u64),
+    /// By recent uses, and then by when it was last saved.
+    Resident(u8, u64),
+}
+
+struct Candidate {
+    worth: Worth,
+    run: RunId,
+    hash: u64,
+    key: Box<[u8]>,
+    bytes: u64,
+}
+
+impl Keeper<'_> {
+    pub(super) fn evict_to_fit(&mut self) -> Result<(), Error> {
+        let (report, started) = (self.storage.report(), Instant::now());
+        let (bound, mut kept) = (report.pressure.bound, report.kept_bytes());
+        if kept < bound {
+            self.storage.report.lock().nothing_to_evict = false;
+            return Ok(());
+        }
+        if started < self.next_eviction {
+            return Ok(());
+        }
+        let victims = self.engine.limits().eviction.victims();
+        let target = bound - bound / HEADROOM_SHARE;
+        while kept > target && !self.engine.stop.is_signalled() {
+            let freed = self.evict(victims, kept - target)?;
+            if freed == 0 {
+                self.next_eviction = Instant::now() + POLL + started.elapsed() * SWEEP_REST_FACTOR;
+                break;
+            }
+            kept = kept.saturating_sub(freed);
+            self.storage.report.lock().evicted_bytes += freed;
+        }
+        self.storage.report.lock().nothing_to_evict = kept >= bound;
+        self.engine.review_disk();
+        self.engine.memory.freed.notify_waiters();
+        Ok(())
+    }
+
+    /// Drops up to about `wanted` bytes of one sample, and returns how many it did.
+    fn evict(&mut self, victims: Victims, wanted: u64) -> Result<u64, Error> {
+        let (shards, mut sample, mut sampled_bytes) = (self.engine.shards.len(), Vec::new(), 0);
+        for _ in 0..shards {
+            self.eviction_shard = (self.eviction_shard + 1) % shards;
+            for space in self.current_spaces() {
+                let found = self.candidates(RunId { space, shard: self.eviction_shard }, victims);
+                let found = self.tolerate_damage(found)?.unwrap_or_default();
+                sampled_bytes += found.iter().map(|candidate| candidate.bytes).sum::<u64>();
+                sample.extend(found);
+            }
+            let enough = sampled_bytes / SAMPLE_FACTOR >= wanted && sample.len() >= MIN_SAMPLE_KEYS;
+            if enough || sample.len() >= MAX_SAMPLE_KEYS {
+                break;
+            }
+        }
+        sample.sort_unstable_by_key(|candidate| candidate.worth);
+        let mut left = wanted.min(sampled_bytes.div_ceil(SAMPLE_FACTOR));
+        sample.retain(|candidate| {
+            let chosen = left > 0;
+            left = left.saturating_sub(candidate.bytes);
+            chosen
+        });
+        // In the order of the pages, each of which is then read once.
+        sample.sort_unstable_by_key(|candidate| (candidate.run.space, candidate.hash));
+        let mut freed = 0;
+        for Candidate { run, hash, key, bytes, .. } in sample {
+            let dropped = self.on_stored_key(run, |tx| {
+                tx.expire_if_due(&key)?;
+                Ok(tx.evict_if(hash, &key, victims))
+            })?;
+            freed += if dropped == Some(true) { bytes } else { 0 };
+        }
+        Ok(freed)
+    }
+
+    fn candidates(&self, run: RunId, victims: Victims) -> Result<Vec<Candidate>, Error> {
+        let mut found = Vec::new();
+        let shard = self.engine.shards[run.shard].lock();
+        let mut spaces = shard.spaces.iter().skip(Db::FIRST.index());
+        // A copy has a deadline too.
+        let counts = spaces.find(|space| space.id == run.space).map(|space| space.counts);
+        drop(shard);
+        if counts.is_none_or(|counts| victims != Victims::Any && counts.expiring == 0) {
+            return Ok(found);
+        }
+        self.storage.records.survey(run, |record| {
+            if victims.include_meta(record.meta) {
+                let worth = match record.meta {
+                    Meta { deadline: Some(at), .. } if victims == Victims::SoonestExpiring => {
+                        Worth::Expiring(at)
+                    }
+                    _ => Worth::Cold(record.stamp),
+                };
+                let (hash, key, bytes) = (record.hash, record.key.into(), record.stored_bytes());
+                found.push(Candidate { worth, run, hash, key, bytes });
+            }
+        })?;
+        self.with_space(run, |space| {
+            found.retain_mut(|candidate| {
+                let Some(slot) = space.find(candidate.hash, &candidate.key) else { return true };
+                if let Worth::Cold(stamp) = candidate.worth {
+                    candidate.worth = Worth::Resident(space.entry(slot).uses(), stamp);
+                }
+                victims.include(space.entry(slot))
+            });
+        });
+        Ok(found)
+    }
+}
