@@ -115,7 +115,8 @@ impl Engine {
 
     fn take_entries(&self, space: &mut Space, shard: usize) -> Vec<Entry> {
         let mut keys: Vec<(u64, Box<[u8]>)> = Vec::new();
-        space.visit(&self.spread.hashes(shard), |hash, entry| keys.push((hash, entry.key().into())));
+        space
+            .visit(&self.spread.hashes(shard), |hash, entry| keys.push((hash, entry.key().into())));
         let take = |(hash, key): (u64, Box<[u8]>)| Some(space.evict(hash, space.find(hash, &key)?));
         keys.into_iter().filter_map(take).collect()
     }
@@ -129,7 +130,12 @@ impl Engine {
         self.run_blocking(db, |tx| {
             tx.begin(Intent::Grow, &[entry.key()])?;
             let text = || Body::Text(entry.text().unwrap_or_default());
-            tx.put_body(entry.key(), object.clone().map_or_else(text, Body::Object), ttl, Event::SILENT)
+            tx.put_body(
+                entry.key(),
+                object.clone().map_or_else(text, Body::Object),
+                ttl,
+                Event::SILENT,
+            )
         })?;
         Ok(())
     }

@@ -141,7 +141,8 @@ impl Engine {
         let max_entries = self.limits().max_entries;
         self.memory.max_entries.store(max_entries.unwrap_or(u64::MAX), Relaxed);
         // Together the shards then drift by under a hundredth of either bound.
-        let tolerance = (budget.min(self.max_disk()) / 128 / self.shards.len() as u64).min(16 << 10);
+        let tolerance =
+            (budget.min(self.max_disk()) / 128 / self.shards.len() as u64).min(16 << 10);
         self.memory.totals.set_tolerance(max_entries.map_or(tolerance, |_| 0));
     }
 

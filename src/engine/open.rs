@@ -120,7 +120,10 @@ impl Engine {
         Space::new(id, self.durable, self.spread, self.hasher.clone(), self.memory.totals.clone())
     }
 
-    pub(super) fn recover(options: &Options, folder: Arc<Folder>) -> Result<(Self, Manifest), Error> {
+    pub(super) fn recover(
+        options: &Options,
+        folder: Arc<Folder>,
+    ) -> Result<(Self, Manifest), Error> {
         let mut manifest = match Manifest::read(&folder)? {
             Some(manifest) => manifest,
             None => {

@@ -45,6 +45,8 @@ pub(crate) struct StorageReport {
     pub(crate) file_bytes: u64,
     /// What a recovery would replay.
     pub(crate) journal_bytes: u64,
+    /// What a power cut now could cost.
+    pub(crate) unsynced_bytes: u64,
     pub(crate) pages: u64,
     pub(crate) checkpoints: u64,
     pub(crate) compactions: u64,
@@ -92,7 +94,10 @@ impl Storage {
 
     pub(super) fn report(&self) -> StorageReport {
         let report = self.report.lock().clone();
-        StorageReport { journal_bytes: self.journal.appended() - report.checkpoint, ..report }
+        let (synced, end) = (self.journal.synced(), self.journal.appended());
+        let (journal_bytes, unsynced_bytes) = (end - report.checkpoint, end - synced);
+        let compaction_running = report.compaction_running || self.compaction_wanted.load(Relaxed);
+        StorageReport { journal_bytes, unsynced_bytes, compaction_running, ..report }
     }
 
     pub(super) fn request_checkpoint(&self) {

@@ -85,7 +85,9 @@ fn a_flush_during_a_checkpoint_leaves_no_patch_for_a_stale_record() {
     store.live(|engine, keeper| {
         run(engine, Db::FIRST, |tx| tx.put_string(b"k", b"saved", Ttl::Clear, Event::SILENT));
         keeper.checkpoint().unwrap();
-        run(engine, Db::FIRST, |tx| tx.delete(b"k", Event::DEL).and(push(tx, b"k", b"never saved")));
+        run(engine, Db::FIRST, |tx| {
+            tx.delete(b"k", Event::DEL).and(push(tx, b"k", b"never saved"))
+        });
         let next = keeper.open_checkpoint().unwrap();
         run(engine, Db::FIRST, |tx| push(tx, b"k", b"patch"));
         run(engine, Db::FIRST, |tx| tx.flush(&[Db::FIRST]).and(push(tx, b"after", b"kept")));
@@ -135,7 +137,8 @@ fn change_at_random(engine: &Engine, model: &mut Model, rng: &mut fastrand::Rng)
 fn a_crash_at_any_stage_of_checkpoints_and_compactions_keeps_every_change() {
     let seed = std::env::var("SEAWALL_SEED").map_or(fastrand::u64(..), |it| it.parse().unwrap());
     println!("SEAWALL_SEED={seed}");
-    let (store, mut model, rng) = (Store::new(), Model::default(), &mut fastrand::Rng::with_seed(seed));
+    let (store, mut model, rng) =
+        (Store::new(), Model::default(), &mut fastrand::Rng::with_seed(seed));
     for life in 0..25 {
         store.live(|engine, keeper| {
             for (db, lists) in engine.databases().zip(&model) {

@@ -44,7 +44,9 @@ pub(super) fn run(arguments: &[String]) -> Result<ExitCode, Error> {
             "The readable keys, some perhaps out of date, are in a new store: use --dir {new_dir}"
         )),
         (None, 0) => {}
-        (None, _) => say("Restore a backup, or keep what is readable with --salvage NEW_DIR.".into()),
+        (None, _) => {
+            say("Restore a backup, or keep what is readable with --salvage NEW_DIR.".into())
+        }
     }
     let printed = print(&text);
     Ok(if found.problem_count == 0 { printed } else { ExitCode::from(2) })

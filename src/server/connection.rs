@@ -252,7 +252,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             // Whether its commands will last is unknown, so the client gets no answer to them.
             self.reply.clear(KEPT_BUFFER_BYTES);
             self.reply.error(format!("IOERR the latest writes may not last: {error}"));
-            let _if_it_fits = poll_fn(|context| Poll::Ready(self.poll_write(context, &mut 0))).await;
+            let _if_it_fits =
+                poll_fn(|context| Poll::Ready(self.poll_write(context, &mut 0))).await;
             return Err(Closed);
         }
         // Before the write: a client that has its reply may at once be looked at by another.

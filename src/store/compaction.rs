@@ -48,8 +48,10 @@ impl Records {
         next.write(&self.folder)?;
         for (shard, runs) in self.shards[manifest.moved_shards..].iter().zip(moved) {
             // Closing the old generation takes a while, and is not done under the lock.
-            let _old =
-                std::mem::replace(&mut *shard.write(), ShardRuns { tree: Ok(target.clone()), runs });
+            let _old = std::mem::replace(
+                &mut *shard.write(),
+                ShardRuns { tree: Ok(target.clone()), runs },
+            );
         }
         *manifest = next;
         self.delete_unused_generations(manifest)

@@ -84,7 +84,13 @@ impl Journal {
             appended: AtomicU64::new(end).into(),
             written: AtomicU64::new(end),
             synced: AtomicU64::new(end),
-            writer: Mutex::new(Writer { segment, offset: 0, attested: 0, frame, retired: Vec::new() }),
+            writer: Mutex::new(Writer {
+                segment,
+                offset: 0,
+                attested: 0,
+                frame,
+                retired: Vec::new(),
+            }),
             syncing: Mutex::new(()),
             write_failure: Mutex::new(None),
         })

@@ -117,6 +117,15 @@ impl Manifest {
             Ok(database)
         });
         let databases = databases.collect::<Result<_, Corrupt>>()?;
-        Ok(Self { hasher, spread, epoch, generation, moved_shards, checkpoint, next_space, databases })
+        Ok(Self {
+            hasher,
+            spread,
+            epoch,
+            generation,
+            moved_shards,
+            checkpoint,
+            next_space,
+            databases,
+        })
     }
 }

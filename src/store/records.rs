@@ -350,7 +350,8 @@ impl Records {
     /// The one generation, or during a compaction the new one and the old.
     fn trees(&self) -> Result<Vec<Arc<Tree>>, Error> {
         let ends = self.shards.first().into_iter().chain(self.shards.last());
-        let mut trees = ends.map(|shard| shard.read().tree.clone()).collect::<Result<Vec<_>, _>>()?;
+        let mut trees =
+            ends.map(|shard| shard.read().tree.clone()).collect::<Result<Vec<_>, _>>()?;
         trees.dedup_by(|first, second| Arc::ptr_eq(first, second));
         Ok(trees)
     }

@@ -122,7 +122,8 @@ impl Journal {
             if number > 0 && segment.sound_bytes == 0 {
                 fs::remove_file(&path).map_err(at("delete", &path))?;
             } else {
-                folder.write_with_reserve(0, || segment.repair(&path).map_err(at("repair", &path)))?;
+                folder
+                    .write_with_reserve(0, || segment.repair(&path).map_err(at("repair", &path)))?;
                 folder.sync_path(&path)?;
             }
         }
@@ -176,7 +177,10 @@ impl Journal {
             // If the next segment goes on from here, all that was torn is an empty frame.
             if torn && (ended || starts.get(number + 1) != Some(&end)) {
                 if segment.proves_synced_beyond(offset, end).map_err(at("read", &path))? {
-                    return Err(damaged(format!("at or before byte {offset} of {}", path.display())));
+                    return Err(damaged(format!(
+                        "at or before byte {offset} of {}",
+                        path.display()
+                    )));
                 }
                 ended = true;
             }

@@ -119,7 +119,8 @@ impl Run {
         tree: &Tree,
         mut visit: impl FnMut(&Record<'_>),
     ) -> Result<Self, Error> {
-        let mut counted = Self { changing: false, page_bytes: 0, blob_bytes: 0, digest: 0, ..*self };
+        let mut counted =
+            Self { changing: false, page_bytes: 0, blob_bytes: 0, digest: 0, ..*self };
         for found in self.pages_in(tree, 0..=u32::MAX) {
             let (index, page) = found?;
             counted.count_page(index, &page);

@@ -55,7 +55,11 @@ fn a_journal_cut_anywhere_keeps_its_whole_frames() {
     write_effects(&Journal::recover(folder.clone(), &manifest, |_, _| Ok(())).unwrap(), 3);
     let whole = fs::read(folder.segment(0)).unwrap();
     for cut in 0..=whole.len() {
-        folder.segments().unwrap().iter().for_each(|&it| fs::remove_file(folder.segment(it)).unwrap());
+        folder
+            .segments()
+            .unwrap()
+            .iter()
+            .for_each(|&it| fs::remove_file(folder.segment(it)).unwrap());
         fs::write(folder.segment(0), &whole[..cut]).unwrap();
         for _again in 0..2 {
             assert_eq!(recovered_effects(&folder, &manifest).unwrap(), cut / FRAME_BYTES);
@@ -109,7 +113,8 @@ fn a_page_that_sled_brings_back_old_is_never_served() {
 #[test]
 fn a_store_whose_sled_has_lost_its_tail_does_not_open() {
     let (_dir, folder, mut manifest) = new_store();
-    let (records, file) = (Records::open(folder.clone(), &manifest).unwrap(), folder.generation(0).join("db"));
+    let (records, file) =
+        (Records::open(folder.clone(), &manifest).unwrap(), folder.generation(0).join("db"));
     save(&records, &manifest, b"old");
     let length = fs::metadata(&file).unwrap().len();
     save(&records, &manifest, b"new");

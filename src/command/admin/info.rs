@@ -152,20 +152,23 @@ fn persistence(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.flag("loading", false);
     info.flag("async_loading", false);
     info.flag("aof_enabled", store.is_some());
-    info.flag("aof_rewrite_in_progress", false);
+    info.flag("aof_rewrite_in_progress", store.as_ref().is_some_and(|it| it.compaction_running));
     info.flag("aof_rewrite_scheduled", false);
     info.add("aof_last_write_status", if refusal.is_some() { "err" } else { "ok" });
     if let Some(store) = &store {
         info.add("aof_current_size", store.journal_bytes);
         info.bytes("store_live_bytes", store.live_bytes);
         info.bytes("store_file_bytes", store.file_bytes);
+        info.add("store_unsynced_bytes", store.unsynced_bytes);
         info.add("store_pages", store.pages);
         info.add("store_checkpoints", store.checkpoints);
         info.add("store_compactions", store.compactions);
         info.flag("store_checkpoint_in_progress", store.checkpoint_running);
-        info.flag("store_compaction_in_progress", store.compaction_running);
         info.bytes("maxdisk", store.max_disk_bytes.unwrap_or(0));
-        info.add("store_damage", store.damage.as_ref().map(ToString::to_string).unwrap_or_default());
+        info.add(
+            "store_damage",
+            store.damage.as_ref().map(ToString::to_string).unwrap_or_default(),
+        );
         info.add("store_refusal", refusal.map(ToString::to_string).unwrap_or_default());
     }
     Ok(())

@@ -38,6 +38,8 @@ pub(super) static FAMILY: Family = Family::new("server", Acl::empty(), &[
     observe::LATENCY,
     observe::MONITOR,
     observe::SLOWLOG,
+    Command::new("bgrewriteaof", Exactly(1), bgrewriteaof).flags(&[Flags::ADMIN, Flags::NOSCRIPT])
+        .docs("1.0.0", "O(1)", "", "Empties the journal into the store and compacts that, in the background."),
     Command::session("debug", AtLeast(2), debug).flags(ADMIN)
         .docs("1.0.0", "", "<SLEEP seconds|ERROR text>", "Aids for testing clients; needs enable-debug-command."),
     Command::new("lolwut", AtLeast(1), lolwut).reads().fast()
@@ -65,6 +67,12 @@ pub(super) static CLUSTER: Family = Family::new("cluster", Acl::empty(), &[
 
 fn no_cluster(_: &mut Tx, _: Args, _: &mut Reply) -> Outcome {
     Err(CommandError::err("This instance has cluster support disabled"))
+}
+
+fn bgrewriteaof(tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
+    tx.engine().request_compaction();
+    reply.raw(b"+Background append only file rewriting started\r\n");
+    Ok(())
 }
 
 fn no_modules(_: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {

@@ -42,7 +42,10 @@ impl Keeper<'_> {
         Ok(self.engine.run_blocking(Db::SYSTEM, |tx| self.describe_this_moment(tx))?)
     }
 
-    pub(in crate::engine) fn complete_checkpoint(&mut self, mut next: Manifest) -> Result<(), Error> {
+    pub(in crate::engine) fn complete_checkpoint(
+        &mut self,
+        mut next: Manifest,
+    ) -> Result<(), Error> {
         let (engine, storage) = (self.engine, self.storage);
         self.save_changes(next.next_space)?;
         let current: Vec<SpaceId> = engine.run_blocking(Db::SYSTEM, |tx| {
@@ -74,8 +77,7 @@ impl Keeper<'_> {
             engine.run_blocking(Db::SYSTEM, |tx| {
                 let spaces = tx.turn_to(shard)?.spaces.iter_mut();
                 let stamp = storage.journal.appended();
-                for space in spaces.filter(|space| space.is_dirty() && space.id.0 < next_space)
-                {
+                for space in spaces.filter(|space| space.is_dirty() && space.id.0 < next_space) {
                     let mut batch = Batch::default();
                     space.begin_saving(|hash, entry, unsaved| {
                         batch.push(hash, entry, unsaved, stamp)
@@ -100,7 +102,10 @@ impl Keeper<'_> {
                 let empty = |space: &Space| StoredDb::empty(space.id, self.engine.spread);
                 databases.extend(spaces.iter().map(empty));
             }
-            databases.iter_mut().zip(spaces).for_each(|(db, space)| db.counts[shard] = space.counts);
+            databases
+                .iter_mut()
+                .zip(spaces)
+                .for_each(|(db, space)| db.counts[shard] = space.counts);
         }
         // Having held every shard behind the closed gate, we know that nobody is still writing.
         let (checkpoint, next_space) =

@@ -90,7 +90,11 @@ impl<'e> Keeper<'e> {
                 Err(error) => {
                     let is_damage = error.kind() == ErrorKind::Corrupt;
                     self.after_failure(error);
-                    engine.stop.sleep(if is_damage { RETRY_AFTER_DAMAGE } else { RETRY_AFTER_FAILURE });
+                    engine.stop.sleep(if is_damage {
+                        RETRY_AFTER_DAMAGE
+                    } else {
+                        RETRY_AFTER_FAILURE
+                    });
                     Duration::ZERO
                 }
             };
@@ -179,7 +183,7 @@ impl<'e> Keeper<'e> {
     fn compact(&mut self, may_start: bool) -> Result<bool, Error> {
         let under_way = self.manifest.moved_shards > 0;
         let is_wanted = || {
-            self.storage.compaction_wanted.swap(false, Relaxed)
+            self.storage.compaction_wanted.load(Relaxed)
                 || is_worth_compacting(&self.storage.report())
         };
         if Instant::now() < self.next_compaction || !(under_way || (may_start && is_wanted())) {
@@ -195,6 +199,7 @@ impl<'e> Keeper<'e> {
         in_use.sort_unstable();
         in_use.dedup();
         self.storage.report.lock().compaction_running = true;
+        self.storage.compaction_wanted.store(false, Relaxed);
         let outcome = self.storage.records.compact_some(&mut self.manifest, &in_use, duration);
         let under_way = self.manifest.moved_shards > 0;
         let mut report = self.storage.report.lock();
