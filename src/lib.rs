@@ -18,6 +18,8 @@ mod keyspace;
 #[cfg(feature = "server")]
 mod rdb;
 #[cfg(any(feature = "server", feature = "fuzzing"))]
+mod replication;
+#[cfg(feature = "server")]
 mod resp;
 #[cfg(feature = "server")]
 mod script;

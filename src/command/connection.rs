@@ -93,7 +93,11 @@ fn hello(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -
     reply.field("proto").int(if protocol == Protocol::Resp3 { 3 } else { 2 });
     reply.field("id").int(session.client.id as i64);
     reply.field("mode").bulk("standalone");
-    reply.field("role").bulk("master");
+    reply.field("role").bulk(if session.shared.engine.is_following() {
+        "replica"
+    } else {
+        "master"
+    });
     reply.field("modules").array(0);
     Ok(())
 }

@@ -7,12 +7,13 @@ use super::{
     admin::pause,
     blocking,
     push::{pubsub, tracking},
+    replication::check_mode,
     row::{DataHandler, Handler},
     table::Spec,
     transaction,
 };
 use crate::{
-    engine::{Tx, TxError},
+    engine::{Mode, Tx, TxError},
     resp::Reply,
 };
 
@@ -52,8 +53,13 @@ fn admit(session: &mut Session, call: Call<'_>) -> Outcome {
 /// Whether the server's state allows a command with these flags. Transactions and scripts ask up
 /// front, so as not to be refused halfway.
 #[inline]
-pub(super) fn check_state(_: &Session, _: Flags) -> Outcome {
-    Ok(())
+pub(super) fn check_state(session: &Session, flags: Flags) -> Outcome {
+    let mode = session.shared.engine.mode();
+    if mode.intersects(Mode::RESTRICTING) && !session.is_replaying {
+        check_mode(mode, flags)
+    } else {
+        Ok(())
+    }
 }
 
 /// Takes a client's own request: refuses it, queues it for EXEC, or runs it.
@@ -193,6 +199,11 @@ pub(crate) fn run_on_keys(
     reply: &mut Reply,
 ) -> Outcome {
     lock_keys(tx, call)?;
+    // The role may have changed since the command was admitted. Now that it has its locks, it cannot.
+    let mode = tx.engine().mode();
+    if mode.intersects(Mode::READ_ONLY | Mode::LOADING) && !tx.obeying {
+        check_mode(mode, call.spec.row.flags)?;
+    }
     handler(tx, Args::new(call.spec, call.words), reply)
 }
 

@@ -80,7 +80,7 @@ impl TimeForm {
 
 /// Gives an existing key a deadline. One that has passed deletes it.
 pub(super) fn expire_at(tx: &mut Tx, key: &[u8], deadline: i64) -> Outcome {
-    if deadline <= tx.now() as i64 {
+    if u64::try_from(deadline).ok().is_none_or(|deadline| tx.is_past(deadline)) {
         tx.delete(key, Event::DEL)?;
     } else {
         tx.set_deadline(key, Some(deadline as Millis), Event::EXPIRE)?;

@@ -3,6 +3,7 @@
 mod acl;
 mod admin;
 mod args;
+mod backup;
 mod bitmap;
 mod blocking;
 mod clients;
@@ -10,6 +11,7 @@ mod collection;
 mod connection;
 mod database;
 mod dispatch;
+mod dump;
 mod error;
 mod expire;
 mod filter;
@@ -22,6 +24,8 @@ mod list;
 mod observe;
 mod pipeline;
 mod push;
+mod replay;
+mod replication;
 mod row;
 mod scripting;
 mod session;
@@ -48,8 +52,10 @@ static FAMILIES: &[&Family] = &[
     &admin::FAMILY,
     &admin::INTROSPECTION,
     &bitmap::FAMILY,
+    &backup::FAMILY,
     &connection::FAMILY,
     &database::FAMILY,
+    &dump::FAMILY,
     &expire::FAMILY,
     &filter::BLOOM,
     &filter::CUCKOO,
@@ -59,6 +65,8 @@ static FAMILIES: &[&Family] = &[
     &key::FAMILY,
     &list::FAMILY,
     &push::pubsub::FAMILY,
+    &replication::FAMILY,
+    &replication::WAITS,
     &scripting::FAMILY,
     &set::FAMILY,
     &sort::FAMILY,

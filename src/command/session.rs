@@ -27,7 +27,15 @@ use super::{
     table::Table,
     transaction::Transaction,
 };
-use crate::{base::Error, config::Config, engine::Engine, keyspace::Db, resp::Reply};
+use crate::{
+    base::Error,
+    config::Config,
+    engine::Engine,
+    keyspace::Db,
+    rdb::Backups,
+    replication::{Downstream, Introduction, Replication},
+    resp::Reply,
+};
 
 /// What all connections of one server share.
 pub(crate) struct Shared {
@@ -47,6 +55,8 @@ pub(crate) struct Shared {
     pub(crate) vitals: Vitals,
     pub(crate) hub: Arc<Hub>,
     pub(crate) scripting: Scripting,
+    pub(crate) backups: Arc<Backups>,
+    pub(crate) replication: Replication,
     /// What new connections to `tls-port` are served with.
     pub(crate) tls: ArcSwapOption<ServerConfig>,
     /// Held while the settings are changed or written.
@@ -66,6 +76,8 @@ impl Shared {
         let shared = Arc::new(Self {
             hub: Hub::start(&config, &engine),
             scripting: Scripting::default(),
+            backups: Backups::new(engine.clone()),
+            replication: Replication::new(engine.clone()),
             engine,
             config: ArcSwap::from_pointee(config),
             table,
@@ -160,6 +172,8 @@ pub(crate) enum Next {
     /// Send the replies so far, then the one that this resolves to. It is dropped if the client
     /// goes away first.
     Await(BoxFuture<'static, Reply>),
+    /// Send the replies so far, and be a replica's link from then on.
+    Replicate(Box<Downstream>),
     /// Send the replies so far, wait until [`Session::blocked`] wakes, and run the command again.
     Block,
     /// Let blocked clients have their turns until this is cancelled, and send nothing meanwhile.
@@ -185,6 +199,9 @@ pub(crate) struct Session {
     pub(super) tracking: Option<Tracking>,
     /// There are pushes among the unsent replies.
     pub(crate) took_pushes: bool,
+    pub(super) introduction: Option<Box<Introduction>>,
+    /// Its commands come from a primary or a file.
+    pub(super) is_replaying: bool,
 }
 
 /// A session's copy of what rarely changes, so that a command reads one shared word: the revision.
@@ -263,6 +280,8 @@ impl Session {
             subscriptions: Subscriptions::default(),
             tracking: None,
             took_pushes: false,
+            introduction: None,
+            is_replaying: false,
         };
         session.start_timing();
         session

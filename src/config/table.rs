@@ -128,8 +128,8 @@ directives! {
     "appenddirname" => appenddirname: String = "appendonlydir", FileName, FIXED;
     /// The base name of the files in it.
     "appendfilename" => appendfilename: String = "appendonly.aof", FileName, FIXED;
-    /// Whether strings in RDB files are compressed.
-    "rdbcompression" => rdbcompression: bool = "yes", Bool;
+    /// Whether an append-only file that ends inside a command is imported up to there.
+    "aof-load-truncated" => aof_load_truncated: bool = "yes", Bool;
     /// The memory budget of the whole process; 0 for half of the machine's or container's.
     "maxmemory" => maxmemory: u64 = "0", Size(0);
     /// Which keys may be dropped: at `maxdisk`, or at `maxmemory` when memory-only.
@@ -219,6 +219,8 @@ directives! {
     "replica-announce-port" | "slave-announce-port" => replica_announce_port: u16 = "0", PORT, PROTECTED;
     /// Recent writes kept for replicas that reconnect.
     "repl-backlog-size" => repl_backlog_size: u64 = "10mb", Size(1);
+    /// Seconds without a replica after which a primary frees its backlog; 0 for never.
+    "repl-backlog-ttl" => repl_backlog_ttl: u64 = "3600", SECONDS;
     /// Seconds of silence after which a replication link is dropped.
     "repl-timeout" => repl_timeout: u64 = "60", Int(1, i32::MAX as u64);
     /// Seconds between a primary's pings.

@@ -72,7 +72,8 @@ impl Engine {
         let now = self.now();
         self.seconds.store((now / 1000) as u32, Relaxed);
         let started = Instant::now();
-        while self.expire_some() && started.elapsed() < TICK {}
+        // What is due on a replica mostly stays so, until its primary speaks.
+        while self.expire_some() && !self.is_following() && started.elapsed() < TICK {}
         for shard in self.shards.iter().skip(tick % TICKS_PER_TIDY).step_by(TICKS_PER_TIDY) {
             shard.lock().spaces.iter_mut().for_each(|space| space.tidy(now));
         }

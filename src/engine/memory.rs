@@ -221,7 +221,9 @@ impl Engine {
     fn drop_keys_to_fit(&self, tx: &mut Tx<'_>) -> Result<(), TxError> {
         let limits = self.limits();
         // As in Redis, a cache without a store and without a stated bound keeps all that it owns.
-        let bounded = limits.max_memory.is_some() || limits.max_entries.is_some();
+        // So does a replica, whose primary evicts for it.
+        let bounded =
+            (limits.max_memory.is_some() || limits.max_entries.is_some()) && !self.is_following();
         let victims = if bounded { limits.eviction.victims() } else { Victims::Copies };
         let attempts = if bounded { self.shards.len() } else { INLINE_ATTEMPTS };
         let mut failures = 0;

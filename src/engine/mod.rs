@@ -16,7 +16,9 @@ mod memory;
 mod open;
 mod options;
 mod replay;
+mod role;
 mod shard;
+mod snapshot;
 mod stats;
 mod storage;
 #[cfg(all(test, not(feature = "loom")))]
@@ -39,6 +41,8 @@ use crossbeam::utils::CachePadded;
 pub(crate) use memory::MemoryReport;
 pub use options::{EvictionPolicy, Fsync};
 pub(crate) use options::{Limits, Options};
+pub(crate) use role::{Feed, Mode};
+pub(crate) use snapshot::Snapshot;
 pub(crate) use stats::{Counter, Counters, Statistics};
 pub(crate) use storage::StorageReport;
 pub(crate) use tx::{Intent, Listed, Ttl, Tx, TxError};
@@ -70,6 +74,9 @@ pub(crate) struct Engine {
     janitor: janitor::Inbox,
     observer: OnceLock<Box<dyn Observer>>,
     observed: AtomicBool,
+    /// The bits of a [`Mode`].
+    mode: std::sync::atomic::AtomicU8,
+    feed: OnceLock<Arc<dyn Feed>>,
     stop: wait::Stop,
     threads: parking_lot::Mutex<Vec<JoinHandle<()>>>,
 }

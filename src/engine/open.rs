@@ -101,6 +101,8 @@ impl Engine {
             janitor: janitor::Inbox::new(),
             observer: OnceLock::new(),
             observed: false.into(),
+            mode: 0.into(),
+            feed: OnceLock::new(),
             stop: Stop::new(),
             threads: Default::default(),
         };

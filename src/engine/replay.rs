@@ -95,6 +95,7 @@ impl<'a> Replay<'a> {
                         .retire();
                 }
             }
+            Effect::Relay { .. } => {}
             Effect::Swap(first, second) => {
                 for shard in &engine.shards {
                     let mut shard = shard.lock();

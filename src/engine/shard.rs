@@ -7,13 +7,20 @@ use crate::keyspace::{Space, SpaceId};
 pub(super) struct Shard {
     /// One for each database, the hidden one first.
     pub(super) spaces: Box<[Space]>,
+    /// Of the snapshots that are running.
+    pub(super) cursors: Vec<super::snapshot::Cursor>,
     pub(super) counters: Counters,
     pub(super) watchers: Watchers,
 }
 
 impl Shard {
     pub(super) fn new(spaces: Box<[Space]>) -> Self {
-        Self { spaces, counters: Counters::default(), watchers: Watchers::default() }
+        Self {
+            spaces,
+            cursors: Vec::new(),
+            counters: Counters::default(),
+            watchers: Watchers::default(),
+        }
     }
 
     /// A space by its stored name, wherever `SWAPDB` has put it. `None` once it is flushed.

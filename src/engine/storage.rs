@@ -142,6 +142,9 @@ impl Engine {
         if let Some(storage) = &self.storage {
             storage.journal.append(effects);
         }
+        if let Some(feed) = self.feed() {
+            feed.take(effects);
+        }
     }
 
     /// Makes every change so far, whoever made it, as safe as `appendfsync` promises. Nothing may

@@ -295,6 +295,11 @@ impl Entry {
         *self = rebuilt;
     }
 
+    /// What to make another entry of. An object is moved out.
+    pub(crate) fn take_body(&mut self) -> Body<'_> {
+        self.take_object().map_or_else(|| Body::Text(self.text().unwrap_or_default()), Body::Object)
+    }
+
     /// Moves the object out, leaving an empty string.
     pub(crate) fn take_object(&mut self) -> Option<Value> {
         self.object_mut().map(|object| std::mem::replace(object, LongString::default().into()))

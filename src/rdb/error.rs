@@ -1,6 +1,6 @@
 use std::io;
 
-use crate::base::codec::Corrupt;
+use crate::base::{Error, codec::Corrupt};
 
 /// Why an RDB file, a payload or an append-only file could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -14,6 +14,11 @@ pub(crate) enum ReadError {
     Unsupported(String),
     #[error("{0}")]
     Io(io::Error),
+    /// It was read, but could not be stored.
+    #[error("{0}")]
+    Engine(#[from] Error),
+    #[error("its command {command} fails with: {reason}")]
+    Command { command: String, reason: String },
     #[error("{cause} (key \"{}\" in database {db})", key.escape_ascii())]
     AtKey { db: usize, key: Vec<u8>, cause: Box<ReadError> },
 }

@@ -90,3 +90,16 @@ pub(super) mod prefix {
 }
 
 pub(super) const CHECKSUM: crc_fast::CrcAlgorithm = crc_fast::CrcAlgorithm::Crc64Redis;
+
+/// -1, as a moment.
+pub(super) const NEVER: u64 = u64::MAX;
+
+/// Auxiliary fields of our own, which Redis passes over.
+pub(super) mod aux {
+    /// Marks a file that Seawall wrote.
+    pub const WRITER: &[u8] = b"seawall-ver";
+    /// The next key is a copy: its logical deadline, then its namespace's fingerprint.
+    pub const COPY: &[u8] = b"seawall-copy";
+    /// A whole key of a type that Redis lacks.
+    pub const OWN_KEY: &[u8] = b"seawall-key";
+}

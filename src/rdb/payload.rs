@@ -1,18 +1,25 @@
 //! What `DUMP` and `FUNCTION DUMP` answer: RDB bytes, then a version and a checksum.
 
 use super::{
-    format::{CHECKSUM, COMMON_VERSION, Dialect, opcode},
+    decode, encode,
+    error::ReadError,
+    format::{
+        CHECKSUM, COMMON_VERSION, Dialect, NEWEST_REDIS_VERSION, VALKEY_VERSION, opcode, tag,
+    },
     input::Input,
     output::Output,
 };
+use crate::keyspace::{Entry, Meta};
 
 /// The texts are Redis's, without the `ERR` in front.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum PayloadError {
     #[error("DUMP payload version or checksum are wrong")]
     Footer,
     #[error("Bad data format")]
     Malformed,
+    #[error("Bad data format: it holds {0}, which Seawall does not support")]
+    Unsupported(String),
     #[error("given type is not a function")]
     NotALibrary,
 }
@@ -29,6 +36,31 @@ fn unseal(payload: &[u8]) -> Option<(&[u8], Dialect)> {
     let dialect = Dialect::of(u16::from_le_bytes(*version))?;
     (crc_fast::checksum(CHECKSUM, covered) == u64::from_le_bytes(*checksum))
         .then_some((body, dialect))
+}
+
+/// The payload of `DUMP`. It states the oldest version that can, so that most servers take it.
+pub(crate) fn dump(entry: &Entry, dialect: Dialect) -> Vec<u8> {
+    let tag = encode::tag_for(entry, dialect);
+    let mut body = vec![tag];
+    encode::value(&mut body, entry, tag);
+    let version = match tag {
+        ..=tag::ZSET => 9,
+        tag::STREAM_3 => COMMON_VERSION,
+        tag::VALKEY_EXPIRING_HASH => VALKEY_VERSION,
+        tag::EXPIRING_HASH => 12,
+        _ => NEWEST_REDIS_VERSION,
+    };
+    seal(body, version)
+}
+
+/// The entry that a payload of `DUMP` makes.
+pub(crate) fn restore(payload: &[u8], key: &[u8], meta: Meta) -> Result<Entry, PayloadError> {
+    let (mut body, dialect) = unseal(payload).ok_or(PayloadError::Footer)?;
+    match body.byte().and_then(|tag| decode::entry(&mut body, (tag, dialect), key, meta)) {
+        Ok(Some(entry)) => Ok(entry),
+        Err(ReadError::Unsupported(what)) => Err(PayloadError::Unsupported(what)),
+        Ok(None) | Err(_) => Err(PayloadError::Malformed),
+    }
 }
 
 /// The payload of `FUNCTION DUMP`, from the source code of each library.

@@ -127,6 +127,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                     let mut answer = self.while_connected(answer).await?;
                     self.reply.raw(answer.contiguous());
                 }
+                (_, Some(Next::Replicate(replica))) => {
+                    Box::pin(replica.serve(&mut self.stream)).await;
+                    return Ok(());
+                }
                 (Stop::NeedsInput, None) => poll_fn(|context| self.poll_work(context)).await?,
                 // Let the thread's other clients have a turn.
                 (_, None | Some(Next::GiveWay(_))) => tokio::task::yield_now().await,

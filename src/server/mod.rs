@@ -2,6 +2,7 @@
 
 mod check;
 mod connection;
+mod continuity;
 mod listener;
 mod logging;
 mod process;
@@ -84,6 +85,7 @@ impl Listeners {
             until_shutdown(accept_unix(socket, shared.clone(), tasks.clone()).boxed());
         }
         until_shutdown(keep_house(shared.clone()).boxed());
+        until_shutdown(continuity::keep_up(shared.clone()).boxed());
         info!("Ready to accept connections");
         tasks.close();
         tasks.wait().await;

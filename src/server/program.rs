@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::{
-    Listeners, logging,
+    Listeners, continuity, logging,
     process::{self, Process},
 };
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
     command::{Shared, engine_limits},
     config::{Config, DIRECTIVES, ShutdownFlag},
     engine::{Engine, Options},
+    rdb::Import,
 };
 
 /// The store's folder, under `dir`.
@@ -154,15 +155,21 @@ fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
         None => info!("Memory-only: nothing outlives the process"),
     }
     let (databases, limits) = (config.databases as u16, engine_limits(&config));
+    let import = Import::plan(&config, &config.dir.join(STORE_FOLDER))?;
     let engine = Engine::open(Options { folder, databases, limits, ..Options::default() })?;
     let served = runtime.block_on(async {
         let shared = Shared::new(engine.clone(), config, CancellationToken::new())?;
+        continuity::begin(&shared, import).await?;
         let signals = Signals::catch().map_err(failed)?;
         let serving = tokio::spawn(listeners.serve(shared.clone()));
         process.announce_ready(&shared.config.load()).map_err(failed)?;
         signals.obey(&shared).await;
         process.announce_stopping();
-        Ok::<_, Error>(tokio::time::timeout(STOP_PATIENCE, serving).await.is_ok())
+        let is_idle = tokio::time::timeout(STOP_PATIENCE, serving).await.is_ok();
+        if is_idle {
+            continuity::end(&shared).await;
+        }
+        Ok::<_, Error>(is_idle)
     });
     runtime.shutdown_background();
     if let Ok(false) = served {

@@ -14,6 +14,7 @@ const SET_META: u8 = 3;
 const PATCH: u8 = 4;
 const FLUSH: u8 = 5;
 const SWAP: u8 = 6;
+const RELAY: u8 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Effect<'a> {
@@ -32,6 +33,11 @@ pub(crate) enum Effect<'a> {
         space: SpaceId,
     },
     Swap(Db, Db),
+    /// A command for replicas alone, as counted words.
+    Relay {
+        db: Db,
+        words: &'a [u8],
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,6 +86,11 @@ impl Effect<'_> {
                 out.varint(db.0.into());
                 out.varint(space.0);
             }
+            Self::Relay { db, words } => {
+                out.push(RELAY);
+                out.varint(db.0.into());
+                out.counted(words);
+            }
             Self::Swap(first, second) => {
                 out.push(SWAP);
                 out.varint(first.0.into());
@@ -108,6 +119,7 @@ fn decode<'a>(input: &mut Reader<'a>) -> Result<Effect<'a>, Corrupt> {
     let db = Db(input.narrow()?);
     match tag {
         FLUSH => return Ok(Effect::Flush { db, space: SpaceId(input.varint()?) }),
+        RELAY => return Ok(Effect::Relay { db, words: input.counted()? }),
         SWAP => return Ok(Effect::Swap(db, Db(input.narrow()?))),
         _ => {}
     }

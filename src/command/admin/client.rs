@@ -173,7 +173,13 @@ fn kill(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) ->
         reply.ok();
     } else {
         narrow(&mut clients, session, args)?;
-        reply.count(clients.len());
+        // The link to a primary is no client here.
+        let names_primary =
+            args.len() == 2 && args.eat("type") && role(&mut args)? == Role::Primary;
+        reply.count(
+            clients.len()
+                + usize::from(names_primary && session.shared.replication.interrupt_link()),
+        );
     }
     session.disconnect(&clients);
     Ok(())

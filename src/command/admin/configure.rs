@@ -70,6 +70,7 @@ impl Shared {
             });
         }
         self.hub.configure(&config, &self.engine);
+        self.replication.refresh(&config);
         self.config.store(Arc::new(config));
         self.touch();
         self.reconfigured.notify_one();

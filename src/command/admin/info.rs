@@ -12,7 +12,7 @@ use crate::{
         observe::Event, table::SPECS,
     },
     config::Named,
-    engine::{Counter, Tx},
+    engine::{Counter, Mode, Tx},
     resp::Reply,
 };
 
@@ -149,8 +149,9 @@ fn memory(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
 fn persistence(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     let store = shared.engine.storage_report();
     let refusal = store.as_ref().and_then(|store| store.refusal.as_ref());
-    info.flag("loading", false);
+    info.flag("loading", shared.engine.mode().contains(Mode::LOADING));
     info.flag("async_loading", false);
+    shared.backups.describe(&mut |name, value| info.add(name, value));
     info.flag("aof_enabled", store.is_some());
     info.flag("aof_rewrite_in_progress", store.as_ref().is_some_and(|it| it.compaction_running));
     info.flag("aof_rewrite_scheduled", false);
@@ -186,6 +187,7 @@ fn stats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.add("evicted_keys", counters[Counter::Evicted]);
     info.add("keyspace_hits", counters[Counter::Hits]);
     info.add("keyspace_misses", counters[Counter::Misses]);
+    shared.replication.describe_counts(&mut |name, value| info.add(name, value));
     shared.hub.figures().into_iter().for_each(|(name, figure)| info.add(name, figure));
     for (name, event) in [
         ("evicted_scripts", Event::EvictedScript),
@@ -209,9 +211,8 @@ fn stats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     Ok(())
 }
 
-fn replication(info: &mut Info, _: &Shared, _: &mut Tx) -> Outcome {
-    info.add("role", "master");
-    info.add("connected_slaves", 0);
+fn replication(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    shared.replication.describe(&shared.config.load(), &mut |name, value| info.add(name, value));
     Ok(())
 }
 

@@ -44,7 +44,7 @@ enum Lifetime {
 
 impl Lifetime {
     fn until(deadline: Millis, tx: &mut Tx) -> Self {
-        if deadline <= tx.now() { Self::Over } else { Self::Until(deadline) }
+        if tx.is_past(deadline) { Self::Over } else { Self::Until(deadline) }
     }
 
     fn event(self) -> Event {

@@ -170,11 +170,12 @@ fn unsubscribe(
 fn publish(
     scope: Scope,
     session: &mut Session,
-    _: &mut Tx,
+    tx: &mut Tx,
     mut args: Args,
     reply: &mut Reply,
 ) -> Outcome {
     let (hub, channel, message) = (&session.shared.hub, args.bytes()?, args.bytes()?);
+    tx.relay(&[args.command().as_bytes(), channel, message]);
     reply.count(hub.broker.lock().publish(scope, channel, message));
     Ok(())
 }

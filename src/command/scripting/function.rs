@@ -19,7 +19,7 @@ use crate::{
     script::{Libraries, Library, OnConflict},
 };
 
-const STORAGE_KEY: &[u8] = b"functions";
+const STORAGE_KEY: &[u8] = crate::rdb::LIBRARIES_KEY;
 
 fn sources_in(payload: &[u8]) -> Result<Vec<Vec<u8>>, CommandError> {
     rdb::restore_libraries(payload).map_err(|error| CommandError::err(error.to_string()))

@@ -209,7 +209,7 @@ fn add<N: Number>(
 fn store(tx: &mut Tx, key: &[u8], text: &[u8], ttl: Ttl, keep_ttl: bool, event: Event) -> Outcome {
     let has_ttl = tx.deadline(key)?.flatten().is_some();
     let ttl = if keep_ttl && has_ttl { Ttl::Keep } else { ttl };
-    if !matches!(ttl, Ttl::At(deadline) if deadline <= tx.now()) {
+    if !matches!(ttl, Ttl::At(deadline) if tx.is_past(deadline)) {
         tx.put_string(key, text, Ttl::Keep, event)?;
     }
     match ttl {

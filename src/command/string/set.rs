@@ -125,7 +125,7 @@ impl<'a> Options<'a> {
 #[inline(always)]
 fn store(tx: &mut Tx, key: &[u8], value: &[u8], ttl: Ttl) -> Outcome {
     if let Ttl::At(deadline) = ttl
-        && deadline <= tx.now()
+        && tx.is_past(deadline)
     {
         tx.delete(key, Event::DEL)?;
         return Ok(());

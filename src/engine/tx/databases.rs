@@ -30,6 +30,7 @@ impl Tx<'_> {
             for shard in 0..engine.shards.len() {
                 self.turn_to(shard)?;
                 self.note_watched_keys(db, &[db]);
+                self.shard(0).preserve_all(db, engine.spread.hashes(shard));
                 let mut old =
                     std::mem::replace(&mut self.shard(0).spaces[db.index()], engine.new_space(id));
                 old.retire();
@@ -59,7 +60,7 @@ impl Tx<'_> {
     }
 
     fn log_keyless(&mut self, effect: Effect<'_>) {
-        if self.logging {
+        if self.engine.is_logging() {
             effect.encode(&mut self.effects);
         }
     }

@@ -91,6 +91,9 @@ impl Tx<'_> {
     /// Removes a key that is past its deadline, or else the parts of its value that are.
     #[cold]
     fn expire(&mut self, key: &[u8], place: Place, slot: Slot) -> Place {
+        if let Some(place) = self.defer_to_primary(place, slot) {
+            return place;
+        }
         // Anyone's lookup would do the same, so the command can still be run again.
         let (now, changed) = (self.now(), self.changed);
         if self.space(place.lock).entry(slot).deadline().is_some_and(|deadline| deadline < now) {
@@ -192,6 +195,9 @@ impl Tx<'_> {
     /// The key's collection. For strings use [`string`](Self::string).
     #[inline]
     pub(crate) fn read<T: Variant>(&mut self, key: &[u8]) -> Result<Option<&T>, TxError> {
+        if T::KIND == crate::value::Kind::Hash && self.engine.is_following() && !self.obeying {
+            return self.read_unexpired(key);
+        }
         let typed = |entry| Entry::object(entry).and_then(T::of).ok_or(TxError::WrongType);
         self.get(key)?.map(typed).transpose()
     }

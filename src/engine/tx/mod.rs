@@ -9,6 +9,7 @@
 mod databases;
 mod lookup;
 mod miss;
+mod obey;
 mod scan;
 mod write;
 
@@ -94,8 +95,10 @@ pub(crate) struct Tx<'e> {
     now: Millis,
     /// The address and length of a key of the current command, and its hash.
     hashed: (usize, usize, u64),
-    /// Whether anything takes effects.
-    logging: bool,
+    /// Its commands come from a primary or a file, which has already decided what expires.
+    pub(crate) obeying: bool,
+    /// A replica's hash without its expired fields.
+    veiled: Option<Box<crate::value::Value>>,
     effects: Vec<u8>,
     patch: Vec<u8>,
     notices: Vec<PendingNotice>,
@@ -119,7 +122,8 @@ impl<'e> Tx<'e> {
             changed: false,
             now: 0,
             hashed: (0, 0, 0),
-            logging: engine.storage.is_some(),
+            obeying: false,
+            veiled: None,
             effects: Vec::new(),
             patch: Vec::new(),
             notices: Vec::new(),

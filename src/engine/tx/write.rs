@@ -104,7 +104,8 @@ impl Tx<'_> {
         meta: Meta,
         event: Event,
     ) {
-        let (db, seconds) = (self.db, self.engine.seconds());
+        self.before_change(key, place);
+        let (db, seconds, logging) = (self.db, self.engine.seconds(), self.engine.is_logging());
         let space = &mut self.locks[place.lock].1.spaces[db.index()];
         let before = Counts::of(place.live().map(|slot| space.entry(slot).meta()));
         let (slot, replaced) = space.put((place.hash, key, place.slot), body, meta, false);
@@ -115,7 +116,7 @@ impl Tx<'_> {
         } else {
             entry.set_clock(seconds)
         }
-        if self.logging {
+        if logging {
             Effect::encode_put(db, entry, before, &mut self.effects);
         }
         if !place.exists {
@@ -124,6 +125,14 @@ impl Tx<'_> {
         self.after_change(key, place, event);
         if let Some(replaced) = replaced {
             self.engine.discard(replaced);
+        }
+    }
+
+    #[inline(always)]
+    fn before_change(&mut self, key: &[u8], place: Place) {
+        let (db, shard) = (self.db, self.shard(place.lock));
+        if !shard.cursors.is_empty() {
+            shard.preserve(db, place.hash, key);
         }
     }
 
@@ -137,7 +146,7 @@ impl Tx<'_> {
 
     #[inline]
     fn log(&mut self, key: &[u8], before: Counts, after: Counts, change: KeyChange<'_>) {
-        if self.logging {
+        if self.engine.is_logging() {
             Effect::Key { db: self.db, key, before, after, change }.encode(&mut self.effects);
         }
     }
@@ -163,6 +172,7 @@ impl Tx<'_> {
     }
 
     fn take_at(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) -> Entry {
+        self.before_change(key, place);
         let space = self.space(place.lock);
         let removed = space.delete(place.hash, slot);
         let before = Counts::of(Some(removed.meta()));
@@ -214,6 +224,7 @@ impl Tx<'_> {
         meta: Meta,
         event: Event,
     ) {
+        self.before_change(key, place);
         let space = self.space(place.lock);
         let [before, after] = [space.entry(slot).meta(), meta].map(|meta| Counts::of(Some(meta)));
         space.set_meta(slot, meta);
@@ -285,9 +296,13 @@ impl Tx<'_> {
         event: Event,
         change: impl FnOnce(&mut Value, &mut Patch<'_>) -> R,
     ) -> R {
+        self.before_change(key, place);
         self.patch.clear();
-        let mut patch =
-            if self.logging { Patch::writing_to(&mut self.patch) } else { Patch::discarding() };
+        let mut patch = if self.engine.is_logging() {
+            Patch::writing_to(&mut self.patch)
+        } else {
+            Patch::discarding()
+        };
         let space = &mut self.locks[place.lock].1.spaces[self.db.index()];
         let result =
             space.edit(slot, |value| catch_unwind(AssertUnwindSafe(|| change(value, &mut patch))));
@@ -329,7 +344,7 @@ impl Tx<'_> {
             self.note(place.lock, key, event, false);
             return self.remove_at(key, place, slot, Event::DEL);
         }
-        if self.logging {
+        if self.engine.is_logging() {
             let counts = Counts::of(Some(entry.meta()));
             let change = KeyChange::Patch { kind: entry.kind(), patch: &self.patch };
             Effect::Key { db: self.db, key, before: counts, after: counts, change }

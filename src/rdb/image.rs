@@ -1,0 +1,67 @@
+//! An RDB file of the engine's contents at one moment, yet to be written.
+
+use std::io::{self, Write};
+
+use super::{Dialect, FileWriter, encode_key, restore_libraries};
+use crate::{
+    engine::{Engine, Intent, Snapshot, Tx, TxError},
+    keyspace::{Db, Entry},
+};
+
+/// The key in the hidden database that holds the function libraries, as `FUNCTION DUMP` gives them.
+pub(crate) const LIBRARIES_KEY: &[u8] = b"functions";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// Owned keys and functions.
+    Backup,
+    /// Copies too.
+    Replica,
+    Functions,
+}
+
+pub(crate) struct Image {
+    snapshot: Option<Snapshot>,
+    libraries: Vec<Vec<u8>>,
+    dialect: Dialect,
+    /// Auxiliary fields.
+    pub(crate) facts: Vec<(&'static str, String)>,
+}
+
+impl Image {
+    /// Fixes the moment. Afterwards `tx` is [alone](Tx::alone).
+    pub(crate) fn take(tx: &mut Tx<'_>, scope: Scope, dialect: Dialect) -> Result<Self, TxError> {
+        tx.alone()?;
+        let libraries = tx.nest(|tx| {
+            tx.db = Db::SYSTEM;
+            tx.begin(Intent::Write, &[LIBRARIES_KEY])?;
+            let libraries = tx.string(LIBRARIES_KEY)?.and_then(|all| restore_libraries(all).ok());
+            tx.finish();
+            Ok::<_, TxError>(libraries.unwrap_or_default())
+        })?;
+        let encode = move |entry: &Entry, out: &mut Vec<u8>| {
+            if scope == Scope::Replica || entry.meta().copy().is_none() {
+                encode_key(out, entry, dialect);
+            }
+        };
+        let snapshot = (scope != Scope::Functions).then(|| tx.snapshot(encode)).transpose()?;
+        Ok(Self {
+            snapshot,
+            libraries,
+            dialect,
+            facts: vec![("ctime", (tx.now() / 1000).to_string())],
+        })
+    }
+
+    /// This blocks.
+    pub(crate) fn write<W: Write>(self, engine: &Engine, out: W) -> io::Result<W> {
+        // Nothing is shown that the death of the process could take back.
+        engine.write_journal().map_err(io::Error::other)?;
+        let mut writer = FileWriter::start(out, self.dialect, &self.facts)?;
+        self.libraries.iter().try_for_each(|source| writer.library(source))?;
+        if let Some(snapshot) = self.snapshot {
+            snapshot.read(engine, |db, keys| writer.keys(db.number().unwrap_or(0), keys))?;
+        }
+        writer.finish()
+    }
+}

@@ -1,0 +1,322 @@
+//! The primary's side of one link: a snapshot if the replica needs one, then the stream.
+
+use std::{
+    future::poll_fn,
+    io::{self, BufWriter, Read, Seek, Write},
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    sync::{Notify, OwnedSemaphorePermit, mpsc},
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Host,
+    backlog::Offset,
+    history::{Replica, random_id},
+};
+use crate::{
+    base::number::parse_int,
+    engine::{Mode, Tx, TxError},
+    rdb::{Dialect, Image, STREAM_DB, Scope},
+    resp::{Limits, Parser, Request},
+};
+
+const SEND_BYTES: usize = 256 << 10;
+const MAX_INPUT_BYTES: usize = 4 << 10;
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What a replica has said of itself with `REPLCONF`.
+#[derive(Clone, Default)]
+pub(crate) struct Introduction {
+    pub(crate) host: Option<String>,
+    pub(crate) port: u16,
+    /// It takes a snapshot whose length is not known beforehand.
+    pub(crate) takes_end_mark: bool,
+    pub(crate) is_valkey_9: bool,
+    /// It wants a backup, and no stream.
+    pub(crate) only: Option<Scope>,
+}
+
+pub(crate) enum SyncRequest<'a> {
+    /// `SYNC`.
+    Whole,
+    /// `PSYNC`, with the number of the first byte that it lacks.
+    From { id: &'a [u8], next_byte: i64 },
+}
+
+pub(crate) enum Refusal {
+    NoPrimary,
+    TooManySnapshots,
+}
+
+/// A connection's future as a replica. Dropping it drops the replica.
+pub(crate) struct Downstream {
+    host: Arc<dyn Host>,
+    client: u64,
+    introduction: Introduction,
+    greeting: String,
+    image: Option<(Image, OwnedSemaphorePermit)>,
+    dropped: CancellationToken,
+}
+
+impl Downstream {
+    pub(crate) fn accept(
+        host: Arc<dyn Host>,
+        tx: &mut Tx<'_>,
+        introduction: Introduction,
+        request: SyncRequest<'_>,
+    ) -> Result<Result<Self, Refusal>, TxError> {
+        tx.alone()?;
+        let (replication, dropped) = (host.replication(), CancellationToken::new());
+        let upstream = replication.upstream();
+        if upstream.as_ref().is_some_and(|upstream| !upstream.is_up()) {
+            return Ok(Err(Refusal::NoPrimary));
+        }
+        let address = (introduction.host.clone().unwrap_or_default(), introduction.port);
+        let (client, counts) = (tx.client, &replication.counts);
+        let replica = |offset| Replica::new(client, address.clone(), offset, dropped.clone());
+        let mut greeting = String::new();
+        if let SyncRequest::From { id, next_byte } = request {
+            let mut history = replication.history.lock();
+            let offset = Offset::try_from(next_byte.saturating_sub(1)).ok();
+            if let Some(offset) = offset.filter(|&offset| history.continues(id, offset)) {
+                history.replicas.push(replica(offset));
+                counts.continued.fetch_add(1, Relaxed);
+                greeting = format!("+CONTINUE {}\r\n", history.id);
+                drop(history);
+                return Ok(Ok(Self { host, client, introduction, greeting, image: None, dropped }));
+            }
+            counts.not_continued.fetch_add((id != b"?").into(), Relaxed);
+        }
+        let Ok(permit) = replication.snapshots.clone().try_acquire_owned() else {
+            return Ok(Err(Refusal::TooManySnapshots));
+        };
+        let dialect = if introduction.is_valkey_9 { Dialect::Valkey } else { Dialect::Redis };
+        let mut image = Image::take(tx, introduction.only.unwrap_or(Scope::Replica), dialect)?;
+        counts.full.fetch_add(1, Relaxed);
+        let mut history = replication.history.lock();
+        if introduction.only.is_none() {
+            if upstream.is_none() {
+                (history.recording, history.translator.db) = (true, None);
+                tx.engine().set_mode(Mode::FEEDING, true);
+            }
+            image.facts.push((STREAM_DB, history.translator.db.unwrap_or(0).to_string()));
+            let newcomer = replica(history.end());
+            history.replicas.push(newcomer);
+        }
+        if matches!(request, SyncRequest::From { .. }) {
+            greeting = format!("+FULLRESYNC {} {}\r\n", history.id, history.end());
+        }
+        drop(history);
+        Ok(Ok(Self { host, client, introduction, greeting, image: Some((image, permit)), dropped }))
+    }
+
+    /// Runs the link until it ends.
+    pub(crate) async fn serve(mut self, stream: impl AsyncRead + AsyncWrite) {
+        let (input, output) = tokio::io::split(stream);
+        let (image, first_ack) = (self.image.take(), Notify::new());
+        let name = format!(
+            "{}:{}",
+            self.introduction.host.as_deref().unwrap_or("?"),
+            self.introduction.port
+        );
+        let what =
+            if image.is_some() { "a full synchronisation" } else { "the rest of the stream" };
+        tracing::info!("The replica {name} gets {what}");
+        let outcome = tokio::select! {
+            outcome = self.listen(input, &first_ack) => outcome,
+            outcome = self.speak(output, image, &first_ack) => outcome,
+            () = self.dropped.cancelled() => Ok(()),
+        };
+        if let Err(error) = outcome {
+            tracing::warn!("Lost the replica {name}: {error}");
+        }
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Replica)) {
+        self.host.replication().history.lock().replica(self.client).map(change);
+    }
+
+    /// Reads `REPLCONF ACK offset [FACK offset]`, and the empty lines of a replica that is loading.
+    async fn listen(
+        &self,
+        mut input: impl AsyncRead + Unpin,
+        first_ack: &Notify,
+    ) -> io::Result<()> {
+        let (mut buffer, limits) =
+            (Vec::new(), Limits { max_bulk_bytes: MAX_INPUT_BYTES, authenticated: true });
+        let offset = |word: &[u8]| Offset::try_from(parse_int(word)?).ok();
+        while input.read_buf(&mut buffer).await? > 0 {
+            self.update(|replica| replica.heard_at = Instant::now());
+            let mut rest = &buffer[..];
+            loop {
+                let mut words = Vec::new();
+                match Parser::default().parse(rest, limits, &mut words).map_err(io::Error::other)? {
+                    Some(Request::InPlace { wire_bytes } | Request::Inline { wire_bytes, .. }) => {
+                        rest = &rest[wire_bytes..]
+                    }
+                    None if rest.len() > MAX_INPUT_BYTES => {
+                        return Err(io::Error::other("it sent a long request"));
+                    }
+                    None => break,
+                }
+                if let [_, ack, acknowledged, ref more @ ..] = words[..]
+                    && ack.eq_ignore_ascii_case(b"ACK")
+                {
+                    self.update(|replica| {
+                        replica.acknowledged = replica.acknowledged.max(offset(acknowledged));
+                        let synced = more.get(1).and_then(|word| offset(word));
+                        replica.synced_to_disk = replica.synced_to_disk.max(synced);
+                    });
+                    first_ack.notify_one();
+                    self.host.replication().replicas_changed(&self.host.config());
+                }
+            }
+            buffer.drain(..buffer.len() - rest.len());
+        }
+        Err(io::Error::other("it closed the connection"))
+    }
+
+    async fn send(&self, output: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<()> {
+        let patience = Duration::from_secs(self.host.config().repl_timeout);
+        timeout(patience, async { output.write_all(bytes).await.and(output.flush().await) }).await?
+    }
+
+    async fn speak(
+        &self,
+        mut output: impl AsyncWrite + Unpin,
+        image: Option<(Image, OwnedSemaphorePermit)>,
+        first_ack: &Notify,
+    ) -> io::Result<()> {
+        self.send(&mut output, self.greeting.as_bytes()).await?;
+        let sends_image = image.is_some();
+        if let Some((image, permit)) = image {
+            self.send_image(&mut output, image, permit).await?;
+        }
+        if self.introduction.only.is_some() {
+            return output.shutdown().await;
+        }
+        self.update(|replica| (replica.online, replica.heard_at) = (true, Instant::now()));
+        if sends_image && self.introduction.takes_end_mark {
+            // Redis finds the end mark only at the end of what it has read.
+            first_ack.notified().await;
+        }
+        let (replication, mut bytes) = (self.host.replication(), Vec::new());
+        loop {
+            poll_fn(|context| {
+                let mut history = replication.history.lock();
+                let end = history.end();
+                match history.replica(self.client).filter(|replica| replica.sent == end) {
+                    Some(idle) => idle.waker = Some(context.waker().clone()),
+                    None => return Poll::Ready(()),
+                }
+                Poll::Pending
+            })
+            .await;
+            // The other clients of this thread go first, so that their writes share one send.
+            tokio::task::yield_now().await;
+            while self.take_unsent(&mut bytes) {
+                replication.engine.settle().await.map_err(io::Error::other)?;
+                self.send(&mut output, &bytes).await?;
+                if bytes.len() < SEND_BYTES {
+                    break;
+                }
+            }
+        }
+    }
+
+    fn take_unsent(&self, bytes: &mut Vec<u8>) -> bool {
+        let history = &mut *self.host.replication().history.lock();
+        let Some(replica) =
+            history.replicas.iter_mut().find(|replica| replica.client == self.client)
+        else {
+            return false;
+        };
+        bytes.clear();
+        for piece in history.backlog.since(replica.sent) {
+            bytes.extend_from_slice(piece);
+            if bytes.len() >= SEND_BYTES {
+                break;
+            }
+        }
+        replica.sent += bytes.len() as u64;
+        !bytes.is_empty()
+    }
+
+    async fn send_image(
+        &self,
+        output: &mut (impl AsyncWrite + Unpin),
+        image: Image,
+        permit: OwnedSemaphorePermit,
+    ) -> io::Result<()> {
+        let (sender, mut pieces) = mpsc::channel(4);
+        let (host, with_mark) = (self.host.clone(), self.introduction.takes_end_mark);
+        let mut writer = pin!(self.host.replication().tasks.spawn_blocking(move || {
+            let _one_of_few = permit;
+            let mut out = BufWriter::with_capacity(SEND_BYTES, Pieces(sender));
+            write_image(&*host, image, with_mark, &mut out).and_then(|()| out.flush())
+        }));
+        let mut begun = false;
+        loop {
+            match timeout(KEEPALIVE_INTERVAL, pieces.recv()).await {
+                Ok(None) => return (&mut writer).await?,
+                Ok(Some(piece)) => {
+                    begun = true;
+                    self.send(output, &piece).await?;
+                }
+                Err(_) if begun => {}
+                Err(_) => self.send(output, b"\n").await?,
+            }
+        }
+    }
+}
+
+impl Drop for Downstream {
+    fn drop(&mut self) {
+        let replication = self.host.replication();
+        replication.history.lock().replicas.retain(|replica| replica.client != self.client);
+        replication.replicas_changed(&self.host.config());
+    }
+}
+
+fn write_image(
+    host: &dyn Host,
+    image: Image,
+    with_mark: bool,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let engine = &host.replication().engine;
+    if with_mark {
+        let mark = random_id();
+        write!(out, "$EOF:{mark}\r\n")?;
+        return image.write(engine, out)?.write_all(mark.as_bytes());
+    }
+    let spool = BufWriter::new(tempfile::tempfile_in(&host.config().dir)?);
+    let mut file = image.write(engine, spool)?.into_inner()?;
+    let length = file.stream_position()?;
+    write!(out, "${length}\r\n")?;
+    file.rewind()?;
+    io::copy(&mut file.take(length), out).map(drop)
+}
+
+/// Hands what a blocking thread writes to the connection's task.
+struct Pieces(mpsc::Sender<Vec<u8>>);
+
+impl Write for Pieces {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let piece = &bytes[..bytes.len().min(SEND_BYTES)];
+        self.0.blocking_send(piece.to_vec()).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

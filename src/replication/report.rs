@@ -1,0 +1,104 @@
+//! What `INFO` and `ROLE` say of replication. Sentinel acts on these fields.
+
+use std::{fmt::Display, sync::atomic::Ordering::Relaxed};
+
+use super::{Replication, upstream::Phase};
+use crate::{config::Config, resp::Reply};
+
+pub(crate) type Fields<'a> = &'a mut dyn FnMut(&str, &dyn Display);
+
+impl Replication {
+    /// The fields of `INFO replication`.
+    pub(crate) fn describe(&self, config: &Config, field: Fields<'_>) {
+        let upstream = self.upstream();
+        let history = self.history.lock();
+        field("role", &if upstream.is_some() { "slave" } else { "master" });
+        if let Some(upstream) = upstream {
+            let status = upstream.status();
+            let is_up = status.phase == Phase::Following;
+            let seconds = |since: Option<std::time::Instant>| {
+                since.map_or(-1, |at| at.elapsed().as_secs() as i64)
+            };
+            field("master_host", &upstream.host);
+            field("master_port", &upstream.port);
+            field("master_link_status", &if is_up { "up" } else { "down" });
+            field("master_last_io_seconds_ago", &seconds(is_up.then_some(status.heard_at)));
+            field("master_sync_in_progress", &u8::from(status.phase == Phase::Synchronising));
+            field("slave_read_repl_offset", &history.end());
+            field("slave_repl_offset", &history.end());
+            if !is_up {
+                field("master_link_down_since_seconds", &seconds(status.lost_at));
+            }
+            if let Some(error) = status.last_error {
+                field("master_link_error", &error.replace(char::is_control, " "));
+            }
+            field("slave_priority", &config.replica_priority);
+            field("slave_read_only", &u8::from(config.replica_read_only));
+            field("replica_announced", &u8::from(config.replica_announced));
+        }
+        field("connected_slaves", &history.replicas.len());
+        if config.min_replicas_to_write > 0 {
+            field("min_slaves_good_slaves", &super::good_replicas(&history, config));
+        }
+        for (number, replica) in history.replicas.iter().enumerate() {
+            let ((ip, port), lag) = (&replica.address, replica.heard_at.elapsed().as_secs());
+            let (state, offset) = (
+                if replica.online { "online" } else { "send_bulk" },
+                replica.acknowledged.unwrap_or(0),
+            );
+            field(
+                &format!("slave{number}"),
+                &format_args!("ip={ip},port={port},state={state},offset={offset},lag={lag}"),
+            );
+        }
+        let former = history.former.as_ref();
+        field("master_failover_state", &"no-failover");
+        field("master_replid", &history.id);
+        field("master_replid2", &format_args!("{:0>40}", former.map_or("", |(id, _)| id)));
+        field("master_repl_offset", &history.end());
+        field("second_repl_offset", &former.map_or(-1, |(_, end)| *end as i64 + 1));
+        field("repl_backlog_active", &u8::from(history.recording));
+        field("repl_backlog_size", &config.repl_backlog_size);
+        field(
+            "repl_backlog_first_byte_offset",
+            &if history.recording { history.backlog.start() + 1 } else { 0 },
+        );
+        field("repl_backlog_histlen", &(history.end() - history.backlog.start()));
+    }
+
+    /// Its fields of `INFO stats`.
+    pub(crate) fn describe_counts(&self, field: Fields<'_>) {
+        field("sync_full", &self.counts.full.load(Relaxed));
+        field("sync_partial_ok", &self.counts.continued.load(Relaxed));
+        field("sync_partial_err", &self.counts.not_continued.load(Relaxed));
+        field("unexpected_error_replies", &self.counts.failed_commands.load(Relaxed));
+    }
+
+    pub(crate) fn role(&self, reply: &mut Reply) {
+        let upstream = self.upstream();
+        let history = self.history.lock();
+        let Some(upstream) = upstream else {
+            let online: Vec<_> = history.replicas.iter().filter(|replica| replica.online).collect();
+            reply.array(3);
+            reply.bulk("master");
+            reply.int(history.end() as i64);
+            reply.array(online.len());
+            for replica in online {
+                let (ip, port) = replica.address.clone();
+                reply.bulks([ip, port.to_string(), replica.acknowledged.unwrap_or(0).to_string()]);
+            }
+            return;
+        };
+        let (state, offset) = match upstream.status().phase {
+            Phase::Connecting => ("connect", -1),
+            Phase::Synchronising => ("sync", -1),
+            Phase::Following => ("connected", history.end() as i64),
+        };
+        reply.array(5);
+        reply.bulk("slave");
+        reply.bulk(&upstream.host);
+        reply.int(upstream.port.into());
+        reply.bulk(state);
+        reply.int(offset);
+    }
+}

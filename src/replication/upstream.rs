@@ -1,0 +1,346 @@
+//! The replica's side: a thread that connects to the primary, catches up and then follows it.
+//!
+//! Each batch of the stream is run, and added to our own history, in one exclusive transaction.
+//! Promotions and snapshots are exclusive too, so they always find data and offset in agreement.
+
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Host, Replication,
+    backlog::Offset,
+    full_sync,
+    link::{Link, is_timeout},
+    translate::NOTE,
+};
+use crate::{
+    base::Error,
+    engine::{Intent, Tx, TxError},
+    keyspace::Db,
+    rdb::{Executor, ReadError, Replayer},
+    store::{Effect, Lsn, effects},
+};
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LAST_RETRY: Duration = Duration::from_secs(1);
+/// After a snapshot that was of no use. Each attempt costs the primary a fork.
+const RETRY_AFTER_REFUSING: Duration = Duration::from_secs(30);
+const ACK_INTERVAL: Duration = Duration::from_secs(1);
+/// Valkey sends its own RDB version, which has field expiry, only to a replica that says this.
+const VALKEY_VERSION: &str = "9.1.0";
+
+/// The primary that this server is to follow.
+pub(super) struct Upstream {
+    pub(super) host: String,
+    pub(super) port: u16,
+    pub(super) unwanted: CancellationToken,
+    status: Mutex<Status>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    Connecting,
+    Synchronising,
+    Following,
+}
+
+#[derive(Clone)]
+pub(super) struct Status {
+    pub(super) phase: Phase,
+    pub(super) heard_at: Instant,
+    pub(super) lost_at: Option<Instant>,
+    pub(super) last_error: Option<String>,
+    /// The connection is to be closed and made again.
+    interrupted: bool,
+}
+
+impl Upstream {
+    pub(super) fn new(host: String, port: u16, unwanted: CancellationToken) -> Arc<Self> {
+        let (phase, heard_at) = (Phase::Connecting, Instant::now());
+        let status =
+            Status { phase, heard_at, lost_at: None, last_error: None, interrupted: false };
+        Arc::new(Self { host, port, unwanted, status: status.into() })
+    }
+
+    pub(super) fn status(&self) -> Status {
+        self.status.lock().clone()
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        self.status.lock().phase == Phase::Following
+    }
+
+    pub(super) fn hear(&self) {
+        self.status.lock().heard_at = Instant::now();
+    }
+
+    /// Says whether there was a link to close.
+    pub(super) fn interrupt(&self) -> bool {
+        let mut status = self.status.lock();
+        status.interrupted = status.phase == Phase::Following;
+        status.interrupted
+    }
+
+    pub(super) fn check_wanted(&self) -> io::Result<()> {
+        if self.unwanted.is_cancelled() || std::mem::take(&mut self.status.lock().interrupted) {
+            return Err(io::Error::other("the link was closed on request"));
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct Follower {
+    pub(super) host: Arc<dyn Host>,
+    pub(super) upstream: Arc<Upstream>,
+    pub(super) executor: Obedient,
+}
+
+impl Follower {
+    pub(super) fn replication(&self) -> &Replication {
+        self.host.replication()
+    }
+
+    /// Follows the primary for as long as it is wanted. This blocks.
+    pub(super) fn run(host: Arc<dyn Host>, upstream: Arc<Upstream>) {
+        let executor = Obedient { commands: host.clone().executor(), asked_to_acknowledge: false };
+        let (mut this, mut pause) =
+            (Self { host, upstream: upstream.clone(), executor }, FIRST_RETRY);
+        loop {
+            let Err(error) = this.follow_once();
+            if upstream.unwanted.is_cancelled() {
+                return;
+            }
+            let (was_up, message) = (upstream.is_up(), error.to_string());
+            let mut status = upstream.status.lock();
+            if status.last_error.as_ref() != Some(&message) {
+                tracing::warn!(
+                    "Cannot follow the primary {}:{}: {message}",
+                    upstream.host,
+                    upstream.port
+                );
+            }
+            status.last_error = Some(message);
+            status.lost_at = was_up.then(Instant::now).or(status.lost_at);
+            drop(status);
+            this.enter(Phase::Connecting);
+            pause = match error {
+                ReadError::AtKey { ref cause, .. }
+                    if matches!(**cause, ReadError::Unsupported(_)) =>
+                {
+                    RETRY_AFTER_REFUSING
+                }
+                ReadError::Unsupported(_) | ReadError::Command { .. } => RETRY_AFTER_REFUSING,
+                _ if was_up => FIRST_RETRY,
+                _ => (pause * 2).min(LAST_RETRY),
+            };
+            if Handle::current()
+                .block_on(tokio::time::timeout(pause, upstream.unwanted.cancelled()))
+                .is_ok()
+            {
+                return;
+            }
+        }
+    }
+
+    fn enter(&self, phase: Phase) {
+        self.upstream.status.lock().phase = phase;
+        self.replication().refresh(&self.host.config());
+    }
+
+    fn follow_once(&mut self) -> Result<std::convert::Infallible, ReadError> {
+        let mut link = Link::connect(self.upstream.clone(), &self.host.config())?;
+        self.introduce(&mut link)?;
+        let history = self.replication().history.lock();
+        let (id, next_byte) = match history.recording {
+            true => (history.id.clone(), (history.end() + 1).to_string()),
+            false => ("?".into(), "-1".into()),
+        };
+        drop(history);
+        let answer = link.ask(&["PSYNC", &id, &next_byte])?;
+        match answer.split(' ').collect::<Vec<_>>()[..] {
+            ["+CONTINUE"] if id != "?" => {}
+            ["+CONTINUE", new_id] if id != "?" => self.while_wanted(|_| {
+                if new_id != id {
+                    self.replication().history.lock().rename(new_id.to_owned());
+                }
+                Ok(())
+            })?,
+            ["+FULLRESYNC", id, offset] if let Ok(offset @ ..MAX_OFFSET) = offset.parse() => {
+                self.enter(Phase::Synchronising);
+                full_sync::receive(self, &mut link, id, offset)?;
+            }
+            _ => return Err(io::Error::other(format!("it answers PSYNC with {answer}")).into()),
+        }
+        tracing::info!("Following the primary {}:{}", self.upstream.host, self.upstream.port);
+        self.upstream.status.lock().last_error = None;
+        self.enter(Phase::Following);
+        self.stream(&mut link)
+    }
+
+    /// Runs `step` in an exclusive transaction, unless this server has been given another role.
+    pub(super) fn while_wanted(
+        &self,
+        mut step: impl FnMut(&mut Tx<'_>) -> Result<(), TxError>,
+    ) -> Result<(), ReadError> {
+        let outcome = self.replication().engine.run_blocking(Db::FIRST, |tx| {
+            tx.alone()?;
+            if self.upstream.unwanted.is_cancelled() { Ok(()) } else { step(tx) }
+        });
+        outcome.map_err(Error::from)?;
+        Ok(self.upstream.check_wanted()?)
+    }
+
+    fn introduce(&self, link: &mut Link) -> io::Result<()> {
+        let config = self.host.config();
+        if let Some(password) = &config.masterauth {
+            let words: Vec<_> = ["AUTH"]
+                .into_iter()
+                .chain(config.masteruser.as_deref())
+                .chain([&**password])
+                .collect();
+            let answer = link.ask(&words)?;
+            if answer.starts_with('-') {
+                return Err(io::Error::other(format!("it refuses masterauth: {answer}")));
+            }
+        }
+        let own_port = if config.tls_replication && config.tls_port != 0 {
+            config.tls_port
+        } else {
+            config.port
+        };
+        let port = Some(config.replica_announce_port).filter(|&port| port != 0).unwrap_or(own_port);
+        // A primary may refuse any of these; what matters shows in its answer to PSYNC.
+        link.ask(&["REPLCONF", "listening-port", &port.to_string()])?;
+        if let Some(address) = &config.replica_announce_ip {
+            link.ask(&["REPLCONF", "ip-address", address])?;
+        }
+        link.ask(&["REPLCONF", "capa", "eof", "capa", "psync2"])?;
+        link.ask(&["REPLCONF", "version", VALKEY_VERSION]).map(drop)
+    }
+
+    fn stream(&mut self, link: &mut Link) -> Result<std::convert::Infallible, ReadError> {
+        let host = self.host.clone();
+        let replication = host.replication();
+        let mut replayer = Replayer::new(replication.history.lock().translator.db.unwrap_or(0));
+        let (mut on_disk, mut acknowledged_at) = (OnDisk::default(), None::<Instant>);
+        link.stop_waiting_in_reads();
+        loop {
+            let offset = replication.history.lock().end();
+            let asked = std::mem::take(&mut self.executor.asked_to_acknowledge);
+            let advanced = on_disk.update(replication, offset);
+            if asked || advanced || acknowledged_at.is_none_or(|at| at.elapsed() >= ACK_INTERVAL) {
+                let (offset, synced) =
+                    (offset.to_string(), on_disk.offset.map(|offset| offset.to_string()));
+                let synced = synced.iter().flat_map(|synced| ["FACK", synced]);
+                link.send(
+                    &["REPLCONF", "ACK", &offset].into_iter().chain(synced).collect::<Vec<_>>(),
+                )?;
+                acknowledged_at = Some(Instant::now());
+            }
+            match replayer.fill(&mut link.0) {
+                Ok(true) if replayer.ready().is_empty() => {}
+                Ok(true) => self.apply(&mut replayer)?,
+                Ok(false) => return Err(io::Error::other("it closed the connection").into()),
+                Err(ReadError::Io(error)) if is_timeout(&error) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn apply(&mut self, replayer: &mut Replayer) -> Result<(), ReadError> {
+        let (replication, mut fatal) = (self.host.replication(), None);
+        Handle::current().block_on(replication.engine.run(Db::FIRST, |tx| {
+            replayer.prepare(tx, &self.executor)?;
+            if self.upstream.unwanted.is_cancelled() {
+                return Ok(());
+            }
+            let (wire, db) = (replayer.ready().to_vec(), replayer.db());
+            replayer.run(tx, &mut self.executor, |failure| match failure {
+                // As in Redis, the rest still runs. The log has the first, and then ever fewer.
+                ReadError::Command { .. } => {
+                    let count = replication.counts.failed_commands.fetch_add(1, Relaxed) + 1;
+                    if count.is_power_of_two() {
+                        tracing::error!(
+                            "This replica now differs from its primary ({count} so far): {failure}"
+                        );
+                    }
+                }
+                failure => fatal = Some(failure),
+            });
+            tx.commit_so_far();
+            let mut history = replication.history.lock();
+            history.translator.db = Some(db);
+            if fatal.is_some() {
+                history.abandon()
+            } else {
+                history.append(&wire)
+            }
+            Ok(())
+        }))?;
+        fatal.map_or(Ok(self.upstream.check_wanted()?), Err)
+    }
+}
+
+const MAX_OFFSET: Offset = i64::MAX as Offset;
+
+/// How much of the stream would survive a power cut, for `WAITAOF`.
+#[derive(Default)]
+struct OnDisk {
+    offset: Option<Offset>,
+    /// A later offset, and the place in the journal that it waits for.
+    next: Option<(Offset, Lsn)>,
+}
+
+impl OnDisk {
+    /// Says whether it advanced.
+    fn update(&mut self, replication: &Replication, applied: Offset) -> bool {
+        let Some((appended, synced)) = replication.engine.journal_positions() else { return false };
+        let (offset, needed) = *self.next.get_or_insert((applied, appended));
+        let reached = if appended <= synced {
+            applied
+        } else if needed <= synced {
+            offset
+        } else {
+            return false;
+        };
+        self.next = None;
+        self.offset.replace(reached) != Some(reached)
+    }
+}
+
+/// Runs a primary's commands, and sees to those that are about the link itself.
+pub(super) struct Obedient {
+    commands: Box<dyn Executor>,
+    asked_to_acknowledge: bool,
+}
+
+impl Executor for Obedient {
+    fn fetch_ahead(&self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), TxError> {
+        self.commands.fetch_ahead(tx, words)
+    }
+
+    fn execute(&mut self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), ReadError> {
+        if words[0].eq_ignore_ascii_case(b"REPLCONF") {
+            self.asked_to_acknowledge = true;
+        } else if !words[0].eq_ignore_ascii_case(b"PING") {
+            self.commands.execute(tx, words)?;
+        } else if let Some(note) = words.get(1).and_then(|message| message.strip_prefix(NOTE)) {
+            for effect in effects(note) {
+                if let (_, Effect::Key { key, change, .. }) = effect? {
+                    let outcome =
+                        tx.begin(Intent::Write, &[key]).and_then(|()| tx.repeat(key, change));
+                    tx.finish();
+                    outcome.map_err(Error::from)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! What carries data beyond this process and its store: the import, backups and replication.
+
+use std::{sync::Arc, time::Duration};
+
+use crate::{
+    base::Error,
+    command::Shared,
+    keyspace::Db,
+    rdb::Import,
+    replication::{self, Host, Replication},
+};
+
+const TICK: Duration = Duration::from_millis(100);
+
+/// Completes the data and takes up the configured role. No client may be served before this ends.
+pub(super) async fn begin(shared: &Arc<Shared>, import: Import) -> Result<(), Error> {
+    let (engine, mut executor) = (&shared.engine, shared.clone().executor());
+    tokio::task::block_in_place(|| {
+        import.run(engine, &mut *executor)?;
+        replication::resume_load(engine, &mut *executor)
+    })?;
+    let config = shared.config();
+    shared.replication.refresh(&config);
+    if config.replicaof.is_some() {
+        engine
+            .run(Db::FIRST, |tx| {
+                Replication::set_primary(shared.clone(), tx, config.replicaof.clone())
+            })
+            .await?;
+    }
+    Ok(())
+}
+
+/// Does the periodic work, until the shutdown.
+pub(super) async fn keep_up(shared: Arc<Shared>) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        let config = shared.config();
+        shared.replication.tick(&config).await;
+        shared.backups.tick(&config).await;
+    }
+}
+
+/// Called once no client is served any more.
+pub(super) async fn end(shared: &Shared) {
+    shared.replication.stop().await;
+    shared.backups.stop(&shared.config(), shared.final_snapshot.get().copied()).await;
+}
