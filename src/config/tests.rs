@@ -100,3 +100,16 @@ fn rewrite_keeps_comments_and_the_mode() {
         assert_eq!(reread.get(setting), config.get(setting), "{}", setting.name());
     }
 }
+
+#[test]
+fn the_manual_has_a_row_for_every_directive() {
+    let manual = include_str!("../../docs/configuration.md");
+    for Directive { names, default, summary, .. } in DIRECTIVES {
+        let row = manual.lines().find(|line| line.starts_with(&format!("| `{}`", names[0])));
+        assert!(
+            row.is_some_and(|row| row.contains(default) && row.contains(summary)),
+            "docs/configuration.md needs the row: | `{}` | `{default}` | | {summary} |",
+            names[0]
+        );
+    }
+}
