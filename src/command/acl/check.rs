@@ -25,6 +25,8 @@ pub(super) enum Denial<'a> {
     /// With how many keys before it were allowed.
     Key(usize, &'a [u8]),
     Channel(usize, &'a [u8]),
+/// `BY` or `GET`, and its pattern.
+SortOption(&'static str, &'a [u8]),
 }
 
 impl Denial<'_> {
@@ -33,7 +35,7 @@ impl Denial<'_> {
         let text = String::from_utf8_lossy;
         let what = match self {
             Self::Command => format!("run the '{}' command", spec.name),
-            Self::Key(_, key) => format!("access the '{}' key", text(key)),
+            Self::Key(_, key) | Self::SortOption(_, key) => format!("access the '{}' key", text(key)),
             Self::Channel(_, channel) => format!("access the '{}' channel", text(channel)),
         };
         format!("User {} has no permissions to {what}", text(user))
@@ -74,11 +76,10 @@ fn denial<'a>(selector: &Selector, spec: &Spec, words: &[&'a [u8]]) -> Option<De
         "psubscribe" => (&words[1..], true),
         // Their patterns can lead to any key.
         "sort" | "sort_ro" if !selector.allows_every_key(KeyUse::READ) => {
-            let pattern = words[2..].array_windows().find(|[option, pattern]| {
-                (option.eq_ignore_ascii_case(b"by") || option.eq_ignore_ascii_case(b"get"))
-                    && pattern.contains(&b'*')
-            });
-            return pattern.map(|[_, pattern]| Denial::Key(1, pattern));
+            return words[2..].array_windows().find_map(|[word, pattern]| {
+ let option = ["BY", "GET"].into_iter().find(|it| it.as_bytes().eq_ignore_ascii_case(word))?;
+ pattern.contains(&b'*').then_some(Denial::SortOption(option, pattern))
+});
         }
         _ => return None,
     };
@@ -130,9 +131,7 @@ pub(crate) fn check(session: &mut Session, call: Call<'_>, context: Context) -> 
     }
     match session.view.permissions.denial(call.spec, call.words) {
         None => Ok(()),
-        Some(denial) => {
-            Err(session.reject(Some(call.spec), refuse(session, call.spec, denial, context)))
-        }
+        Some(denial) => { session.trace.latest = Some(call.spec); Err(session.reject(Some(call.spec), refuse(session, call.spec, denial, context))) }
     }
 }
 
@@ -146,7 +145,7 @@ fn refuse(session: &Session, spec: &Spec, denial: Denial<'_>, context: Context) 
             spec.name.as_bytes(),
             "execute the command or subcommand",
         ),
-        Denial::Key(_, key) => (Event::DeniedKey, "key", key, "touch the specified keys"),
+        Denial::Key(_, key) | Denial::SortOption(_, key) => (Event::DeniedKey, "key", key, "touch the specified keys"),
         Denial::Channel(_, channel) => (
             Event::DeniedChannel,
             "channel",
@@ -173,8 +172,10 @@ fn refuse(session: &Session, spec: &Spec, denial: Denial<'_>, context: Context) 
         ),
     };
     record(session, event, Refusal { reason, context, object: object.into(), user: user.clone() });
-    CommandError::coded(message)
-}
+    match denial {
+ Denial::SortOption(option, _) => CommandError::err(format!("{option} option of SORT denied due to insufficient ACL permissions.")),
+ _ => CommandError::coded(message),
+} }
 
 fn record(session: &Session, event: Event, refusal: Refusal) {
     let shared = &session.shared;

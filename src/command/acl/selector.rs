@@ -106,7 +106,7 @@ impl Selector {
             let command = Spec::by_full_name(name).ok_or(RuleError::UnknownCommand)?;
             if !command.subcommands().is_empty() && allow && first.contains(&b'|') {
                 return Err(RuleError::FirstArgumentOfSubcommand);
-            } else if !command.subcommands().is_empty() || !allow {
+            } else if !command.subcommands().is_empty() || !allow || first.contains(&b'|') {
                 return Err(RuleError::UnknownCommand);
             } else if first.is_empty() {
                 return Err(RuleError::Syntax);

@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use crate::{
-    command::{CommandError, Flags, Next, Outcome, Role, Session, table::Spec},
+    command::{Acl, CommandError, Flags, Next, Outcome, Role, Session, table::Spec},
     resp::Reply,
 };
 
@@ -46,13 +46,23 @@ impl Pause {
 /// Asks to wait if a pause holds this command back.
 #[cold]
 pub(in crate::command) fn hold(session: &mut Session, spec: &Spec) -> Outcome {
+    let flags = if spec.name == "exec" { session.transaction.flags() } else { spec.row.flags };
+    // Only the script knows whether it writes, so it asks for itself.
+    let runs_script = spec.depth == 1 && spec.acl.contains(Acl::SCRIPTING);
+    let may_write = flags.intersects(Flags::WRITE | Flags::MAY_REPLICATE) || spec.name == "pfcount";
+    hold_if(session, may_write && !runs_script)
+}
+
+/// Asks to wait if everything is paused, or if writes are and this `may_write`.
+#[cold]
+pub(in crate::command) fn hold_if(session: &mut Session, may_write: bool) -> Outcome {
     let mut changes = session.shared.pause.0.subscribe();
     let Some((what, end)) = session.shared.pause.current() else {
         session.view.is_paused = false;
         return Ok(());
     };
     let is_replica = session.client.state.lock().role == Role::Replica;
-    if is_replica || what == Paused::Writes && !may_write(session, spec) {
+    if is_replica || what == Paused::Writes && !may_write {
         return Ok(());
     }
     let held_back = Arc::new(());
@@ -66,8 +76,3 @@ pub(in crate::command) fn hold(session: &mut Session, spec: &Spec) -> Outcome {
     Err(CommandError::Wait)
 }
 
-/// Whether the command can change data or send something to replicas.
-fn may_write(session: &Session, spec: &Spec) -> bool {
-    let flags = if spec.name == "exec" { session.transaction.flags() } else { spec.row.flags };
-    flags.intersects(Flags::WRITE | Flags::MAY_REPLICATE) || spec.name == "pfcount"
-}

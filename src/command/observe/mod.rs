@@ -51,7 +51,7 @@ pub(super) struct Trace {
     pub(super) tick: u64,
     pub(super) latest: Option<&'static Spec>,
     pub(super) commands: u64,
-    script: monitor::Script,
+    pub(super) monitored: monitor::Progress,
 }
 
 /// The time from which a command needs more than counting.
@@ -89,7 +89,7 @@ impl Session {
     pub(super) fn observe_end(&mut self, call: Call<'_>, started: u64, outcome: &Outcome) {
         if let Err(error) = outcome {
             match error {
-                CommandError::Wait => return self.trace.script = Default::default(),
+                CommandError::Wait => return monitor::postponed(self, call),
                 CommandError::WouldBlock => {}
                 _ => self.count_failure(call.spec, error),
             }

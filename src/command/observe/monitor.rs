@@ -59,11 +59,14 @@ impl Session {
     }
 }
 
-/// A script is shown before the commands that it calls, but only once it is sure to run.
+/// What monitors have been told of the command in hand.
 #[derive(Default)]
-pub(super) struct Script {
-    is_running: bool,
+pub(in crate::command) struct Progress {
+    in_script: bool,
+    /// A script is shown before the commands that it calls, but only once it is sure to run.
     unshown: Vec<u8>,
+    /// A blocking command is shown when it blocks, and not again when it ends.
+    was_blocked: bool,
 }
 
 fn is_script(call: Call<'_>) -> bool {
@@ -72,17 +75,28 @@ fn is_script(call: Call<'_>) -> bool {
 
 #[cold]
 pub(super) fn before(session: &mut Session, call: Call<'_>) {
+    session.trace.monitored.was_blocked = session.blocked.is_some();
     if is_script(call) {
-        session.trace.script = Script::default();
-        session.trace.script = Script { is_running: true, unshown: line(session, call) };
+        session.trace.monitored.unshown = line(session, call);
+        session.trace.monitored.in_script = true;
     }
 }
 
+/// The command will be run again.
+#[cold]
+pub(super) fn postponed(session: &mut Session, call: Call<'_>) {
+    if session.view.is_monitored && session.blocked.is_some() {
+        after(session, call);
+    }
+    session.trace.monitored = Progress::default();
+}
+
 pub(super) fn after(session: &mut Session, call: Call<'_>) {
-    let mut lines = std::mem::take(&mut session.trace.script.unshown);
+    let progress = &mut session.trace.monitored;
+    let mut lines = std::mem::take(&mut progress.unshown);
     if is_script(call) {
-        session.trace.script.is_running = false;
-    } else if !call.spec.row.flags.intersects(Flags::ADMIN | Flags::SKIP_MONITOR) {
+        progress.in_script = false;
+    } else if !progress.was_blocked && !call.spec.row.flags.intersects(Flags::ADMIN | Flags::SKIP_MONITOR) {
         lines.extend(line(session, call));
     }
     if !lines.is_empty() {
@@ -94,7 +108,7 @@ fn line(session: &Session, call: Call<'_>) -> Vec<u8> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let peer = &session.client.peer;
     let origin = match peer.address.strip_suffix(":0") {
-        _ if session.trace.script.is_running => "lua".into(),
+        _ if session.trace.monitored.in_script => "lua".into(),
         Some(path) if peer.ip.is_none() => format!("unix:{path}"),
         _ => peer.address.clone(),
     };
