@@ -39,13 +39,6 @@ impl<'a> Args<'a> {
         CommandError::Arity(self.command())
     }
 
-    /// For a subcommand that was given more arguments than its arity can rule out.
-    pub(crate) fn too_many(&self) -> CommandError {
-        let name = self.command().to_uppercase();
-        let (parent, sub) = name.split_once('|').unwrap_or_default();
-        CommandError::err(format!("unknown subcommand or wrong number of arguments for '{sub}'. Try {parent} HELP."))
-    }
-
     pub(crate) fn len(&self) -> usize {
         self.rest.len()
     }

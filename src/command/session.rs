@@ -291,8 +291,10 @@ impl Session {
     pub(super) fn refresh(&mut self) {
         if self.view.revision != self.shared.revision.load(Acquire) {
             self.view = View::of(&self.shared, &self.user);
-// The last monitor may leave in the middle of a script.
-if !self.view.is_monitored { self.trace.monitored = Default::default(); }
+            // The last monitor may leave in the middle of a script.
+            if !self.view.is_monitored {
+                self.trace.monitored = Default::default();
+            }
         }
     }
 

@@ -16,8 +16,13 @@ const MAX_INCLUDE_DEPTH: usize = 16;
 pub(crate) fn raw_lines(text: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
     (1..)
-        .zip(text.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii))
+        .zip(with_endings(text).map(<[u8]>::trim_ascii))
         .filter(|(_, line)| !matches!(line, [] | [b'#', ..]))
+}
+
+/// Lines end in LF, CRLF or CR. Missing one would let a comment swallow the rest of the file.
+pub(super) fn with_endings(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text.chunk_by(|byte, next| *byte != b'\n' && (*byte != b'\r' || *next == b'\n'))
 }
 
 pub(super) fn lines(text: &[u8]) -> impl Iterator<Item = (usize, Result<Vec<String>, String>)> {

@@ -8,7 +8,10 @@ use std::{
     path::Path,
 };
 
-use super::{Config, Setting, load::lines};
+use super::{
+    Config, Setting,
+    load::{lines, with_endings},
+};
 use crate::base::Error;
 
 impl Config {
@@ -71,7 +74,7 @@ fn edit(text: &[u8], mut changes: BTreeMap<&str, String>) -> Vec<u8> {
     };
 
     let mut edited = Vec::new();
-    for (number, line) in (1..).zip(text.split_inclusive(|byte| *byte == b'\n')) {
+    for (number, line) in (1..).zip(with_endings(text)) {
         match names.get(&number).filter(|name| changed.contains(&name.as_str())) {
             None => edited.extend_from_slice(line),
             Some(_) if number < last_include => {}

@@ -32,7 +32,7 @@ fn names_are_unique_and_values_read_back() {
 
 #[test]
 fn files_are_read_as_people_save_them() {
-    let text = "\u{feff}PORT 7000\r\n\r\n  # note\r\n\tRequirePass \"a b\"\r\nMAXMEMORY 1GB\r\n\
+    let text = "\u{feff}PORT 7000\r\n\r\n  # note\r\tRequirePass \"a b\"\r\nMAXMEMORY 1GB\r\n\
                 save 900 1\r\ninclude mo*.conf\r\nappendfsync ALWAYS\r\nhz 20";
     let config = load(text, &["--port=7001", "--bind", "::1", "-10.0.0.1"]).1.unwrap();
     assert_eq!((config.port, config.timeout, config.maxmemory), (7001, 7, 1 << 30));

@@ -35,7 +35,7 @@ Usage: seawall [FILE.conf] [--directive value ...]
   seawall /etc/redis/redis.conf      a file of Redis or Valkey works as it is; - reads standard input
   seawall --port 7000 --save ''      memory-only
 
-  --check         Check the configuration, its files and its sources, then exit.
+  --check-config         Check the configuration, its files and its sources, then exit.
   -h, --help      Show this text.
   -v, --version   Show the version.
 
@@ -67,7 +67,7 @@ fn run(mut arguments: Vec<String>) -> Result<ExitCode, Error> {
     if let Some(("check", rest)) = arguments.split_first().map(|(first, rest)| (&**first, rest)) {
         return super::check::run(rest);
     }
-    let only_checks = arguments.extract_if(.., |word| word == "--check").count() > 0;
+    let only_checks = arguments.extract_if(.., |word| word == "--check-config").count() > 0;
     let mut config = Config::from_args(&arguments)?;
     check(&config)?;
     if only_checks {

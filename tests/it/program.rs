@@ -57,7 +57,7 @@ fn a_promise_that_it_cannot_keep_stops_the_start() {
 fn check_changes_nothing_and_names_what_is_wrong() {
     let folder = TempDir::new().unwrap();
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/seawall.conf");
-    assert!(seawall(folder.path(), &[example, "--dir", ".", "--check"]).status.success());
+    assert!(seawall(folder.path(), &[example, "--dir", ".", "--check-config"]).status.success());
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
     for (arguments, complaint) in [
         ("--tls-port 1 --tls-auth-clients no", "tls-port needs tls-cert-file"),
@@ -68,7 +68,7 @@ fn check_changes_nothing_and_names_what_is_wrong() {
         ("--dir absent", "dir: cannot use absent"),
     ] {
         let output =
-            seawall(folder.path(), &Vec::from_iter(arguments.split(' ').chain(["--check"])));
+            seawall(folder.path(), &Vec::from_iter(arguments.split(' ').chain(["--check-config"])));
         let said = String::from_utf8_lossy(&output.stderr);
         assert!(!output.status.success() && said.contains(complaint), "{arguments}: {said}");
     }

@@ -25,8 +25,8 @@ pub(super) enum Denial<'a> {
     /// With how many keys before it were allowed.
     Key(usize, &'a [u8]),
     Channel(usize, &'a [u8]),
-/// `BY` or `GET`, and its pattern.
-SortOption(&'static str, &'a [u8]),
+    /// `BY` or `GET`, and its pattern.
+    SortOption(&'static str, &'a [u8]),
 }
 
 impl Denial<'_> {
@@ -35,7 +35,9 @@ impl Denial<'_> {
         let text = String::from_utf8_lossy;
         let what = match self {
             Self::Command => format!("run the '{}' command", spec.name),
-            Self::Key(_, key) | Self::SortOption(_, key) => format!("access the '{}' key", text(key)),
+            Self::Key(_, key) | Self::SortOption(_, key) => {
+                format!("access the '{}' key", text(key))
+            }
             Self::Channel(_, channel) => format!("access the '{}' channel", text(channel)),
         };
         format!("User {} has no permissions to {what}", text(user))
@@ -77,9 +79,11 @@ fn denial<'a>(selector: &Selector, spec: &Spec, words: &[&'a [u8]]) -> Option<De
         // Their patterns can lead to any key.
         "sort" | "sort_ro" if !selector.allows_every_key(KeyUse::READ) => {
             return words[2..].array_windows().find_map(|[word, pattern]| {
- let option = ["BY", "GET"].into_iter().find(|it| it.as_bytes().eq_ignore_ascii_case(word))?;
- pattern.contains(&b'*').then_some(Denial::SortOption(option, pattern))
-});
+                let option = ["BY", "GET"]
+                    .into_iter()
+                    .find(|it| it.as_bytes().eq_ignore_ascii_case(word))?;
+                pattern.contains(&b'*').then_some(Denial::SortOption(option, pattern))
+            });
         }
         _ => return None,
     };
@@ -131,7 +135,10 @@ pub(crate) fn check(session: &mut Session, call: Call<'_>, context: Context) -> 
     }
     match session.view.permissions.denial(call.spec, call.words) {
         None => Ok(()),
-        Some(denial) => { session.trace.latest = Some(call.spec); Err(session.reject(Some(call.spec), refuse(session, call.spec, denial, context))) }
+        Some(denial) => {
+            session.trace.latest = Some(call.spec);
+            Err(session.reject(Some(call.spec), refuse(session, call.spec, denial, context)))
+        }
     }
 }
 
@@ -145,7 +152,9 @@ fn refuse(session: &Session, spec: &Spec, denial: Denial<'_>, context: Context) 
             spec.name.as_bytes(),
             "execute the command or subcommand",
         ),
-        Denial::Key(_, key) | Denial::SortOption(_, key) => (Event::DeniedKey, "key", key, "touch the specified keys"),
+        Denial::Key(_, key) | Denial::SortOption(_, key) => {
+            (Event::DeniedKey, "key", key, "touch the specified keys")
+        }
         Denial::Channel(_, channel) => (
             Event::DeniedChannel,
             "channel",
@@ -173,9 +182,12 @@ fn refuse(session: &Session, spec: &Spec, denial: Denial<'_>, context: Context) 
     };
     record(session, event, Refusal { reason, context, object: object.into(), user: user.clone() });
     match denial {
- Denial::SortOption(option, _) => CommandError::err(format!("{option} option of SORT denied due to insufficient ACL permissions.")),
- _ => CommandError::coded(message),
-} }
+        Denial::SortOption(option, _) => CommandError::err(format!(
+            "{option} option of SORT denied due to insufficient ACL permissions."
+        )),
+        _ => CommandError::coded(message),
+    }
+}
 
 fn record(session: &Session, event: Event, refusal: Refusal) {
     let shared = &session.shared;

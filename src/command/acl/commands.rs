@@ -59,7 +59,7 @@ fn cat(_: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
             let members = SPECS.iter().filter(|spec| spec.acl.intersects(category));
             reply.bulks(members.map(|spec| &spec.name).collect::<Vec<_>>());
         }
-        _ => return Err(args.too_many()),
+        _ => return Err(args.unknown_subcommand()),
     }
     Ok(())
 }
@@ -175,7 +175,7 @@ fn log(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) ->
             reply.ok();
         }
         1 => log.write(args.int()?.max(0) as usize, tx.now(), reply),
-        _ => return Err(args.too_many()),
+        _ => return Err(args.unknown_subcommand()),
     }
     Ok(())
 }

@@ -75,4 +75,3 @@ pub(in crate::command) fn hold_if(session: &mut Session, may_write: bool) -> Out
     session.next = Some(Next::Await(over.boxed()));
     Err(CommandError::Wait)
 }
-

@@ -96,7 +96,9 @@ pub(super) fn after(session: &mut Session, call: Call<'_>) {
     let mut lines = std::mem::take(&mut progress.unshown);
     if is_script(call) {
         progress.in_script = false;
-    } else if !progress.was_blocked && !call.spec.row.flags.intersects(Flags::ADMIN | Flags::SKIP_MONITOR) {
+    } else if !progress.was_blocked
+        && !call.spec.row.flags.intersects(Flags::ADMIN | Flags::SKIP_MONITOR)
+    {
         lines.extend(line(session, call));
     }
     if !lines.is_empty() {

@@ -73,7 +73,7 @@ fn get(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> 
     let count = match args.len() {
         0 => 10,
         1 => args.int_in(-1.., "count should be greater than or equal to -1")?,
-        _ => return Err(args.too_many()),
+        _ => return Err(args.unknown_subcommand()),
     };
     let log = session.shared.observed.slowlog.lock();
     let entries = log.entries.iter().take(count.try_into().unwrap_or(usize::MAX));

@@ -3,7 +3,8 @@
 use super::busy::Stopwatch;
 use crate::{
     command::{
-        Args, CommandError, Flags, Outcome, Session, acl, admin::pause,
+        Args, CommandError, Flags, Outcome, Session, acl,
+        admin::pause,
         dispatch::{self, Call},
         table::Spec,
         transaction::{fetch_keys, lack_of_room},
@@ -71,9 +72,9 @@ impl<'a> Run<'a> {
             None => dispatch::check_state(session, Flags::LOADING)?,
         }
         if session.view.is_paused && !tx.is_nested() {
- pause::hold_if(session, !is_read_only)?;
-}
-let (db, memory_limit) = (session.db, super::memory_limit(session));
+            pause::hold_if(session, !is_read_only)?;
+        }
+        let (db, memory_limit) = (session.db, super::memory_limit(session));
         let no_room = self.no_room.take();
         let (outcome, was_long) = tx.nest(|tx| {
             let stopwatch = Stopwatch::new(&self);
