@@ -5,6 +5,7 @@
 
 mod base;
 mod bloom;
+mod cache;
 #[cfg(feature = "server")]
 mod command;
 #[cfg(feature = "server")]
@@ -15,6 +16,7 @@ mod flight;
 #[doc(hidden)]
 pub mod fuzzing;
 mod keyspace;
+mod namespace;
 #[cfg(feature = "server")]
 mod rdb;
 #[cfg(any(feature = "server", feature = "fuzzing"))]
@@ -31,4 +33,7 @@ mod sync;
 mod value;
 
 pub use base::{BoxError, Error, ErrorKind};
+pub use bytes::Bytes;
+pub use cache::{Builder, Cache, Statistics, TimeToLive};
 pub use engine::{EvictionPolicy, Fsync};
+pub use namespace::{FilterSync, Namespace, Source, SourceBounds};

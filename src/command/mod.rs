@@ -30,6 +30,7 @@ mod row;
 mod scripting;
 mod session;
 mod set;
+mod shield;
 mod sort;
 mod sorted_set;
 mod stream;
@@ -69,6 +70,7 @@ static FAMILIES: &[&Family] = &[
     &replication::WAITS,
     &scripting::FAMILY,
     &set::FAMILY,
+    &shield::FAMILY,
     &sort::FAMILY,
     &sorted_set::FAMILY,
     &stream::FAMILY,

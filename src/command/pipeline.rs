@@ -159,7 +159,7 @@ fn execute(
     }
     session.start_timing();
     for (at, parsed) in window.iter().enumerate() {
-        tx.db = session.db;
+        (tx.db, tx.requester) = (session.db, session.view.requester);
         let start = reply.mark();
         let outcome = match parsed.call(words) {
             Some(call) => dispatch::submit(session, tx, call, reply),

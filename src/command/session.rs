@@ -197,6 +197,7 @@ pub(crate) struct Session {
     pub(crate) transaction: Transaction,
     pub(super) subscriptions: Subscriptions,
     pub(super) tracking: Option<Tracking>,
+    pub(super) leases: super::shield::Leases,
     /// There are pushes among the unsent replies.
     pub(crate) took_pushes: bool,
     pub(super) introduction: Option<Box<Introduction>>,
@@ -212,11 +213,15 @@ pub(super) struct View {
     pub(super) is_paused: bool,
     pub(super) is_monitored: bool,
     pub(super) notable_nanos: u64,
+    /// Whose misses the session's are: its ACL user's, or for the default user its address's.
+    pub(super) requester: u64,
 }
 
 impl View {
     #[cold]
-    fn of(shared: &Shared, user: &User) -> Self {
+    fn of(shared: &Shared, user: &User, peer: &Peer) -> Self {
+        let is_default = std::ptr::eq(user, &*shared.users.default);
+        let who = if is_default { format!("{:?}", peer.ip) } else { format!("{:?}", user.name) };
         let revision = shared.revision.load(Acquire);
         let (permissions, is_monitored) =
             (user.permissions.load_full(), shared.observed.monitors.any());
@@ -226,6 +231,7 @@ impl View {
             permissions,
             is_paused: shared.pause.is_on(),
             is_monitored,
+            requester: shared.engine.hash(who.as_bytes()).max(1),
             notable_nanos: observe::notable_nanos(&shared.config.load(), is_monitored),
         }
     }
@@ -264,7 +270,7 @@ impl Session {
             Arc::new(Client { id, peer, server: Arc::downgrade(&shared), ..Client::default() });
         client.state.lock().user = Some(user.clone());
         let mut session = Self {
-            view: View::of(&shared, &user),
+            view: View::of(&shared, &user, &client.peer),
             shared,
             client,
             db: Db::FIRST,
@@ -279,6 +285,7 @@ impl Session {
             transaction: Transaction::default(),
             subscriptions: Subscriptions::default(),
             tracking: None,
+            leases: Default::default(),
             took_pushes: false,
             introduction: None,
             is_replaying: false,
@@ -290,7 +297,7 @@ impl Session {
     #[inline(always)]
     pub(super) fn refresh(&mut self) {
         if self.view.revision != self.shared.revision.load(Acquire) {
-            self.view = View::of(&self.shared, &self.user);
+            self.view = View::of(&self.shared, &self.user, &self.client.peer);
             // The last monitor may leave in the middle of a script.
             if !self.view.is_monitored {
                 self.trace.monitored = Default::default();
@@ -300,7 +307,7 @@ impl Session {
 
     pub(super) fn become_user(&mut self, user: Arc<User>, authenticated: bool) {
         self.client.state.lock().user = Some(user.clone());
-        self.view = View::of(&self.shared, &user);
+        self.view = View::of(&self.shared, &user, &self.client.peer);
         (self.user, self.authenticated) = (user, authenticated);
     }
 
@@ -313,12 +320,13 @@ impl Session {
         }
     }
 
-    /// Ends any transaction, watch, subscription, tracking and monitoring.
+    /// Ends any transaction, watch, subscription, tracking, monitoring and lease.
     fn leave_modes(&mut self) {
         self.transaction.end(&self.shared.engine);
         pubsub::remove_all(self);
         tracking::stop(self);
         self.stop_monitoring();
+        self.leases = Default::default();
     }
 
     /// Makes the session as it was when it connected, for `RESET`.

@@ -3,7 +3,8 @@
 //! Most tune insides that Seawall does not have, and are only remembered for `CONFIG GET`. The
 //! rest would promise something, so they take no value but the one that means "off".
 
-use super::kinds::{Bool, Kind, parse_size};
+use super::kinds::{Bool, Kind};
+use crate::base::number::parse_size;
 
 #[derive(Clone, Copy)]
 pub(super) struct Inert {

@@ -1,5 +1,6 @@
 //! The kinds of value that directives take: how each is read and shown. Error texts are Redis's.
 
+use crate::base::number::parse_size;
 use std::{marker::PhantomData, path::PathBuf};
 
 pub(super) trait Kind {
@@ -55,24 +56,6 @@ impl<T: Copy + PartialOrd + std::fmt::Display + TryFrom<i128>> Kind for Int<T> {
     fn show(&self, value: &T) -> String {
         value.to_string()
     }
-}
-
-/// Bytes, with Redis's units: `k` is 1000 and `kb` is 1024.
-pub(super) fn parse_size(text: &str) -> Option<u64> {
-    let digits = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
-    let unit = match text[digits.len()..].to_ascii_lowercase().as_str() {
-        "" | "b" => 1,
-        "k" => 1000,
-        "kb" => 1 << 10,
-        "m" => 1_000_000,
-        "mb" => 1 << 20,
-        "g" => 1_000_000_000,
-        "gb" => 1 << 30,
-        "t" => 1_000_000_000_000,
-        "tb" => 1 << 40,
-        _ => return None,
-    };
-    digits.parse::<u64>().ok()?.checked_mul(unit)
 }
 
 /// A number of bytes, with its least value.

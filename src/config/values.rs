@@ -1,6 +1,7 @@
 //! The enums and compound values of particular directives.
 
-use super::kinds::{Int, Kind, Named, parse_size};
+use super::kinds::{Int, Kind, Named};
+use crate::base::number::parse_size;
 
 macro_rules! named {
     ($(#[$meta:meta])* $name:ident { $first:ident = $first_text:literal $(, $variant:ident = $text:literal)* }) => {

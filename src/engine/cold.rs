@@ -2,18 +2,18 @@
 
 use crossbeam::channel::{self, Receiver, Sender};
 
-use super::{Counter, Engine, shard::Shard};
+use super::{Counter, Engine, shard::Shard, shield::null_entry};
 use crate::{
     base::{Error, Millis},
     flight::{Outcome, Pilot},
-    keyspace::{Entry, Null, NullGroup, Slot, SpaceId},
+    keyspace::{Db, Entry, Null, NullGroup, Slot, SpaceId},
+    namespace::{Amount, DEFAULT_LIFETIMES},
 };
 
 /// Reads that may be queued. Beyond it a command reads its key itself.
 const MAX_QUEUED: usize = if cfg!(feature = "loom") { 4 } else { 16 * 1024 };
-const NULL_FOR: Millis = 30_000;
-const NULL_JITTER: f64 = 0.2;
-const NULL_SHARE_OF_MEMORY: u64 = 20;
+/// Lets a shard hold a few null entries under any budget.
+const MIN_NULL_BYTES_PER_SHARD: usize = 128;
 
 pub(super) struct ColdRead {
     pub(super) space: SpaceId,
@@ -43,7 +43,7 @@ pub(super) fn jittered(life: Millis, jitter: f64) -> Millis {
 impl Engine {
     #[inline]
     pub(crate) fn has_cold_tier(&self) -> bool {
-        self.durable
+        self.durable || self.shield.is_in_use()
     }
 
     pub(super) fn serve_cold_reads(&self) {
@@ -94,20 +94,36 @@ impl Engine {
         (hash, key): (u64, &[u8]),
         found: Option<Entry>,
     ) -> Option<Slot> {
-        shard.counters.add(Counter::StoreReads);
-        let space = shard.space_named(space)?;
+        let db = shard.db_named(space)?;
+        let namespace = shard.namespace_of(db, key);
+        shard.counters_of(namespace).add(Counter::StoreReads);
+        let space = &mut shard.spaces[db.index()];
         if let Some(mut entry) = found {
             entry.set_clock(self.seconds());
-            return Some(space.install(hash, entry));
+            return Some(match space.find(hash, key) {
+                Some(slot) => space.renew(slot, entry),
+                None => space.install(hash, entry),
+            });
         }
-        let null = Null { until: self.now() + jittered(NULL_FOR, NULL_JITTER), declared: false };
-        let budget = self.memory.budget() / NULL_SHARE_OF_MEMORY / self.shards.len() as u64;
-        space.change_nulls(|nulls| {
-            nulls.insert(NullGroup(0), key, null, (budget as usize).max(512))
-        });
-        if space.filter().is_some() {
-            shard.counters.add(Counter::FilterFalsePositives);
+        let passed_filter = space.filter().is_some();
+        let policy = namespace.map(|at| &shard.namespaces[at].active.policy);
+        let null =
+            null_entry(&policy.map_or(DEFAULT_LIFETIMES, |it| it.lifetimes), false, self.now());
+        if passed_filter && policy.is_none_or(|policy| policy.source.is_none()) {
+            shard.counters_of(namespace).add(Counter::FilterFalsePositives);
         }
+        self.keep_null(shard, db, key, null);
         None
+    }
+
+    /// Keeps a null entry, within its namespace's budget for them.
+    pub(super) fn keep_null(&self, shard: &mut Shard, db: Db, key: &[u8], null: Null) {
+        let namespace = shard.namespace_of(db, key).map(|at| &shard.namespaces[at].active);
+        let memory = namespace.and_then(|it| it.policy.max_memory).unwrap_or(self.memory.budget());
+        let budget =
+            namespace.map_or(Amount::DEFAULT_FOR_NULLS, |it| it.policy.max_null_memory).of(memory);
+        let budget = (budget as usize / self.shards.len()).max(MIN_NULL_BYTES_PER_SHARD);
+        let group = namespace.map_or(NullGroup(0), |namespace| namespace.null_group);
+        shard.spaces[db.index()].change_nulls(|nulls| nulls.insert(group, key, null, budget));
     }
 }

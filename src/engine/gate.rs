@@ -17,6 +17,8 @@ const SPINS: usize = if cfg!(feature = "loom") { 0 } else { 200 };
 #[derive(Default)]
 pub(super) struct Gate {
     closed: AtomicBool,
+    /// It will never open again.
+    sealed: AtomicBool,
     waiting: Mutex<Vec<Waker>>,
     opened: Condvar,
 }
@@ -65,10 +67,24 @@ impl Gate {
         .await;
     }
 
-    pub(super) fn block_until_open(&self) {
+    /// False if it is sealed.
+    pub(super) fn block_until_open(&self) -> bool {
         let mut waiting = self.waiting.lock();
-        while self.is_closed() {
+        while self.is_closed() && !self.is_sealed() {
             waiting = self.opened.wait(waiting);
         }
+        !self.is_sealed()
+    }
+
+    pub(super) fn is_sealed(&self) -> bool {
+        self.sealed.load(Ordering::Acquire)
+    }
+
+    /// Closes it for good, once no exclusive transaction is running.
+    pub(super) fn seal(&self) {
+        while !self.try_close() && self.block_until_open() {}
+        let _waiting = self.waiting.lock();
+        self.sealed.store(true, Ordering::Release);
+        self.opened.notify_all();
     }
 }

@@ -77,6 +77,7 @@ impl Engine {
         for shard in self.shards.iter().skip(tick % TICKS_PER_TIDY).step_by(TICKS_PER_TIDY) {
             shard.lock().spaces.iter_mut().for_each(|space| space.tidy(now));
         }
+        self.enforce_quotas();
         match &self.storage {
             Some(storage) => {
                 self.review_disk();

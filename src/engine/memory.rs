@@ -137,6 +137,7 @@ impl Engine {
                 + self.memory.outside_bytes.load(Relaxed);
             limit.saturating_sub(reserve).max(limit / MIN_ENTRY_SHARE)
         });
+        let budget = budget.saturating_sub(self.shield_bytes()).max(budget / 2);
         self.memory.budget.store(budget, Relaxed);
         let max_entries = self.limits().max_entries;
         self.memory.max_entries.store(max_entries.unwrap_or(u64::MAX), Relaxed);

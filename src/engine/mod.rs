@@ -18,6 +18,7 @@ mod options;
 mod replay;
 mod role;
 mod shard;
+mod shield;
 mod snapshot;
 mod stats;
 mod storage;
@@ -39,14 +40,18 @@ use arc_swap::ArcSwap;
 use crossbeam::utils::CachePadded;
 
 pub(crate) use memory::MemoryReport;
+pub(crate) use open::STORE_FOLDER;
 pub use options::{EvictionPolicy, Fsync};
 pub(crate) use options::{Limits, Options};
 pub(crate) use role::{Feed, Mode};
+pub(crate) use shield::{BreakerState, NamespaceReport};
 pub(crate) use snapshot::Snapshot;
 pub(crate) use stats::{Counter, Counters, Statistics};
 pub(crate) use storage::StorageReport;
-pub(crate) use tx::{Intent, Listed, Ttl, Tx, TxError};
-pub(crate) use wait::Waits;
+pub(crate) use tx::{
+    Fill, FillLifetimes, Intent, LEASE_MILLIS, Lease, Leased, Listed, Ttl, Tx, TxError,
+};
+pub(crate) use wait::{Waits, closed};
 pub(crate) use watch::{Event, EventClass, Notice, Observer, Watcher};
 
 use crate::{
@@ -71,6 +76,7 @@ pub(crate) struct Engine {
     memory: memory::Memory,
     storage: Option<storage::Storage>,
     cold_reads: cold::Queue,
+    shield: shield::Shield,
     janitor: janitor::Inbox,
     observer: OnceLock<Box<dyn Observer>>,
     observed: AtomicBool,
@@ -79,6 +85,7 @@ pub(crate) struct Engine {
     feed: OnceLock<Arc<dyn Feed>>,
     stop: wait::Stop,
     threads: parking_lot::Mutex<Vec<JoinHandle<()>>>,
+    closing: parking_lot::Mutex<()>,
 }
 
 impl Engine {

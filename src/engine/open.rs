@@ -21,6 +21,8 @@ use crate::{
     sync::Mutex,
 };
 
+/// The store's folder, under the user's `dir`.
+pub(crate) const STORE_FOLDER: &str = "seawall-data";
 const SHARD_BITS: u32 = 8;
 /// A cache bounded in entries gets shards of about this many, since each evicts for itself.
 const ENTRIES_PER_SHARD: u64 = 2048;
@@ -98,6 +100,7 @@ impl Engine {
             memory: Memory::new(half_of_machine),
             storage: None,
             cold_reads: cold::Queue::new(),
+            shield: super::shield::Shield::new(),
             janitor: janitor::Inbox::new(),
             observer: OnceLock::new(),
             observed: false.into(),
@@ -105,6 +108,7 @@ impl Engine {
             feed: OnceLock::new(),
             stop: Stop::new(),
             threads: Default::default(),
+            closing: Default::default(),
         };
         let shard = |shard| {
             let space = |db: &StoredDb| {
@@ -176,12 +180,21 @@ impl Engine {
     }
 
     /// Stops the threads, after a last checkpoint so that the next start has nothing to replay.
-    /// This blocks. Callers must have stopped using the engine.
+    /// This blocks. Transactions then end in `Closed`, and another engine may open the store.
     pub(crate) fn close(&self) -> Result<(), Error> {
+        let _one_at_a_time = self.closing.lock();
+        if self.gate.is_sealed() {
+            return Ok(());
+        }
+        self.remember_hot_sets();
         self.stop_threads();
+        self.gate.seal();
+        // Whoever passed the gate before it closed is done once we have had each lock.
+        self.shards.iter().for_each(|shard| drop(shard.lock()));
         let Some(storage) = &self.storage else { return Ok(()) };
-        storage.journal.sync()?;
-        storage.journal.attest()
+        let synced = storage.journal.sync().and_then(|()| storage.journal.attest());
+        storage.records.close();
+        storage.folder.unlock().and(synced)
     }
 
     fn stop_threads(&self) {

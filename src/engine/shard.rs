@@ -1,7 +1,9 @@
 //! What one lock protects.
 
-use super::{Counters, watch::Watchers};
-use crate::keyspace::{Space, SpaceId};
+use std::sync::Arc;
+
+use super::{Counters, shield::Active, watch::Watchers};
+use crate::keyspace::{Db, Space, SpaceId};
 
 #[repr(C)]
 pub(super) struct Shard {
@@ -9,8 +11,17 @@ pub(super) struct Shard {
     pub(super) spaces: Box<[Space]>,
     /// Of the snapshots that are running.
     pub(super) cursors: Vec<super::snapshot::Cursor>,
+    /// Longest prefix first.
+    pub(super) namespaces: Vec<HeldNamespace>,
+    /// Of keys in no namespace, and of the store.
     pub(super) counters: Counters,
     pub(super) watchers: Watchers,
+}
+
+#[repr(C)]
+pub(super) struct HeldNamespace {
+    pub(super) active: Arc<Active>,
+    pub(super) counters: Counters,
 }
 
 impl Shard {
@@ -18,13 +29,35 @@ impl Shard {
         Self {
             spaces,
             cursors: Vec::new(),
+            namespaces: Vec::new(),
             counters: Counters::default(),
             watchers: Watchers::default(),
         }
     }
 
-    /// A space by its stored name, wherever `SWAPDB` has put it. `None` once it is flushed.
+    /// The database that a stored name belongs to, wherever `SWAPDB` has put it. `None` once it is flushed.
+    pub(super) fn db_named(&self, id: SpaceId) -> Option<Db> {
+        self.spaces.iter().position(|space| space.id == id).map(|index| Db(index as u16))
+    }
+
     pub(super) fn space_named(&mut self, id: SpaceId) -> Option<&mut Space> {
-        self.spaces.iter_mut().find(|space| space.id == id)
+        self.db_named(id).map(|db| &mut self.spaces[db.index()])
+    }
+
+    /// The place in `namespaces` of the one that holds `key`.
+    #[inline(always)]
+    pub(super) fn namespace_of(&self, db: Db, key: &[u8]) -> Option<usize> {
+        self.namespaces.iter().position(|held| held.active.covers(db, key))
+    }
+
+    #[inline(always)]
+    pub(super) fn counters_of(&mut self, namespace: Option<usize>) -> &mut Counters {
+        namespace.map_or(&mut self.counters, |at| &mut self.namespaces[at].counters)
+    }
+
+    /// Call when a database's namespaces, or its whole contents, have changed.
+    pub(super) fn recount_quotas(&mut self, db: Db) {
+        let in_db = self.namespaces.iter().filter(|held| held.active.db == db);
+        self.spaces[db.index()].set_quotas(in_db.map(|held| held.active.quota.clone()));
     }
 }

@@ -109,6 +109,7 @@ impl Engine {
         for shard in &self.shards {
             let shard = shard.lock();
             sum.counters += &shard.counters;
+            shard.namespaces.iter().for_each(|held| sum.counters += &held.counters);
             for space in &shard.spaces {
                 sum.resident_keys += space.resident();
                 for (_, entries, bytes) in space.nulls().usage() {
@@ -129,6 +130,10 @@ impl Engine {
     }
 
     pub(crate) fn reset_statistics(&self) {
-        self.shards.iter().for_each(|shard| shard.lock().counters = Counters::default());
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            shard.counters = Counters::default();
+            shard.namespaces.iter_mut().for_each(|held| held.counters = Counters::default());
+        }
     }
 }

@@ -34,6 +34,7 @@ pub(super) struct Storage {
     /// The disk is reviewed when the journal has passed this.
     pub(super) review_at: AtomicU64,
     pub(super) reviewing: Mutex<()>,
+    pub(super) filter_rebuild_wanted: AtomicBool,
     syncer_bell: Bell,
     /// How the latest sync went.
     last_sync: watch::Sender<Result<(), Error>>,
@@ -87,6 +88,7 @@ impl Storage {
             flushed: AtomicBool::new(false),
             review_at: AtomicU64::new(0),
             reviewing: Mutex::new(()),
+            filter_rebuild_wanted: AtomicBool::new(false),
             syncer_bell: Bell::new(),
             last_sync: watch::Sender::new(Ok(())),
         }
@@ -104,6 +106,10 @@ impl Storage {
         if !self.checkpoint_wanted.swap(true, Relaxed) {
             self.keeper_bell.ring();
         }
+    }
+
+    pub(super) fn request_filter_rebuild(&self) {
+        self.filter_rebuild_wanted.store(true, Relaxed);
     }
 
     pub(super) fn note_flush(&self) {

@@ -6,7 +6,11 @@ use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
 use tokio_util::sync::CancellationToken;
 
 use super::{Engine, Tx, TxError};
-use crate::{base::Error, flight::Flight, keyspace::Db};
+use crate::{
+    base::{Error, ErrorKind},
+    flight::Flight,
+    keyspace::Db,
+};
 
 /// What an attempt that ended in [`TxError::Wait`] needs.
 ///
@@ -26,11 +30,20 @@ impl Waits {
         self.gate
     }
 
+    /// Whether `flight` is among the latest few that are waited for.
+    pub(super) fn holds(&self, flight: &Arc<Flight>) -> bool {
+        self.flights.iter().rev().take(64).any(|held| Arc::ptr_eq(held, flight))
+    }
+
     #[inline]
     pub(crate) fn clear(&mut self) {
         self.flights.clear();
         self.landed = 0;
     }
+}
+
+pub(crate) fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the cache is closed")
 }
 
 impl Engine {
@@ -53,18 +66,30 @@ impl Engine {
     pub(crate) async fn run<R>(
         &self,
         db: Db,
+        body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
+    ) -> Result<R, Error> {
+        let outcome = self.run_unsettled(db, body).await;
+        self.settle().await.and(outcome)
+    }
+
+    /// For work that tells nobody of its outcome.
+    #[inline]
+    pub(crate) async fn run_unsettled<R>(
+        &self,
+        db: Db,
         mut body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
     ) -> Result<R, Error> {
         let mut waits = Waits::default();
         loop {
             let outcome = body(&mut Tx::new(self, db, &mut waits));
             match outcome {
-                Err(TxError::Wait) => self.wait(&mut waits).await,
-                outcome => {
-                    drop(waits);
-                    self.settle().await?;
-                    return outcome.map_err(Error::from);
+                // Boxed, so that the future of a call that never waits stays small.
+                Err(TxError::Wait) => {
+                    Box::pin(self.stop.token.run_until_cancelled(self.wait(&mut waits)))
+                        .await
+                        .ok_or_else(closed)?
                 }
+                outcome => return outcome.map_err(Error::from),
             }
         }
     }
@@ -81,7 +106,8 @@ impl Engine {
             let outcome = body(&mut Tx::new(self, db, &mut waits).blocking());
             match outcome {
                 Err(TxError::Wait) if std::mem::take(&mut waits.room) => self.block_for_room(),
-                Err(TxError::Wait) => self.gate.block_until_open(),
+                Err(TxError::Wait) if self.gate.block_until_open() => {}
+                Err(TxError::Wait) => return Err(closed().into()),
                 outcome => return outcome,
             }
         }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use crate::{
-    base::{Error, ErrorKind},
+    base::{Error, ErrorKind, Millis},
     sync::Mutex,
 };
 
@@ -23,7 +23,7 @@ pub(crate) enum Origin {
     /// A task, from the namespace's outside source.
     Source,
     /// The application, which holds this token.
-    Lease(u64),
+    Lease { token: u64, until: Millis },
 }
 
 #[derive(Clone, Debug)]

@@ -137,7 +137,11 @@ impl Policy {
     }
 
     /// Moves the hand, taking a use off each entry that it passes, until one has none left.
-    fn sweep(&mut self, table: &mut Table, allowed: &impl Fn(&Entry) -> bool) -> Option<Slot> {
+    pub(super) fn sweep(
+        &mut self,
+        table: &mut Table,
+        allowed: &impl Fn(&Entry) -> bool,
+    ) -> Option<Slot> {
         let buckets = table.bucket_count();
         let (mut newcomer, mut idle_steps) = (None, 0);
         while buckets > 0 && idle_steps <= buckets {

@@ -41,6 +41,11 @@ impl Flights {
         (flight, pilot)
     }
 
+    /// Registers a flight again that its own landing displaced, so that waiters still hold its key.
+    pub(crate) fn hold(&mut self, key: &[u8], flight: &Arc<Flight>) {
+        self.by_key.insert(key.into(), flight.clone());
+    }
+
     /// Whether `pilot` may still store what it loaded.
     pub(crate) fn is_owned_by(&self, key: &[u8], pilot: &Pilot) -> bool {
         self.get(key).is_some_and(|flight| Arc::ptr_eq(flight, pilot.flight()))

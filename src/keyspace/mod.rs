@@ -9,6 +9,7 @@ mod flights;
 mod meta;
 mod meter;
 mod nulls;
+mod quota;
 mod space;
 mod table;
 
@@ -17,6 +18,7 @@ pub(crate) use eviction::Victims;
 pub(crate) use meta::{Counts, Db, Freshness, Meta, SpaceId};
 pub(crate) use meter::Totals;
 pub(crate) use nulls::{Null, NullGroup};
+pub(crate) use quota::Quota;
 pub(crate) use space::{Space, Unsaved};
 pub(crate) use table::{Slot, Spread};
 

@@ -9,6 +9,7 @@ use super::{
     flights::Flights,
     meter::{Meter, Usage},
     nulls::Nulls,
+    quota::{Quota, Shares},
     table::Table,
 };
 use crate::{
@@ -44,6 +45,7 @@ pub(crate) struct Space {
     pub(crate) flights: Flights,
     nulls: Nulls,
     meter: Meter,
+    shares: Shares,
     policy: Policy,
     pub(crate) id: SpaceId,
     /// Counts the keys that the store holds. `None` until it is built, and then anything may be.
@@ -86,6 +88,7 @@ impl Space {
             flights: Flights::default(),
             nulls: Nulls::default(),
             meter: Meter::new(totals),
+            shares: Shares::default(),
             policy: Policy::default(),
             id,
             filter: None,
@@ -170,9 +173,20 @@ impl Space {
     pub(crate) fn install(&mut self, hash: u64, mut entry: Entry) -> Slot {
         let overhead = self.overhead();
         self.policy.admit(hash, &mut entry, &mut self.table);
+        self.shares.charge(entry.key(), usage(&entry).bytes);
         self.account(Usage::default(), usage(&entry));
         let slot = self.table.insert(hash, entry);
         self.meter.replace_overhead(overhead, self.overhead());
+        slot
+    }
+
+    /// Replaces a saved entry with the store's own version of it.
+    pub(crate) fn renew(&mut self, slot: Slot, mut stored: Entry) -> Slot {
+        self.change(slot, |entry| {
+            *stored.state_mut() = entry.state();
+            stored.set_meta(entry.meta());
+            *entry = stored;
+        });
         slot
     }
 
@@ -229,6 +243,7 @@ impl Space {
     /// Takes an entry out of memory.
     pub(crate) fn evict(&mut self, hash: u64, slot: Slot) -> Entry {
         let entry = self.table.remove(hash, slot);
+        self.shares.charge(entry.key(), -usage(&entry).bytes);
         self.account(usage(&entry), Usage::default());
         entry
     }
@@ -292,6 +307,9 @@ impl Space {
         let before = usage(entry);
         let result = change(entry);
         let after = usage(entry);
+        if !self.shares.is_empty() {
+            self.shares.charge(entry.key(), after.bytes - before.bytes);
+        }
         self.account(before, after);
         self.table.note_wake(slot);
         result
@@ -356,6 +374,10 @@ impl Space {
         }
     }
 
+    pub(crate) fn is_saving(&self) -> bool {
+        self.saving
+    }
+
     pub(crate) fn end_saving(&mut self) {
         self.saving = false;
     }
@@ -381,6 +403,40 @@ impl Space {
         let slot = self.policy.victim(&mut self.table, victims, allowed);
         self.meter.replace_overhead(overhead, self.overhead());
         slot.map(|slot| (self.table.hash_of(self.entry(slot)), slot))
+    }
+
+    /// The same among the keys of one quota, which leaves the others' standing alone.
+    pub(crate) fn victim_under(
+        &mut self,
+        quota: &Arc<Quota>,
+        victims: Victims,
+    ) -> Option<(u64, Slot)> {
+        if self.shares.of(quota) == 0 || (victims == Victims::Saved && self.saving) {
+            return None;
+        }
+        let allowed = |entry: &Entry| {
+            victims.include(entry)
+                && self.shares.is_under(quota, entry.key())
+                && self.flights.get(entry.key()).is_none()
+        };
+        let slot = self.policy.sweep(&mut self.table, &allowed)?;
+        Some((self.table.hash_of(self.entry(slot)), slot))
+    }
+
+    /// Starts accounting under these prefixes, longest first.
+    pub(crate) fn set_quotas(&mut self, quotas: impl Iterator<Item = Arc<Quota>>) {
+        self.shares = Shares::new(quotas);
+        if !self.shares.is_empty() {
+            let slots =
+                (0..self.table.bucket_count()).flat_map(|bucket| self.table.slots_in(bucket));
+            slots
+                .map(|slot| self.table.get(slot))
+                .for_each(|entry| self.shares.charge(entry.key(), usage(entry).bytes));
+        }
+    }
+
+    pub(crate) fn bytes_under(&self, quota: &Arc<Quota>) -> u64 {
+        self.shares.of(quota)
     }
 
     /// See [`Table::due`].
@@ -413,6 +469,7 @@ impl Space {
     /// Ends a flushed space's part in the totals and sends its waiters to look again.
     pub(crate) fn retire(&mut self) {
         self.meter.clear();
+        self.shares = Shares::default();
         self.flights.void_if(|_, _| true);
     }
 }

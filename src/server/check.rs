@@ -6,7 +6,8 @@ use std::{
     process::ExitCode,
 };
 
-use super::program::{STORE_FOLDER, print};
+use super::program::print;
+use crate::engine::STORE_FOLDER;
 use crate::{base::Error, engine::Engine};
 
 /// The store that `path` names: itself, or the one that a server with this `dir` has.

@@ -14,12 +14,10 @@ use crate::{
     base::Error,
     command::{Shared, engine_limits},
     config::{Config, DIRECTIVES, ShutdownFlag},
-    engine::{Engine, Options},
+    engine::{Engine, Options, STORE_FOLDER},
     rdb::Import,
 };
 
-/// The store's folder, under `dir`.
-pub(super) const STORE_FOLDER: &str = "seawall-data";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// How long a stop waits for commands that are still running, such as an endless script.
@@ -158,6 +156,8 @@ fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
     let import = Import::plan(&config, &config.dir.join(STORE_FOLDER))?;
     let engine = Engine::open(Options { folder, databases, limits, ..Options::default() })?;
     let served = runtime.block_on(async {
+        let (file, runtime) = (config.namespaces.as_deref(), tokio::runtime::Handle::current());
+        engine.start_shield(Vec::new(), file, &runtime)?;
         let shared = Shared::new(engine.clone(), config, CancellationToken::new())?;
         continuity::begin(&shared, import).await?;
         let signals = Signals::catch().map_err(failed)?;
@@ -222,6 +222,12 @@ impl Signals {
 /// Reads again the files that change under a running server. A bad one changes nothing.
 async fn reload(shared: &Arc<Shared>) {
     let config = shared.config.load_full();
+    if config.namespaces.is_some() {
+        match shared.engine.reload_namespaces().await {
+            Ok(()) => info!("Reloaded the namespaces"),
+            Err(error) => warn!("keeping the old namespaces: {error}"),
+        }
+    }
     if config.tls_port != 0 {
         match config.tls_server() {
             Ok(tls) => {

@@ -19,7 +19,7 @@ mod sql;
 #[cfg(any(feature = "postgres", feature = "mysql", feature = "http-source"))]
 mod tls;
 
-pub(crate) use backend::{Backend, Change, Feed, FeedEvent, Row};
+pub(crate) use backend::{Backend, Change, Events, Feed, FeedEvent, Found, Row};
 pub(crate) use connector::Connector;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use lookup::{Lookup, Names, Shape};

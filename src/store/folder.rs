@@ -52,6 +52,10 @@ impl Folder {
         }
     }
 
+    pub(crate) fn unlock(&self) -> Result<(), Error> {
+        self.handle.unlock().map_err(at("unlock", &self.path))
+    }
+
     pub(crate) fn path(&self) -> &Path {
         &self.path
     }

@@ -191,6 +191,11 @@ impl Records {
         })
     }
 
+    /// Lets go of sled's files. Every later read fails.
+    pub(crate) fn close(&self) {
+        self.shards.iter().for_each(|shard| *shard.write() = closed());
+    }
+
     /// Opens sled again if a write has disabled it. It then has all that was flushed, and some
     /// prefix of the rest. Readers wait meanwhile.
     pub(crate) fn reopen_if_broken(&self, manifest: &Manifest) -> Result<(), Error> {

@@ -231,6 +231,7 @@ fn shield(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     for counter in Counter::ALL.iter().filter(|counter| !in_stats.contains(counter)) {
         info.add(counter.name(), statistics.counters[*counter]);
     }
+    info.add("breakers_open", shared.engine.breakers_open());
     info.add("resident_keys", statistics.resident_keys);
     info.add("null_entries", statistics.null_entries);
     info.add("null_bytes", statistics.null_bytes);

@@ -77,7 +77,7 @@ pub(super) static FAMILY: Family = Family::new("string", Acl::STRING, &[
 pub(super) const MAX_STRING_BYTES: usize = 512 << 20;
 
 #[inline(always)]
-fn reply_string(entry: Option<&Entry>, reply: &mut Reply) -> Outcome {
+pub(super) fn reply_string(entry: Option<&Entry>, reply: &mut Reply) -> Outcome {
     match entry.map(|entry| (entry.object(), entry)) {
         None => reply.null(),
         Some((None, entry)) => reply.bulk(entry.text().unwrap_or_default()),

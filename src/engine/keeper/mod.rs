@@ -136,6 +136,9 @@ impl<'e> Keeper<'e> {
             self.evict_to_fit()?;
         }
         let compacting = self.compact(settled)?;
+        if self.storage.filter_rebuild_wanted.swap(false, Relaxed) {
+            self.unsurveyed = self.storage.records.runs();
+        }
         if let Some(run) = self.unsurveyed.pop() {
             self.rebuild_filter(run).inspect_err(|_| self.unsurveyed.insert(0, run))?;
         }

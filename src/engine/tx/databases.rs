@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{Tx, TxError};
 use crate::{
     engine::{Counter, Event},
+    flight::Origin,
     keyspace::{Counts, Db, Space, SpaceId, State},
     store::Effect,
 };
@@ -34,6 +35,7 @@ impl Tx<'_> {
                 let mut old =
                     std::mem::replace(&mut self.shard(0).spaces[db.index()], engine.new_space(id));
                 old.retire();
+                self.shard(0).recount_quotas(db);
                 retired.extend((old.counts.keys > 0).then_some(old));
             }
             self.log_keyless(Effect::Flush { db, space: id });
@@ -49,10 +51,20 @@ impl Tx<'_> {
             return Ok(());
         }
         let both = [first, second];
+        let namespaces = self.turn_to(0)?.namespaces.iter().map(|held| &held.active);
+        let mut sourced = namespaces.filter(|it| it.upstream.is_some() && both.contains(&it.db));
+        sourced.next().map_or(Ok(()), |namespace| Err(namespace.refuse_change()))?;
         for shard in 0..self.engine.shards.len() {
             self.turn_to(shard)?;
             both.into_iter().for_each(|db| self.note_watched_keys(db, &both));
-            self.shard(0).spaces.swap(first.index(), second.index());
+            let shard = self.shard(0);
+            shard.spaces.swap(first.index(), second.index());
+            for db in both {
+                shard.spaces[db.index()]
+                    .flights
+                    .void_if(|_, flight| flight.origin != Origin::Store);
+                shard.recount_quotas(db);
+            }
         }
         self.log_keyless(Effect::Swap(first, second));
         self.after_replacing(&both);

@@ -1,9 +1,12 @@
 //! Finding a key, and reading it.
 
+use std::sync::Arc;
+
 use super::{Intent, Tx, TxError};
 use crate::{
     base::Millis,
-    engine::{Counter, Event, EventClass},
+    engine::{Counter, Event, EventClass, shield::is_valid_copy},
+    flight::{Flight, Origin, Outcome},
     keyspace::{Entry, Slot, State},
     value::Variant,
 };
@@ -16,8 +19,10 @@ const PARTS_EXPIRED: Event = EventClass::Hash.event("hexpired");
 pub(super) enum Purpose {
     /// The command depends on what the key holds.
     Use,
-    /// It only needs to know what it replaces or removes.
-    Replace,
+    /// It only needs to know what it replaces.
+    Overwrite,
+    /// It removes the key or changes its TTL, which is allowed for any key.
+    Upkeep,
     /// It will be looked up again in a moment, so nothing is counted.
     Prepare,
 }
@@ -30,6 +35,10 @@ pub(super) struct Place {
     /// Its entry or its tombstone.
     pub(super) slot: Option<Slot>,
     pub(super) exists: bool,
+    /// Its namespace's place in the shard's list.
+    pub(super) namespace: Option<u16>,
+    /// It does not exist, but a fallback value stands in for it.
+    pub(super) stands_in: bool,
 }
 
 impl Place {
@@ -48,17 +57,30 @@ impl Tx<'_> {
 
     #[inline(always)]
     fn locate_hashed(&mut self, key: &[u8], hash: u64, purpose: Purpose) -> Result<Place, TxError> {
-        let lock = self.lock_of(hash);
-        let space = self.space(lock);
-        let slot = space.find(hash, key);
-        let place = Place { lock, hash, slot, exists: true };
-        if slot.is_some_and(|slot| space.entry(slot).is_plain()) {
+        let place = self.place_in_memory(key, hash);
+        if place.namespace.is_some() {
+            return self.locate_in_namespace(key, place, purpose);
+        }
+        if place.slot.is_some_and(|slot| self.space(place.lock).entry(slot).is_plain()) {
             return Ok(place);
         }
-        self.locate_with_care(key, place, purpose)
+        self.resolve(key, place, purpose)
     }
 
-    fn locate_with_care(
+    /// What memory has for the key, whether or not it is due to go.
+    #[inline(always)]
+    pub(super) fn place_in_memory(&mut self, key: &[u8], hash: u64) -> Place {
+        let lock = self.lock_of(hash);
+        let shard = &self.locks[lock].1;
+        let space = &shard.spaces[self.db.index()];
+        let slot = space.find(hash, key);
+        let exists = slot.is_some_and(|slot| !space.entry(slot).is(State::TOMBSTONE));
+        let namespace = shard.namespace_of(self.db, key).map(|at| at as u16);
+        Place { lock, hash, slot, exists, namespace, stands_in: false }
+    }
+
+    /// Adds what the store has to a place in memory, and takes away what has expired or is void.
+    pub(super) fn resolve(
         &mut self,
         key: &[u8],
         mut place: Place,
@@ -66,25 +88,42 @@ impl Tx<'_> {
     ) -> Result<Place, TxError> {
         if place.slot.is_none() {
             place.slot = self.find_on_disk(key, place, purpose)?;
+            place.exists = place.slot.is_some();
+        } else if !place.exists {
+            self.count_store_answer(place, purpose, Counter::FilterRejects);
         }
-        let Some(slot) = place.slot else { return Ok(Place { exists: false, ..place }) };
+        let Some(slot) = place.live() else { return Ok(place) };
         let entry = self.space(place.lock).entry(slot);
-        place.exists = !entry.is(State::TOMBSTONE);
-        match entry.wake() {
+        let (meta, wake) = (entry.meta(), entry.wake());
+        if meta.copy().is_some()
+            && !is_valid_copy(self.namespace(place).map(Arc::as_ref), key, meta)
+        {
+            return Ok(
+                self.tidy_away(key, place, |tx| tx.remove_at(key, place, slot, Event::SILENT))
+            );
+        }
+        match wake {
             Some(wake) if wake < self.now() => Ok(self.expire(key, place, slot)),
-            _ => {
-                if !place.exists {
-                    self.count_read(place.lock, purpose, Counter::FilterRejects);
-                }
-                Ok(place)
-            }
+            _ => Ok(place),
         }
     }
 
-    #[inline]
-    pub(super) fn count_read(&mut self, lock: usize, purpose: Purpose, counter: Counter) {
+    #[inline(always)]
+    pub(super) fn count(&mut self, place: Place, counter: Counter) {
+        self.shard(place.lock).counters_of(place.namespace.map(usize::from)).add(counter);
+    }
+
+    #[inline(always)]
+    pub(super) fn count_read(&mut self, place: Place, purpose: Purpose, counter: Counter) {
         if purpose == Purpose::Use && self.intent == Intent::Read {
-            self.shard(lock).counters.add(counter);
+            self.count(place, counter);
+        }
+    }
+
+    /// Where there is an outside source, the store's "absent" is not the answer yet.
+    pub(super) fn count_store_answer(&mut self, place: Place, purpose: Purpose, counter: Counter) {
+        if self.namespace(place).is_none_or(|namespace| namespace.upstream.is_none()) {
+            self.count_read(place, purpose, counter);
         }
     }
 
@@ -94,24 +133,35 @@ impl Tx<'_> {
         if let Some(place) = self.defer_to_primary(place, slot) {
             return place;
         }
-        // Anyone's lookup would do the same, so the command can still be run again.
-        let (now, changed) = (self.now(), self.changed);
-        if self.space(place.lock).entry(slot).deadline().is_some_and(|deadline| deadline < now) {
-            self.remove_at(key, place, slot, Event::EXPIRED);
-            self.shard(place.lock).counters.add(Counter::Expired);
-        } else {
-            self.edit_at(key, place, slot, PARTS_EXPIRED, |value, patch| {
-                value.expire_parts(now, patch)
-            });
-        }
-        self.changed = changed;
+        let now = self.now();
         let space = self.space(place.lock);
-        let slot = space.find(place.hash, key);
-        Place {
-            slot,
-            exists: slot.is_some_and(|at| !space.entry(at).is(State::TOMBSTONE)),
-            ..place
+        // However short its life, a copy lasts until those who waited for it have seen it.
+        let just_loaded = |flight: &Arc<Flight>| {
+            flight.origin == Origin::Source && matches!(flight.outcome(), Some(Outcome::LookAgain))
+        };
+        if space.flights.get(key).is_some_and(just_loaded) {
+            return place;
         }
+        let is_over = space.entry(slot).deadline().is_some_and(|deadline| deadline < now);
+        self.tidy_away(key, place, |tx| {
+            if is_over {
+                tx.remove_at(key, place, slot, Event::EXPIRED);
+                tx.count(place, Counter::Expired);
+            } else {
+                tx.edit_at(key, place, slot, PARTS_EXPIRED, |value, patch| {
+                    value.expire_parts(now, patch)
+                });
+            }
+        })
+    }
+
+    /// Makes a change that anyone's lookup would make, so the command can still be run again.
+    #[cold]
+    fn tidy_away(&mut self, key: &[u8], place: Place, change: impl FnOnce(&mut Self)) -> Place {
+        let changed = self.changed;
+        change(self);
+        self.changed = changed;
+        self.place_in_memory(key, place.hash)
     }
 
     /// Starts the loads that these keys need, all at once.
@@ -161,25 +211,31 @@ impl Tx<'_> {
     #[inline(always)]
     fn fetch(&mut self, key: &[u8], touch: bool) -> Result<Option<&Entry>, TxError> {
         let place = self.locate(key, Purpose::Use)?;
+        Ok(self.use_entry(key, place, touch))
+    }
+
+    /// The entry at `place`, counted as a hit or a miss.
+    #[inline(always)]
+    pub(super) fn use_entry(&mut self, key: &[u8], place: Place, touch: bool) -> Option<&Entry> {
         let Some(slot) = place.live() else {
             if self.intent == Intent::Read {
-                self.shard(place.lock).counters.add(Counter::Misses);
+                self.count(place, Counter::Misses);
                 self.note(place.lock, key, KEY_MISS, false);
             }
-            return Ok(None);
+            return self.stand_in.as_ref().filter(|_| place.stands_in);
         };
-        self.count_read(place.lock, Purpose::Use, Counter::Hits);
+        self.count_read(place, Purpose::Use, Counter::Hits);
         let (seconds, touch) = (self.engine.seconds(), touch && !self.no_touch);
         let entry = self.space(place.lock).entry_mut(slot);
         if touch {
             entry.touch(seconds);
         }
-        Ok(Some(entry))
+        Some(entry)
     }
 
     /// For a command that goes on to change it: the key's deadline, if the key exists.
     pub(crate) fn deadline(&mut self, key: &[u8]) -> Result<Option<Option<Millis>>, TxError> {
-        let place = self.locate(key, Purpose::Replace)?;
+        let place = self.locate(key, Purpose::Upkeep)?;
         Ok(place.live().map(|slot| self.space(place.lock).entry(slot).deadline()))
     }
 

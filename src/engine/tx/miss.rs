@@ -29,7 +29,7 @@ impl Tx<'_> {
             return self.ask_store(key, place, purpose);
         }
         if self.engine.is_durable() {
-            self.count_read(place.lock, purpose, Counter::FilterRejects);
+            self.count_store_answer(place, purpose, Counter::FilterRejects);
         }
         Ok(None)
     }
@@ -46,21 +46,21 @@ impl Tx<'_> {
         let flight = space.flights.get(key).cloned();
         match flight.as_ref().map(|flight| (flight.origin, flight.outcome())) {
             Some((Origin::Store, None)) if can_wait => {
-                self.shard(place.lock).counters.add(Counter::CoalescedWaits);
+                self.count(place, Counter::CoalescedWaits);
                 self.waits.flights.extend(flight);
                 return Err(TxError::Wait);
             }
             Some((Origin::Store, Some(Outcome::Failed(error)))) => return Err(error.into()),
             // Any other load only began because the store did not have the key.
             Some(
-                (Origin::Store, Some(Outcome::Absent)) | (Origin::Source | Origin::Lease(_), _),
+                (Origin::Store, Some(Outcome::Absent)) | (Origin::Source | Origin::Lease { .. }, _),
             ) => {
                 return Ok(None);
             }
             _ => {}
         }
         if space.nulls().get(key).is_some_and(|null| null.until >= now) {
-            self.count_read(place.lock, purpose, Counter::NullHits);
+            self.count_store_answer(place, purpose, Counter::NullHits);
             return Ok(None);
         }
         let id = space.id;

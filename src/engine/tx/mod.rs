@@ -6,7 +6,10 @@
 //! Any call may end in [`TxError::Wait`], but only while the command has changed nothing. The
 //! caller then takes back its reply, awaits [`Engine::wait`] and runs the command again.
 
+mod copies;
 mod databases;
+mod landing;
+mod lease;
 mod lookup;
 mod miss;
 mod obey;
@@ -17,13 +20,14 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+pub(crate) use lease::{Fill, FillLifetimes, LEASE_MILLIS, Lease, Leased};
 pub(crate) use scan::Listed;
 pub(crate) use write::Ttl;
 
 use super::{Engine, Event, Notice, Waits, Watcher, shard::Shard};
 use crate::{
     base::{Error, ErrorKind, Millis},
-    keyspace::{Db, Space},
+    keyspace::{Db, Entry, Space},
     sync::{MutexGuard, lock_unless},
 };
 
@@ -78,6 +82,8 @@ pub(crate) struct Tx<'e> {
     pub(crate) db: Db,
     /// Who is asking, for notices. 0 is nobody.
     pub(crate) client: u64,
+    /// Whose misses these are, for `client_miss_rate`. 0 is not limited.
+    pub(crate) requester: u64,
     /// Reads do not count as uses of their keys.
     pub(crate) no_touch: bool,
     /// Whether reads count as uses of their key.
@@ -102,6 +108,8 @@ pub(crate) struct Tx<'e> {
     effects: Vec<u8>,
     patch: Vec<u8>,
     notices: Vec<PendingNotice>,
+    /// The fallback value of the latest lookup that needed one.
+    stand_in: Option<Entry>,
 }
 
 impl<'e> Tx<'e> {
@@ -112,6 +120,8 @@ impl<'e> Tx<'e> {
             waits,
             db,
             client: 0,
+            requester: 0,
+            stand_in: None,
             no_touch: false,
             touches: true,
             locks: SmallVec::new(),
@@ -188,7 +198,11 @@ impl<'e> Tx<'e> {
                 }
             }
         }
-        self.fetch_all(keys.iter().copied().zip(hashes))
+        let keys = keys.iter().copied().zip(hashes.iter().copied());
+        if intent == Intent::Grow && self.engine.shield.is_in_use() {
+            self.check_all_writable(keys.clone())?;
+        }
+        self.fetch_all(keys)
     }
 
     #[inline(always)]

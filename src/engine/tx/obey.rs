@@ -78,14 +78,14 @@ impl Tx<'_> {
         entry: &mut Entry,
         event: Event,
     ) -> Result<(), TxError> {
-        let (place, meta) = (self.locate(key, Purpose::Replace)?, entry.meta());
+        let (place, meta) = (self.locate(key, Purpose::Upkeep)?, entry.meta());
         self.put_at(key, place, entry.take_body(), meta, event);
         Ok(())
     }
 
     /// Does to a key of this command what the primary did to it.
     pub(crate) fn repeat(&mut self, key: &[u8], change: KeyChange<'_>) -> Result<(), TxError> {
-        let place = self.locate(key, Purpose::Replace)?;
+        let place = self.locate(key, Purpose::Upkeep)?;
         match (change, place.live()) {
             (KeyChange::Put { meta, kind, value }, _) => {
                 let value = Value::decode(kind, value).map_err(Error::from)?;

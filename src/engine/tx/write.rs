@@ -70,18 +70,24 @@ impl Tx<'_> {
         ttl: Ttl,
         event: Event,
     ) -> Result<(), TxError> {
-        let place = self.locate(key, Purpose::Replace)?;
-        let deadline = match ttl {
-            Ttl::Keep => {
-                place.live().and_then(|slot| self.space(place.lock).entry(slot).deadline())
-            }
-            Ttl::Clear => None,
-            Ttl::At(deadline) => Some(deadline),
+        let place = self.locate(key, Purpose::Overwrite)?;
+        let old = place
+            .live()
+            .filter(|_| ttl == Ttl::Keep)
+            .map(|slot| self.space(place.lock).entry(slot).meta());
+        let deadline = if let Ttl::At(deadline) = ttl {
+            Some(deadline)
+        } else {
+            old.and_then(|old| old.deadline)
+        };
+        let meta = match place.namespace {
+            None => Meta { deadline, freshness: None },
+            Some(_) => self.meta_in_namespace(key, place, deadline, ttl != Ttl::Keep),
         };
         if ttl != Ttl::Keep && self.engine.observer().is_some() {
             self.note_overwrite(key, place, &body);
         }
-        self.put_at(key, place, body, Meta { deadline, freshness: None }, event);
+        self.put_at(key, place, body, meta, event);
         Ok(())
     }
 
@@ -119,8 +125,11 @@ impl Tx<'_> {
         if logging {
             Effect::encode_put(db, entry, before, &mut self.effects);
         }
-        if !place.exists {
+        if !place.exists && event != Event::SILENT {
             self.note(place.lock, key, NEW, false);
+        }
+        if place.namespace.is_some() {
+            self.apply_pin(key, place, slot);
         }
         self.after_change(key, place, event);
         if let Some(replaced) = replaced {
@@ -140,7 +149,7 @@ impl Tx<'_> {
     fn after_change(&mut self, key: &[u8], place: Place, event: Event) {
         self.changed = true;
         self.space(place.lock).void_loads(key);
-        self.shard(place.lock).counters.add(Counter::Changes);
+        self.count(place, Counter::Changes);
         self.note(place.lock, key, event, true);
     }
 
@@ -159,9 +168,11 @@ impl Tx<'_> {
 
     /// Deletes a key and hands over its entry.
     pub(crate) fn take(&mut self, key: &[u8], event: Event) -> Result<Option<Entry>, TxError> {
-        let place = self.locate(key, Purpose::Replace)?;
+        let place = self.locate(key, Purpose::Upkeep)?;
+        // An application deletes the key of a row that it has just made, too.
+        self.namespace(place).inspect(|namespace| namespace.filter.admit(place.hash));
         if !place.exists {
-            self.space(place.lock).void_loads(key);
+            self.invalidate_absent(key, place);
         }
         Ok(place.live().map(|slot| self.take_at(key, place, slot, event)))
     }
@@ -185,9 +196,9 @@ impl Tx<'_> {
     /// Drops the entry at `slot` of the one shard that is held, to make room.
     pub(in crate::engine) fn evict(&mut self, hash: u64, slot: Slot) {
         let key: Box<[u8]> = self.space(0).entry(slot).key().into();
-        let place = Place { lock: 0, hash, slot: Some(slot), exists: true };
+        let place = self.place_in_memory(&key, hash);
         self.remove_at(&key, place, slot, Event::EVICTED);
-        self.shard(0).counters.add(Counter::Evicted);
+        self.count(place, Counter::Evicted);
     }
 
     /// Drops a key of the one shard that is held, if it is in memory and among `victims`.
@@ -199,19 +210,28 @@ impl Tx<'_> {
 
     /// Does whatever is due for a key of a shard that is held.
     pub(in crate::engine) fn expire_if_due(&mut self, key: &[u8]) -> Result<(), TxError> {
-        self.locate(key, Purpose::Replace).map(drop)
+        self.locate(key, Purpose::Upkeep).map(drop)
     }
 
-    /// Gives a key a TTL, or takes it away. Says whether the key existed.
+    /// Gives a key a TTL, or takes it away, which makes a leased copy an owned key. Says whether the key existed.
     pub(crate) fn set_deadline(
         &mut self,
         key: &[u8],
         deadline: Option<Millis>,
         event: Event,
     ) -> Result<bool, TxError> {
-        let place = self.locate(key, Purpose::Use)?;
+        let place =
+            self.locate(key, if deadline.is_some() { Purpose::Upkeep } else { Purpose::Use })?;
         let Some(slot) = place.live() else { return Ok(false) };
-        let meta = Meta { deadline, ..self.space(place.lock).entry(slot).meta() };
+        let old = self.space(place.lock).entry(slot).meta();
+        let deadline = self.meta_in_namespace(key, place, deadline, true).deadline;
+        let meta = match (old.copy(), deadline) {
+            // A TTL can only shorten a copy's life.
+            (Some(_), Some(asked)) => {
+                Meta { deadline: Some(old.deadline.map_or(asked, |own| own.min(asked))), ..old }
+            }
+            _ => Meta { deadline, freshness: None },
+        };
         self.set_meta_at(key, place, slot, meta, event);
         Ok(true)
     }

@@ -1,0 +1,98 @@
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use tokio::runtime::Handle;
+
+use super::{Cache, Owner};
+use crate::{
+    base::{Error, ErrorKind},
+    engine::{Engine, EvictionPolicy, Fsync, Limits, Options, STORE_FOLDER},
+    keyspace::Db,
+    namespace::Namespace,
+};
+
+/// The settings of a [`Cache`]. With none it is memory-only and keeps every key.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    dir: Option<PathBuf>,
+    limits: Limits,
+    eviction: Option<EvictionPolicy>,
+    namespaces: Vec<Namespace>,
+    namespaces_file: Option<PathBuf>,
+}
+
+impl Builder {
+    /// Makes the cache durable, with its store in a folder of its own under `dir`, just as the
+    /// server's `dir` does. Data may then be far larger than memory.
+    pub fn dir(mut self, dir: impl AsRef<Path>) -> Self {
+        self.dir = Some(dir.as_ref().into());
+        self
+    }
+
+    /// The memory budget in bytes. A durable cache keeps colder keys on disk only, and by default
+    /// takes half of the machine's memory.
+    pub fn max_memory(mut self, bytes: u64) -> Self {
+        self.limits.max_memory = Some(bytes);
+        self
+    }
+
+    /// The most keys in memory. By default only bytes count.
+    pub fn max_entries(mut self, entries: u64) -> Self {
+        self.limits.max_entries = Some(entries);
+        self
+    }
+
+    /// The bound on live stored bytes. By default there is none, or with an eviction policy 10
+    /// times the memory budget.
+    pub fn max_disk(mut self, bytes: u64) -> Self {
+        self.limits.max_disk = Some(bytes);
+        self
+    }
+
+    /// Which keys may be dropped for room. By default a durable cache drops none, and a
+    /// memory-only one that was given a bound drops any.
+    pub fn eviction(mut self, policy: EvictionPolicy) -> Self {
+        self.eviction = Some(policy);
+        self
+    }
+
+    /// What a power cut may cost. Default [`Fsync::EverySecond`].
+    pub fn fsync(mut self, fsync: Fsync) -> Self {
+        self.limits.fsync = fsync;
+        self
+    }
+
+    /// Adds a namespace.
+    pub fn namespace(mut self, namespace: Namespace) -> Self {
+        self.namespaces.push(namespace);
+        self
+    }
+
+    /// Adds the sources and namespaces of a TOML file, as the server reads it.
+    pub fn namespaces_file(mut self, path: impl AsRef<Path>) -> Self {
+        self.namespaces_file = Some(path.as_ref().into());
+        self
+    }
+
+    /// Opens the cache. Its tasks run on the current tokio runtime, which must have timers enabled.
+    pub async fn open(self) -> Result<Cache, Error> {
+        let Self { dir, mut limits, eviction, namespaces, namespaces_file } = self;
+        let unstated =
+            if dir.is_some() { EvictionPolicy::NoEviction } else { EvictionPolicy::AllKeys };
+        limits.eviction = eviction.unwrap_or(unstated);
+        let options =
+            Options { folder: dir.map(|dir| dir.join(STORE_FOLDER)), limits, ..Options::default() };
+        let runtime = Handle::current();
+        let opening = tokio::task::spawn_blocking(move || {
+            let owner = Owner(Engine::open(options)?);
+            owner.0.start_shield(namespaces, namespaces_file.as_deref(), &runtime)?;
+            Ok(Cache { owner: Arc::new(owner), db: Db::FIRST })
+        });
+        opening
+            .await
+            .map_err(|cause| Error::caused(ErrorKind::Closed, "cannot open the cache", cause))?
+    }
+}

@@ -1,0 +1,282 @@
+//! The library: an async handle on the engine that the server uses too.
+
+mod builder;
+mod loading;
+mod statistics;
+
+use std::{fmt, path::Path, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+pub use builder::Builder;
+pub use statistics::Statistics;
+
+use crate::{
+    base::{Error, Millis},
+    engine::{Engine, Event, Intent, Ttl, Tx, TxError},
+    keyspace::{Db, Entry},
+    value::Value,
+};
+
+/// Keys that [`Cache::get_many`] reads under one set of locks.
+const KEYS_PER_STEP: usize = 32;
+
+/// A cache of byte strings. Clones are cheap and share it.
+///
+/// Dropping the last clone closes it, blocking for as long as that takes; [`close`](Self::close)
+/// does the same without blocking, and reports errors.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), seawall::Error> {
+/// let cache = seawall::Cache::in_memory().await?;
+/// cache.set("greeting", "hello").await?;
+/// assert_eq!(cache.get("greeting").await?.unwrap(), "hello");
+/// # cache.close().await }
+/// ```
+#[derive(Clone)]
+pub struct Cache {
+    owner: Arc<Owner>,
+    db: Db,
+}
+
+struct Owner(Arc<Engine>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.close() {
+            tracing::error!("closing the cache: {error}");
+        }
+    }
+}
+
+/// How long a key has left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TimeToLive {
+    /// The key has no TTL.
+    Unlimited,
+    /// The key is gone after this.
+    Left(Duration),
+}
+
+#[inline]
+fn bytes_of(entry: &Entry) -> Result<Bytes, TxError> {
+    match entry.object() {
+        Some(Value::String(long)) => Ok(long.shared().clone()),
+        _ => entry.text().map(Bytes::copy_from_slice).ok_or(TxError::WrongType),
+    }
+}
+
+fn deadline_after(tx: &mut Tx<'_>, ttl: Duration) -> Millis {
+    (u128::from(tx.now()) + ttl.as_millis()).min(i64::MAX as u128) as Millis
+}
+
+impl Cache {
+    /// Starts describing a cache.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Opens the durable cache in `dir` with the default settings, creating it if need be.
+    pub async fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::builder().dir(dir).open().await
+    }
+
+    /// A memory-only cache with the default settings.
+    pub async fn in_memory() -> Result<Self, Error> {
+        Self::builder().open().await
+    }
+
+    #[inline]
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.owner.0
+    }
+
+    /// A handle on another of the 16 databases of this cache. A new cache works on database 0.
+    pub fn select(&self, db: u16) -> Result<Self, Error> {
+        let db = self
+            .engine()
+            .db(db.into())
+            .ok_or_else(|| Error::config(format!("there is no database {db}")))?;
+        Ok(Self { db, ..self.clone() })
+    }
+
+    #[inline(always)]
+    async fn on_key<R>(
+        &self,
+        intent: Intent,
+        key: &[u8],
+        mut work: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
+    ) -> Result<R, Error> {
+        let hash = self.engine().hash(key);
+        let work = |tx: &mut Tx<'_>| {
+            tx.begin_one(intent, key, hash)?;
+            work(tx)
+        };
+        self.engine().run(self.db, work).await
+    }
+
+    /// The key's value: from memory, from disk, or from its namespace's source.
+    #[inline]
+    pub async fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Bytes>, Error> {
+        let key = key.as_ref();
+        self.on_key(Intent::Read, key, |tx| tx.get(key)?.map(bytes_of).transpose()).await
+    }
+
+    /// Like [`get`](Self::get), but lends the value to `read` instead of copying it. `read` runs
+    /// under a lock, so it must be brief and must not use the cache.
+    #[inline]
+    pub async fn read<R>(
+        &self,
+        key: impl AsRef<[u8]>,
+        read: impl FnOnce(&[u8]) -> R,
+    ) -> Result<Option<R>, Error> {
+        let (key, mut read) = (key.as_ref(), Some(read));
+        self.on_key(Intent::Read, key, |tx| {
+            Ok(tx.string(key)?.and_then(|text| Some(read.take()?(text))))
+        })
+        .await
+    }
+
+    /// The values of several keys, in order. It is faster than as many [`get`](Self::get)s, above
+    /// all for keys that must be loaded, but is not one atomic read.
+    pub async fn get_many<K: AsRef<[u8]>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+    ) -> Result<Vec<Option<Bytes>>, Error> {
+        let keys: Vec<K> = keys.into_iter().collect();
+        let keys: Vec<&[u8]> = keys.iter().map(K::as_ref).collect();
+        let (engine, mut values) = (self.engine(), Vec::with_capacity(keys.len()));
+        let read_the_rest = |tx: &mut Tx<'_>| {
+            for step in keys[values.len()..].chunks(KEYS_PER_STEP) {
+                let hashes: SmallVec<[u64; KEYS_PER_STEP]> =
+                    step.iter().map(|key| engine.hash(key)).collect();
+                engine.prefetch(self.db, hashes.iter().copied());
+                for (key, hash) in step.iter().zip(hashes) {
+                    let value = tx
+                        .begin_one(Intent::Read, key, hash)
+                        .and_then(|()| tx.get(key)?.map(bytes_of).transpose());
+                    tx.finish();
+                    if let Err(TxError::Wait) = value {
+                        let rest = &keys[values.len() + 1..];
+                        let _joins_the_wait = tx
+                            .fetch_ahead(Intent::Read, &rest[..rest.len().min(32 * KEYS_PER_STEP)]);
+                    }
+                    values.push(value?);
+                }
+            }
+            Ok(())
+        };
+        engine.run(self.db, read_the_rest).await?;
+        Ok(values)
+    }
+
+    /// Whether the key exists. Like a read, it may load the key.
+    pub async fn contains(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
+        let key = key.as_ref();
+        self.on_key(Intent::Read, key, |tx| tx.exists(key)).await
+    }
+
+    /// Sets a key, with no TTL. In a durable cache it survives the death of the process from the
+    /// moment this returns. In a namespace with a source it is a copy, like a loaded one.
+    #[inline]
+    pub async fn set(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<(), Error> {
+        let (key, value) = (key.as_ref(), value.as_ref());
+        self.on_key(Intent::Grow, key, |tx| tx.put_string(key, value, Ttl::Clear, Event::SET)).await
+    }
+
+    /// Sets a key that is gone after `ttl`.
+    pub async fn set_with_ttl(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: impl AsRef<[u8]>,
+        ttl: Duration,
+    ) -> Result<(), Error> {
+        let (key, value) = (key.as_ref(), value.as_ref());
+        self.on_key(Intent::Grow, key, |tx| {
+            if ttl.is_zero() {
+                return tx.delete(key, Event::DEL).map(drop);
+            }
+            let deadline = deadline_after(tx, ttl);
+            tx.put_string(key, value, Ttl::At(deadline), Event::SET)
+        })
+        .await
+    }
+
+    /// Deletes a key and voids any load of it. Says whether the cache held it.
+    pub async fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
+        let key = key.as_ref();
+        self.on_key(Intent::Write, key, |tx| tx.delete(key, Event::DEL)).await
+    }
+
+    /// Gives a key a TTL, which can only shorten the life of a copy. Says whether the key existed.
+    pub async fn expire(&self, key: impl AsRef<[u8]>, ttl: Duration) -> Result<bool, Error> {
+        let key = key.as_ref();
+        self.on_key(Intent::Write, key, |tx| {
+            if ttl.is_zero() {
+                return tx.delete(key, Event::DEL);
+            }
+            let deadline = deadline_after(tx, ttl);
+            tx.set_deadline(key, Some(deadline), Event::EXPIRE)
+        })
+        .await
+    }
+
+    /// Takes a key's TTL away. Says whether the key existed.
+    pub async fn persist(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
+        let key = key.as_ref();
+        self.on_key(Intent::Write, key, |tx| tx.set_deadline(key, None, Event::PERSIST)).await
+    }
+
+    /// How long the key has left, if it exists.
+    pub async fn ttl(&self, key: impl AsRef<[u8]>) -> Result<Option<TimeToLive>, Error> {
+        let key = key.as_ref();
+        self.on_key(Intent::Read, key, |tx| {
+            let now = tx.now();
+            let left = |deadline: Millis| {
+                TimeToLive::Left(Duration::from_millis(deadline.saturating_sub(now)))
+            };
+            Ok(tx.peek(key)?.map(|entry| entry.deadline().map_or(TimeToLive::Unlimited, left)))
+        })
+        .await
+    }
+
+    /// How many keys the database holds, in memory and on disk.
+    pub async fn key_count(&self) -> Result<u64, Error> {
+        self.engine().run(self.db, |tx| Ok(tx.counts(self.db)?.keys)).await
+    }
+
+    /// Empties the database.
+    pub async fn clear(&self) -> Result<(), Error> {
+        self.engine().run(self.db, |tx| tx.flush(&[self.db])).await
+    }
+
+    /// Voids every copy, null entry and load of the namespace with this prefix.
+    pub async fn invalidate_namespace(&self, prefix: impl AsRef<[u8]>) -> Result<(), Error> {
+        self.engine().invalidate_namespace(prefix.as_ref()).await
+    }
+
+    /// Makes every write so far survive a power cut, whatever the [`Fsync`](crate::Fsync) setting.
+    pub async fn sync(&self) -> Result<(), Error> {
+        self.engine().sync().await
+    }
+
+    /// What the cache and each of its layers has done since it was opened.
+    pub fn statistics(&self) -> Statistics {
+        Statistics::of(self.engine())
+    }
+
+    /// Saves everything, stops the background work and lets go of the folder. Every clone then
+    /// answers [`ErrorKind::Closed`](crate::ErrorKind::Closed).
+    pub async fn close(&self) -> Result<(), Error> {
+        self.engine().off_thread(|engine| engine.close()).await
+    }
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache")
+            .field("durable", &self.engine().is_durable())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,243 @@
+//! Our own commands: leases for applications, and the shield for operators.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+
+use super::{
+    Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Session,
+};
+use crate::{
+    base::{Error, Millis},
+    engine::{
+        Counter, Engine, Fill, FillLifetimes, Intent, LEASE_MILLIS, Lease, Leased, NamespaceReport,
+        Tx,
+    },
+    flight::Flight,
+    resp::Reply,
+};
+
+/// Leases that one connection may hold. Beyond it the oldest passes on.
+const MAX_LEASES: usize = 10_000;
+const MAX_MILLIS: i64 = 100 * 365 * 86_400_000;
+const OPERATOR: &[Flags] = &[Flags::ADMIN, Flags::NOSCRIPT, Flags::NO_MULTI];
+
+#[rustfmt::skip]
+pub(super) static FAMILY: Family = Family::new("shield", Acl::empty(), &[
+    Command::session("sw.get", AtLeast(2), get).key(Access::Read).reads().fast().flags(&[Flags::BLOCKING]).acl(Acl::STRING)
+        .docs("0.1.0", "O(1)", "key [WAIT milliseconds]", "Reads a value, and gives one caller a token to fill it if it is absent or stale."),
+    Command::new("sw.fill", AtLeast(4), fill).key(Access::Overwrite).grows().fast().acl(Acl::STRING)
+        .docs("0.1.0", "O(1)", "key token <VALUE value|ABSENT|FAILED> [FRESH milliseconds] [STALE milliseconds]", "Ends a lease with what its holder found."),
+    Command::session("sw.explain", Exactly(2), explain).key(Access::Inspect).reads().flags(&[Flags::NOSCRIPT])
+        .docs("0.1.0", "O(1)", "key", "Tells what each layer would say of a key, with no side effect."),
+    Command::session("sw.namespaces", Exactly(1), namespaces).flags(&[Flags::ADMIN, Flags::NOSCRIPT, Flags::STALE])
+        .docs("0.1.0", "O(namespaces)", "", "Describes each namespace, its source and its counts."),
+    Command::session("sw.warm", AtLeast(2), warm).flags(OPERATOR)
+        .docs("0.1.0", "O(ids)", "prefix [id [id ...]]", "Loads ids, or a namespace's warm list, within the source's bounds."),
+    Command::session("sw.invalidate", Exactly(2), invalidate).flags(OPERATOR)
+        .docs("0.1.0", "O(all keys)", "prefix", "Voids every copy, null entry and load of a namespace."),
+    Command::session("sw.rebuild", AtLeast(1), rebuild).flags(OPERATOR)
+        .docs("0.1.0", "O(1)", "[prefix]", "Has a namespace's filter, or every filter, rebuilt in the background."),
+    Command::session("sw.reload", Exactly(1), reload).flags(OPERATOR)
+        .docs("0.1.0", "O(all keys)", "", "Reads the namespaces file again; a bad one changes nothing."),
+]);
+
+/// The leases that a connection holds, which pass on when it ends, and the one it waits for.
+#[derive(Default)]
+pub(super) struct Leases {
+    held: VecDeque<Lease>,
+    /// With the moment at which the running `SW.GET` gives up.
+    awaited: Option<(Arc<Flight>, Millis)>,
+}
+
+impl Leases {
+    fn keep(&mut self, lease: Lease, now: Millis) {
+        while let Some(oldest) = self.held.front()
+            && (self.held.len() >= MAX_LEASES || oldest.is_over(now))
+        {
+            oldest.pass_on();
+            self.held.pop_front();
+        }
+        self.held.push_back(lease);
+    }
+}
+
+impl Drop for Leases {
+    fn drop(&mut self) {
+        self.held.iter().for_each(Lease::pass_on);
+    }
+}
+
+fn millis(args: &mut Args) -> Result<u64, CommandError> {
+    args.int_in(0..=MAX_MILLIS, "milliseconds must be an integer from 0 to 100 years")
+        .map(|it| it as u64)
+}
+
+fn get(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let key = args.key()?;
+    let patience = if args.eat("wait") { millis(&mut args)? } else { LEASE_MILLIS };
+    args.end()?;
+    let (start, awaited) = (reply.mark(), session.leases.awaited.take());
+    tx.begin(Intent::Read, &[key])?;
+    let (leased, found) =
+        tx.lease_get(key, |entry| super::string::reply_string(Some(entry), reply))?;
+    found.unwrap_or_else(|| super::string::reply_string(None, reply))?;
+    let (state, lease) = match leased {
+        Leased::Hit => ("hit", None),
+        Leased::Null => ("null", None),
+        Leased::Stale(lease) => ("stale", lease),
+        Leased::Miss(lease) => ("miss", Some(lease)),
+        Leased::Pending(flight, until) => {
+            let now = tx.now();
+            let gives_up = awaited.map_or(now + patience, |(_, gives_up)| gives_up);
+            if now >= gives_up || tx.is_nested() {
+                let namespace = tx.namespace_name(key).unwrap_or("lease".into());
+                return Err(CommandError::coded(format!(
+                    "UNAVAILABLE {namespace}: another client is still filling this key"
+                )));
+            }
+            session.leases.awaited = Some((flight.clone(), gives_up));
+            let pause = Duration::from_millis(gives_up.min(until + 1) - now);
+            let wait = async move { drop(tokio::time::timeout(pause, flight.landed()).await) };
+            session.next = Some(Next::Await(wait.map(|()| Reply::default()).boxed()));
+            return Err(CommandError::Wait);
+        }
+    };
+    reply.insert_at(start, |reply| {
+        reply.array(3);
+        reply.bulk(state);
+    });
+    reply.bulk_or_null(lease.as_ref().map(|lease| lease.token.to_string()));
+    lease.into_iter().for_each(|lease| session.leases.keep(lease, tx.now()));
+    Ok(())
+}
+
+fn fill(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let (key, token) = (args.key()?, args.bytes()?);
+    let fill = match args.choice(&[
+        ("value", None),
+        ("absent", Some(Fill::Absent)),
+        ("failed", Some(Fill::Failed)),
+    ]) {
+        Some(None) => Fill::Value(args.bytes()?),
+        Some(Some(fill)) => fill,
+        None => return Err(CommandError::Syntax),
+    };
+    let mut own = FillLifetimes::default();
+    while !args.is_empty() {
+        let is_fresh =
+            args.choice(&[("fresh", true), ("stale", false)]).ok_or(CommandError::Syntax)?;
+        *(if is_fresh { &mut own.fresh_for } else { &mut own.stale_for }) =
+            Some(Duration::from_millis(millis(&mut args)?));
+    }
+    let token = str::from_utf8(token).ok().and_then(|token| token.parse().ok());
+    reply.flag(token.map_or(Ok(false), |token| tx.fill(key, token, fill, own))?);
+    Ok(())
+}
+
+fn explain(_: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let layers = tx.engine().explain(tx.db, args.key()?);
+    reply.map(layers.len());
+    for (layer, verdict) in layers {
+        reply.bulk(layer);
+        reply.bulk(verdict);
+    }
+    Ok(())
+}
+
+fn namespaces(_: &mut Session, tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
+    let reports = tx.engine().namespace_reports();
+    reply.array(reports.len());
+    reports.iter().for_each(|report| describe(report, reply));
+    Ok(())
+}
+
+fn describe(report: &NamespaceReport, reply: &mut Reply) {
+    let mut texts = vec![
+        ("prefix", Some(report.prefix.clone())),
+        ("source", report.source.as_ref().map(|it| it.name.clone())),
+    ];
+    let mut numbers = vec![
+        ("db", report.db.into()),
+        ("memory_bytes", report.memory_bytes),
+        ("null_entries", report.null_entries),
+        ("null_bytes", report.null_bytes),
+    ];
+    if let Some(source) = &report.source {
+        let filter = source.filter.unwrap_or_default();
+        let role = source
+            .filter
+            .map_or("none", |_| if source.filter_trusted { "answering" } else { "ordering" });
+        texts.extend([
+            ("breaker", Some(source.breaker.name().into())),
+            ("last_error", source.failure.as_ref().map(Error::to_string)),
+            ("feed", Some(source.feed.into())),
+            ("feed_problem", source.feed_problem.clone()),
+            ("filter", Some(role.into())),
+            ("filter_false_positive_rate", Some(format!("{:.6}", filter.false_positive_rate))),
+        ]);
+        numbers.extend([
+            ("queued_loads", source.queued_loads as u64),
+            ("filter_ids", filter.ids),
+            ("filter_capacity", filter.capacity),
+            ("filter_bytes", filter.bytes as u64),
+        ]);
+    }
+    numbers.extend(Counter::ALL.iter().map(|&counter| (counter.name(), report.counters[counter])));
+    reply.map(texts.len() + numbers.len());
+    for (name, text) in texts {
+        reply.bulk(name);
+        reply.bulk_or_null(text);
+    }
+    for (name, number) in numbers {
+        reply.bulk(name);
+        reply.int(number as i64);
+    }
+}
+
+/// Answers when `work` is done, which goes on even if the client leaves.
+fn when_done<F>(
+    session: &mut Session,
+    reply: &Reply,
+    work: impl FnOnce(Arc<Engine>) -> F,
+) -> Outcome
+where
+    F: Future<Output = Result<(), Error>> + Send + 'static,
+{
+    let (task, mut reply) =
+        (tokio::spawn(work(session.shared.engine.clone())), Reply::new(reply.protocol));
+    let answer = async move {
+        match task.await {
+            Ok(Ok(())) => reply.ok(),
+            Ok(Err(error)) => reply.error(CommandError::from(error).to_string()),
+            Err(cause) => reply.error(format!("ERR {cause}")),
+        }
+        reply
+    };
+    session.next = Some(Next::Await(answer.boxed()));
+    Ok(())
+}
+
+fn warm(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let prefix = args.bytes()?.to_vec();
+    let ids: Vec<Bytes> = args.rest().iter().map(|id| Bytes::copy_from_slice(id)).collect();
+    when_done(session, reply, async move |engine| engine.warm(&prefix, &ids).await)
+}
+
+fn invalidate(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let prefix = args.bytes()?.to_vec();
+    when_done(session, reply, async move |engine| engine.invalidate_namespace(&prefix).await)
+}
+
+fn rebuild(_: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let prefix = args.optional();
+    args.end().map_err(|_| args.wrong_arity())?;
+    tx.engine().rebuild_filters(prefix)?;
+    reply.ok();
+    Ok(())
+}
+
+fn reload(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
+    when_done(session, reply, async |engine| engine.reload_namespaces().await)
+}

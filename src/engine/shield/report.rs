@@ -1,0 +1,245 @@
+//! What operators are shown of the shield. Nothing here changes or counts anything.
+
+use std::time::Duration;
+
+use super::{Active, Age, BreakerState, follow::FeedState, is_valid_copy};
+use crate::{
+    base::Error,
+    bloom::FilterReport,
+    engine::{Counters, Engine},
+    flight::Origin,
+    keyspace::{Db, Entry, Space, State},
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct NamespaceReport {
+    pub(crate) prefix: String,
+    pub(crate) db: u16,
+    pub(crate) counters: Counters,
+    pub(crate) memory_bytes: u64,
+    pub(crate) null_entries: u64,
+    pub(crate) null_bytes: u64,
+    pub(crate) source: Option<SourceReport>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct SourceReport {
+    pub(crate) name: String,
+    pub(crate) breaker: BreakerState,
+    pub(crate) queued_loads: usize,
+    /// Why the latest query failed, if it did.
+    pub(crate) failure: Option<Error>,
+    /// `none`, `starting`, `live` or `broken`.
+    pub(crate) feed: &'static str,
+    pub(crate) feed_problem: Option<String>,
+    /// How old the latest moment is up to which all changes are applied.
+    pub(crate) feed_lag: Option<Duration>,
+    pub(crate) filter: Option<FilterReport>,
+    /// The filter may answer "absent".
+    pub(crate) filter_trusted: bool,
+}
+
+impl BreakerState {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Closed => "closed",
+            Self::Open => "open",
+            Self::HalfOpen => "half-open",
+        }
+    }
+}
+
+fn source_report(namespace: &Active) -> Option<SourceReport> {
+    let upstream = namespace.upstream.as_ref()?;
+    let (breaker, queued_loads, failure) = upstream.status();
+    let (feed, feed_problem, feed_lag) = match namespace.feed.lock().clone() {
+        FeedState::None => ("none", None, None),
+        FeedState::Starting => ("starting", None, None),
+        FeedState::Live(applied) => ("live", None, Some(applied.elapsed())),
+        FeedState::Broken(reason) => ("broken", Some(reason), None),
+    };
+    let (name, filter, filter_trusted) =
+        (upstream.server.name.clone(), namespace.filter.report(), namespace.trusts_filter());
+    Some(SourceReport {
+        name,
+        breaker,
+        queued_loads,
+        failure,
+        feed,
+        feed_problem,
+        feed_lag,
+        filter,
+        filter_trusted,
+    })
+}
+
+impl Engine {
+    /// Takes each shard's lock in turn, so the caller must hold none.
+    pub(crate) fn namespace_reports(&self) -> Vec<NamespaceReport> {
+        let active = self.shield.active.load();
+        let mut reports: Vec<_> = (active.iter())
+            .map(|namespace| NamespaceReport {
+                prefix: namespace.policy.name(),
+                db: namespace.policy.db,
+                counters: Counters::default(),
+                memory_bytes: 0,
+                null_entries: 0,
+                null_bytes: 0,
+                source: source_report(namespace),
+            })
+            .collect();
+        for shard in self.shards.iter().filter(|_| !active.is_empty()) {
+            let shard = shard.lock();
+            for ((report, namespace), held) in
+                reports.iter_mut().zip(active.iter()).zip(&shard.namespaces)
+            {
+                let space = &shard.spaces[namespace.db.index()];
+                report.counters += &held.counters;
+                report.memory_bytes += space.bytes_under(&namespace.quota);
+                for (_, entries, bytes) in
+                    space.nulls().usage().filter(|(group, ..)| *group == namespace.null_group)
+                {
+                    report.null_entries += entries as u64;
+                    report.null_bytes += bytes as u64;
+                }
+            }
+        }
+        reports
+            .sort_by(|first, second| (first.db, &first.prefix).cmp(&(second.db, &second.prefix)));
+        reports
+    }
+
+    /// How many sources are being spared.
+    pub(crate) fn breakers_open(&self) -> usize {
+        let active = self.shield.active.load();
+        let open = active
+            .iter()
+            .filter_map(|it| it.upstream.as_ref())
+            .filter(|it| it.status().0 != BreakerState::Closed);
+        open.map(std::sync::Arc::as_ptr).collect::<std::collections::HashSet<_>>().len()
+    }
+
+    /// The memory of the namespaces' filters.
+    pub(in crate::engine) fn shield_bytes(&self) -> u64 {
+        self.shield
+            .active
+            .load()
+            .iter()
+            .filter_map(|it| it.filter.report())
+            .map(|it| it.bytes as u64)
+            .sum()
+    }
+
+    /// What each layer would say of a read of `key`, in the order they are asked, and last which
+    /// one would answer. The caller must hold no shard lock.
+    pub(crate) fn explain(&self, db: Db, key: &[u8]) -> Vec<(&'static str, String)> {
+        let (hash, now) = (self.hash(key), self.now());
+        let shard = self.shards[self.spread.shard(hash)].lock();
+        let namespace = shard.namespace_of(db, key).map(|at| &*shard.namespaces[at].active);
+        let (space, source) = (&shard.spaces[db.index()], namespace.and_then(source_report));
+        let slot = space.find(hash, key);
+        let layers = [
+            ("validation", explain_validation(namespace, key)),
+            ("memory", explain_memory(slot.map(|slot| space.entry(slot)), namespace, now)),
+            (
+                "null_entry",
+                match space.nulls().get(key).filter(|null| null.until >= now) {
+                    Some(null) => (
+                        null.declared || source.is_none(),
+                        format!("absent for {} ms more", null.until - now),
+                    ),
+                    None => (false, "none".into()),
+                },
+            ),
+            ("load", explain_load(space, key)),
+            (
+                "store",
+                match (self.is_durable(), slot.is_none() && space.may_be_stored(hash)) {
+                    (false, _) => (source.is_none(), "none: memory-only".into()),
+                    (true, true) => (true, "may hold it, and would be read".into()),
+                    (true, false) => (source.is_none(), "would not be read".into()),
+                },
+            ),
+            (
+                "filter",
+                match namespace
+                    .and_then(|it| Some((it.filter.may_contain(hash, false)?, it.trusts_filter())))
+                {
+                    None => (false, "none".into()),
+                    Some((true, _)) => (false, "may exist".into()),
+                    Some((false, true)) => (true, "absent".into()),
+                    Some((false, false)) => {
+                        (false, "not listed, which only makes it wait longer".into())
+                    }
+                },
+            ),
+            (
+                "source",
+                match source {
+                    Some(source) => (
+                        true,
+                        format!(
+                            "{}, breaker {}, feed {}",
+                            source.name,
+                            source.breaker.name(),
+                            source.feed
+                        ),
+                    ),
+                    None => (false, "none".into()),
+                },
+            ),
+        ];
+        let answered_by =
+            layers.iter().find(|(_, (answers, _))| *answers).map_or("store", |(layer, _)| layer);
+        let name = namespace.map_or("none".into(), |namespace| namespace.policy.name());
+        let verdicts = layers.into_iter().map(|(layer, (_, verdict))| (layer, verdict));
+        [("namespace", name)]
+            .into_iter()
+            .chain(verdicts)
+            .chain([("answered_by", answered_by.into())])
+            .collect()
+    }
+}
+
+/// Whether the layer would answer, and what it says.
+type Verdict = (bool, String);
+
+fn explain_validation(namespace: Option<&Active>, key: &[u8]) -> Verdict {
+    match namespace.and_then(|namespace| namespace.rule_broken_by(key, true)) {
+        Some(rule) => (true, format!("absent: the id breaks {rule}")),
+        None => (false, "passes".into()),
+    }
+}
+
+fn explain_memory(entry: Option<&Entry>, namespace: Option<&Active>, now: u64) -> Verdict {
+    let live =
+        |entry: &&Entry| !entry.is(State::TOMBSTONE) && entry.deadline().is_none_or(|at| at >= now);
+    let Some(entry) = entry.filter(live) else { return (false, "not there".into()) };
+    let Some(copy) = entry.meta().copy() else { return (true, "an owned key".into()) };
+    let plain_age = if now > copy.until { Age::Stale } else { Age::Fresh };
+    let valid = is_valid_copy(namespace, entry.key(), entry.meta());
+    match if valid { namespace.map_or(plain_age, |it| it.age(copy, now)) } else { Age::Void } {
+        Age::Fresh | Age::Ageing => {
+            (true, format!("a copy, fresh for {} ms more", copy.until - now))
+        }
+        Age::Stale => (true, "a stale copy, which would be served and reloaded".into()),
+        Age::LastResort => {
+            (false, "an old copy, which would be served only if its reload failed".into())
+        }
+        Age::Void => (false, "a void copy".into()),
+    }
+}
+
+fn explain_load(space: &Space, key: &[u8]) -> Verdict {
+    match space
+        .flights
+        .get(key)
+        .filter(|flight| flight.outcome().is_none())
+        .map(|flight| flight.origin)
+    {
+        Some(Origin::Store) => (true, "in flight from the store".into()),
+        Some(Origin::Source) => (true, "in flight from the source".into()),
+        Some(Origin::Lease { .. }) => (false, "leased to a client".into()),
+        None => (false, "none".into()),
+    }
+}

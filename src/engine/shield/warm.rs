@@ -1,0 +1,168 @@
+//! Loads keys before anyone asks: pinned ids, the `warm` list or query, and what was hot before a
+//! restart. All of it goes through the source's queue as background work.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+
+use super::Active;
+use crate::{
+    base::{
+        Error,
+        codec::{Reader, Write},
+    },
+    engine::{Engine, TxError, closed},
+    flight::Outcome,
+};
+
+const IDS_PER_STEP: usize = 512;
+const MAX_WARM_IDS: usize = 1_000_000;
+const MAX_HOT_IDS: usize = 10_000;
+const MIN_HOT_USES: u8 = 2;
+const REMEMBER_EVERY: Duration = Duration::from_secs(60);
+const MIN_PIN_INTERVAL: Duration = Duration::from_millis(20);
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+/// A warm-up is given up once it would have to wait this long for its source.
+const MAX_RETRY: Duration = Duration::from_secs(600);
+
+pub(super) async fn keep_warm(engine: Arc<Engine>, namespace: Arc<Active>) {
+    tokio::join!(keep_pins(&engine, &namespace), async {
+        let mut retry = FIRST_RETRY;
+        while let Err(error) = warm_at_start(&engine, &namespace).await {
+            if retry == FIRST_RETRY {
+                tracing::warn!("namespace {:?} is not warm yet: {error}", namespace.policy.name());
+            }
+            if retry > MAX_RETRY {
+                break;
+            }
+            tokio::time::sleep(retry).await;
+            retry *= 2;
+        }
+        while engine.is_durable() && namespace.upstream.is_some() {
+            tokio::time::sleep(REMEMBER_EVERY).await;
+            let namespace = namespace.clone();
+            let _tried_again_soon =
+                engine.off_thread(move |engine| Ok(engine.remember_hot_set(&namespace)?)).await;
+        }
+    });
+}
+
+async fn keep_pins(engine: &Engine, namespace: &Arc<Active>) {
+    let pins: Vec<Bytes> = namespace.policy.pins.iter().cloned().collect();
+    let lifetimes = namespace.policy.lifetimes;
+    // Often enough that neither a copy nor a null entry reaches its end, whatever its jitter.
+    let life = lifetimes
+        .fresh_for
+        .min(lifetimes.null_for)
+        .mul_f64((1.0 - lifetimes.jitter).max(0.5) * 0.9);
+    while !pins.is_empty() {
+        let loaded = engine.preload(namespace, &pins, true).await;
+        tokio::time::sleep(loaded.map_or(life.min(FIRST_RETRY), |()| life).max(MIN_PIN_INTERVAL))
+            .await;
+    }
+}
+
+async fn warm_at_start(engine: &Arc<Engine>, namespace: &Arc<Active>) -> Result<(), Error> {
+    let key = hot_set_key(namespace);
+    let remembered = engine
+        .off_thread(move |engine| Ok(engine.read_system_key(&key)?))
+        .await?
+        .unwrap_or_default();
+    let mut input = Reader::new(&remembered);
+    let hot: Vec<Bytes> =
+        std::iter::from_fn(|| input.counted().ok().map(Bytes::copy_from_slice)).collect();
+    engine.preload(namespace, &hot, false).await?;
+    engine.preload(namespace, &configured_ids(namespace).await?, false).await
+}
+
+async fn configured_ids(namespace: &Active) -> Result<Vec<Bytes>, Error> {
+    let mut ids = namespace.policy.warm_ids.clone();
+    if let (Some(source), Some(query)) = (&namespace.policy.source, &namespace.policy.warm_query) {
+        let found = &mut |id: &[u8]| {
+            ids.extend((ids.len() < MAX_WARM_IDS).then(|| Bytes::copy_from_slice(id)))
+        };
+        source.backend.list(Some(query), found).await?;
+    }
+    Ok(ids)
+}
+
+fn hot_set_key(namespace: &Active) -> Vec<u8> {
+    [format!("shield:hot:{}:", namespace.policy.db).as_bytes(), &namespace.policy.prefix].concat()
+}
+
+impl Engine {
+    /// Loads these ids, or with none the namespace's `warm` ones.
+    pub(crate) async fn warm(&self, prefix: &[u8], ids: &[Bytes]) -> Result<(), Error> {
+        for namespace in self.namespaces_named(Some(prefix))? {
+            let unlisted = |error| namespace.unavailable(error);
+            let ids = if ids.is_empty() {
+                &configured_ids(&namespace).await.map_err(unlisted)?
+            } else {
+                ids
+            };
+            self.preload(&namespace, ids, false).await?;
+        }
+        Ok(())
+    }
+
+    /// With `again`, also those that are fresh.
+    async fn preload(
+        &self,
+        namespace: &Arc<Active>,
+        ids: &[Bytes],
+        again: bool,
+    ) -> Result<(), Error> {
+        for ids in ids.chunks(IDS_PER_STEP) {
+            let keys: Vec<Vec<u8>> = ids.iter().map(|id| namespace.key(id)).collect();
+            let mut flights = Vec::new();
+            for key in &keys {
+                flights.extend(
+                    self.run_unsettled(namespace.db, |tx| tx.preload(namespace, key, again))
+                        .await?,
+                );
+            }
+            for flight in flights {
+                if let Outcome::Failed(error) = flight.landed().await {
+                    return Err(error);
+                }
+            }
+            if self.stop.is_signalled() {
+                return Err(closed());
+            }
+        }
+        Ok(())
+    }
+
+    /// For a clean stop. It blocks.
+    pub(in crate::engine) fn remember_hot_sets(&self) {
+        let active = self.shield.active.load();
+        for namespace in active.iter().filter(|it| self.is_durable() && it.upstream.is_some()) {
+            let _only_costs_warmth = self.remember_hot_set(namespace);
+        }
+    }
+
+    fn remember_hot_set(&self, namespace: &Active) -> Result<(), TxError> {
+        let mut encoded = Vec::new();
+        for (index, shard) in self.shards.iter().enumerate() {
+            let mut room = MAX_HOT_IDS.div_ceil(self.shards.len());
+            shard.lock().spaces[namespace.db.index()].visit(
+                &self.spread.hashes(index),
+                |_, entry| {
+                    if room > 0
+                        && entry.uses() >= MIN_HOT_USES
+                        && namespace.covers(namespace.db, entry.key())
+                    {
+                        encoded.counted(namespace.id(entry.key()));
+                        room -= 1;
+                    }
+                },
+            );
+        }
+        // After an outage nothing is hot, and the set from before it is the one worth having.
+        if encoded.is_empty() {
+            Ok(())
+        } else {
+            self.write_system_key(&hot_set_key(namespace), &encoded)
+        }
+    }
+}

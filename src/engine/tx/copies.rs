@@ -1,0 +1,378 @@
+//! A lookup inside a namespace: validation, then the age of a copy or, on a miss, the null entry,
+//! the filter and at last the source.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{
+    Intent, Tx, TxError,
+    lookup::{Place, Purpose},
+};
+use crate::{
+    base::{Error, ErrorKind, Millis},
+    engine::{
+        Counter, Event,
+        cold::{ColdRead, jittered},
+        shield::{Active, Age, Load, Priority, copy_meta},
+    },
+    flight::{Flight, Origin, Outcome},
+    keyspace::{Body, Entry, Freshness, Meta, Slot, State},
+    source::Row,
+    value::{Hash, Patch},
+};
+
+/// A copy with this many recent uses is reloaded before it goes stale.
+const HOT_USES: u8 = 3;
+
+pub(super) fn body_of(row: &Row) -> Body<'_> {
+    match row {
+        Row::Value(bytes) => Body::Text(bytes),
+        Row::Fields(fields) => {
+            let mut hash = Hash::default();
+            fields
+                .iter()
+                .for_each(|(name, value)| _ = hash.set(name, value, &mut Patch::discarding()));
+            Body::Object(hash.into())
+        }
+    }
+}
+
+impl Active {
+    /// With `by_source`, also an id that the source is known to have no row for.
+    #[inline]
+    pub(in crate::engine) fn rule_broken_by(
+        &self,
+        key: &[u8],
+        by_source: bool,
+    ) -> Option<&'static str> {
+        let id = self.id(key);
+        self.policy.ids.broken_by(id).or_else(|| {
+            let source = self.policy.source.as_ref().filter(|_| by_source)?;
+            (!source.backend.may_name_a_row(id)).then_some("the source's type of key")
+        })
+    }
+
+    #[cold]
+    pub(super) fn refuse(&self, reason: std::fmt::Arguments<'_>) -> TxError {
+        Error::new(ErrorKind::Refused, format!("namespace {:?} {reason}", self.policy.name()))
+            .into()
+    }
+
+    #[cold]
+    pub(super) fn refuse_change(&self) -> TxError {
+        self.refuse(format_args!(
+            "holds copies from an outside source, so its keys can be read, SET outright or deleted, \
+             but not changed or moved: change the source instead"
+        ))
+    }
+
+    pub(super) fn check_writable(&self, key: &[u8]) -> Result<(), TxError> {
+        match self.rule_broken_by(key, false) {
+            Some(rule) => {
+                Err(self.refuse(format_args!("cannot hold this key: its id breaks `{rule}`")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl Tx<'_> {
+    #[inline(always)]
+    pub(super) fn namespace(&self, place: Place) -> Option<&Arc<Active>> {
+        place.namespace.map(|at| &self.locks[place.lock].1.namespaces[usize::from(at)].active)
+    }
+
+    /// `place` is where memory has the key, if it does.
+    pub(super) fn locate_in_namespace(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        purpose: Purpose,
+    ) -> Result<Place, TxError> {
+        let uses = matches!(purpose, Purpose::Use | Purpose::Prepare);
+        let reads = uses && self.intent == Intent::Read;
+        let Some(namespace) = self.namespace(place) else {
+            return self.resolve(key, place, purpose);
+        };
+        let (has_source, has_pins) =
+            (namespace.upstream.is_some(), !namespace.policy.pins.is_empty());
+        if reads {
+            if namespace.rule_broken_by(key, place.slot.is_none()).is_some() {
+                self.count_read(place, purpose, Counter::ValidationRejects);
+                return Ok(Place { exists: false, ..place });
+            }
+        } else if purpose == Purpose::Use && has_source {
+            return Err(namespace.refuse_change());
+        } else if matches!(purpose, Purpose::Use | Purpose::Overwrite) {
+            namespace.check_writable(key)?;
+        }
+        let place = self.resolve(key, place, purpose)?;
+        if has_pins && let Some(slot) = place.live() {
+            self.apply_pin(key, place, slot);
+        }
+        match place.live() {
+            Some(slot) if reads => self.check_age(key, place, slot, purpose),
+            None if reads && has_source => self.miss_in_source(key, place, purpose),
+            _ => Ok(place),
+        }
+    }
+
+    pub(super) fn apply_pin(&mut self, key: &[u8], place: Place, slot: Slot) {
+        let pinned = self.namespace(place).is_some_and(|namespace| namespace.pins(key));
+        self.space(place.lock).set_pinned(slot, pinned);
+    }
+
+    #[inline]
+    fn check_age(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        slot: Slot,
+        purpose: Purpose,
+    ) -> Result<Place, TxError> {
+        let entry = self.space(place.lock).entry(slot);
+        let (copy, hot) = (entry.meta().copy(), entry.uses() >= HOT_USES);
+        let Some(copy) = copy else {
+            if self.engine.is_durable() && self.namespace(place).is_some_and(|it| it.policy.rereads)
+            {
+                self.reread_if_due(key, place, slot, purpose);
+            }
+            return Ok(place);
+        };
+        let now = self.now();
+        let sourced = self.namespace(place).filter(|namespace| namespace.upstream.is_some());
+        match sourced.map_or(Age::Fresh, |namespace| namespace.age(copy, now)) {
+            Age::Fresh => Ok(place),
+            Age::Ageing if !hot => Ok(place),
+            age => self.reload(key, place, purpose, age),
+        }
+    }
+
+    /// Has an old copy loaded again, and serves it meanwhile if it may be.
+    #[cold]
+    fn reload(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        purpose: Purpose,
+        age: Age,
+    ) -> Result<Place, TxError> {
+        let pinned = self.namespace(place).is_some_and(|namespace| namespace.pins(key));
+        let must_wait = age == Age::LastResort && !pinned && self.can_wait();
+        let flight = match self.space(place.lock).flights.get(key).cloned() {
+            Some(flight) => Some(flight),
+            None => {
+                let priority = if must_wait { Priority::Known } else { Priority::Background };
+                let started = self.start_load(key, place, priority, false).ok();
+                started.inspect(|_| self.count(place, Counter::Refreshes))
+            }
+        };
+        if let Some(flight) = flight.filter(|flight| must_wait && flight.outcome().is_none()) {
+            self.waits.flights.push(flight);
+            return Err(TxError::Wait);
+        }
+        if age != Age::Ageing {
+            self.count_read(place, purpose, Counter::StaleServed);
+        }
+        Ok(place)
+    }
+
+    /// Logical expiry for an owned key, whose source is the built-in store.
+    fn reread_if_due(&mut self, key: &[u8], place: Place, slot: Slot, purpose: Purpose) {
+        let (now, engine) = (self.now(), self.engine);
+        let Some(lifetimes) = self.namespace(place).map(|it| it.policy.lifetimes) else { return };
+        let space = self.space(place.lock);
+        let meta = space.entry(slot).meta();
+        if meta.freshness.is_some_and(|freshness| now <= freshness.until) {
+            return;
+        }
+        let until = now + jittered(lifetimes.fresh_for.as_millis() as Millis, lifetimes.jitter);
+        space.set_meta(
+            slot,
+            Meta { freshness: Some(Freshness { until, definition: Freshness::OWNED }), ..meta },
+        );
+        let is_saved = !space.entry(slot).is(State::DIRTY) && !space.is_saving();
+        if meta.freshness.is_some() && is_saved && space.flights.get(key).is_none() {
+            let (_, pilot) = space.flights.start(key, Origin::Store);
+            if engine.cold_reads.offer(ColdRead {
+                space: space.id,
+                hash: place.hash,
+                key: key.into(),
+                pilot,
+            }) {
+                self.count(place, Counter::Refreshes);
+            }
+            self.count_read(place, purpose, Counter::StaleServed);
+        }
+    }
+
+    /// Neither memory nor the store has the key.
+    fn miss_in_source(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        purpose: Purpose,
+    ) -> Result<Place, TxError> {
+        let (now, counted) = (self.now(), purpose == Purpose::Use);
+        let space = self.space(place.lock);
+        if let Some(flight) =
+            space.flights.get(key).filter(|it| it.origin == Origin::Source).cloned()
+        {
+            match flight.outcome() {
+                None => return self.await_load(key, place, purpose, flight, true),
+                Some(Outcome::Absent) => return Ok(place),
+                Some(Outcome::Failed(error)) => return self.degrade(key, place, purpose, error),
+                Some(Outcome::LookAgain) => {}
+            }
+        }
+        if space.nulls().get(key).is_some_and(|null| null.declared && null.until >= now) {
+            self.count_read(place, purpose, Counter::NullHits);
+            return Ok(place);
+        }
+        let Some(namespace) = self.namespace(place) else { return Ok(place) };
+        // Trust is read first: it only ever vouches for a filter that is in service by then.
+        let trusted = namespace.trusts_filter();
+        let listed = namespace.filter.may_contain(place.hash, counted);
+        if trusted && listed == Some(false) {
+            self.count_read(place, purpose, Counter::FilterRejects);
+            return Ok(place);
+        }
+        let priority = if listed == Some(true) { Priority::Known } else { Priority::Unknown };
+        let started = match namespace.allows_miss_by(self.requester) {
+            true => self.start_load(key, place, priority, listed == Some(true)),
+            false => Err(namespace.unavailable("this client is over `client_miss_rate`")),
+        };
+        match started {
+            Ok(flight) => self.await_load(key, place, purpose, flight, false),
+            Err(error) => {
+                self.count_read(place, purpose, Counter::LimiterSheds);
+                self.degrade(key, place, purpose, error)
+            }
+        }
+    }
+
+    fn await_load(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        purpose: Purpose,
+        flight: Arc<Flight>,
+        joins: bool,
+    ) -> Result<Place, TxError> {
+        if self.can_wait() {
+            if joins && !self.waits.holds(&flight) {
+                self.count(place, Counter::CoalescedWaits);
+            }
+            self.waits.flights.push(flight);
+            return Err(TxError::Wait);
+        }
+        let reason = "the key is not loaded yet, and a script waits only for keys that it declares";
+        match self.namespace(place).map(|namespace| namespace.unavailable(reason)) {
+            Some(error) => self.degrade(key, place, purpose, error),
+            None => Ok(place),
+        }
+    }
+
+    /// The namespace's fallback if it has one, or else the error.
+    fn degrade(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        purpose: Purpose,
+        error: Error,
+    ) -> Result<Place, TxError> {
+        let fallback =
+            self.namespace(place).and_then(|it| it.policy.fallback.as_ref()).ok_or(error)?;
+        self.stand_in = Some(Entry::new(key, body_of(fallback), Meta::default()));
+        self.count_read(place, purpose, Counter::FallbacksServed);
+        Ok(Place { stands_in: true, ..place })
+    }
+
+    /// Makes a load from the source the owner of the key, unless it is shed.
+    pub(super) fn start_load(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        priority: Priority,
+        expected: bool,
+    ) -> Result<Arc<Flight>, Error> {
+        let sourced =
+            self.namespace(place).and_then(|it| Some((it.clone(), it.upstream.as_ref()?)));
+        let (namespace, upstream) = sourced
+            .map(|(it, upstream)| (it, upstream.clone()))
+            .expect("the namespace has a source");
+        if let Some(reason) = namespace.lacks_required_feed() {
+            return Err(namespace.unavailable(reason));
+        }
+        let flights = &mut self.space(place.lock).flights;
+        let submitted = upstream.submit(priority, |queued| {
+            let (flight, pilot) = flights.start(key, Origin::Source);
+            let (key, definition) = (Bytes::copy_from_slice(key), namespace.definition());
+            (
+                Load {
+                    namespace: namespace.clone(),
+                    key,
+                    hash: place.hash,
+                    definition,
+                    expected,
+                    queued,
+                    pilot,
+                },
+                flight,
+            )
+        });
+        submitted.map_err(|reason| namespace.unavailable(reason))
+    }
+
+    /// The meta that a client's write gives a key of a namespace.
+    pub(super) fn meta_in_namespace(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        asked: Option<Millis>,
+        is_new_ttl: bool,
+    ) -> Meta {
+        let now = self.now();
+        let Some(namespace) = self.namespace(place) else {
+            return Meta { deadline: asked, freshness: None };
+        };
+        let jitter = if is_new_ttl { namespace.policy.ttl_jitter } else { 0.0 };
+        let asked =
+            asked.map(|at| if at > now { now + jittered(at - now, jitter).max(1) } else { at });
+        if namespace.upstream.is_none() {
+            return Meta { deadline: asked, freshness: None };
+        }
+        namespace.filter.admit(place.hash);
+        let meta = copy_meta(
+            &namespace.policy.lifetimes,
+            namespace.definition(),
+            namespace.pins(key),
+            now,
+        );
+        Meta { deadline: meta.deadline.into_iter().chain(asked).min(), ..meta }
+    }
+
+    /// Whoever holds the key's value, or its absence, holds something out of date.
+    pub(super) fn invalidate_absent(&mut self, key: &[u8], place: Place) {
+        self.space(place.lock).void_loads(key);
+        if self.namespace(place).is_some_and(|namespace| namespace.upstream.is_some()) {
+            self.note(place.lock, key, Event::SILENT, true);
+        }
+    }
+
+    /// Refuses the whole of a write before it has changed its first key.
+    pub(super) fn check_all_writable<'k>(
+        &mut self,
+        keys: impl Iterator<Item = (&'k [u8], u64)>,
+    ) -> Result<(), TxError> {
+        for (key, hash) in keys {
+            let lock = self.lock_of(hash);
+            let shard = &self.locks[lock].1;
+            if let Some(at) = shard.namespace_of(self.db, key) {
+                shard.namespaces[at].active.check_writable(key)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,199 @@
+//! What the shield's own tasks do to keys: store what a source answered, invalidate, preload.
+
+use std::sync::Arc;
+
+use super::{
+    Intent, Tx, TxError,
+    copies::body_of,
+    lookup::{Place, Purpose},
+};
+use crate::{
+    engine::{
+        Counter, Engine, Event,
+        shard::HeldNamespace,
+        shield::{Active, Age, Load, Priority, copy_meta, null_entry},
+    },
+    flight::{Flight, Outcome},
+    keyspace::Body,
+    namespace::Lifetimes,
+    source::Row,
+};
+
+impl Engine {
+    /// Stores the source's answer to each load, or with none only counts the failure.
+    pub(in crate::engine) async fn land_loads(
+        &self,
+        loads: &[Load],
+        rows: Option<Vec<Option<Row>>>,
+    ) {
+        let Some(db) = loads.first().map(|load| load.namespace.db) else { return };
+        let mut landed = 0;
+        let landing = self.run_unsettled(db, |tx| {
+            for load in &loads[landed..] {
+                tx.begin_copy(&load.key, load.hash)?;
+                tx.land(load, rows.as_ref().map(|rows| rows[landed].as_ref()));
+                tx.finish();
+                landed += 1;
+            }
+            Ok(())
+        });
+        let _pilots_fail_their_waiters = landing.await;
+        self.make_room();
+        self.enforce_quotas();
+    }
+}
+
+impl Tx<'_> {
+    /// Like a growing write, except that lack of room never refuses it: copies can be dropped.
+    pub(crate) fn begin_copy(&mut self, key: &[u8], hash: u64) -> Result<(), TxError> {
+        match self.begin_one(Intent::Grow, key, hash) {
+            Err(TxError::Failed(_)) => self.begin_one(Intent::Write, key, hash),
+            outcome => outcome,
+        }
+    }
+
+    /// `answer` is `None` if the query failed.
+    pub(in crate::engine) fn land(&mut self, load: &Load, answer: Option<Option<&Row>>) {
+        let (key, namespace, flight) = (&load.key[..], &load.namespace, load.pilot.flight());
+        // While a flight owns a key, the store has nothing for it that memory lacks.
+        let place = self.place_in_memory(key, load.hash);
+        self.count(place, Counter::SourceLoads);
+        let Some(row) = answer else { return self.count(place, Counter::SourceErrors) };
+        let is_current = load.definition == namespace.definition()
+            && self.namespace(place).is_some_and(|current| Arc::ptr_eq(current, namespace));
+        if !is_current || !self.space(place.lock).flights.is_owned_by(key, &load.pilot) {
+            return flight.land(|| Outcome::LookAgain);
+        }
+        let lifetimes = &namespace.policy.lifetimes;
+        match row {
+            Some(row) => {
+                if !load.expected && !namespace.trusts_filter() {
+                    namespace.filter.admit(load.hash);
+                }
+                self.keep_copy(key, place, body_of(row), lifetimes, load.definition);
+            }
+            None => {
+                if load.expected {
+                    namespace.filter.note_false_positive();
+                    self.count(place, Counter::FilterFalsePositives);
+                }
+                flight.land(|| Outcome::Absent);
+                self.keep_absence(key, place, lifetimes);
+            }
+        }
+        self.space(place.lock).flights.hold(key, flight);
+    }
+
+    pub(super) fn keep_copy(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        body: Body<'_>,
+        lifetimes: &Lifetimes,
+        definition: u64,
+    ) {
+        let pinned = self.namespace(place).is_some_and(|it| it.upstream.is_some() && it.pins(key));
+        let meta = copy_meta(lifetimes, definition, pinned, self.now());
+        self.put_at(key, place, body, meta, Event::SILENT);
+    }
+
+    /// Removes any copy, and leaves a null entry.
+    pub(super) fn keep_absence(&mut self, key: &[u8], place: Place, lifetimes: &Lifetimes) {
+        match place.live() {
+            Some(slot) => self.remove_at(key, place, slot, Event::SILENT),
+            None => self.space(place.lock).void_loads(key),
+        }
+        let (null, engine, db) = (null_entry(lifetimes, true, self.now()), self.engine, self.db);
+        engine.keep_null(self.shard(place.lock), db, key, null);
+    }
+
+    /// The source's row has changed.
+    pub(in crate::engine) fn invalidate(
+        &mut self,
+        namespace: &Arc<Active>,
+        key: &[u8],
+    ) -> Result<(), TxError> {
+        let place = self.locate(key, Purpose::Upkeep)?;
+        // A longer prefix may own the key.
+        if self.namespace(place).is_some_and(|owner| Arc::ptr_eq(owner, namespace)) {
+            match place.live() {
+                Some(slot) => self.remove_at(key, place, slot, Event::DEL),
+                None => self.invalidate_absent(key, place),
+            }
+        }
+        Ok(())
+    }
+
+    /// Brings a key into memory, and starts a background load unless it is fresh and not wanted `again`.
+    pub(in crate::engine) fn preload(
+        &mut self,
+        namespace: &Arc<Active>,
+        key: &[u8],
+        again: bool,
+    ) -> Result<Option<Arc<Flight>>, TxError> {
+        self.begin(Intent::Write, &[key])?;
+        let (place, now) = (self.locate(key, Purpose::Upkeep)?, self.now());
+        let owns_key = self.namespace(place).is_some_and(|owner| Arc::ptr_eq(owner, namespace));
+        if !owns_key
+            || namespace.upstream.is_none()
+            || namespace.rule_broken_by(key, true).is_some()
+        {
+            return Ok(None);
+        }
+        let space = self.space(place.lock);
+        let needs_load = place.live().is_none_or(|slot| {
+            space
+                .entry(slot)
+                .meta()
+                .copy()
+                .is_some_and(|copy| again || namespace.age(copy, now) >= Age::Stale)
+        });
+        match space.flights.get(key).filter(|flight| flight.outcome().is_none()) {
+            _ if !needs_load => Ok(None),
+            Some(flight) => Ok(Some(flight.clone())),
+            None => Ok(Some(self.start_load(key, place, Priority::Background, false)?)),
+        }
+    }
+
+    /// Gives every shard the new namespaces, as one step.
+    pub(in crate::engine) fn install_namespaces(
+        &mut self,
+        active: &[Arc<Active>],
+    ) -> Result<(), TxError> {
+        self.exclusive()?;
+        let engine = self.engine;
+        for index in 0..engine.shards.len() {
+            let shard = self.turn_to(index)?;
+            let mut old = std::mem::take(&mut shard.namespaces);
+            for active in active {
+                let same_name = |held: &HeldNamespace| {
+                    (held.active.db, &held.active.policy.prefix)
+                        == (active.db, &active.policy.prefix)
+                };
+                let counters = old
+                    .iter_mut()
+                    .find(|held| same_name(held))
+                    .map(|held| std::mem::take(&mut held.counters));
+                shard.namespaces.push(HeldNamespace {
+                    active: active.clone(),
+                    counters: counters.unwrap_or_default(),
+                });
+            }
+            for gone in old {
+                shard.counters += &gone.counters;
+                if !active.iter().any(|kept| Arc::ptr_eq(kept, &gone.active)) {
+                    shard.spaces[gone.active.db.index()]
+                        .change_nulls(|nulls| nulls.clear_if(|_| true));
+                }
+            }
+            for db in engine.databases() {
+                shard.spaces[db.index()]
+                    .flights
+                    .void_if(|_, flight| flight.origin != crate::flight::Origin::Store);
+                shard.recount_quotas(db);
+            }
+        }
+        engine.shield.set_in_use(!active.is_empty());
+        Ok(())
+    }
+}

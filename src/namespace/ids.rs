@@ -1,0 +1,40 @@
+//! Which ids a namespace can have at all.
+
+use std::{collections::BTreeSet, ops::RangeInclusive};
+
+use bytes::Bytes;
+use regex::bytes::Regex;
+
+use crate::base::number::parse_int;
+
+#[derive(Clone, Default)]
+pub(crate) struct IdRules {
+    pub(super) pattern: Option<Regex>,
+    pub(super) range: Option<RangeInclusive<i64>>,
+    pub(super) max_len: Option<usize>,
+    pub(super) denied: BTreeSet<Bytes>,
+}
+
+impl IdRules {
+    pub(super) fn compile(pattern: &str) -> Result<Regex, regex::Error> {
+        // Checked alone first, so that an unbalanced `)` cannot escape the anchors.
+        Regex::new(pattern)?;
+        Regex::new(&format!(r"\A(?:{pattern})\z"))
+    }
+
+    /// The name of the first rule that `id` breaks.
+    #[inline]
+    pub(crate) fn broken_by(&self, id: &[u8]) -> Option<&'static str> {
+        let outside =
+            |range: &RangeInclusive<i64>| parse_int(id).is_none_or(|id| !range.contains(&id));
+        if self.max_len.is_some_and(|max| id.len() > max) {
+            Some("id_max_len")
+        } else if self.range.as_ref().is_some_and(outside) {
+            Some("id_range")
+        } else if self.pattern.as_ref().is_some_and(|pattern| !pattern.is_match(id)) {
+            Some("id_pattern")
+        } else {
+            self.denied.contains(id).then_some("deny")
+        }
+    }
+}

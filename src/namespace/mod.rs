@@ -1,0 +1,385 @@
+//! What users say about a key prefix: in code through [`Namespace`], or in the namespaces file.
+
+mod custom;
+mod file;
+mod ids;
+
+use std::{fmt, ops::RangeInclusive, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use serde::Deserialize;
+
+pub use custom::Source;
+pub(crate) use file::NamespacesFile;
+pub(crate) use ids::IdRules;
+
+use crate::{
+    base::Error,
+    source::{Backend, Row},
+};
+
+pub(crate) const DEFAULT_LIFETIMES: Lifetimes = Lifetimes {
+    fresh_for: Duration::from_secs(60),
+    stale_for: Duration::from_secs(60),
+    stale_if_error: Duration::ZERO,
+    null_for: Duration::from_secs(30),
+    jitter: 0.2,
+};
+/// Deadlines are sums of lifetimes, and must not overflow.
+const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+/// A key prefix with a policy. The rest of a key is its *id*; the longest prefix wins.
+///
+/// ```
+/// # use std::time::Duration;
+/// let users = seawall::Namespace::new("user:")
+///     .fresh_for(Duration::from_secs(10))
+///     .id_range(1..=1_000_000);
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Namespace {
+    pub(crate) prefix: Bytes,
+    pub(crate) db: u16,
+    pub(crate) source: Option<Binding>,
+    pub(crate) lifetimes: Lifetimes,
+    /// `fresh_for` was given, so owned keys are re-read from the store.
+    pub(crate) rereads: bool,
+    pub(crate) ttl_jitter: f64,
+    pub(crate) false_positive: f64,
+    pub(crate) filter_sync: FilterSync,
+    pub(crate) ids: IdRules,
+    pub(crate) client_miss_rate: Option<u32>,
+    pub(crate) pins: hashbrown::HashSet<Bytes>,
+    pub(crate) warm_ids: Vec<Bytes>,
+    pub(crate) warm_query: Option<String>,
+    pub(crate) max_memory: Option<u64>,
+    pub(crate) max_null_memory: Amount,
+    pub(crate) fallback: Option<Row>,
+    /// The first setting that was wrong, which `open` reports.
+    mistake: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Lifetimes {
+    pub(crate) fresh_for: Duration,
+    pub(crate) stale_for: Duration,
+    pub(crate) stale_if_error: Duration,
+    pub(crate) null_for: Duration,
+    pub(crate) jitter: f64,
+}
+
+/// Bytes, or a share of the memory budget.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Amount {
+    Bytes(u64),
+    Share(f64),
+}
+
+impl Amount {
+    pub(crate) const DEFAULT_FOR_NULLS: Self = Self::Share(0.05);
+
+    pub(crate) fn of(self, budget: u64) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::Share(share) => (budget as f64 * share) as u64,
+        }
+    }
+}
+
+/// A namespace's tie to an outside source.
+#[derive(Clone)]
+pub(crate) struct Binding {
+    /// Namespaces that hold the same one share its bounds and its breaker.
+    pub(crate) server: Arc<SourceServer>,
+    pub(crate) backend: Arc<dyn Backend>,
+    /// What is loaded, from where, in words that stay the same from one run to the next.
+    pub(crate) definition: String,
+}
+
+pub(crate) struct SourceServer {
+    pub(crate) name: String,
+    pub(crate) bounds: SourceBounds,
+}
+
+/// When the filter of a namespace's ids may answer "absent" by itself.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum FilterSync {
+    /// While a change feed is live. Without one it only decides which loads go first.
+    #[default]
+    Auto,
+    /// The same, but while the feed is broken nothing is loaded.
+    Feed,
+    /// For `null_for` after each scan of the ids, so a new row can be denied for that long.
+    Rescan,
+    /// Always, because the application sets or deletes the key of every id that it creates.
+    Announced,
+    /// Never: no filter is built.
+    Off,
+}
+
+/// The most that is asked of a source.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SourceBounds {
+    /// How long a caller waits for a load, its time in the queue included. Default 2 s.
+    pub timeout: Duration,
+    /// Queries at once. Default 16.
+    pub max_concurrency: usize,
+    /// Queries a second; one may load many ids. Default 2000.
+    pub max_qps: u32,
+    /// The share of recent queries that must fail for the breaker to open. Default 0.5.
+    pub breaker_failures: f64,
+    /// How long an open breaker waits before it lets a probe through. Default 2 s.
+    pub breaker_cooldown: Duration,
+}
+
+impl Default for SourceBounds {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(2),
+            max_concurrency: 16,
+            max_qps: 2000,
+            breaker_failures: 0.5,
+            breaker_cooldown: Duration::from_secs(2),
+        }
+    }
+}
+
+impl SourceBounds {
+    fn mistake(&self) -> Option<&'static str> {
+        let sane = Duration::from_millis(1)..=MAX_LIFETIME;
+        first_broken([
+            (sane.contains(&self.timeout), "`timeout` must be from 1 ms to 100 years"),
+            (
+                (1..=100_000).contains(&self.max_concurrency),
+                "`max_concurrency` must be from 1 to 100000",
+            ),
+            (self.max_qps > 0, "`max_qps` must be at least 1"),
+            (
+                self.breaker_failures > 0.0 && self.breaker_failures <= 1.0,
+                "`breaker_failures` must be above 0 and at most 1",
+            ),
+            (self.breaker_cooldown <= MAX_LIFETIME, "`breaker_cooldown` must be at most 100 years"),
+        ])
+    }
+}
+
+fn first_broken<const N: usize>(rules: [(bool, &'static str); N]) -> Option<&'static str> {
+    rules.into_iter().find(|(holds, _)| !holds).map(|(_, rule)| rule)
+}
+
+fn owned<I: AsRef<[u8]>>(ids: impl IntoIterator<Item = I>) -> impl Iterator<Item = Bytes> {
+    ids.into_iter().map(|id| Bytes::copy_from_slice(id.as_ref()))
+}
+
+impl Namespace {
+    /// A namespace with the default policy, whose keys live in the cache's own store.
+    pub fn new(prefix: impl AsRef<[u8]>) -> Self {
+        Self {
+            prefix: Bytes::copy_from_slice(prefix.as_ref()),
+            db: 0,
+            source: None,
+            lifetimes: DEFAULT_LIFETIMES,
+            rereads: false,
+            ttl_jitter: 0.0,
+            false_positive: 0.0002,
+            filter_sync: FilterSync::Auto,
+            ids: IdRules::default(),
+            client_miss_rate: None,
+            pins: Default::default(),
+            warm_ids: Vec::new(),
+            warm_query: None,
+            max_memory: None,
+            max_null_memory: Amount::DEFAULT_FOR_NULLS,
+            fallback: None,
+            mistake: None,
+        }
+    }
+
+    /// Makes its keys copies of what `source` holds, loaded within the default [`SourceBounds`].
+    pub fn source(self, source: impl Source) -> Self {
+        self.source_within(source, SourceBounds::default())
+    }
+
+    /// Like [`source`](Self::source), within other bounds.
+    pub fn source_within(mut self, source: impl Source, bounds: SourceBounds) -> Self {
+        let server = Arc::new(SourceServer { name: self.name(), bounds });
+        let definition = format!("custom {}", source.version());
+        self.source =
+            Some(Binding { server, backend: Arc::new(custom::Custom(source)), definition });
+        self
+    }
+
+    /// The database that it is in. Default 0.
+    pub fn db(mut self, db: u16) -> Self {
+        self.db = db;
+        self
+    }
+
+    /// How long a copy is served without asking again. Default 60 s.
+    pub fn fresh_for(mut self, duration: Duration) -> Self {
+        (self.lifetimes.fresh_for, self.rereads) = (duration, true);
+        self
+    }
+
+    /// How much longer it is served at once, while one background task reloads it. Default 60 s.
+    pub fn stale_for(mut self, duration: Duration) -> Self {
+        self.lifetimes.stale_for = duration;
+        self
+    }
+
+    /// How much longer again it is served if its reload fails. Default none.
+    pub fn stale_if_error(mut self, duration: Duration) -> Self {
+        self.lifetimes.stale_if_error = duration;
+        self
+    }
+
+    /// How long "not found" is remembered. Default 30 s.
+    pub fn null_for(mut self, duration: Duration) -> Self {
+        self.lifetimes.null_for = duration;
+        self
+    }
+
+    /// The share by which `fresh_for` and `null_for` are shortened at random. Default 0.2.
+    pub fn jitter(mut self, share: f64) -> Self {
+        self.lifetimes.jitter = share;
+        self
+    }
+
+    /// The share by which callers' own TTLs are shortened at random. Default 0.
+    pub fn ttl_jitter(mut self, share: f64) -> Self {
+        self.ttl_jitter = share;
+        self
+    }
+
+    /// The share of absent ids that the filter may let through. Default 0.0002.
+    pub fn false_positive(mut self, rate: f64) -> Self {
+        self.false_positive = rate;
+        self
+    }
+
+    /// When the filter is believed. Default [`FilterSync::Auto`].
+    pub fn filter_sync(mut self, sync: FilterSync) -> Self {
+        self.filter_sync = sync;
+        self
+    }
+
+    /// A regular expression that the whole id must match. An id that breaks this or any of the
+    /// next three rules is absent without a lookup, and cannot be written.
+    pub fn id_pattern(mut self, pattern: &str) -> Self {
+        match IdRules::compile(pattern) {
+            Ok(pattern) => self.ids.pattern = Some(pattern),
+            Err(error) => self.mistake = Some(format!("`id_pattern` is not valid: {error}")),
+        }
+        self
+    }
+
+    /// Ids must be integers in this range.
+    pub fn id_range(mut self, range: RangeInclusive<i64>) -> Self {
+        self.ids.range = Some(range);
+        self
+    }
+
+    /// The longest id, in bytes.
+    pub fn id_max_len(mut self, bytes: usize) -> Self {
+        self.ids.max_len = Some(bytes);
+        self
+    }
+
+    /// Ids that are always absent.
+    pub fn deny(mut self, ids: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+        self.ids.denied.extend(owned(ids));
+        self
+    }
+
+    /// Loads a second that one network client's address or ACL user may cause. Default no bound.
+    pub fn client_miss_rate(mut self, loads_per_second: u32) -> Self {
+        self.client_miss_rate = Some(loads_per_second);
+        self
+    }
+
+    /// Ids that never leave memory. Their copies never expire, and are reloaded on a timer.
+    pub fn pin(mut self, ids: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+        self.pins.extend(owned(ids));
+        self
+    }
+
+    /// Ids to load at start.
+    pub fn warm(mut self, ids: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+        self.warm_ids.extend(owned(ids));
+        self
+    }
+
+    /// The most memory that its keys may take. By default it shares the cache's budget.
+    pub fn max_memory(mut self, bytes: u64) -> Self {
+        self.max_memory = Some(bytes);
+        self
+    }
+
+    /// The most memory that its null entries may take. Default 5% of its budget.
+    pub fn max_null_memory(mut self, bytes: u64) -> Self {
+        self.max_null_memory = Amount::Bytes(bytes);
+        self
+    }
+
+    /// The answer when the source is unavailable and there is no usable copy. It is never stored.
+    pub fn fallback(mut self, value: impl AsRef<[u8]>) -> Self {
+        self.fallback = Some(Row::Value(Bytes::copy_from_slice(value.as_ref())));
+        self
+    }
+
+    /// The prefix as text, for messages and labels.
+    pub(crate) fn name(&self) -> String {
+        String::from_utf8_lossy(&self.prefix).into_owned()
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let Lifetimes { fresh_for, stale_for, stale_if_error, null_for, jitter } = self.lifetimes;
+        let is_share = |share| (0.0..=1.0).contains(&share);
+        let lists = self.source.as_ref().is_some_and(|source| source.backend.can_list());
+        let needs_source =
+            self.fallback.is_some() || self.warm_query.is_some() || self.client_miss_rate.is_some();
+        let broken = first_broken([
+            (
+                fresh_for.max(stale_for).max(stale_if_error).max(null_for) <= MAX_LIFETIME,
+                "no lifetime may be above 100 years",
+            ),
+            (
+                is_share(jitter) && is_share(self.ttl_jitter),
+                "`jitter` and `ttl_jitter` must be from 0 to 1",
+            ),
+            (
+                (1e-9..=0.5).contains(&self.false_positive),
+                "`false_positive` must be from 0.000000001 to 0.5",
+            ),
+            (
+                self.ids.range.as_ref().is_none_or(|range| !range.is_empty()),
+                "`id_range` ends before it starts",
+            ),
+            (self.client_miss_rate != Some(0), "`client_miss_rate` must be at least 1"),
+            (
+                self.source.is_some() || !needs_source,
+                "`fallback`, `client_miss_rate` and a `warm` query need a `source`",
+            ),
+            (
+                lists || matches!(self.filter_sync, FilterSync::Auto | FilterSync::Off),
+                "this `filter_sync` needs a source whose ids can be listed: give `table` or `keys`",
+            ),
+        ]);
+        let bounds = self.source.as_ref().and_then(|source| source.server.bounds.mistake());
+        match self.mistake.as_deref().or(broken).or(bounds) {
+            Some(mistake) => Err(Error::config(format!("namespace {:?}: {mistake}", self.name()))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Namespace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Namespace")
+            .field("prefix", &self.prefix)
+            .field("db", &self.db)
+            .finish_non_exhaustive()
+    }
+}
