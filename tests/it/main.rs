@@ -6,6 +6,7 @@ mod acl;
 mod admin;
 mod cases;
 mod clients;
+mod coverage;
 mod crashes;
 mod differential;
 mod disk_tier;
