@@ -4,7 +4,9 @@ pub mod support;
 
 mod acl;
 mod admin;
+mod atomic;
 mod cases;
+mod pushes;
 mod clients;
 mod coverage;
 mod crashes;
