@@ -12,6 +12,9 @@ use super::vm::{Flow, Handle, Native, Raise, Slot, Stack, Value, Vm};
 use super::{Failure, Flags, Host, Input};
 use crate::resp::{Protocol, Reply};
 
+/// Less garbage than this is left to Lua's own pace.
+const MIN_GARBAGE_BYTES: usize = 8 << 20;
+
 const READ_ONLY: &str = "Attempt to modify a readonly table";
 
 /// What `sandbox.lua` needs from Rust.
@@ -54,6 +57,8 @@ pub(super) struct Sandbox {
     pub(super) vm: Vm,
     globals: Handle,
     switch_globals: Handle,
+    /// What the last full collection left.
+    live_bytes: usize,
 }
 
 impl Sandbox {
@@ -69,7 +74,7 @@ impl Sandbox {
             stack.push_item(results, index);
             stack.keep()
         });
-        Self { vm, globals, switch_globals }
+        Self { vm, globals, switch_globals, live_bytes: 0 }
     }
 
     /// Compiles a client's code, and keeps the function.
@@ -97,13 +102,22 @@ impl Sandbox {
         }
     }
 
-    fn clear_input(&mut self) {
+    /// Frees what a large run left behind. Lua would keep it until later runs made more garbage,
+    /// and would not collect it before reporting a lack of memory.
+    fn tidy(&mut self, memory_limit: usize) {
+        let room = memory_limit.saturating_sub(self.live_bytes);
+        let tolerated = MIN_GARBAGE_BYTES.max(self.live_bytes).min(room / 4);
+        if self.vm.used_bytes() <= self.live_bytes + tolerated {
+            return;
+        }
         let mut stack = self.vm.stack();
         let globals = stack.push_kept(&self.globals);
         for global in ["KEYS", "ARGV"] {
             stack.push_nil();
             stack.set_field(globals, global);
         }
+        stack.collect_garbage();
+        self.live_bytes = self.vm.used_bytes();
     }
 
     /// Runs the body of a library, which only `timer` can stop, and gives what it registered.
@@ -188,11 +202,7 @@ impl Runnable<'_> {
             }
             Err(failure)
         });
-        // Lua does not collect before it reports a lack of memory, so leave room for the next run.
-        if sandbox.vm.used_bytes() > memory_limit / 3 * 2 {
-            sandbox.clear_input();
-            sandbox.vm.stack().collect_garbage();
-        }
+        sandbox.tidy(memory_limit);
         outcome
     }
 }

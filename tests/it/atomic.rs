@@ -4,7 +4,8 @@ use std::thread;
 
 use crate::support::{Client, Server, Value, wait_until};
 
-const LIBRARY: &str = "#!lua name=lib\nredis.register_function('echo', function(keys, args) return args[1] end)";
+const LIBRARY: &str =
+    "#!lua name=lib\nredis.register_function('echo', function(keys, args) return args[1] end)";
 
 fn wait_until_busy(client: &mut Client) {
     wait_until("the server says BUSY", || client.run("GET k").is_error("BUSY"));
@@ -16,7 +17,8 @@ fn no_client_sees_half_of_a_transaction_or_a_script() {
     let server = Server::seawall(&["--worker-threads", "4"]);
     server.client().ok("MSET a 0 b 0");
     thread::scope(|threads| {
-        let (mut multi, mut script, mut reader) = (server.client(), server.client(), server.client());
+        let (mut multi, mut script, mut reader) =
+            (server.client(), server.client(), server.client());
         threads.spawn(move || {
             for _ in 0..ROUNDS {
                 ["MULTI", "INCR a", "DECR b", "EXEC"].map(|line| multi.ok(line));
@@ -28,7 +30,12 @@ fn no_client_sees_half_of_a_transaction_or_a_script() {
             }
         });
         wait_until("both have finished", || {
-            let values: Vec<i64> = reader.run("MGET a b").items().iter().map(|it| it.text().parse().unwrap()).collect();
+            let values: Vec<i64> = reader
+                .run("MGET a b")
+                .items()
+                .iter()
+                .map(|it| it.text().parse().unwrap())
+                .collect();
             assert_eq!(values[0], -values[1]);
             values[0] == 2 * ROUNDS
         });
@@ -135,6 +142,8 @@ fn the_memory_limit_can_be_changed_while_running() {
     assert!(client.run(request).is_error("ERR not enough memory"));
     client.ok("CONFIG SET script-memory-limit 64mb");
     assert_eq!(client.run(request), 4_000_000);
+    client.ok(r#"EVAL "return #string.rep('x', 2e7)" 0"#);
+    assert!(client.info("memory").int("used_memory_lua") < 4 << 20);
 }
 
 #[test]
@@ -145,8 +154,14 @@ fn a_script_has_the_rights_of_its_user() {
     client.ok("AUTH app any");
     client.check(r#"EVAL "return redis.call('set', 'mine:1', 'v')" 0"#, "+OK");
     for call in ["'get', 'other'", "'del', 'mine:1'", "'publish', 'c', 'm'"] {
-        assert!(client.call(&["EVAL", &format!("redis.call({call})"), "0"]).is_error("ERR ACL failure in script"));
-        assert!(client.call(&["EVAL", &format!("return redis.acl_check_cmd({call})"), "0"]).is_nil());
+        assert!(
+            client
+                .call(&["EVAL", &format!("redis.call({call})"), "0"])
+                .is_error("ERR ACL failure in script")
+        );
+        assert!(
+            client.call(&["EVAL", &format!("return redis.acl_check_cmd({call})"), "0"]).is_nil()
+        );
     }
     client.ok("MULTI");
     client.ok("GET mine:1");
@@ -164,4 +179,28 @@ fn a_queue_is_bounded_like_other_input() {
     assert!(replies[19].is_error("ERR the transaction is larger than client-query-buffer-limit"));
     assert!(client.run("EXEC").is_error("EXECABORT"));
     client.check("EXISTS k", "0");
+}
+
+#[test]
+fn without_room_nothing_is_refused_halfway() {
+    let server = Server::seawall(&["--save", ""]);
+    let (mut client, mut queued) = (server.client(), server.client());
+    client.ok("MSET a 1 b 1");
+    queued.ok("MULTI");
+    queued.ok("SET c 1");
+    client.ok("CONFIG SET maxmemory 1");
+    assert!(queued.run("EXEC").is_error("EXECABORT Transaction discarded because of: OOM"));
+    for (script, is_refused) in [
+        ("return redis.call('get', 'a')", false),
+        ("return redis.call('set', 'c', 1)", true),
+        ("redis.call('del', 'b') return redis.call('set', 'c', 1)", false),
+        ("#!lua\nreturn 1", true),
+        ("#!lua flags=no-writes\nreturn 1", false),
+        ("#!lua flags=allow-oom\nreturn redis.call('set', 'c', 1)", false),
+    ] {
+        assert_eq!(client.call(&["EVAL", script, "0"]).is_error("OOM"), is_refused, "{script}");
+        client.ok("MULTI");
+        client.call(&["EVAL", script, "0"]);
+        assert_eq!(client.run("EXEC").items()[0].is_error("OOM"), is_refused, "{script}");
+    }
 }

@@ -6,7 +6,6 @@ mod acl;
 mod admin;
 mod atomic;
 mod cases;
-mod pushes;
 mod clients;
 mod coverage;
 mod crashes;
@@ -14,5 +13,6 @@ mod differential;
 mod disk_tier;
 mod program;
 mod protocol;
+mod pushes;
 #[cfg(all(feature = "postgres", feature = "mysql", feature = "http-source"))]
 mod shield;

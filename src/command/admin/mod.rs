@@ -58,7 +58,7 @@ pub(super) static FAMILY: Family = Family::new("server", Acl::empty(), &[
 #[rustfmt::skip]
 pub(super) static CLUSTER: Family = Family::new("cluster", Acl::empty(), &[
     Command::new("asking", Exactly(1), no_cluster).fast().acl(Acl::CONNECTION).docs("3.0.0", "O(1)", "", NO_CLUSTER),
-    Command::new("cluster", AtLeast(2), no_cluster).flags(ANY_STATE).docs("3.0.0", "O(1)", "subcommand", NO_CLUSTER),
+    Command::new("cluster", AtLeast(2), no_cluster).flags(UNSCRIPTED).docs("3.0.0", "O(1)", "subcommand", NO_CLUSTER),
     Command::new("readonly", Exactly(1), no_cluster).flags(ANY_STATE).fast().acl(Acl::CONNECTION)
         .docs("3.0.0", "O(1)", "", NO_CLUSTER),
     Command::new("readwrite", Exactly(1), no_cluster).flags(ANY_STATE).fast().acl(Acl::CONNECTION)

@@ -135,7 +135,7 @@ impl Hub {
             if events.has(letter) && !broker.is_idle() {
                 let mut channel = SmallVec::<[u8; 128]>::new();
                 let mut digits = itoa::Buffer::new();
-                let database = digits.format(notice.db.index());
+                let database = digits.format(notice.db.number().unwrap_or_default());
                 for part in [b"__", kind.as_bytes(), b"@", database.as_bytes(), b"__:", subject] {
                     channel.extend_from_slice(part);
                 }

@@ -165,6 +165,10 @@ impl<'a> Stopwatch<'a> {
         self.started.is_some()
     }
 
+    pub(super) fn has_written(&self) -> bool {
+        self.has_written
+    }
+
     /// A kill and a first write exclude each other, whichever comes first.
     #[inline]
     pub(super) fn before_write(&mut self) -> Outcome {

@@ -139,7 +139,9 @@ impl Caller<'_, '_> {
 
     #[inline]
     fn check(&mut self, flags: Flags) -> Outcome {
-        dispatch::check_state(self.session, flags)?;
+        if !self.stopwatch.has_written() {
+            dispatch::check_state(self.session, flags)?;
+        }
         if self.is_read_only && flags.intersects(Flags::WRITE | Flags::MAY_REPLICATE) {
             return Err(CommandError::err(
                 "Write commands are not allowed from read-only scripts.",
