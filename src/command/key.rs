@@ -196,7 +196,9 @@ pub(super) struct ScanOptions<'a> {
 
 impl<'a> ScanOptions<'a> {
     pub(super) fn cursor(args: &mut Args<'a>) -> Result<Self, CommandError> {
-        let cursor = str::from_utf8(args.bytes()?).ok().and_then(|cursor| cursor.parse().ok());
+        // Redis also takes leading spaces and "-0".
+        let text = str::from_utf8(args.bytes()?.trim_ascii_start()).ok();
+        let cursor = text.and_then(|text| text.parse::<i128>().ok()?.try_into().ok());
         Ok(Self {
             cursor: cursor.ok_or(CommandError::err("invalid cursor"))?,
             count: 10,
@@ -221,7 +223,11 @@ impl<'a> ScanOptions<'a> {
                     .filter(|&count| count > 0)
                     .ok_or(CommandError::Syntax)?;
             } else if !other(args)? {
-                return Err(CommandError::Syntax);
+                return Err(if args.eat("novalues") {
+                    CommandError::err("NOVALUES option can only be used in HSCAN")
+                } else {
+                    CommandError::Syntax
+                });
             }
         }
         Ok(self)

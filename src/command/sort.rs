@@ -154,17 +154,12 @@ impl<'a> Options<'a> {
         Ok(match self.by.look_up(tx, element)? {
             _ if self.alphabetic && matches!(self.by, Pattern::Itself) => Weight::Number(0.0),
             text if self.alphabetic => Weight::Text(text.map(|text| text[..].into())),
-            text => Weight::Number(number(text.as_deref().unwrap_or_default())?),
+            text => {
+                Weight::Number(text.map_or(Some(0.0), |text| parse_float(&text)).ok_or(
+                    CommandError::err("One or more scores can't be converted into double"),
+                )?)
+            }
         })
-    }
-}
-
-/// As C's `strtod` reads it, for which a NUL is the end and nothing at all is 0.
-fn number(text: &[u8]) -> Result<f64, CommandError> {
-    match &text[..memchr::memchr(0, text).unwrap_or(text.len())] {
-        [] => Ok(0.0),
-        text => parse_float(text.trim_ascii_start())
-            .ok_or(CommandError::err("One or more scores can't be converted into double")),
     }
 }
 

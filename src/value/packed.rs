@@ -133,7 +133,7 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
             tag @ INTEGER..LONG => {
                 Some(read_integer(&self.buffer[at.0 + 1..][..=usize::from(tag - INTEGER)]))
             }
-            _ => None,
+            SHORT..INTEGER | LONG => None,
         }
     }
 
@@ -387,13 +387,6 @@ pub(crate) struct Elements<'a, const TWO_WAY: bool = false> {
     front: Position,
     back: Position,
     left: usize,
-}
-
-impl<const TWO_WAY: bool> Elements<'_, TWO_WAY> {
-    /// Where the element that `next` would give starts.
-    pub(crate) fn position(&self) -> Position {
-        self.front
-    }
 }
 
 impl<'a, const TWO_WAY: bool> Iterator for Elements<'a, TWO_WAY> {

@@ -5,6 +5,7 @@ pub mod support;
 mod acl;
 mod admin;
 mod atomic;
+mod blocking;
 mod cases;
 mod clients;
 mod coverage;

@@ -133,14 +133,11 @@ pub(super) fn bitfield(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcom
     let Some(length) = written.map(|step| step.field.bytes().end).max() else {
         return read_all(tx, key, &steps, reply);
     };
-    // The string grows even for a write that then fails.
-    let mut changed = tx.string(key)?.is_none_or(|text| text.len() < length);
-    if changed {
-        tx.write_string_at(key, length - 1, &[0], Event::SILENT)?;
-    }
+    let mut changed = false;
     reply.array(steps.len());
     for Step { action, field, operand, overflow } in steps {
-        let window = field.window(tx.string(key)?.unwrap_or_default());
+        let text = tx.string(key)?.unwrap_or_default();
+        let (window, is_beyond) = (field.window(text), field.bytes().end > text.len());
         let old = field.wrap((window >> field.shift()).cast_signed());
         let wanted = match action {
             Action::Get => old.into(),
@@ -152,7 +149,7 @@ pub(super) fn bitfield(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcom
             reply.null();
             continue;
         };
-        if new != old {
+        if new != old || (is_beyond && action != Action::Get) {
             let flipped = u128::from((new ^ old).cast_unsigned()) % (1 << field.bits);
             let bytes = (window ^ flipped << field.shift()).to_be_bytes();
             tx.write_string_at(
@@ -165,7 +162,10 @@ pub(super) fn bitfield(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcom
         }
         reply.int(if action == Action::Add { new } else { old });
     }
-    if changed {
+    // The string grows even for a write that failed.
+    if tx.string(key)?.is_none_or(|text| text.len() < length) {
+        tx.write_string_at(key, length - 1, &[0], SETBIT)?;
+    } else if changed {
         tx.announce(key, SETBIT);
     }
     Ok(())
