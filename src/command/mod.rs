@@ -26,6 +26,8 @@ mod pipeline;
 mod push;
 mod replay;
 mod replication;
+#[cfg(test)]
+mod reference;
 mod row;
 mod scripting;
 mod session;

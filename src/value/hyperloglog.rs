@@ -65,7 +65,7 @@ impl<'a> Sketch<'a> {
     pub(crate) fn lacks(self, element: &[u8]) -> Result<bool, SketchError> {
         let (index, rank) = observe(element);
         let value =
-            if self.is_dense() { dense_get(self.0, index) } else { self.run_at(index)?.0.value };
+            if self.is_dense() { dense_get(self.0, index) } else { self.run_at(Mark::START, index)?.0.value };
         Ok(value < rank)
     }
 
@@ -73,14 +73,14 @@ impl<'a> Sketch<'a> {
     #[inline]
     fn for_each_run(self, mut visit: impl FnMut(usize, usize, u8)) -> Result<(), SketchError> {
         if self.is_dense() {
-            for (at, &[a, b, c]) in self.0[HEADER_BYTES..].as_chunks().0.iter().enumerate() {
-                let four = u32::from_le_bytes([a, b, c, 0]);
-                (0..4).for_each(|n| visit(at * 4 + n, 1, (four >> (6 * n) & 63) as u8));
+            for (at, bytes) in self.0[HEADER_BYTES..].as_chunks::<3>().0.iter().enumerate() {
+                let four = spread_four(dense_word(bytes));
+                (0..4).for_each(|n| visit(at * 4 + n, 1, four[n]));
             }
             return Ok(());
         }
         let mut covered = 0;
-        for run in self.runs() {
+        for run in self.runs(Mark::START) {
             covered = run.first + run.length;
             if covered > REGISTERS {
                 break;
@@ -91,15 +91,15 @@ impl<'a> Sketch<'a> {
     }
 
     #[inline]
-    fn runs(self) -> impl Iterator<Item = Run> {
+    fn runs(self, from: Mark) -> impl Iterator<Item = Run> {
         let after = move |run: &Run| Run::read(self.0, run.at + run.bytes, run.first + run.length);
-        std::iter::successors(Run::read(self.0, HEADER_BYTES, 0), after)
+        std::iter::successors(Run::read(self.0, from.at, from.first), after)
     }
 
     /// The run that holds register `index`, and where the one before it starts.
-    fn run_at(self, index: usize) -> Result<(Run, usize), SketchError> {
-        let mut previous = HEADER_BYTES;
-        for run in self.runs() {
+    fn run_at(self, from: Mark, index: usize) -> Result<(Run, usize), SketchError> {
+        let mut previous = from.at;
+        for run in self.runs(from) {
             if index < run.first + run.length {
                 return Ok((run, previous));
             }
@@ -107,6 +107,17 @@ impl<'a> Sketch<'a> {
         }
         Err(SketchError::Damaged)
     }
+}
+
+/// Where a run starts, in bytes and in registers.
+#[derive(Clone, Copy)]
+struct Mark {
+    at: usize,
+    first: usize,
+}
+
+impl Mark {
+    const START: Self = Self { at: HEADER_BYTES, first: 0 };
 }
 
 /// Registers of one value in the sparse form, and the bytes that say so.
@@ -157,7 +168,17 @@ impl Default for Union {
 
 impl Union {
     pub(crate) fn include(&mut self, sketch: Sketch<'_>) -> Result<(), SketchError> {
-        self.has_dense |= sketch.is_dense();
+        if sketch.is_dense() {
+            // Sixteen registers at a time, which the compiler turns into vector instructions.
+            let packed = sketch.0[HEADER_BYTES..].as_chunks::<12>().0;
+            for (registers, packed) in self.registers.as_chunks_mut::<16>().0.iter_mut().zip(packed) {
+                let words = [0, 3, 6, 9].map(|at| spread_four(dense_word(&packed[at..])));
+                let values = words.as_flattened();
+                registers.iter_mut().zip(values).for_each(|(r, value)| *r = *value.max(r));
+            }
+            self.has_dense = true;
+            return Ok(());
+        }
         sketch.for_each_run(|first, length, value| {
             self.registers[first..first + length].iter_mut().for_each(|r| *r = value.max(*r));
         })
@@ -174,9 +195,15 @@ impl Union {
         if self.has_dense {
             return Ok(self.dense(base));
         }
-        let mut sketch = BytesMut::from(base.0);
+        let (mut sketch, mut mark) = (BytesMut::from(base.0), Mark::START);
         for (index, rank) in self.registers.iter().enumerate().filter(|(_, rank)| **rank > 0) {
-            raise(&mut sketch, index, *rank)?;
+            if sketch[FORM] == SPARSE {
+                // Runs that end this far back are out of reach of any later split or join.
+                let runs = Sketch(&sketch).runs(mark);
+                let settled = runs.take_while(|run| run.first + run.length + 3 * MAX_VALUE_RUN < index);
+                mark = settled.last().map_or(mark, |Run { at, first, .. }| Mark { at, first });
+            }
+            raise(&mut sketch, mark, index, *rank)?;
         }
         sketch[HEADER_BYTES - 1] |= STALE;
         Ok(sketch)
@@ -198,7 +225,7 @@ impl Union {
 /// Returns whether the sketch changed.
 pub(crate) fn add(sketch: &mut BytesMut, element: &[u8]) -> Result<bool, SketchError> {
     let (index, rank) = observe(element);
-    let changed = raise(sketch, index, rank)?;
+    let changed = raise(sketch, Mark::START, index, rank)?;
     if changed {
         sketch[HEADER_BYTES - 1] |= STALE;
     }
@@ -212,7 +239,8 @@ pub(crate) fn cache_count(sketch: &mut [u8]) -> Result<i64, SketchError> {
     Ok(count)
 }
 
-fn raise(sketch: &mut BytesMut, index: usize, rank: u8) -> Result<bool, SketchError> {
+/// `from` is a run before that of register `index`, or the first.
+fn raise(sketch: &mut BytesMut, from: Mark, index: usize, rank: u8) -> Result<bool, SketchError> {
     let view = Sketch::new(sketch)?;
     if view.is_dense() {
         let rises = dense_get(sketch, index) < rank;
@@ -221,7 +249,7 @@ fn raise(sketch: &mut BytesMut, index: usize, rank: u8) -> Result<bool, SketchEr
         }
         return Ok(rises);
     }
-    let (run, previous) = view.run_at(index)?;
+    let (run, previous) = view.run_at(from, index)?;
     if run.value >= rank {
         return Ok(false);
     }
@@ -272,6 +300,13 @@ fn dense_place(index: usize) -> (std::ops::Range<usize>, usize) {
 
 fn dense_word(bytes: &[u8]) -> u32 {
     u32::from_le_bytes([bytes[0], bytes[1], bytes[2], 0])
+}
+
+/// Gives each of four six-bit registers a byte.
+#[inline]
+fn spread_four(word: u32) -> [u8; 4] {
+    let halves = word & 0xfff | (word & 0xfff_000) << 4;
+    (halves & 0x003f_003f | (halves & 0x0fc0_0fc0) << 2).to_le_bytes()
 }
 
 fn dense_get(sketch: &[u8], index: usize) -> u8 {

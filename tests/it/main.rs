@@ -12,8 +12,11 @@ mod coverage;
 mod crashes;
 mod differential;
 mod disk_tier;
+mod filters;
 mod program;
 mod protocol;
 mod pushes;
+mod reference;
+mod streams;
 #[cfg(all(feature = "postgres", feature = "mysql", feature = "http-source"))]
 mod shield;

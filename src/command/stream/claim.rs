@@ -2,7 +2,7 @@
 
 use super::{
     Ids, Member, at_least_zero, edit_group, find_group, no_group, parse_id, parse_ids, parse_range,
-    parse_start, reply_all, reply_entry, reply_id,
+    parse_start, quoted, reply_all, reply_entry, reply_id,
 };
 use crate::{
     command::{Args, CommandError, Outcome},
@@ -99,7 +99,7 @@ pub(super) fn xclaim(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome 
         } else if has_value && args.eat("lastid") {
             last_id = parse_id(args.bytes()?)?;
         } else {
-            let option = String::from_utf8_lossy(option);
+            let option = quoted(option);
             return Err(CommandError::err(format!("Unrecognized XCLAIM option '{option}'")));
         }
     }
@@ -197,7 +197,7 @@ pub(super) fn xnack(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         } else if args.eat("force") {
             force = true;
         } else {
-            let option = String::from_utf8_lossy(option);
+            let option = quoted(option);
             return Err(CommandError::err(format!("Unrecognized XNACK option '{option}'")));
         }
     }

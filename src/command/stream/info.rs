@@ -17,12 +17,6 @@ fn existing<'t>(tx: &'t mut Tx<'_>, key: &[u8]) -> Result<&'t Stream, CommandErr
     tx.read(key)?.ok_or(CommandError::NoSuchKey)
 }
 
-/// Writes the name of a field of a map, ready for its value.
-fn field<'r>(reply: &'r mut Reply, name: &str) -> &'r mut Reply {
-    reply.bulk(name);
-    reply
-}
-
 pub(super) fn stream(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let now = tx.now();
     let stream = existing(tx, args.key()?)?;
@@ -37,36 +31,36 @@ pub(super) fn stream(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome 
     };
     let (entries, history, producers) = (stream.entries(), stream.history(), stream.producers());
     reply.map(if listed.is_some() { 15 } else { 16 });
-    field(reply, "length").count(entries.len());
-    field(reply, "radix-tree-keys").count(entries.block_count());
-    field(reply, "radix-tree-nodes").count(entries.block_count() + 1);
-    reply_id(field(reply, "last-generated-id"), history.last_id);
-    reply_id(field(reply, "max-deleted-entry-id"), history.max_deleted_id);
-    field(reply, "entries-added").int(history.entries_added as i64);
-    reply_id(field(reply, "recorded-first-entry-id"), entries.first_id().unwrap_or_default());
-    field(reply, "idmp-duration").int(producers.limits.seconds.into());
-    field(reply, "idmp-maxsize").int(producers.limits.tokens.into());
+    reply.field("length").count(entries.len());
+    reply.field("radix-tree-keys").count(entries.block_count());
+    reply.field("radix-tree-nodes").count(entries.block_count() + 1);
+    reply_id(reply.field("last-generated-id"), history.last_id);
+    reply_id(reply.field("max-deleted-entry-id"), history.max_deleted_id);
+    reply.field("entries-added").int(history.entries_added as i64);
+    reply_id(reply.field("recorded-first-entry-id"), entries.first_id().unwrap_or_default());
+    reply.field("idmp-duration").int(producers.limits.seconds.into());
+    reply.field("idmp-maxsize").int(producers.limits.tokens.into());
     let tokens: Vec<_> = producers.tokens(now).map(|(_, tokens)| tokens.len()).collect();
-    field(reply, "pids-tracked").count(tokens.len());
-    field(reply, "iids-tracked").count(tokens.iter().sum());
-    field(reply, "iids-added").int(producers.added as i64);
-    field(reply, "iids-duplicates").int(producers.duplicates as i64);
+    reply.field("pids-tracked").count(tokens.len());
+    reply.field("iids-tracked").count(tokens.iter().sum());
+    reply.field("iids-added").int(producers.added as i64);
+    reply.field("iids-duplicates").int(producers.duplicates as i64);
     if let Some(listed) = listed {
-        reply_entries(field(reply, "entries"), entries.since(StreamId::ZERO).take(listed));
-        field(reply, "groups").array(stream.groups().len());
+        reply_entries(reply.field("entries"), entries.since(StreamId::ZERO).take(listed));
+        reply.field("groups").array(stream.groups().len());
         for (name, group) in stream.groups() {
             reply.map(8);
-            field(reply, "name").bulk(name);
+            reply.field("name").bulk(name);
             reply_progress(reply, stream, group);
             reply_members(reply, group, listed);
         }
         return Ok(());
     }
-    field(reply, "groups").count(stream.groups().len());
+    reply.field("groups").count(stream.groups().len());
     for (name, id) in [("first-entry", entries.first_id()), ("last-entry", entries.last_id())] {
         match id.and_then(|id| entries.get(id)) {
-            Some(entry) => reply_entry(field(reply, name), entry, 0),
-            None => field(reply, name).null(),
+            Some(entry) => reply_entry(reply.field(name), entry, 0),
+            None => reply.field(name).null(),
         }
     }
     Ok(())
@@ -74,12 +68,12 @@ pub(super) fn stream(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome 
 
 /// Three fields of a group's map.
 fn reply_progress(reply: &mut Reply, stream: &Stream, group: &Group) {
-    reply_id(field(reply, "last-delivered-id"), group.last_delivered);
+    reply_id(reply.field("last-delivered-id"), group.last_delivered);
     let entries_read = group.entries_read.map(|read| read as i64);
     for (name, count) in [("entries-read", entries_read), ("lag", stream.lag(group))] {
         match count {
-            Some(count) => field(reply, name).int(count),
-            None => field(reply, name).null(),
+            Some(count) => reply.field(name).int(count),
+            None => reply.field(name).null(),
         }
     }
 }
@@ -96,19 +90,19 @@ fn reply_members(reply: &mut Reply, group: &Group, listed: usize) {
         reply.int(pending.delivered_at as i64);
         reply.int(pending.deliveries as i64);
     };
-    field(reply, "pel-count").count(group.pending().len());
-    field(reply, "nacked-count").count(group.released_count());
+    reply.field("pel-count").count(group.pending().len());
+    reply.field("nacked-count").count(group.released_count());
     let ids = group.pending().keys().take(listed);
-    reply_all(field(reply, "pending"), ids, |reply, id| reply_pending(reply, id, true));
-    field(reply, "consumers").array(group.consumers().len());
+    reply_all(reply.field("pending"), ids, |reply, id| reply_pending(reply, id, true));
+    reply.field("consumers").array(group.consumers().len());
     for (name, consumer) in group.consumers() {
         reply.map(5);
-        field(reply, "name").bulk(name);
-        field(reply, "seen-time").int(consumer.seen_at as i64);
-        field(reply, "active-time").int(consumer.active_at.map_or(-1, |at| at as i64));
-        field(reply, "pel-count").count(consumer.pending.len());
+        reply.field("name").bulk(name);
+        reply.field("seen-time").int(consumer.seen_at as i64);
+        reply.field("active-time").int(consumer.active_at.map_or(-1, |at| at as i64));
+        reply.field("pel-count").count(consumer.pending.len());
         let ids = consumer.pending.iter().take(listed);
-        reply_all(field(reply, "pending"), ids, |reply, id| reply_pending(reply, id, false));
+        reply_all(reply.field("pending"), ids, |reply, id| reply_pending(reply, id, false));
     }
 }
 
@@ -117,9 +111,9 @@ pub(super) fn groups(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome 
     reply.array(stream.groups().len());
     for (name, group) in stream.groups() {
         reply.map(6);
-        field(reply, "name").bulk(name);
-        field(reply, "consumers").count(group.consumers().len());
-        field(reply, "pending").count(group.pending().len());
+        reply.field("name").bulk(name);
+        reply.field("consumers").count(group.consumers().len());
+        reply.field("pending").count(group.pending().len());
         reply_progress(reply, stream, group);
     }
     Ok(())
@@ -132,10 +126,10 @@ pub(super) fn consumers(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outco
     reply.array(group.consumers().len());
     for (name, consumer) in group.consumers() {
         reply.map(4);
-        field(reply, "name").bulk(name);
-        field(reply, "pending").count(consumer.pending.len());
-        field(reply, "idle").int(since(consumer.seen_at));
-        field(reply, "inactive").int(consumer.active_at.map_or(-1, since));
+        reply.field("name").bulk(name);
+        reply.field("pending").count(consumer.pending.len());
+        reply.field("idle").int(since(consumer.seen_at));
+        reply.field("inactive").int(consumer.active_at.map_or(-1, since));
     }
     Ok(())
 }

@@ -136,13 +136,18 @@ fn at_least_zero(int: i64) -> u64 {
     int.max(0).unsigned_abs()
 }
 
+/// A client's word in a message, which as in Redis ends at a zero byte.
+fn quoted(word: &[u8]) -> std::borrow::Cow<'_, str> {
+    String::from_utf8_lossy(word.split(|byte| *byte == 0).next().unwrap_or_default())
+}
+
 fn no_group(key: &[u8], group: &[u8], detail: &str) -> CommandError {
-    let [key, group] = [key, group].map(String::from_utf8_lossy);
+    let [key, group] = [key, group].map(quoted);
     CommandError::coded(format!("NOGROUP No such key '{key}' or consumer group '{group}'{detail}"))
 }
 
 fn no_group_in(key: &[u8], group: &[u8]) -> CommandError {
-    let [key, group] = [key, group].map(String::from_utf8_lossy);
+    let [key, group] = [key, group].map(quoted);
     CommandError::coded(format!("NOGROUP No such consumer group '{group}' for key name '{key}'"))
 }
 
