@@ -24,10 +24,10 @@ mod list;
 mod observe;
 mod pipeline;
 mod push;
-mod replay;
-mod replication;
 #[cfg(test)]
 mod reference;
+mod replay;
+mod replication;
 mod row;
 mod scripting;
 mod session;

@@ -10,7 +10,9 @@ const REGENERATE: &str = "SEAWALL_RECORD=1 cargo test --lib command::reference";
 
 fn tables() -> Result<String, std::fmt::Error> {
     let mut groups = BTreeMap::<_, Vec<&Spec>>::new();
-    for spec in SPECS.iter().filter(|spec| spec.row.subcommands.is_empty() || spec.row.arity.allows(1)) {
+    for spec in
+        SPECS.iter().filter(|spec| spec.row.subcommands.is_empty() || spec.row.arity.allows(1))
+    {
         groups.entry(spec.group).or_default().push(spec);
     }
     let mut page = String::new();

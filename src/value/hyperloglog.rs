@@ -64,8 +64,11 @@ impl<'a> Sketch<'a> {
     /// Whether adding `element` would change anything.
     pub(crate) fn lacks(self, element: &[u8]) -> Result<bool, SketchError> {
         let (index, rank) = observe(element);
-        let value =
-            if self.is_dense() { dense_get(self.0, index) } else { self.run_at(Mark::START, index)?.0.value };
+        let value = if self.is_dense() {
+            dense_get(self.0, index)
+        } else {
+            self.run_at(Mark::START, index)?.0.value
+        };
         Ok(value < rank)
     }
 
@@ -171,7 +174,8 @@ impl Union {
         if sketch.is_dense() {
             // Sixteen registers at a time, which the compiler turns into vector instructions.
             let packed = sketch.0[HEADER_BYTES..].as_chunks::<12>().0;
-            for (registers, packed) in self.registers.as_chunks_mut::<16>().0.iter_mut().zip(packed) {
+            for (registers, packed) in self.registers.as_chunks_mut::<16>().0.iter_mut().zip(packed)
+            {
                 let words = [0, 3, 6, 9].map(|at| spread_four(dense_word(&packed[at..])));
                 let values = words.as_flattened();
                 registers.iter_mut().zip(values).for_each(|(r, value)| *r = *value.max(r));
@@ -200,7 +204,8 @@ impl Union {
             if sketch[FORM] == SPARSE {
                 // Runs that end this far back are out of reach of any later split or join.
                 let runs = Sketch(&sketch).runs(mark);
-                let settled = runs.take_while(|run| run.first + run.length + 3 * MAX_VALUE_RUN < index);
+                let settled =
+                    runs.take_while(|run| run.first + run.length + 3 * MAX_VALUE_RUN < index);
                 mark = settled.last().map_or(mark, |Run { at, first, .. }| Mark { at, first });
             }
             raise(&mut sketch, mark, index, *rank)?;

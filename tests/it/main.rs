@@ -17,6 +17,6 @@ mod program;
 mod protocol;
 mod pushes;
 mod reference;
-mod streams;
 #[cfg(all(feature = "postgres", feature = "mysql", feature = "http-source"))]
 mod shield;
+mod streams;

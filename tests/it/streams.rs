@@ -54,7 +54,8 @@ fn a_redis_replica_accepts_every_change() {
     let server = Server::seawall(&[]);
     let mut client = server.client();
     client.ok("XADD x 1 a 1");
-    let Some(redis) = Server::redis(&["--replicaof", "127.0.0.1", &server.port().to_string()]) else {
+    let Some(redis) = Server::redis(&["--replicaof", "127.0.0.1", &server.port().to_string()])
+    else {
         return;
     };
     let mut replica = redis.client();

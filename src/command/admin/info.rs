@@ -111,7 +111,8 @@ fn clients(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.add("blocked_clients", sum(|it| it.is_blocked().into()));
     info.add("tracking_clients", sum(|it| it.tracking_redirect.is_some().into()));
     info.add("pubsub_clients", sum(|it| (it.class() == Role::Pubsub).into()));
-    info.add("total_blocking_keys", shared.blocking.awaited_keys());
+    info.add("total_blocking_keys", shared.blocking.awaited_keys(false));
+    info.add("total_blocking_keys_on_nokey", shared.blocking.awaited_keys(true));
     info.add("watching_clients", sum(|it| (it.watched > 0).into()));
     Ok(())
 }

@@ -199,7 +199,7 @@ pub(super) fn run(
         }
         Err(CommandError::Block(block)) => {
             let Block { kind, keys, timeout, retry } = *block;
-            blocking.join(tx, kind, keys);
+            blocking.join(tx, kind, keys, retry.on_loss);
             session.blocked = Some(Blocked {
                 shared: session.shared.clone(),
                 client: tx.client,

@@ -72,8 +72,8 @@ struct Queue {
 struct Waiter {
     arrival: u64,
     awaited: SmallVec<[Arc<Awaited>; 1]>,
+    on_loss: bool,
     waker: Option<Waker>,
-
     /// It is stuck sending earlier replies, and must not hold up the others.
     is_away: bool,
 }
@@ -165,8 +165,12 @@ impl Blocking {
         outcome
     }
 
-    pub(crate) fn awaited_keys(&self) -> usize {
-        self.state.lock().queues.len()
+    /// How many keys are awaited, by any client or only by those that their loss would wake.
+    pub(crate) fn awaited_keys(&self, only_on_loss: bool) -> usize {
+        let state = self.state.lock();
+        let waiters = state.waiters.values().filter(|waiter| waiter.on_loss || !only_on_loss);
+        let keys = waiters.flat_map(|waiter| &waiter.awaited).map(|it| (it.db, &it.key));
+        keys.collect::<hashbrown::HashSet<_>>().len()
     }
 
     /// The end of the last round that a client's writes have led to.
@@ -201,7 +205,13 @@ impl Blocking {
     }
 
     /// Queues the transaction's client for keys that it holds locked, and found wanting.
-    pub(super) fn join(self: &Arc<Self>, tx: &mut Tx<'_>, kind: Kind, keys: Vec<Box<[u8]>>) {
+    pub(super) fn join(
+        self: &Arc<Self>,
+        tx: &mut Tx<'_>,
+        kind: Kind,
+        keys: Vec<Box<[u8]>>,
+        on_loss: bool,
+    ) {
         let mut new_watchers = SmallVec::<[_; 1]>::new();
         self.change(|state| {
             let (arrival, mut all_awaited) = (state.arrivals, SmallVec::new());
@@ -218,7 +228,8 @@ impl Blocking {
                     all_awaited.push(awaited);
                 }
             }
-            let waiter = Waiter { arrival, awaited: all_awaited, waker: None, is_away: false };
+            let waiter =
+                Waiter { arrival, awaited: all_awaited, on_loss, waker: None, is_away: false };
             state.waiters.insert(tx.client, waiter);
         });
         for (awaited, watcher) in new_watchers {
