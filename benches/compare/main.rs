@@ -6,6 +6,8 @@ pub mod support;
 mod contender;
 mod drill;
 mod latency;
+#[cfg(feature = "bench-peers")]
+mod library;
 mod load;
 mod memory;
 mod options;
@@ -51,6 +53,14 @@ fn main() -> ExitCode {
             Measure::Latency => latency::measure(suite, &options, &mut report),
             Measure::Memory => memory::measure(suite, &options, &mut report),
             Measure::Restart => restart::measure(suite, &options, &mut report),
+            #[cfg(feature = "bench-peers")]
+            Measure::Library => library::measure_hits(&options, &mut report),
+            #[cfg(feature = "bench-peers")]
+            Measure::Traces => library::measure_hit_ratios(&options, &mut report),
+            #[cfg(not(feature = "bench-peers"))]
+            Measure::Library | Measure::Traces => {
+                println!("\nSkipped: this needs `cargo bench --features bench-peers`.");
+            }
             Measure::Drill => drill_chart = Some(drill::run(&options)),
         }
         report.close();

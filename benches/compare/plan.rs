@@ -41,6 +41,8 @@ pub enum Measure {
     Latency,
     Memory,
     Restart,
+    Library,
+    Traces,
     Drill,
 }
 

@@ -7,7 +7,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-use crate::support::Certificates;
+use crate::support::{Certificates, tls_provider};
 
 pub struct Tls {
     files: Certificates,
@@ -20,8 +20,7 @@ impl Tls {
         let mut roots = RootCertStore::empty();
         let authority = CertificateDer::from_pem_file(&files.authority).expect("PEM");
         roots.add(authority).expect("a usable certificate");
-        let provider = rustls::crypto::ring::default_provider();
-        let client = ClientConfig::builder_with_provider(provider.into())
+        let client = ClientConfig::builder_with_provider(tls_provider())
             .with_safe_default_protocol_versions()
             .expect("the provider supports them")
             .with_root_certificates(roots)

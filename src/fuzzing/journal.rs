@@ -27,6 +27,7 @@ pub fn journal_recovery(data: &[u8], path: &Path) {
         spread: Spread { shard_bits: 0 },
         epoch: 0,
         generation: 0,
+        moved_shards: 0,
         checkpoint: 0,
         next_space: 0,
         databases: Vec::new(),

@@ -31,3 +31,8 @@ impl Certificates {
         Self { authority, server_cert, server_key, _folder: folder }
     }
 }
+
+#[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
+pub fn tls_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}

@@ -37,14 +37,12 @@ impl HttpMock {
     }
 
     /// Answers every path with the path itself, over TLS.
-    #[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
     pub fn with_tls(certificates: &Certificates) -> Self {
         let chain = vec![CertificateDer::from_pem_file(&certificates.server_cert).expect("PEM")];
         let key = PrivateKeyDer::from_pem_file(&certificates.server_key).expect("PEM");
-        let config =
-            ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
-                .with_safe_default_protocol_versions()
-                .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
+        let config = ServerConfig::builder_with_provider(super::tls_provider())
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
         Self::start(
             Arc::new(|path| (200, path.into())),
             Some(config.expect("a certificate").into()),

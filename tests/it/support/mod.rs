@@ -14,7 +14,7 @@ mod words;
 
 use std::time::{Duration, Instant};
 
-pub use certificates::Certificates;
+pub use certificates::{Certificates, tls_provider};
 pub use client::{Client, Info, encode};
 pub use peers::{peer_program, peers_dir, skip, system_program};
 pub use process::{Process, free_port, raise_open_file_limit};
