@@ -116,8 +116,15 @@ impl Sandbox {
             stack.push_nil();
             stack.set_field(globals, global);
         }
-        stack.collect_garbage();
-        self.live_bytes = self.vm.used_bytes();
+        // Each collection only halves the buffer in which Lua joins strings.
+        loop {
+            let before = self.vm.used_bytes();
+            self.vm.stack().collect_garbage();
+            self.live_bytes = self.vm.used_bytes();
+            if self.live_bytes + tolerated / 8 >= before {
+                break;
+            }
+        }
     }
 
     /// Runs the body of a library, which only `timer` can stop, and gives what it registered.

@@ -186,6 +186,7 @@ fn without_room_nothing_is_refused_halfway() {
     let server = Server::seawall(&["--save", ""]);
     let (mut client, mut queued) = (server.client(), server.client());
     client.ok("MSET a 1 b 1");
+    client.ok("SETRANGE ballast 100000 x");
     queued.ok("MULTI");
     queued.ok("SET c 1");
     client.ok("CONFIG SET maxmemory 1");
