@@ -16,7 +16,7 @@ use super::{
     table::Spec,
 };
 use crate::{
-    base::Millis,
+    base::{Millis, number::parse_int},
     engine::{Engine, EventClass, Intent, Notice, Tx, Watcher},
     keyspace::Db,
     resp::Reply,
@@ -264,10 +264,13 @@ fn run_queue(session: &mut Session, tx: &mut Tx, queue: &Queue, reply: &mut Repl
         }
     }
     if tx.engine().has_cold_tier() {
-        let mut must_wait = false;
-        for call in queue.calls(&words).take_while(|call| call.spec.name != "select") {
+        let (mut db, mut must_wait) = (tx.db, false);
+        for Call { spec, words, .. } in queue.calls(&words) {
+            if spec.name == "select" {
+                db = parse_int(words[1]).and_then(|number| tx.engine().db(number)).unwrap_or(db);
+            }
             must_wait |=
-                fetch_keys(tx, call.spec.intent, &call.spec.row.keys_in(call.words)).is_err();
+                tx.in_db(db, |tx| fetch_keys(tx, spec.intent, &spec.row.keys_in(words))).is_err();
         }
         if must_wait {
             return Err(CommandError::Wait);

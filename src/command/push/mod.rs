@@ -73,6 +73,11 @@ impl Hub {
         forbidden.map(|(client, ..)| client.clone()).collect()
     }
 
+    /// To be called ten times a second.
+    pub(crate) fn sweep(&self, engine: &Engine) {
+        self.tracker.lock().sweep(engine.now());
+    }
+
     /// For INFO, by name.
     pub(crate) fn figures(&self) -> [(&'static str, usize); 6] {
         let [keys, items, prefixes] = self.tracker.lock().totals();

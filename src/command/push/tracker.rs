@@ -11,12 +11,14 @@ use indexmap::IndexMap;
 use smallvec::SmallVec;
 
 use super::mailbox::Push;
-use crate::{command::Client, resp::Reply};
+use crate::{base::Millis, command::Client, resp::Reply};
 
 /// The bound on the table's names, whatever `tracking-table-max-keys` says.
 const MAX_KEY_BYTES: usize = 256 << 20;
 /// Gathered keys are broadcast at once when they take this much.
 const MAX_GATHERED_BYTES: usize = 64 << 10;
+const SWEEPS_PER_PASS: usize = 10;
+const MIN_SWEPT_KEYS: usize = 1000;
 
 /// A client that has tracking on.
 pub(super) struct Follower {
@@ -30,6 +32,15 @@ pub(super) struct Follower {
 }
 
 #[derive(Default)]
+struct Tracked {
+    /// Those who read it since its last change, in order of id. Some may have left.
+    readers: SmallVec<[u64; 2]>,
+    /// A source can change without a word, and a key that clients never ask for again is never
+    /// refreshed. So a source's key is invalidated at this time regardless.
+    due: Option<Millis>,
+}
+
+#[derive(Default)]
 struct Prefix {
     followers: Vec<u64>,
     /// The changed keys, each with the client that made all its changes, or 0.
@@ -39,8 +50,11 @@ struct Prefix {
 #[derive(Default)]
 pub(crate) struct Tracker {
     pub(super) followers: HashMap<u64, Follower>,
-    /// The readers of each key since its last change, in order of id. Some may have left.
-    keys: IndexMap<Box<[u8]>, SmallVec<[u64; 2]>>,
+    keys: IndexMap<Box<[u8]>, Tracked>,
+    /// How many of them have a time at which they are due.
+    timed: usize,
+    /// The sweep for those goes down from here.
+    sweep_cursor: usize,
     key_bytes: usize,
     items: usize,
     prefixes: BTreeMap<Box<[u8]>, Prefix>,
@@ -102,12 +116,16 @@ impl Tracker {
         }
     }
 
-    pub(super) fn remember(&mut self, key: &[u8], reader: u64) {
+    pub(super) fn remember(&mut self, key: &[u8], reader: u64, due: Option<Millis>) {
         let index = self.keys.get_index_of(key).unwrap_or_else(|| {
             self.key_bytes += key.len();
-            self.keys.insert_full(key.into(), SmallVec::new()).0
+            self.keys.insert_full(key.into(), Tracked::default()).0
         });
-        let readers = &mut self.keys[index];
+        let Tracked { readers, due: first_due } = &mut self.keys[index];
+        if first_due.is_none() && due.is_some() {
+            *first_due = due;
+            self.timed += 1;
+        }
         let Err(place) = readers.binary_search(&reader) else { return };
         self.items -= readers.len();
         readers.insert(place, reader);
@@ -125,6 +143,23 @@ impl Tracker {
         }
     }
 
+    /// Invalidates the keys that are due in the next slice of the table.
+    pub(super) fn sweep(&mut self, now: Millis) {
+        if self.timed == 0 {
+            return;
+        }
+        let end = Some(self.sweep_cursor)
+            .filter(|at| (1..self.keys.len()).contains(at))
+            .unwrap_or(self.keys.len());
+        self.sweep_cursor =
+            end.saturating_sub(MIN_SWEPT_KEYS.max(self.keys.len() / SWEEPS_PER_PASS));
+        for index in (self.sweep_cursor..end).rev() {
+            if self.keys[index].due.is_some_and(|due| due <= now) {
+                self.invalidate_at(index, 0);
+            }
+        }
+    }
+
     /// Tells the key's readers that `author`, or else 0, has changed it.
     pub(super) fn invalidate(&mut self, key: &[u8], author: u64) {
         if let Some(index) = self.keys.get_index_of(key) {
@@ -133,7 +168,10 @@ impl Tracker {
     }
 
     fn invalidate_at(&mut self, index: usize, author: u64) {
-        let Some((key, readers)) = self.keys.swap_remove_index(index) else { return };
+        let Some((key, Tracked { readers, due })) = self.keys.swap_remove_index(index) else {
+            return;
+        };
+        self.timed -= usize::from(due.is_some());
         self.key_bytes -= key.len();
         self.items -= readers.len();
         let push = invalidation(&[&key]);
@@ -146,7 +184,7 @@ impl Tracker {
     }
 
     pub(super) fn invalidate_all(&mut self) {
-        (self.keys, self.key_bytes, self.items) = Default::default();
+        (self.keys, self.key_bytes, self.items, self.timed) = Default::default();
         for follower in self.followers.values_mut() {
             follower.send(Push::Invalidation(None));
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::tracker::Follower;
 use crate::{
+    base::Millis,
     command::{
         Args, Arity, Arity::*, Command, CommandError, Flags, Outcome, Session, dispatch::Call,
         row::SessionHandler,
@@ -85,9 +86,13 @@ pub(in crate::command) fn before_run(session: &Session, tracking: Tracking, call
     if is_wanted && row.flags.contains(Flags::READONLY) && call.spec.group != "scripting" {
         let hub = &session.shared.hub;
         let mut tracker = hub.tracker.lock();
-        row.keys_in(call.words)
-            .into_iter()
-            .for_each(|key| tracker.remember(key, session.client.id));
+        for key in row.keys_in(call.words) {
+            let engine = &session.shared.engine;
+            let due = engine
+                .answer_lifetime(session.db, key)
+                .map(|it| engine.now() + it.as_millis() as Millis);
+            tracker.remember(key, session.client.id, due);
+        }
         tracker.trim(hub.settings.load().max_tracked_keys);
     }
 }

@@ -296,6 +296,14 @@ impl Engine {
         }
     }
 
+    /// If a key comes from an outside source, how long an answer for it is good, found or not.
+    #[cfg(feature = "server")]
+    pub(crate) fn answer_lifetime(&self, db: Db, key: &[u8]) -> Option<std::time::Duration> {
+        let active = self.shield.is_in_use().then(|| self.shield.active.load())?;
+        let policy = &namespace_of(&active, db, key)?.policy;
+        policy.source.as_ref().map(|_| policy.lifetimes.fresh_for.min(policy.lifetimes.null_for))
+    }
+
     /// Voids every copy, null entry and load of a namespace.
     pub(crate) async fn invalidate_namespace(self: &Arc<Self>, prefix: &[u8]) -> Result<(), Error> {
         for namespace in self.namespaces_named(Some(prefix))? {
