@@ -102,6 +102,7 @@ impl Pipeline {
                 Some(Ok(None)) => Some(Stop::NeedsInput),
                 Some(Err(error)) => Some(refuse(error, session, reply)),
             };
+            session.end_window();
             if stop != Some(Stop::Waiting) {
                 tx.release_flights();
             }
@@ -157,7 +158,7 @@ fn execute(
             window.iter().map(|parsed| parsed.hash).filter(|&hash| hash != 0),
         );
     }
-    session.start_timing();
+    session.begin_window(window.len());
     for (at, parsed) in window.iter().enumerate() {
         (tx.db, tx.requester) = (session.db, session.view.requester);
         let start = reply.mark();

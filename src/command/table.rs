@@ -24,6 +24,8 @@ pub(crate) struct Spec {
     pub(crate) intent: Intent,
     /// Where its key is, if it always has exactly one.
     pub(crate) only_key: Option<usize>,
+    /// It is expected to take well under a microsecond.
+    pub(crate) is_quick: bool,
 }
 
 /// Every command, each followed by its subcommands.
@@ -73,7 +75,9 @@ impl Spec {
             _ => None,
         };
         let depth = name.split('|').count();
-        Self { id, name, row, group: family.group, acl, depth, intent, only_key }
+        let is_quick =
+            row.flags.contains(Flags::FAST) || matches!(&*name, "set" | "setex" | "psetex");
+        Self { id, name, is_quick, row, group: family.group, acl, depth, intent, only_key }
     }
 
     /// By its own name, such as `config|get`, whatever `rename-command` says.
@@ -120,6 +124,14 @@ impl Spec {
     }
 }
 
+/// Whether this is a command of Redis or Valkey that Seawall lacks. Files that restrict one must
+/// still load. `name` is in lower case.
+pub(super) fn is_only_in_redis(name: &[u8]) -> bool {
+    const NAMES: &str = "cluster|* commandlog commandlog|* failover hotkeys hotkeys|* migrate module|* pfdebug \
+                         pfselftest restore-asking sentinel sentinel|* trimslots";
+    NAMES.split(' ').any(|pattern| crate::base::glob::matches(pattern.as_bytes(), name))
+}
+
 /// At most `bytes` of a client's word, for an error message.
 fn shown(word: &[u8], bytes: usize) -> std::borrow::Cow<'_, str> {
     String::from_utf8_lossy(&word[..word.len().min(bytes)])
@@ -136,10 +148,8 @@ impl Table {
 
     /// Takes names in lower case. An empty `to` removes the command.
     pub(super) fn rename(&mut self, from: &str, to: &str) -> Result<(), &'static str> {
-        // Files that disable a command of Redis's that Seawall lacks already have their way.
         let Some(spec) = self.0.remove(from.as_bytes()) else {
-            let is_absent = ["sentinel", "pfdebug", "pfselftest", "hotkeys"].contains(&from);
-            return if is_absent { Ok(()) } else { Err("no such command") };
+            return if is_only_in_redis(from.as_bytes()) { Ok(()) } else { Err("no such command") };
         };
         if to.len() > MAX_NAME_BYTES {
             return Err("the new name is longer than 128 bytes");

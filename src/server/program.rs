@@ -33,7 +33,7 @@ Usage: seawall [FILE.conf] [--directive value ...]
   seawall /etc/redis/redis.conf      a file of Redis or Valkey works as it is; - reads standard input
   seawall --port 7000 --save ''      memory-only
 
-  --check-config         Check the configuration, its files and its sources, then exit.
+  --check-config  Check the configuration, its files and its sources, then exit.
   -h, --help      Show this text.
   -v, --version   Show the version.
 

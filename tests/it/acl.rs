@@ -128,7 +128,7 @@ fn every_command_has_the_arity_categories_and_keys_that_it_has_in_redis() {
         let name = name.text();
         let [our_row, their_row] = [&mut ours, &mut theirs]
             .map(|it| it.call(&["COMMAND", "INFO", name]).items()[0].clone());
-        if their_row.is_nil() || name == "cluster" || name.ends_with("|help") {
+        if their_row.is_nil() || name.ends_with("|help") {
             continue;
         }
         let [our_facts, their_facts] = [&our_row, &their_row].map(|row| {

@@ -101,9 +101,8 @@ fn info_counts_what_happened() {
     let server = Server::seawall(&[]);
     let mut client = server.client();
     client.ok("CONFIG RESETSTAT");
-    for line in ["SET k v EX 100", "GET k", "GET absent", "GET", "INCR k", "NOPE"] {
-        client.run(line);
-    }
+    let lines = ["SET k v EX 100", "GET k", "GET absent", "GET", "INCR k", "NOPE"];
+    client.pipeline(lines.map(|line| line.split(' ').collect::<Vec<_>>()));
     let info = client.info("everything");
     assert!(info.text("cmdstat_get").starts_with("calls=2,"));
     assert!(info.text("cmdstat_get").ends_with("rejected_calls=1,failed_calls=0"));

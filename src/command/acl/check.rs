@@ -136,7 +136,9 @@ pub(crate) fn check(session: &mut Session, call: Call<'_>, context: Context) -> 
     match session.view.permissions.denial(call.spec, call.words) {
         None => Ok(()),
         Some(denial) => {
-            session.trace.latest = Some(call.spec);
+            if matches!(context, Context::TopLevel) {
+                session.trace.latest = Some(call.spec);
+            }
             Err(session.reject(Some(call.spec), refuse(session, call.spec, denial, context)))
         }
     }

@@ -3,7 +3,7 @@
 use super::{category, user::RuleError};
 use crate::{
     base::glob,
-    command::table::{SPECS, Spec},
+    command::table::{SPECS, Spec, is_only_in_redis},
 };
 
 bitflags::bitflags! {
@@ -101,7 +101,7 @@ impl Selector {
         } else if let Some(command) = Spec::by_full_name(subject) {
             self.set_allowed(command, allow);
             command.subcommands().iter().for_each(|subcommand| self.set_allowed(subcommand, allow));
-        } else {
+        } else if !is_only_in_redis(subject) {
             let (name, first) = split_at_byte(subject, b'|').ok_or(RuleError::UnknownCommand)?;
             let command = Spec::by_full_name(name).ok_or(RuleError::UnknownCommand)?;
             if !command.subcommands().is_empty() && allow && first.contains(&b'|') {

@@ -159,9 +159,11 @@ fn fixed_range(keys: Keys) -> Option<[i64; 3]> {
 fn write_info(spec: &Spec, reply: &mut Reply) {
     let groups: Vec<_> = spec.row.keys.iter().flatten().collect();
     let ranges = || groups.iter().map(|(keys, _)| fixed_range(*keys));
+    // The patterns of `SORT_RO` lead to keys that no row can name.
+    let has_movable_keys = ranges().any(|range| range.is_none()) || spec.name == "sort_ro";
     let shown = spec.row.flags - (Flags::MAY_REPLICATE | Flags::NOT_QUEUED | Flags::PUSHES);
     let mut flags: Vec<_> = shown.iter_names().map(|(name, _)| name.to_ascii_lowercase()).collect();
-    flags.extend(ranges().any(|range| range.is_none()).then(|| "movablekeys".into()));
+    flags.extend(has_movable_keys.then(|| "movablekeys".into()));
     let categories: Vec<_> =
         acl::category_names(spec.acl).iter().map(|name| format!("@{name}")).collect();
     let range = ranges().flatten().reduce(|[first, ..], [_, last, step]| [first, last, step]);

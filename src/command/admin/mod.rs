@@ -58,12 +58,21 @@ pub(super) static FAMILY: Family = Family::new("server", Acl::empty(), &[
 #[rustfmt::skip]
 pub(super) static CLUSTER: Family = Family::new("cluster", Acl::empty(), &[
     Command::new("asking", Exactly(1), no_cluster).fast().acl(Acl::CONNECTION).docs("3.0.0", "O(1)", "", NO_CLUSTER),
-    Command::new("cluster", AtLeast(2), no_cluster).flags(UNSCRIPTED).docs("3.0.0", "O(1)", "subcommand", NO_CLUSTER),
+    Command::container("cluster", &[
+        probe("help"), probe("info"), probe("keyslot"), probe("myid"), probe("nodes"), probe("shards"), probe("slots"),
+        Command::new("reset", AtLeast(2), no_cluster).flags(ADMIN).docs("3.0.0", "O(1)", "", NO_CLUSTER),
+    ]).docs("3.0.0", "", "", NO_CLUSTER),
     Command::new("readonly", Exactly(1), no_cluster).flags(ANY_STATE).fast().acl(Acl::CONNECTION)
         .docs("3.0.0", "O(1)", "", NO_CLUSTER),
     Command::new("readwrite", Exactly(1), no_cluster).flags(ANY_STATE).fast().acl(Acl::CONNECTION)
         .docs("3.0.0", "O(1)", "", NO_CLUSTER),
 ]);
+
+/// A subcommand that clients send to learn whether this is a cluster.
+const fn probe(name: &'static str) -> Command {
+    let arity = if matches!(name.as_bytes(), b"keyslot") { Exactly(3) } else { Exactly(2) };
+    Command::new(name, arity, no_cluster).flags(ANY_STATE).docs("3.0.0", "O(1)", "", NO_CLUSTER)
+}
 
 fn no_cluster(_: &mut Tx, _: Args, _: &mut Reply) -> Outcome {
     Err(CommandError::err("This instance has cluster support disabled"))

@@ -1,7 +1,9 @@
 //! Watches commands run: statistics, the slow log, latency events and `MONITOR`.
 //!
-//! A command costs one read of the processor's cycle counter, since it starts when the one before
-//! it ended, and two stores to counters that only its thread writes.
+//! Times come from the processor's cycle counter, and a command starts when the one before it
+//! ended. Even one reading would be a tenth of a pipelined `GET`, so quick commands that follow one
+//! another in a pipeline are timed together. If such a run is slow, the session times each command
+//! for a while, so that one which keeps being slow is caught.
 
 mod latency;
 mod monitor;
@@ -23,6 +25,10 @@ use super::{
     table::{SPECS, Spec},
 };
 use crate::config::{Config, Setting, Traits};
+
+/// With a lower threshold than this for the slow log, every command is timed by itself.
+const LEAST_SHARED_NANOS: u64 = 1_000_000;
+const EXACT_WINDOWS: u8 = 64;
 
 pub(crate) struct Observed {
     pub(crate) statistics: Statistics,
@@ -51,6 +57,11 @@ pub(super) struct Trace {
     pub(super) tick: u64,
     pub(super) latest: Option<&'static Spec>,
     pub(super) commands: u64,
+    /// The ids of the commands that have run since `tick`.
+    untimed: Vec<u16>,
+    shares_time: bool,
+    /// How many more windows have each of their commands timed.
+    exact_windows: u8,
     pub(super) monitored: monitor::Progress,
 }
 
@@ -72,21 +83,63 @@ impl Session {
         self.trace.tick = self.shared.observed.clock.raw();
     }
 
-    /// Returns what [`observe_end`](Self::observe_end) needs.
+    /// Precedes `requests` that arrived together. [`end_window`](Self::end_window) must follow.
+    #[inline]
+    pub(super) fn begin_window(&mut self, requests: usize) {
+        let trace = &mut self.trace;
+        trace.shares_time = requests > 1 && trace.exact_windows == 0;
+        trace.exact_windows = trace.exact_windows.saturating_sub(1);
+        self.start_timing();
+    }
+
+    #[inline]
+    pub(super) fn end_window(&mut self) {
+        self.trace.shares_time = false;
+        if !self.trace.untimed.is_empty() {
+            self.share_time();
+        }
+    }
+
+    /// Gives each command since the last reading of the clock an equal part of the time.
+    fn share_time(&mut self) {
+        let (observed, trace) = (&self.shared.observed, &mut self.trace);
+        let started = std::mem::replace(&mut trace.tick, observed.clock.raw());
+        let nanos = observed.clock.delta_as_nanos(started, trace.tick);
+        let each = nanos / trace.untimed.len() as u64;
+        for same in trace.untimed.chunk_by(PartialEq::eq) {
+            observed.statistics.ran(same[0].into(), same.len() as u64, each);
+        }
+        trace.untimed.clear();
+        if nanos >= self.view.notable_nanos {
+            trace.exact_windows = EXACT_WINDOWS;
+        }
+    }
+
+    /// Returns when the command started, unless it is to be timed together with its neighbours.
     #[inline(always)]
-    pub(super) fn observe_start(&mut self, call: Call<'_>, is_nested: bool) -> u64 {
-        if is_nested {
+    pub(super) fn observe_start(&mut self, call: Call<'_>, is_nested: bool) -> Option<u64> {
+        if !is_nested {
+            self.trace.latest = Some(call.spec);
+            if self.trace.shares_time
+                & call.spec.is_quick
+                & (self.view.notable_nanos >= LEAST_SHARED_NANOS)
+            {
+                return None;
+            }
+        }
+        if !self.trace.untimed.is_empty() {
+            self.share_time();
+        } else if is_nested {
             self.start_timing();
         }
         if self.view.is_monitored {
             monitor::before(self, call);
         }
-        self.trace.latest = Some(call.spec);
-        self.trace.tick
+        Some(self.trace.tick)
     }
 
     #[inline(always)]
-    pub(super) fn observe_end(&mut self, call: Call<'_>, started: u64, outcome: &Outcome) {
+    pub(super) fn observe_end(&mut self, call: Call<'_>, started: Option<u64>, outcome: &Outcome) {
         if let Err(error) = outcome {
             match error {
                 CommandError::Wait => return monitor::postponed(self, call),
@@ -94,12 +147,12 @@ impl Session {
                 _ => self.count_failure(call.spec, error),
             }
         }
+        self.trace.commands += 1;
+        let Some(started) = started else { return self.trace.untimed.push(call.spec.id as u16) };
         self.start_timing();
         let observed = &self.shared.observed;
         let nanos = observed.clock.delta_as_nanos(started, self.trace.tick);
-        observed.statistics.ran(call.spec.id, nanos);
-        self.trace.latest = Some(call.spec);
-        self.trace.commands += 1;
+        observed.statistics.ran(call.spec.id, 1, nanos);
         if nanos >= self.view.notable_nanos {
             self.note(call, nanos / 1000);
         }

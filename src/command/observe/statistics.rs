@@ -138,11 +138,12 @@ impl Statistics {
         events[byte as usize].add(bytes as u64);
     }
 
+    /// The command ran `times` times, for `nanos` each.
     #[inline]
-    pub(crate) fn ran(&self, id: usize, nanos: u64) {
+    pub(crate) fn ran(&self, id: usize, times: u64, nanos: u64) {
         let command = self.command(id);
-        command.nanos.add(nanos);
-        command.buckets[bucket_of(nanos)].add(1);
+        command.nanos.add(times * nanos);
+        command.buckets[bucket_of(nanos)].add(times);
     }
 
     /// The command was refused before it ran.
@@ -272,7 +273,7 @@ mod tests {
         std::thread::scope(|scope| {
             for nanos in [100, 100, 100, 9000] {
                 let statistics = &statistics;
-                scope.spawn(move || (0..1000).for_each(|_| statistics.ran(1, nanos)));
+                scope.spawn(move || (0..1000).for_each(|_| statistics.ran(1, 1, nanos)));
             }
         });
         let command = &statistics.totals().commands[&1];
