@@ -68,6 +68,10 @@ impl Config {
         self.appendonly || !self.saving_is_off
     }
 
+    pub(crate) fn set_durable(&mut self, is_durable: bool) {
+        (self.appendonly, self.saving_is_off) = (is_durable, !is_durable);
+    }
+
     /// The value as `CONFIG GET` shows it.
     pub(crate) fn get(&self, setting: Setting) -> String {
         match setting.0 {

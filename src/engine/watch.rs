@@ -121,6 +121,11 @@ impl Engine {
         self.observer.set(observer).is_ok()
     }
 
+    #[cfg(feature = "server")]
+    pub(crate) fn has_observer(&self) -> bool {
+        self.observer.get().is_some()
+    }
+
     pub(crate) fn set_observed(&self, observed: bool) {
         self.observed.store(observed, Relaxed);
     }

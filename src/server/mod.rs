@@ -3,6 +3,7 @@
 mod check;
 mod connection;
 mod continuity;
+mod embedded;
 mod listener;
 mod logging;
 mod process;
@@ -21,6 +22,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 use tracing::{debug, info, warn};
 
+pub use embedded::Server;
 #[doc(hidden)]
 pub use program::main;
 

@@ -69,7 +69,7 @@ fn run(mut arguments: Vec<String>) -> Result<ExitCode, Error> {
     let mut config = Config::from_args(&arguments)?;
     check(&config)?;
     if only_checks {
-        return Ok(print("The configuration is valid.\n"));
+        return check_sources(&config);
     }
 
     let mut process = Process::new(&config);
@@ -124,6 +124,26 @@ fn check(config: &Config) -> Result<(), Error> {
         )));
     }
     Shared::check(config)
+}
+
+/// Reads the namespaces file and tries each namespace against its source.
+fn check_sources(config: &Config) -> Result<ExitCode, Error> {
+    let mut failures = 0;
+    if let Some(file) = &config.namespaces {
+        let runtime =
+            tokio::runtime::Runtime::new().map_err(|cause| Error::io("cannot start", cause))?;
+        for (namespace, outcome) in runtime.block_on(Engine::check_sources(file))? {
+            failures += usize::from(outcome.is_err());
+            print(&format!(
+                "{namespace}: {}\n",
+                outcome.map_or_else(|error| error.to_string(), |()| "ok".into())
+            ));
+        }
+    }
+    if failures > 0 {
+        return Err(Error::config(format!("namespaces whose source failed: {failures}")));
+    }
+    Ok(print("The configuration is valid.\n"))
 }
 
 fn room_for_clients(config: &Config) -> usize {

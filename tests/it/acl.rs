@@ -64,6 +64,25 @@ fn transactions_and_scripts_are_held_to_the_same_rules() {
 }
 
 #[test]
+fn seawalls_own_commands_are_covered() {
+    let server = Server::seawall(&[]);
+    server.client().ok("ACL SETUSER app on >p ~app:* +@all -@dangerous");
+    let mut app = logged_in(&server, "app", "p");
+    app.ok("SW.GET app:1");
+    for line in [
+        "SW.GET other",
+        "SW.FILL other 1 ABSENT",
+        "SW.EXPLAIN other",
+        "SW.INVALIDATE other",
+        "SW.WARM other",
+        "SW.REBUILD",
+        "SW.RELOAD",
+    ] {
+        assert!(app.run(line).is_error("NOPERM"), "{line}");
+    }
+}
+
+#[test]
 fn a_subscriber_that_loses_its_channel_is_disconnected() {
     let server = Server::seawall(&[]);
     let mut admin = server.client();

@@ -206,3 +206,50 @@ fn tls_checks_client_certificates_and_reloads_on_sighup() {
     server.signal(Signal::HUP);
     wait_until("the new certificate is served", || is_served(&foreign, None));
 }
+
+#[cfg(feature = "postgres")]
+#[test]
+fn check_names_a_source_that_does_not_answer() {
+    let folder = TempDir::new().unwrap();
+    let namespaces = format!(
+        "[sources.shop]\nurl = 'postgres://app:hunter2@127.0.0.1:{}/shop'\n\
+         [[namespaces]]\nprefix = 'user:'\nsource = 'shop'\ntable = 'users'\n",
+        free_port()
+    );
+    fs::write(folder.path().join("n.toml"), namespaces).unwrap();
+    let output = seawall(folder.path(), &["--namespaces", "n.toml", "--check-config"]);
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        !output.status.success() && said.starts_with("user:") && !said.contains("hunter2"),
+        "{output:?}"
+    );
+}
+
+#[test]
+fn another_program_serves_its_own_cache() {
+    use seawall::{Cache, server::Server};
+
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let listen = || runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let cache = runtime.block_on(Cache::builder().max_memory(100 << 20).open()).unwrap();
+    let refused =
+        runtime.block_on(Server::new(&cache).directive("maxmemory", "1").serve(listen(), async {}));
+    assert!(refused.unwrap_err().to_string().starts_with("maxmemory cannot be set"));
+
+    let (listener, (stop, stopped)) = (listen(), tokio::sync::oneshot::channel::<()>());
+    let mut client = Client::connect(listener.local_addr().unwrap()).unwrap();
+    let serving =
+        runtime.spawn(Server::new(&cache).directive("requirepass", "a b").serve(listener, stopped));
+    runtime.block_on(cache.set("from-rust", "1")).unwrap();
+    assert!(client.run("GET from-rust").is_error("NOAUTH"));
+    client.ok("AUTH \"a b\"");
+    assert_eq!(client.run("GET from-rust"), "1");
+    assert_eq!(client.info("memory").int("maxmemory"), 100 << 20);
+    client.ok("SET from-resp 2");
+
+    drop(stop);
+    runtime.block_on(serving).unwrap().unwrap();
+    assert!(client.is_closed());
+    assert_eq!(runtime.block_on(cache.get("from-resp")).unwrap().unwrap(), "2");
+    runtime.block_on(cache.close()).unwrap();
+}
