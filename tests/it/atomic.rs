@@ -21,7 +21,9 @@ fn no_client_sees_half_of_a_transaction_or_a_script() {
             (server.client(), server.client(), server.client());
         threads.spawn(move || {
             for _ in 0..ROUNDS {
-                ["MULTI", "INCR a", "DECR b", "EXEC"].map(|line| multi.ok(line));
+                for line in ["MULTI", "INCR a", "DECR b", "EXEC"] {
+                    multi.ok(line);
+                }
             }
         });
         threads.spawn(move || {

@@ -97,7 +97,9 @@ fn notifications_match_those_of_redis() {
         let (mut listener, mut client) = (server.client(), server.client());
         client.ok("CONFIG SET notify-keyspace-events EAnmoc");
         listener.ok("PSUBSCRIBE __key*");
-        commands.map(|line| client.ok(line));
+        for line in commands {
+            client.ok(line);
+        }
         let mut by_key = BTreeMap::<_, Vec<String>>::new();
         // Only the order for each key is compared: RENAME and MOVE announce a new key a step later.
         while let [_, _, channel, key] = listener.read().items()

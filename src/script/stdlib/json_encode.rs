@@ -65,11 +65,9 @@ impl Encoder {
     }
 
     fn number(&mut self, stack: &mut Stack, number: f64) -> Result<(), Raise> {
-        match number
-            .is_finite()
-            .then_some(1)
-            .unwrap_or_else(|| Setting::EncodeInvalidNumbers.get(stack))
-        {
+        let treatment =
+            if number.is_finite() { 1 } else { Setting::EncodeInvalidNumbers.get(stack) };
+        match treatment {
             0 => return Err(refuse(Value::Number(number), "must not be NaN or Inf")),
             1 => write_general(&mut self.out, number, self.digits),
             _ => self.out.extend_from_slice(b"null"),
