@@ -13,6 +13,8 @@ mod gate;
 mod janitor;
 mod keeper;
 mod memory;
+#[cfg(all(test, feature = "loom"))]
+mod models;
 mod open;
 mod options;
 mod replay;

@@ -14,6 +14,7 @@ mod differential;
 mod disk_tier;
 mod filters;
 mod program;
+mod library;
 mod protocol;
 mod pushes;
 mod reference;

@@ -1,0 +1,257 @@
+//! loom models of the engine's races. Each runs production code on two shards, with no threads of
+//! the engine's own: the model's threads play the reader, the keeper and the clients.
+
+use std::{sync::Arc, time::Duration};
+
+use loom::{future::block_on, thread};
+
+use super::{
+    Engine, Event, Fill, FillLifetimes, Intent, Lease, Leased, Limits, Options, Ttl, Tx, TxError,
+    Waits, open::new_manifest,
+};
+use crate::{
+    base::{Clock, KeyHasher},
+    bloom::{CountingFilter, LiveFilter},
+    flight::Outcome,
+    keyspace::{Body, Db, Entry, Meta, Space},
+    sync::Mutex,
+};
+
+const KEY: &[u8] = b"key";
+/// loom's default is too small for an unoptimised transaction.
+const STACK_WORDS: usize = 1 << 16;
+
+fn spawn<T: Send + 'static, R: Send + 'static>(
+    shared: &Arc<T>,
+    work: impl FnOnce(&T) -> R + Send + 'static,
+) -> thread::JoinHandle<R>
+where
+    Arc<T>: Send,
+{
+    let shared = shared.clone();
+    thread::Builder::new().stack_size(STACK_WORDS).spawn(move || work(&shared)).unwrap()
+}
+
+fn model(body: impl Fn() + Send + Sync + 'static) {
+    let body = Arc::new(body);
+    loom::model(move || spawn(&body, |body| body()).join().unwrap());
+}
+
+/// Its spaces behave as if there were a store, and it has room for nothing that is saved.
+fn engine() -> (Arc<Engine>, impl Fn(u64)) {
+    let now = Arc::new(std::sync::atomic::AtomicU64::new(1_000_000));
+    let options = Options {
+        folder: Some("unused".into()),
+        databases: 1,
+        limits: Limits::default(),
+        clock: Clock::Manual(now.clone()),
+    };
+    let mut manifest = new_manifest(1, 1).unwrap();
+    manifest.hasher = KeyHasher::with_secret(std::array::from_fn(|at| (at * 37) as u8));
+    let pass = move |millis| _ = now.fetch_add(millis, std::sync::atomic::Ordering::SeqCst);
+    (Arc::new(Engine::empty(&options, &manifest, 1 << 30)), pass)
+}
+
+fn on_keys<R>(engine: &Engine, intent: Intent, keys: &[&[u8]], mut body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>) -> R {
+    engine.run_blocking(Db::FIRST, |tx| tx.begin(intent, keys).and_then(|()| body(tx))).unwrap()
+}
+
+fn set(engine: &Engine, key: &[u8], value: &[u8]) {
+    on_keys(engine, Intent::Write, &[key], |tx| tx.put_string(key, value, Ttl::Clear, Event::SET));
+}
+
+fn in_space<R>(engine: &Engine, work: impl FnOnce(&mut Space) -> R) -> R {
+    work(&mut engine.shards[engine.spread.shard(engine.hash(KEY))].lock().spaces[Db::FIRST.index()])
+}
+
+fn in_memory(engine: &Engine) -> Option<Vec<u8>> {
+    in_space(engine, |space| Some(space.entry(space.find(engine.hash(KEY), KEY)?).text()?.to_vec()))
+}
+
+/// Runs `change` against the landing of a read from the store, and returns what memory then has.
+fn race_with_load(change: fn(&Engine)) -> Option<Vec<u8>> {
+    let (engine, _) = engine();
+    in_space(&engine, |space| space.counts.keys = 1);
+    let mut waits = Waits::default();
+    let mut tx = Tx::new(&engine, Db::FIRST, &mut waits);
+    assert!(matches!(tx.begin(Intent::Read, &[KEY]).and_then(|()| tx.exists(KEY)), Err(TxError::Wait)));
+    drop(tx);
+    let reader = spawn(&engine, |engine| {
+        let read = engine.cold_reads.1.try_recv().unwrap();
+        engine.land_cold_read(read, Ok(Some(Entry::new(KEY, Body::Text(b"old"), Meta::default()))));
+    });
+    let writer = spawn(&engine, change);
+    block_on(engine.wait(&mut waits));
+    [reader, writer].into_iter().for_each(|thread| thread.join().unwrap());
+    in_memory(&engine)
+}
+
+#[test]
+fn loom_a_write_beats_a_load() {
+    model(|| assert_eq!(race_with_load(|engine| set(engine, KEY, b"new")).unwrap(), b"new"));
+}
+
+#[test]
+fn loom_a_delete_beats_a_load() {
+    let delete = |engine: &Engine| _ = on_keys(engine, Intent::Write, &[KEY], |tx| tx.delete(KEY, Event::DEL));
+    model(move || assert_ne!(race_with_load(delete).unwrap_or_default(), b"old"));
+}
+
+fn lease_get(engine: &Engine) -> Leased {
+    on_keys(engine, Intent::Read, &[KEY], |tx| tx.lease_get(KEY, |_| ())).0
+}
+
+fn fill(engine: &Engine, lease: &Lease, value: &[u8]) -> bool {
+    let own = FillLifetimes { fresh_for: Some(Duration::ZERO), stale_for: None };
+    on_keys(engine, Intent::Write, &[KEY], |tx| tx.fill(KEY, lease.token, Fill::Value(value), own))
+}
+
+#[test]
+fn loom_a_loader_that_is_cancelled_or_panics_strands_nobody() {
+    model(|| {
+        let (engine, _) = engine();
+        let Leased::Miss(lease) = lease_get(&engine) else { panic!("the first caller loads") };
+        let caller = |engine: &Engine| loop {
+            match lease_get(engine) {
+                Leased::Pending(flight, _) => match block_on(flight.landed()) {
+                    Outcome::Failed(_) => {}
+                    _ => break None,
+                },
+                Leased::Miss(lease) => break Some(fill(engine, &lease, b"second try")),
+                _ => break None,
+            }
+        };
+        let callers = [spawn(&engine, caller), spawn(&engine, caller)];
+        // Cancelling a task and unwinding from a panic both come down to this.
+        drop(lease);
+        let fills: Vec<bool> = callers.into_iter().filter_map(|caller| caller.join().unwrap()).collect();
+        assert_eq!(fills, [true]);
+    });
+}
+
+#[test]
+fn loom_a_write_beats_a_refresh() {
+    model(|| {
+        let (engine, pass) = engine();
+        let Leased::Miss(lease) = lease_get(&engine) else { panic!("the first caller loads") };
+        assert!(fill(&engine, &lease, b"first"));
+        pass(1);
+        let refresher = spawn(&engine, |engine| {
+            if let Leased::Stale(Some(lease)) = lease_get(engine) {
+                fill(engine, &lease, b"refreshed");
+            }
+        });
+        set(&engine, KEY, b"written");
+        refresher.join().unwrap();
+        assert_eq!(in_memory(&engine).unwrap(), b"written");
+    });
+}
+
+#[test]
+fn loom_a_rebuild_denies_no_row_whatever_the_feed_does_meanwhile() {
+    const STAYS: u64 = 1;
+    /// A deleted row that shares all its counters with the one that stays.
+    const DELETED: u64 = STAYS;
+    const INSERTED: u64 = 2;
+    let filter_of = |hashes: &[u64]| {
+        let mut filter = CountingFilter::new(64, 0.001);
+        hashes.iter().for_each(|&hash| filter.add(hash));
+        filter
+    };
+    model(move || {
+        let shared = Arc::new((LiveFilter::default(), Mutex::new(vec![STAYS])));
+        let (filter, table) = &*shared;
+        filter.begin_scan();
+        assert!(filter.finish_scan(filter_of(&[STAYS, DELETED])));
+        filter.set_counts_deletes(true);
+        let feed = spawn(&shared, |(filter, table)| {
+            filter.remove(DELETED);
+            table.lock().push(INSERTED);
+            filter.add(INSERTED);
+        });
+        filter.begin_scan();
+        let scanned = filter_of(&table.lock());
+        assert!(filter.finish_scan(scanned));
+        feed.join().unwrap();
+        assert_eq!([STAYS, INSERTED].map(|hash| filter.may_contain(hash, false)), [Some(true); 2]);
+    });
+}
+
+#[test]
+fn loom_only_what_a_checkpoint_has_stored_leaves_memory() {
+    model(|| {
+        let (engine, _) = engine();
+        engine.set_limits(Limits { max_memory: Some(1), ..Limits::default() });
+        set(&engine, KEY, b"first");
+        let shared = Arc::new((engine, Mutex::new(None)));
+        let keeper = spawn(&shared, |(engine, store)| {
+            let mut saved = None;
+            in_space(engine, |space| space.begin_saving(|_, entry, _| saved = entry.text().map(<[u8]>::to_vec)));
+            *store.lock() = saved;
+            in_space(engine, Space::end_saving);
+        });
+        let evictor = spawn(&shared, |(engine, store)| {
+            engine.spill(engine.shards.len());
+            assert!(in_memory(engine).is_some() || store.lock().is_some());
+        });
+        let (engine, store) = &*shared;
+        set(engine, KEY, b"second");
+        [keeper, evictor].into_iter().for_each(|thread| thread.join().unwrap());
+        assert_eq!(in_memory(engine).or(store.lock().take()).unwrap(), b"second");
+    });
+}
+
+/// Two keys in different shards, with one unit each.
+fn two_accounts(engine: &Engine) -> [&'static [u8]; 2] {
+    let shard = |key: &[u8]| engine.spread.shard(engine.hash(key));
+    let other = [b"a", b"b", b"c", b"d", b"e", b"f"].into_iter().find(|key| shard(*key) != shard(KEY));
+    let accounts = [KEY, other.unwrap()];
+    accounts.iter().for_each(|key| set(engine, key, &[1]));
+    accounts
+}
+
+fn add(tx: &mut Tx<'_>, key: &[u8], amount: i8) -> Result<(), TxError> {
+    let balance = tx.string(key)?.unwrap()[0].wrapping_add_signed(amount);
+    tx.put_string(key, &[balance], Ttl::Clear, Event::SET)
+}
+
+fn transfer(engine: &Engine, [from, to]: [&[u8]; 2]) {
+    on_keys(engine, Intent::Write, &[from, to], |tx| add(tx, from, -1).and_then(|()| add(tx, to, 1)));
+}
+
+fn balances(engine: &Engine, accounts: [&[u8]; 2]) -> [u8; 2] {
+    on_keys(engine, Intent::Read, &accounts, |tx| Ok(accounts.map(|key| tx.string(key).unwrap().unwrap()[0])))
+}
+
+#[test]
+fn loom_opposed_two_key_commands_neither_deadlock_nor_interleave() {
+    model(|| {
+        let (engine, _) = engine();
+        let [first, second] = two_accounts(&engine);
+        let opposed = spawn(&engine, move |engine| transfer(engine, [second, first]));
+        transfer(&engine, [first, second]);
+        opposed.join().unwrap();
+        assert_eq!(balances(&engine, [first, second]), [1, 1]);
+    });
+}
+
+#[test]
+fn loom_an_exclusive_transaction_is_atomic_over_keys_that_it_never_declared() {
+    model(|| {
+        let (engine, _) = engine();
+        let accounts = two_accounts(&engine);
+        let script = spawn(&engine, move |engine| {
+            let transfer = |tx: &mut Tx<'_>| {
+                tx.exclusive()?;
+                tx.nest(|tx| {
+                    [(accounts[1], -1), (accounts[0], 1)].into_iter().try_for_each(|(key, amount)| {
+                        tx.begin(Intent::Write, &[key]).and_then(|()| add(tx, key, amount)).map(|()| tx.finish())
+                    })
+                })
+            };
+            engine.run_blocking(Db::FIRST, transfer).unwrap();
+        });
+        assert!(matches!(balances(&engine, accounts), [1, 1] | [2, 0]));
+        script.join().unwrap();
+    });
+}
