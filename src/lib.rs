@@ -1,7 +1,20 @@
 //! A durable, Redis-compatible cache that shields the database behind it.
+//!
+//! Start with [`Cache`]. [`Cache::get_or_load`] protects any async function from stampedes and from
+//! repeated misses; a [`Namespace`] with a [`Source`] adds batching, a filter, bounds and a breaker.
+//!
+//! ```
+//! # #[tokio::main] async fn main() -> Result<(), seawall::BoxError> {
+//! # let dir = tempfile::tempdir()?;
+//! let cache = seawall::Cache::builder().dir(&dir).max_memory(256 << 20).open().await?;
+//! cache.set("greeting", "hello").await?;
+//! assert_eq!(cache.get("greeting").await?.unwrap(), "hello");
+//! # Ok(cache.close().await?) }
+//! ```
 
 // Without the server, what only its commands use is still compiled: a store may hold any type.
 #![cfg_attr(not(feature = "server"), allow(unused))]
+#![warn(missing_docs)]
 
 mod base;
 mod bloom;
@@ -37,3 +50,9 @@ pub use bytes::Bytes;
 pub use cache::{Builder, Cache, Statistics, TimeToLive};
 pub use engine::{EvictionPolicy, Fsync};
 pub use namespace::{FilterSync, Namespace, Source, SourceBounds};
+
+/// Makes doctests of the Rust examples in the manual.
+#[cfg(all(doctest, feature = "server"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;
