@@ -29,7 +29,7 @@ pub(crate) struct Call<'a> {
 impl<'a> Call<'a> {
     #[inline]
     pub(crate) fn new(tx: &Tx<'_>, spec: &'static Spec, words: &'a [&'a [u8]]) -> Self {
-        let key = spec.only_key.and_then(|at| words.get(at));
+        let key = spec.only_key(words);
         Self { spec, words, hash: key.map_or(0, |key| tx.engine().hash(key)) }
     }
 }
@@ -212,7 +212,7 @@ pub(super) fn lock_keys(
     tx: &mut Tx<'_>,
     Call { spec, words, hash }: Call<'_>,
 ) -> Result<(), TxError> {
-    match spec.only_key.and_then(|at| words.get(at)) {
+    match spec.only_key(words) {
         Some(key) => tx.begin_one(spec.intent, key, hash),
         None => tx.begin(spec.intent, &spec.row.keys_in(words)),
     }

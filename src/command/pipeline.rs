@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::{
     CommandError, Flags, Next, Session, acl,
     admin::client::Replies,
@@ -19,6 +21,7 @@ use crate::{
 /// Enough requests to hide the latency of memory, and few enough that what was prefetched for the
 /// first is still there for the last.
 const WINDOW: usize = 32;
+const MAX_PREFETCHED: usize = 4 * WINDOW;
 /// Replies are sent before more are made once they take this much.
 const MAX_UNSENT_BYTES: usize = 256 << 10;
 
@@ -153,10 +156,7 @@ fn execute(
     reply: &mut Reply,
 ) -> Option<Stop> {
     if window.len() > 1 {
-        tx.engine().prefetch(
-            session.db,
-            window.iter().map(|parsed| parsed.hash).filter(|&hash| hash != 0),
-        );
+        prefetch(window, words, session, tx);
     }
     session.begin_window(window.len());
     for (at, parsed) in window.iter().enumerate() {
@@ -196,6 +196,19 @@ fn execute(
         }
     }
     None
+}
+
+fn prefetch(window: &[Parsed], words: &[&[u8]], session: &Session, tx: &Tx<'_>) {
+    let (engine, mut hashes, mut values_too) = (tx.engine(), SmallVec::<[u64; MAX_PREFETCHED]>::new(), false);
+    for call in window.iter().filter_map(|parsed| parsed.call(words)) {
+        values_too |= call.spec.opens_value;
+        if call.hash != 0 {
+            hashes.push(call.hash);
+        } else if call.spec.row.keys[0].is_some() && call.words.len() + hashes.len() < MAX_PREFETCHED {
+            hashes.extend(call.spec.row.keys_in(call.words).iter().map(|key| engine.hash(key)));
+        }
+    }
+    engine.prefetch(session.db, &hashes, values_too);
 }
 
 /// Answers a request that names no command, or has the wrong number of words for it.

@@ -22,8 +22,10 @@ pub(crate) struct Spec {
     /// How many words its name takes.
     pub(crate) depth: usize,
     pub(crate) intent: Intent,
-    /// Where its key is, if it always has exactly one.
-    pub(crate) only_key: Option<usize>,
+    /// Where its key is in a request of up to so many words, which then has no other.
+    only_key: Option<(usize, usize)>,
+    /// It reads into a value that lies outside its entry.
+    pub(crate) opens_value: bool,
     /// It is expected to take well under a microsecond.
     pub(crate) is_quick: bool,
 }
@@ -71,18 +73,27 @@ impl Spec {
             _ => Intent::Read,
         };
         let only_key = match row.keys {
-            [Some((Keys::At(at), _)), None, None] => Some(at),
+            [Some((Keys::At(at), _)), None, None] => Some((at, usize::MAX)),
+            [Some((Keys::From { first, skip_last, .. }, _)), None, None] => Some((first, first + 1 + skip_last)),
             _ => None,
         };
+        let opens_value = row.keys[0].is_some() && !acl.intersects(Acl::STRING | Acl::KEYSPACE | Acl::SCRIPTING);
         let depth = name.split('|').count();
         let is_quick =
             row.flags.contains(Flags::FAST) || matches!(&*name, "set" | "setex" | "psetex");
-        Self { id, name, is_quick, row, group: family.group, acl, depth, intent, only_key }
+        Self { id, name, is_quick, row, group: family.group, acl, depth, intent, only_key, opens_value }
     }
 
     /// By its own name, such as `config|get`, whatever `rename-command` says.
     pub(super) fn by_full_name(name: &[u8]) -> Option<&'static Self> {
         SPECS.iter().find(|spec| spec.name.as_bytes().eq_ignore_ascii_case(name))
+    }
+
+    /// The request's key, if it has exactly one.
+    #[inline(always)]
+    pub(crate) fn only_key<'a>(&self, words: &[&'a [u8]]) -> Option<&'a [u8]> {
+        let (at, _) = self.only_key.filter(|(_, most_words)| words.len() <= *most_words)?;
+        words.get(at).copied()
     }
 
     pub(crate) fn subcommands(&self) -> &'static [Self] {

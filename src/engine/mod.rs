@@ -58,7 +58,7 @@ pub(crate) use watch::{Event, EventClass, Notice, Observer, Watcher};
 
 use crate::{
     base::{Clock, KeyHasher, Millis},
-    keyspace::{Db, Spread},
+    keyspace::{Db, Space, Spread},
     sync::Mutex,
 };
 
@@ -132,13 +132,20 @@ impl Engine {
     /// Warms the processor's cache for keys that are about to be used, so that their misses
     /// overlap instead of following one another.
     #[inline]
-    pub(crate) fn prefetch(&self, db: Db, hashes: impl Iterator<Item = u64> + Clone) {
-        let shard = |hash| self.shards[self.spread.shard(hash)].try_lock();
-        for hash in hashes.clone() {
-            shard(hash).inspect(|shard| shard.spaces[db.index()].prefetch_bucket(hash));
+    pub(crate) fn prefetch(&self, db: Db, hashes: &[u64], values_too: bool) {
+        self.prefetch_step(db, hashes, Space::prefetch_bucket);
+        self.prefetch_step(db, hashes, Space::prefetch_entry);
+        if values_too {
+            self.prefetch_step(db, hashes, Space::prefetch_value);
         }
-        for hash in hashes {
-            shard(hash).inspect(|shard| shard.spaces[db.index()].prefetch_entry(hash));
+    }
+
+    #[inline(always)]
+    fn prefetch_step(&self, db: Db, hashes: &[u64], step: impl Fn(&Space, u64)) {
+        for &hash in hashes {
+            if let Some(shard) = self.shards[self.spread.shard(hash)].try_lock() {
+                step(&shard.spaces[db.index()], hash);
+            }
         }
     }
 }

@@ -123,6 +123,11 @@ impl Space {
         self.table.prefetch_entry(hash);
     }
 
+    #[inline(always)]
+    pub(crate) fn prefetch_value(&self, hash: u64) {
+        self.table.find(hash, |entry| entry.object().map(Value::prefetch).is_some());
+    }
+
     pub(crate) fn resident(&self) -> u64 {
         self.resident
     }

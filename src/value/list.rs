@@ -399,6 +399,12 @@ impl Object for List {
         Ok(())
     }
 
+    fn prefetch(&self) {
+        if let Form::One(packed) = &self.0 {
+            packed.prefetch();
+        }
+    }
+
     #[inline]
     fn heap_bytes(&self) -> usize {
         match &self.0 {

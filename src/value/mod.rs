@@ -56,6 +56,9 @@ pub(crate) trait Object: Sized + Clone + Send {
     /// What `OBJECT ENCODING` answers.
     fn encoding(&self) -> &'static str;
 
+    /// Starts loading the memory that most commands will read.
+    fn prefetch(&self) {}
+
     /// The earliest moment after which a part, such as a hash field, has expired. Constant time.
     fn next_deadline(&self) -> Option<Millis> {
         None
@@ -129,6 +132,11 @@ macro_rules! objects {
 
             pub(crate) fn heap_bytes(&self) -> usize {
                 match self { $(Self::$variant(object) => object.heap_bytes(),)+ }
+            }
+
+            #[inline]
+            pub(crate) fn prefetch(&self) {
+                match self { $(Self::$variant(object) => object.prefetch(),)+ }
             }
 
             pub(crate) fn ends_key(&self) -> bool {

@@ -84,6 +84,13 @@ pub(crate) struct Packed<const TWO_WAY: bool = false> {
 }
 
 impl<const TWO_WAY: bool> Packed<TWO_WAY> {
+    #[inline]
+    pub(crate) fn prefetch(&self) {
+        const MOST_LINES: usize = 6;
+        let lines = self.buffer[..self.used as usize].chunks(64).take(MOST_LINES);
+        lines.for_each(|line| crate::base::prefetch(line.as_ptr().addr()));
+    }
+
     pub(crate) fn with_capacity(bytes: usize) -> Self {
         Self { buffer: vec![0; allocation_size(bytes)].into(), ..Self::default() }
     }

@@ -255,6 +255,12 @@ impl Object for Hash {
         Ok(())
     }
 
+    fn prefetch(&self) {
+        if let Form::Small(Small(packed)) = &self.0 {
+            packed.prefetch();
+        }
+    }
+
     #[inline]
     fn heap_bytes(&self) -> usize {
         match &self.0 {

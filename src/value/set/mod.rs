@@ -188,6 +188,12 @@ impl Object for Set {
         Ok(())
     }
 
+    fn prefetch(&self) {
+        if let Form::Packed(packed) = &self.0 {
+            packed.prefetch();
+        }
+    }
+
     #[inline]
     fn heap_bytes(&self) -> usize {
         match &self.0 {

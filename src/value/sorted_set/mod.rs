@@ -327,6 +327,12 @@ impl Object for SortedSet {
         Ok(())
     }
 
+    fn prefetch(&self) {
+        if let Form::Small(Small(packed)) = &self.0 {
+            packed.prefetch();
+        }
+    }
+
     fn heap_bytes(&self) -> usize {
         match &self.0 {
             Form::Small(small) => small.heap_bytes(),

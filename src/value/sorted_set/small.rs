@@ -10,7 +10,7 @@ use crate::value::{
 };
 
 #[derive(Clone, Default)]
-pub(super) struct Small(Packed);
+pub(super) struct Small(pub(super) Packed);
 
 impl Small {
     pub(super) fn len(&self) -> usize {
