@@ -199,12 +199,15 @@ fn execute(
 }
 
 fn prefetch(window: &[Parsed], words: &[&[u8]], session: &Session, tx: &Tx<'_>) {
-    let (engine, mut hashes, mut values_too) = (tx.engine(), SmallVec::<[u64; MAX_PREFETCHED]>::new(), false);
+    let (engine, mut hashes, mut values_too) =
+        (tx.engine(), SmallVec::<[u64; MAX_PREFETCHED]>::new(), false);
     for call in window.iter().filter_map(|parsed| parsed.call(words)) {
         values_too |= call.spec.opens_value;
         if call.hash != 0 {
             hashes.push(call.hash);
-        } else if call.spec.row.keys[0].is_some() && call.words.len() + hashes.len() < MAX_PREFETCHED {
+        } else if call.spec.row.keys[0].is_some()
+            && call.words.len() + hashes.len() < MAX_PREFETCHED
+        {
             hashes.extend(call.spec.row.keys_in(call.words).iter().map(|key| engine.hash(key)));
         }
     }

@@ -74,14 +74,28 @@ impl Spec {
         };
         let only_key = match row.keys {
             [Some((Keys::At(at), _)), None, None] => Some((at, usize::MAX)),
-            [Some((Keys::From { first, skip_last, .. }, _)), None, None] => Some((first, first + 1 + skip_last)),
+            [Some((Keys::From { first, skip_last, .. }, _)), None, None] => {
+                Some((first, first + 1 + skip_last))
+            }
             _ => None,
         };
-        let opens_value = row.keys[0].is_some() && !acl.intersects(Acl::STRING | Acl::KEYSPACE | Acl::SCRIPTING);
+        let opens_value =
+            row.keys[0].is_some() && !acl.intersects(Acl::STRING | Acl::KEYSPACE | Acl::SCRIPTING);
         let depth = name.split('|').count();
         let is_quick =
             row.flags.contains(Flags::FAST) || matches!(&*name, "set" | "setex" | "psetex");
-        Self { id, name, is_quick, row, group: family.group, acl, depth, intent, only_key, opens_value }
+        Self {
+            id,
+            name,
+            is_quick,
+            row,
+            group: family.group,
+            acl,
+            depth,
+            intent,
+            only_key,
+            opens_value,
+        }
     }
 
     /// By its own name, such as `config|get`, whatever `rename-command` says.

@@ -52,7 +52,12 @@ fn engine() -> (Arc<Engine>, impl Fn(u64)) {
     (Arc::new(Engine::empty(&options, &manifest, 1 << 30)), pass)
 }
 
-fn on_keys<R>(engine: &Engine, intent: Intent, keys: &[&[u8]], mut body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>) -> R {
+fn on_keys<R>(
+    engine: &Engine,
+    intent: Intent,
+    keys: &[&[u8]],
+    mut body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
+) -> R {
     engine.run_blocking(Db::FIRST, |tx| tx.begin(intent, keys).and_then(|()| body(tx))).unwrap()
 }
 
@@ -74,7 +79,10 @@ fn race_with_load(change: fn(&Engine)) -> Option<Vec<u8>> {
     in_space(&engine, |space| space.counts.keys = 1);
     let mut waits = Waits::default();
     let mut tx = Tx::new(&engine, Db::FIRST, &mut waits);
-    assert!(matches!(tx.begin(Intent::Read, &[KEY]).and_then(|()| tx.exists(KEY)), Err(TxError::Wait)));
+    assert!(matches!(
+        tx.begin(Intent::Read, &[KEY]).and_then(|()| tx.exists(KEY)),
+        Err(TxError::Wait)
+    ));
     drop(tx);
     let reader = spawn(&engine, |engine| {
         let read = engine.cold_reads.1.try_recv().unwrap();
@@ -93,7 +101,9 @@ fn loom_a_write_beats_a_load() {
 
 #[test]
 fn loom_a_delete_beats_a_load() {
-    let delete = |engine: &Engine| _ = on_keys(engine, Intent::Write, &[KEY], |tx| tx.delete(KEY, Event::DEL));
+    let delete = |engine: &Engine| {
+        _ = on_keys(engine, Intent::Write, &[KEY], |tx| tx.delete(KEY, Event::DEL))
+    };
     model(move || assert_ne!(race_with_load(delete).unwrap_or_default(), b"old"));
 }
 
@@ -124,7 +134,8 @@ fn loom_a_loader_that_is_cancelled_or_panics_strands_nobody() {
         let callers = [spawn(&engine, caller), spawn(&engine, caller)];
         // Cancelling a task and unwinding from a panic both come down to this.
         drop(lease);
-        let fills: Vec<bool> = callers.into_iter().filter_map(|caller| caller.join().unwrap()).collect();
+        let fills: Vec<bool> =
+            callers.into_iter().filter_map(|caller| caller.join().unwrap()).collect();
         assert_eq!(fills, [true]);
     });
 }
@@ -186,7 +197,9 @@ fn loom_only_what_a_checkpoint_has_stored_leaves_memory() {
         let shared = Arc::new((engine, Mutex::new(None)));
         let keeper = spawn(&shared, |(engine, store)| {
             let mut saved = None;
-            in_space(engine, |space| space.begin_saving(|_, entry, _| saved = entry.text().map(<[u8]>::to_vec)));
+            in_space(engine, |space| {
+                space.begin_saving(|_, entry, _| saved = entry.text().map(<[u8]>::to_vec))
+            });
             *store.lock() = saved;
             in_space(engine, Space::end_saving);
         });
@@ -204,7 +217,8 @@ fn loom_only_what_a_checkpoint_has_stored_leaves_memory() {
 /// Two keys in different shards, with one unit each.
 fn two_accounts(engine: &Engine) -> [&'static [u8]; 2] {
     let shard = |key: &[u8]| engine.spread.shard(engine.hash(key));
-    let other = [b"a", b"b", b"c", b"d", b"e", b"f"].into_iter().find(|key| shard(*key) != shard(KEY));
+    let other =
+        [b"a", b"b", b"c", b"d", b"e", b"f"].into_iter().find(|key| shard(*key) != shard(KEY));
     let accounts = [KEY, other.unwrap()];
     accounts.iter().for_each(|key| set(engine, key, &[1]));
     accounts
@@ -216,11 +230,15 @@ fn add(tx: &mut Tx<'_>, key: &[u8], amount: i8) -> Result<(), TxError> {
 }
 
 fn transfer(engine: &Engine, [from, to]: [&[u8]; 2]) {
-    on_keys(engine, Intent::Write, &[from, to], |tx| add(tx, from, -1).and_then(|()| add(tx, to, 1)));
+    on_keys(engine, Intent::Write, &[from, to], |tx| {
+        add(tx, from, -1).and_then(|()| add(tx, to, 1))
+    });
 }
 
 fn balances(engine: &Engine, accounts: [&[u8]; 2]) -> [u8; 2] {
-    on_keys(engine, Intent::Read, &accounts, |tx| Ok(accounts.map(|key| tx.string(key).unwrap().unwrap()[0])))
+    on_keys(engine, Intent::Read, &accounts, |tx| {
+        Ok(accounts.map(|key| tx.string(key).unwrap().unwrap()[0]))
+    })
 }
 
 #[test]
@@ -244,9 +262,13 @@ fn loom_an_exclusive_transaction_is_atomic_over_keys_that_it_never_declared() {
             let transfer = |tx: &mut Tx<'_>| {
                 tx.exclusive()?;
                 tx.nest(|tx| {
-                    [(accounts[1], -1), (accounts[0], 1)].into_iter().try_for_each(|(key, amount)| {
-                        tx.begin(Intent::Write, &[key]).and_then(|()| add(tx, key, amount)).map(|()| tx.finish())
-                    })
+                    [(accounts[1], -1), (accounts[0], 1)].into_iter().try_for_each(
+                        |(key, amount)| {
+                            tx.begin(Intent::Write, &[key])
+                                .and_then(|()| add(tx, key, amount))
+                                .map(|()| tx.finish())
+                        },
+                    )
                 })
             };
             engine.run_blocking(Db::FIRST, transfer).unwrap();

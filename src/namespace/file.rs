@@ -260,7 +260,7 @@ impl NamespacesFile {
         }
         let Lookup { table, key, columns, query, path, value, shape, .. } = lookup;
         let what = (
-            source.endpoint.identity(),
+            source.endpoint.definition(),
             table,
             key.0,
             columns.0,

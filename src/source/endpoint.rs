@@ -4,6 +4,7 @@ use std::{borrow::Cow, fmt, net::IpAddr, path::PathBuf};
 
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use url::Url;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{SourceTable, TlsMode};
 use crate::base::Error;
@@ -89,6 +90,14 @@ impl Endpoint {
         let port = self.parameter("port").unwrap_or(port.into());
         let database = self.parameter("dbname").unwrap_or(self.url.path().trim_matches('/').into());
         format!("{scheme}://{}:{port}/{database}", self.host())
+    }
+
+    /// All that can change which rows the server gives: also the user and the URL's parameters,
+    /// as a hash. A new password leaves it as it is.
+    pub(crate) fn definition(&self) -> String {
+        let parameters = self.url.query_pairs().filter(|(name, _)| name != "password");
+        let parameters = serde_json::json!(parameters.collect::<Vec<_>>()).to_string();
+        format!("{}@{} {:x}", self.url.username(), self.identity(), xxh3_64(parameters.as_bytes()))
     }
 
     /// A name, an address, or the path of a Unix socket.
@@ -246,6 +255,14 @@ mod tests {
             endpoint("url = 'https://api/v1/?host=s3cr'\nheaders.key = 'a ${PASSWORD}'").unwrap();
         assert_eq!(api.headers[0].1, format!("a {PASSWORD}"));
         assert_eq!(api.identity(), "https://api:443/v1");
+    }
+
+    #[test]
+    fn the_definition_follows_the_user_and_the_parameters_but_not_the_password() {
+        let definition = |url| endpoint(&format!("url = 'postgres://{url}'")).unwrap().definition();
+        assert_eq!(definition("app:old@db/shop"), definition("app:new@db:5432/shop"));
+        assert_ne!(definition("app@db/shop"), definition("other@db/shop"));
+        assert_ne!(definition("app@db/shop"), definition("app@db/shop?options=-csearch_path%3Dx"));
     }
 
     #[test]

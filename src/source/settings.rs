@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, de};
 #[serde(deny_unknown_fields)]
 pub(crate) struct SourceTable {
     pub url: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "headers")]
     pub headers: BTreeMap<String, String>,
     pub tls: Option<TlsMode>,
     pub tls_ca_file: Option<PathBuf>,
@@ -22,6 +22,12 @@ pub(crate) struct SourceTable {
     pub max_qps: Option<u32>,
     pub breaker_failures: Option<Share>,
     pub breaker_cooldown: Option<Period>,
+}
+
+/// Serde's own error would repeat the value, which is likely a secret.
+fn headers<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, String>, D::Error> {
+    let expected = r#"`headers` is a table of strings, such as { authorization = "..." }"#;
+    BTreeMap::deserialize(from).map_err(|_| de::Error::custom(expected))
 }
 
 /// When a connection is encrypted. Whenever it is, the certificate and its name are verified.
@@ -100,6 +106,7 @@ mod tests {
             ("timeout = 2", "a time with its unit"),
             ("timeout = 'soon'", "a time with its unit"),
             ("breaker_failures = 50", "a share from 0 to 1"),
+            ("headers = 'Bearer x'", "a table of strings"),
             ("time_out = '2s'", "unknown field `time_out`"),
         ] {
             let error = parse(fields).err().unwrap();

@@ -45,7 +45,9 @@ async fn keys_and_ttls_behave_alike_in_memory_and_on_disk() {
         cache.set_with_ttl(b"\xff\0", &large, HOUR).await.unwrap();
         let values = cache.get_many([&b"small"[..], b"none", b"\xff\0"]).await.unwrap();
         assert_eq!(values, [Some("1".into()), None, Some(Bytes::from(large))]);
-        assert!(matches!(cache.ttl(b"\xff\0").await.unwrap(), Some(TimeToLive::Left(left)) if left > HOUR / 2));
+        assert!(
+            matches!(cache.ttl(b"\xff\0").await.unwrap(), Some(TimeToLive::Left(left)) if left > HOUR / 2)
+        );
         assert!(cache.persist(b"\xff\0").await.unwrap());
         assert_eq!(cache.ttl(b"\xff\0").await.unwrap(), Some(TimeToLive::Unlimited));
         assert_eq!(cache.select(1).unwrap().get("small").await.unwrap(), None);
@@ -87,7 +89,8 @@ async fn data_beyond_memory_stays_readable_and_absent_keys_stay_off_the_disk() {
     for id in 0..5000u32 {
         cache.set(id.to_le_bytes(), value(id)).await.unwrap();
     }
-    eventually("most keys are on disk only", async || cache.statistics().resident_keys < 1000).await;
+    eventually("most keys are on disk only", async || cache.statistics().resident_keys < 1000)
+        .await;
     let values = cache.get_many((0..5000u32).map(u32::to_le_bytes)).await.unwrap();
     assert!(values.into_iter().eq((0..5000).map(|id| Some(value(id)))));
 
@@ -144,10 +147,14 @@ async fn a_loader_that_fails_or_panics_fails_its_waiters_and_stores_nothing() {
             assert!(!panics, "on purpose");
             Err("the database is down".into())
         };
-        let (first, second) = tokio::join!(cache.get_or_load("key", || loader()), cache.get_or_load("key", pending));
+        let (first, second) =
+            tokio::join!(cache.get_or_load("key", || loader()), cache.get_or_load("key", pending));
         for error in [first.unwrap_err(), second.unwrap_err()] {
             assert_eq!(error.kind(), ErrorKind::Unavailable);
-            assert!(error.to_string().contains(if panics { "panicked" } else { "is down" }), "{error}");
+            assert!(
+                error.to_string().contains(if panics { "panicked" } else { "is down" }),
+                "{error}"
+            );
         }
     }
     assert_eq!(cache.get_or_load("key", || async { Ok(None) }).await.unwrap(), None);
@@ -239,7 +246,9 @@ async fn a_silent_source_is_unavailable_and_a_wrong_policy_is_named() {
     assert_eq!(cache.get("n:1").await.unwrap_err().kind(), ErrorKind::Unavailable);
     assert_eq!(text(&cache, "f:1").await.unwrap(), "sorry");
 
-    for (wrong, named) in [(silent("n:").jitter(2.0), "jitter"), (silent("n:").id_pattern("("), "id_pattern")] {
+    for (wrong, named) in
+        [(silent("n:").jitter(2.0), "jitter"), (silent("n:").id_pattern("("), "id_pattern")]
+    {
         let error = Cache::builder().namespace(wrong).open().await.unwrap_err();
         assert!(error.kind() == ErrorKind::Config && error.to_string().contains(named), "{error}");
     }
@@ -248,7 +257,12 @@ async fn a_silent_source_is_unavailable_and_a_wrong_policy_is_named() {
 #[tokio::test]
 async fn an_owned_key_is_read_again_from_the_store_when_its_freshness_ends() {
     let dir = TempDir::new().unwrap();
-    let open = || Cache::builder().dir(&dir).namespace(Namespace::new("a:").fresh_for(Duration::from_millis(1))).open();
+    let open = || {
+        Cache::builder()
+            .dir(&dir)
+            .namespace(Namespace::new("a:").fresh_for(Duration::from_millis(1)))
+            .open()
+    };
     let cache = open().await.unwrap();
     cache.set("a:1", "stored").await.unwrap();
     cache.close().await.unwrap();

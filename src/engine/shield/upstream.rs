@@ -284,7 +284,9 @@ impl Upstream {
             );
         }
         state.failure = failure.cloned();
-        match state.breaker.record(failure.is_some(), Instant::now(), &self.server.bounds) {
+        // The source did answer. One namespace's wrong table must not cut off the others.
+        let is_unwell = failure.is_some_and(|error| error.kind() != ErrorKind::Config);
+        match state.breaker.record(is_unwell, Instant::now(), &self.server.bounds) {
             Some(BreakerState::Closed) => {
                 tracing::info!("source {name} answers again; its circuit breaker is closed")
             }

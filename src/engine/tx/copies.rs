@@ -98,7 +98,7 @@ impl Tx<'_> {
         let (has_source, has_pins) =
             (namespace.upstream.is_some(), !namespace.policy.pins.is_empty());
         if reads {
-            if namespace.rule_broken_by(key, place.slot.is_none()).is_some() {
+            if namespace.rule_broken_by(key, false).is_some() {
                 self.count_read(place, purpose, Counter::ValidationRejects);
                 return Ok(Place { exists: false, ..place });
             }
@@ -231,6 +231,10 @@ impl Tx<'_> {
             return Ok(place);
         }
         let Some(namespace) = self.namespace(place) else { return Ok(place) };
+        if namespace.rule_broken_by(key, true).is_some() {
+            self.count_read(place, purpose, Counter::ValidationRejects);
+            return Ok(place);
+        }
         // Trust is read first: it only ever vouches for a filter that is in service by then.
         let trusted = namespace.trusts_filter();
         let listed = namespace.filter.may_contain(place.hash, counted);

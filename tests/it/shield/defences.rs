@@ -71,9 +71,7 @@ fn without_a_feed_a_flood_stays_in_bounds_and_honest_clients_see_no_error() {
 fn a_thousand_readers_of_one_key_cost_one_query_and_none_waits_at_its_expiry() {
     let Some(database) = Database::stock(Engine::Postgres) else { return };
     create_users(&database, 1);
-    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    let files = rustix::process::Rlimit { current: files.maximum, ..files };
-    rustix::process::setrlimit(rustix::process::Resource::Nofile, files).unwrap();
+    crate::support::raise_open_file_limit();
     let brief = "table = 'users' | value = 'name' | fresh_for = '200ms' | stale_for = '1h'";
     let namespaces = [("user:", NAMES), ("brief:", brief)];
     let server = builder(&database.url(), "timeout = '10m'", &namespaces).start();

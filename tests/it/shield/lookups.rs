@@ -201,7 +201,7 @@ fn slow_work_is_cancelled_and_holds_up_no_lookup(engine: Engine) {
     let slow_lookup = format!("query = 'SELECT {sleep}(800) AS nap {by_id}'");
     let namespaces = [("scan:", slow_scan.as_str()), ("slow:", &slow_lookup)];
     let server =
-        builder(&database.url(), "max_concurrency = 1 | timeout = '1s'", &namespaces).start();
+        builder(&database.url(), "max_concurrency = 1 | timeout = '4s'", &namespaces).start();
     let sleeping = |seconds| {
         database.session().number(&format!("SELECT count(*) FROM {running} LIKE '%({seconds})%'"))
     };

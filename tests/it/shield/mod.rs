@@ -16,6 +16,7 @@ mod binlog_gaps;
 mod defences;
 mod feeds;
 mod http;
+mod leases;
 mod local_caches;
 mod lookups;
 mod policies;

@@ -1,12 +1,17 @@
 //! Real PostgreSQL and MariaDB servers, each with a database `shop` and a user `app` who may read it.
 
 use std::fs;
-use std::os::unix::{self, fs::PermissionsExt, process::CommandExt};
+use std::os::unix::{
+    self,
+    fs::{MetadataExt, PermissionsExt},
+    process::CommandExt,
+};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
 use mysql_async::prelude::Queryable;
+use parking_lot::Mutex;
 use rustix::process::Signal;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -80,15 +85,19 @@ pub struct Database {
 impl Database {
     /// With its default settings, which allow no change feed. `None` after a loud skip.
     pub fn stock(engine: Engine) -> Option<Self> {
+        Self::with_settings(engine, &[])
+    }
+
+    fn with_settings(engine: Engine, settings: &[&str]) -> Option<Self> {
         let root = TempDir::with_prefix("seawall-db-").expect("a temporary folder");
         let user = if engine == Engine::Postgres { "postgres" } else { "mysql" };
         let program = engine.server_program()?;
         let owner = rustix::process::geteuid().is_root().then(|| (id("-u", user), id("-g", user)));
-        let settings = Vec::new();
+        let settings = settings.iter().map(|&setting| setting.to_owned()).collect();
         let mut database =
             Self { engine, port: free_port(), process: None, program, settings, owner, root };
         database.give_away(database.root.path());
-        database.create_files();
+        database.copy_files();
         database.start();
         database.create_shop();
         Some(database)
@@ -96,8 +105,7 @@ impl Database {
 
     /// With the settings and the grants of a change feed, and on PostgreSQL a publication of all.
     pub fn with_feed(engine: Engine) -> Option<Self> {
-        let mut database = Self::stock(engine)?;
-        database.restart_with_feed_settings();
+        let database = Self::with_settings(engine, engine.feed_settings())?;
         database.run(match engine {
             Engine::Postgres => {
                 "ALTER ROLE app REPLICATION; CREATE PUBLICATION seawall FOR ALL TABLES"
@@ -225,6 +233,34 @@ impl Database {
         ]
     }
 
+    /// Making a server's files takes seconds, so one set is kept for each build of it.
+    fn copy_files(&self) {
+        static MAKING: Mutex<()> = Mutex::new(());
+        let copy = |from: &Path, to: &Path| {
+            let copied = Command::new("cp").arg("-a").args([from, to]).status();
+            assert!(copied.is_ok_and(|status| status.success()), "cannot copy {from:?}");
+        };
+        let built = fs::metadata(&self.program).expect("the server's program").mtime();
+        let shelf = Path::new(env!("CARGO_TARGET_TMPDIR"));
+        let (kept, data) =
+            (shelf.join(format!("{:?}-{built}", self.engine)), self.root.path().join("data"));
+        let turn = MAKING.lock();
+        if kept.exists() {
+            drop(turn);
+            copy(&kept, &data);
+        } else {
+            self.create_files();
+            fs::create_dir_all(shelf).expect("cargo's folder for tests");
+            let partial = TempDir::new_in(shelf).expect("a temporary folder");
+            copy(&data, partial.path());
+            // It fails if another run of the tests was quicker.
+            let _ = fs::rename(partial.path().join("data"), kept);
+        }
+        if self.engine == Engine::Postgres {
+            self.write_access_rules("host");
+        }
+    }
+
     fn create_files(&self) {
         let mut command = self.command(&match self.engine {
             Engine::Postgres => self.program.with_file_name("initdb"),
@@ -242,9 +278,6 @@ impl Database {
         };
         let mut process = Process::spawn(command, &self.root.path().join("setup.log"));
         assert!(process.wait().success(), "the database's files could not be made");
-        if self.engine == Engine::Postgres {
-            self.write_access_rules("host");
-        }
     }
 
     fn write_access_rules(&self, app_connection: &str) {
