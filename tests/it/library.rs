@@ -142,13 +142,13 @@ async fn callers_share_one_loader_which_outlives_the_one_who_started_it() {
 async fn a_loader_that_fails_or_panics_fails_its_waiters_and_stores_nothing() {
     let cache = Cache::in_memory().await.unwrap();
     for panics in [false, true] {
-        let loader = async move || {
+        let loader = move || async move {
             sleep(Duration::from_millis(5)).await;
             assert!(!panics, "on purpose");
             Err("the database is down".into())
         };
         let (first, second) =
-            tokio::join!(cache.get_or_load("key", || loader()), cache.get_or_load("key", pending));
+            tokio::join!(cache.get_or_load("key", loader), cache.get_or_load("key", pending));
         for error in [first.unwrap_err(), second.unwrap_err()] {
             assert_eq!(error.kind(), ErrorKind::Unavailable);
             assert!(
