@@ -240,7 +240,8 @@ impl Session {
     #[inline]
     pub(crate) fn publish(&self, traffic: Traffic) {
         let mut state = self.publish_commands();
-        if (traffic.received, traffic.sent) != (state.traffic.received, state.traffic.sent) {
+        // A slow upload or download is activity too, though no command has run.
+if traffic.unread > state.traffic.unread || traffic.unsent < state.traffic.unsent {
             state.active_tick = self.shared.observed.clock.raw();
         }
         state.traffic = traffic;

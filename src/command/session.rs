@@ -13,11 +13,10 @@ use crossbeam::utils::CachePadded;
 use futures_util::{future::BoxFuture, task::AtomicWaker};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    acl::{Permissions, User, Users},
+use super::{ CommandError, acl::{Permissions, User, Users},
     admin::{Vitals, client::Replies, pause::Pause},
     blocking::{Blocked, Blocking},
     clients::{ClientState, Clients, Peer},
@@ -178,6 +177,21 @@ pub(crate) enum Next {
     Block,
     /// Let blocked clients have their turns until this is cancelled, and send nothing meanwhile.
     GiveWay(CancellationToken),
+}
+
+impl Next {
+    /// Answers `OK`, or the task's error, once it has ended.
+    pub(super) fn ok_after<E: Into<CommandError> + Send + 'static>(task: JoinHandle<Result<(), E>>) -> Self {
+        Self::Await(Box::pin(async move {
+            let mut reply = Reply::default();
+            match task.await {
+                Ok(Ok(())) => reply.ok(),
+                Ok(Err(error)) => reply.error(error.into().to_string()),
+                Err(cause) => reply.error(format!("ERR {cause}")),
+            }
+            reply
+        }))
+    }
 }
 
 pub(crate) struct Session {

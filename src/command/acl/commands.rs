@@ -8,7 +8,7 @@ use crate::{
         Acl, Args,
         Arity::*,
         Command, CommandError, Family, Outcome, Session,
-        admin::{ADMIN, UNSCRIPTED},
+        admin::{ADMIN, UNSCRIPTED, write_settings},
         help,
         table::{SPECS, Spec},
     },
@@ -196,13 +196,11 @@ fn load(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcom
     Ok(())
 }
 
-fn save(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
+fn save(session: &mut Session, tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     let file = acl_file(session)?;
-    let by_name = session.shared.users.by_name.lock().clone();
-    let text: Vec<u8> =
-        by_name.values().flat_map(|user| [user.describe(), b"\n".into()]).flatten().collect();
-    config::replace_file(&file, &text)
-        .map_err(|cause| CommandError::err(format!("cannot write {}: {cause}", file.display())))?;
-    reply.ok();
-    Ok(())
+    write_settings(session, tx, reply, move |shared| {
+        let users = shared.users.by_name.lock().clone();
+        let text: Vec<u8> = users.values().flat_map(|user| [user.describe(), b"\n".into()]).flatten().collect();
+        config::replace_file(&file, &text).map_err(|cause| format!("cannot write {}: {cause}", file.display()))
+    })
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::ADMIN;
 use crate::{
     base::glob,
-    command::{Args, Arity::*, Command, CommandError, Outcome, Session, Shared, help},
+    command::{Args, Arity::*, Command, CommandError, Next, Outcome, Session, Shared, help},
     config::{AppendFsync, Config, MaxmemoryPolicy, Setting, Traits},
     engine::{EvictionPolicy, Fsync, Limits, Tx},
     resp::Reply,
@@ -123,15 +123,32 @@ fn set(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> 
     Ok(())
 }
 
-fn rewrite(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
-    let shared = &session.shared;
-    let _alone = shared.configuring.lock();
-    let config = shared.config.load();
-    // A needless `user default` line would override a `requirepass` that is edited later.
-    let needs_no_lines = config.aclfile.is_some() || shared.users.follow_from(&config);
-    let users = if needs_no_lines { Vec::new() } else { shared.users.lines() };
-    config.rewrite(&users).map_err(|error| CommandError::err(error.to_string()))?;
-    reply.ok();
+fn rewrite(session: &mut Session, tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
+    write_settings(session, tx, reply, |shared| {
+        let config = shared.config.load();
+        // A needless `user default` line would override a `requirepass` that is edited later.
+        let needs_no_lines = config.aclfile.is_some() || shared.users.follow_from(&config);
+        let users = if needs_no_lines { Vec::new() } else { shared.users.lines() };
+        config.rewrite(&users).map_err(|error| error.to_string())
+    })
+}
+
+/// Runs `write`, which syncs a file, off the network thread unless a transaction needs its answer.
+pub(in crate::command) fn write_settings(
+    session: &mut Session,
+    tx: &Tx,
+    reply: &mut Reply,
+    write: impl FnOnce(&Shared) -> Result<(), String> + Send + 'static,
+) -> Outcome {
+    let shared = session.shared.clone();
+    let write = move || {
+        let _alone = shared.configuring.lock();
+        write(&shared).map_err(CommandError::err)
+    };
+    if tx.is_nested() {
+        return write().map(|()| reply.ok());
+    }
+    session.next = Some(Next::ok_after(tokio::task::spawn_blocking(write)));
     Ok(())
 }
 

@@ -12,6 +12,7 @@ mod vitals;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub(crate) use configure::engine_limits;
+pub(super) use configure::write_settings;
 pub(super) use introspection::FAMILY as INTROSPECTION;
 pub(super) use vitals::Vitals;
 
