@@ -241,7 +241,7 @@ impl Session {
     pub(crate) fn publish(&self, traffic: Traffic) {
         let mut state = self.publish_commands();
         // A slow upload or download is activity too, though no command has run.
-if traffic.unread > state.traffic.unread || traffic.unsent < state.traffic.unsent {
+        if traffic.unread > state.traffic.unread || traffic.unsent < state.traffic.unsent {
             state.active_tick = self.shared.observed.clock.raw();
         }
         state.traffic = traffic;

@@ -16,7 +16,9 @@ use rustls::ServerConfig;
 use tokio::{sync::Notify, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
-use super::{ CommandError, acl::{Permissions, User, Users},
+use super::{
+    CommandError,
+    acl::{Permissions, User, Users},
     admin::{Vitals, client::Replies, pause::Pause},
     blocking::{Blocked, Blocking},
     clients::{ClientState, Clients, Peer},
@@ -181,7 +183,9 @@ pub(crate) enum Next {
 
 impl Next {
     /// Answers `OK`, or the task's error, once it has ended.
-    pub(super) fn ok_after<E: Into<CommandError> + Send + 'static>(task: JoinHandle<Result<(), E>>) -> Self {
+    pub(super) fn ok_after<E: Into<CommandError> + Send + 'static>(
+        task: JoinHandle<Result<(), E>>,
+    ) -> Self {
         Self::Await(Box::pin(async move {
             let mut reply = Reply::default();
             match task.await {

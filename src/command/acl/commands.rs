@@ -200,7 +200,9 @@ fn save(session: &mut Session, tx: &mut Tx, _: Args, reply: &mut Reply) -> Outco
     let file = acl_file(session)?;
     write_settings(session, tx, reply, move |shared| {
         let users = shared.users.by_name.lock().clone();
-        let text: Vec<u8> = users.values().flat_map(|user| [user.describe(), b"\n".into()]).flatten().collect();
-        config::replace_file(&file, &text).map_err(|cause| format!("cannot write {}: {cause}", file.display()))
+        let text: Vec<u8> =
+            users.values().flat_map(|user| [user.describe(), b"\n".into()]).flatten().collect();
+        config::replace_file(&file, &text)
+            .map_err(|cause| format!("cannot write {}: {cause}", file.display()))
     })
 }
