@@ -18,6 +18,8 @@ mod program;
 mod protocol;
 mod pushes;
 mod reference;
+mod migration;
+mod replication;
 #[cfg(all(feature = "postgres", feature = "mysql", feature = "http-source"))]
 mod shield;
 mod streams;

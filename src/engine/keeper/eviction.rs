@@ -49,7 +49,9 @@ impl Keeper<'_> {
         if started < self.next_eviction {
             return Ok(());
         }
-        let victims = self.engine.limits().eviction.victims();
+        // A replica leaves its owned keys to its primary.
+        let is_primary = !self.engine.is_following();
+        let victims = if is_primary { self.engine.limits().eviction.victims() } else { crate::keyspace::Victims::Copies };
         let target = bound - bound / HEADROOM_SHARE;
         while kept > target && !self.engine.stop.is_signalled() {
             let freed = self.evict(victims, kept - target)?;

@@ -2,12 +2,14 @@
 
 mod certificates;
 mod client;
+mod contents;
 #[cfg(all(feature = "postgres", feature = "mysql"))]
 pub mod database;
 #[cfg(feature = "tls")]
 pub mod http_mock;
 mod peers;
 mod process;
+mod relay;
 mod server;
 mod value;
 mod words;
@@ -16,6 +18,8 @@ use std::time::{Duration, Instant};
 
 pub use certificates::{Certificates, tls_provider};
 pub use client::{Client, Info, encode};
+pub use contents::Contents;
+pub use relay::Relay;
 pub use peers::{peer_program, peers_dir, skip, system_program};
 pub use process::{Process, free_port, raise_open_file_limit};
 pub use server::{Builder, Kind, Server};

@@ -1,0 +1,104 @@
+//! Random commands of all types, also in scripts and transactions, while links are cut and
+//! processes killed.
+
+use fastrand::Rng;
+
+use super::{assert_converges, catch_up, start, start_replica, syncs};
+use crate::cases::family_files;
+use crate::differential::grammar::{self, Template, Words};
+use crate::migration::{LIBRARY, fill_with_every_type};
+use crate::support::{Kind, Relay, Server, seeded_rng, setting, wait_until};
+
+const STEPS_PER_ROUND: usize = 400;
+/// Templates with these do not suit: they wait, or make what only one of the servers can hold.
+const LEFT_OUT: [&str; 4] = ["sleep", "BF.", "CF.", "FLUSHALL"];
+
+fn templates(has_valkey: bool) -> Vec<Vec<Template>> {
+    let redis_8_only = ["XNACK", "IDMP", "XCFGSET", "<refs>", "CLAIM ("];
+    let suits = |template: &Template| {
+        let mut unsuitable = LEFT_OUT.iter().chain(redis_8_only.iter().filter(|_| has_valkey));
+        !unsuitable.any(|word| template.line.contains(word))
+    };
+    let families = family_files("differential").into_iter().map(|path| grammar::load(&path));
+    families.map(|family| family.into_iter().filter(suits).collect::<Vec<_>>()).filter(|family| !family.is_empty()).collect()
+}
+
+fn work(primary: &Server, families: &[Vec<Template>], rng: &mut Rng) {
+    let words = |line: &[&str]| line.iter().map(|&word| word.into()).collect::<Words>();
+    let mut commands = vec![words(&["SELECT", &rng.usize(..3).to_string()])];
+    let favoured = rng.choice(families).unwrap();
+    for _ in 0..STEPS_PER_ROUND {
+        let family = if rng.bool() { favoured } else { rng.choice(families).unwrap() };
+        let step = rng.choice(family).unwrap().generate(rng);
+        let script = words(&["EVAL", "redis.call('INCR', 'scripts') return redis.pcall(unpack(ARGV))", "0"]);
+        match rng.u8(..8) {
+            0 => commands.extend(step.into_iter().map(|command| [script.clone(), command].concat())),
+            1 => commands.extend([vec![words(&["MULTI"])], step, vec![words(&["INCR", "batches"]), words(&["EXEC"])]].concat()),
+            _ => commands.extend(step),
+        }
+    }
+    commands.push(if rng.bool() { words(&["FUNCTION", "LOAD", "REPLACE", LIBRARY]) } else { words(&["FUNCTION", "FLUSH"]) });
+    primary.client().pipeline(commands);
+}
+
+fn pairing(kinds: [Kind; 2], seawall_args: &[&str]) {
+    let args = |kind| if kind == Kind::Seawall { seawall_args } else { &["--appendonly", "yes"] };
+    let Some(mut primary) = start(kinds[0], args(kinds[0])) else { return };
+    fill_with_every_type(&primary);
+    let relay = Relay::to(primary.addr());
+    let Some(mut replica) = start_replica(kinds[1], relay.port, args(kinds[1])) else { return };
+    let (families, mut rng) = (templates(kinds.contains(&Kind::Valkey)), seeded_rng());
+    work(&primary, &families, &mut rng);
+    assert_converges(&primary, &replica);
+    primary.client().ok("FLUSHALL");
+
+    for round in 0..setting("SEAWALL_ROUNDS", 10) {
+        work(&primary, &families, &mut rng);
+        let before = syncs(&primary);
+        match round % 5 {
+            1 => relay.cut(),
+            2 => replica.restart(),
+            3 => primary.restart(),
+            _ => {}
+        }
+        work(&primary, &families, &mut rng);
+        assert_converges(&primary, &replica);
+        if round % 5 == 1 {
+            wait_until("the link is made again", || syncs(&primary) != before);
+            assert_eq!(syncs(&primary), (before.0, before.1 + 1), "a cut link is continued");
+            catch_up(&primary, &replica);
+        }
+        let failures = replica.client().info("stats").int("unexpected_error_replies");
+        assert_eq!(failures, 0, "the replica could not run a command");
+    }
+}
+
+#[test]
+fn seawall_follows_seawall_in_memory() {
+    pairing([Kind::Seawall; 2], &["--save", ""]);
+}
+
+#[test]
+fn seawall_follows_seawall_with_keys_on_disk() {
+    pairing([Kind::Seawall; 2], &["--maxmemory", "1"]);
+}
+
+#[test]
+fn seawall_follows_redis() {
+    pairing([Kind::Redis, Kind::Seawall], &[]);
+}
+
+#[test]
+fn redis_follows_seawall() {
+    pairing([Kind::Seawall, Kind::Redis], &[]);
+}
+
+#[test]
+fn seawall_follows_valkey() {
+    pairing([Kind::Valkey, Kind::Seawall], &[]);
+}
+
+#[test]
+fn valkey_follows_seawall() {
+    pairing([Kind::Seawall, Kind::Valkey], &[]);
+}

@@ -1,0 +1,82 @@
+//! Failover by three stock Sentinels, seen through redis-py.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use super::assert_converges;
+use crate::support::http_mock::HttpMock;
+use crate::support::{Builder, Process, Server, Value, peer_program, wait_for, wait_until};
+
+const DOWN_AFTER_MILLIS: u64 = 2000;
+const HOT_KEYS: usize = 50;
+
+/// The client's writes: each one's number, how many replicas confirmed it, and the port that took it.
+fn writes(client: &Process) -> Vec<[u64; 3]> {
+    let parse = |line: &str| line.split(' ').flat_map(str::parse).collect::<Vec<_>>().try_into().ok();
+    client.log().split_inclusive('\n').filter_map(|line| parse(line.strip_suffix('\n')?)).collect()
+}
+
+fn read_hot_keys(server: &Server) {
+    let values = server.client().pipeline((0..HOT_KEYS).map(|id| ["GET".into(), format!("page:{id}")]));
+    assert!(values.iter().enumerate().all(|(id, value)| *value == Value::bulk(format!("/{id}"))), "{values:?}");
+}
+
+#[test]
+fn sentinels_fail_over_and_the_source_notices_nothing() {
+    let Some(python) = peer_program("python", "python") else { return };
+    let source = HttpMock::new(|path| (200, path.into()));
+    let namespaces = format!(
+        "[sources.site]\nurl = 'http://127.0.0.1:{}'\ntimeout = '30s'\n\
+         [[namespaces]]\nprefix = 'page:'\nsource = 'site'\npath = '/{{id}}'\nfresh_for = '1h'\n",
+        source.port
+    );
+    let start = || Builder::seawall().file("namespaces.toml", &namespaces).config("namespaces namespaces.toml\n").start();
+    let (mut old, replicas) = (start(), [start(), start()]);
+    for replica in &replicas {
+        super::follow(replica, old.port());
+        super::catch_up(&old, replica);
+    }
+    read_hot_keys(&old);
+
+    let config = format!(
+        "sentinel monitor cache 127.0.0.1 {} 2\nsentinel down-after-milliseconds cache {DOWN_AFTER_MILLIS}\n\
+         sentinel failover-timeout cache 10000\n",
+        old.port()
+    );
+    let Some(sentinels) = (0..3).map(|_| Server::sentinel(&config)).collect::<Option<Vec<_>>>() else { return };
+    for sentinel in &sentinels {
+        wait_until("a Sentinel knows everyone", || {
+            let known = sentinel.client().ok("SENTINEL MASTER cache");
+            known.field("num-slaves").int() == 2 && known.field("num-other-sentinels").int() == 2
+        });
+    }
+    let mut command = Command::new(python);
+    command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/it/replication/failover.py"));
+    command.args(sentinels.iter().map(|sentinel| sentinel.port().to_string()));
+    let client = Process::spawn(command, &sentinels[0].dir().join("client.log"));
+    wait_until("writes are confirmed", || writes(&client).iter().filter(|[_, replicas, _]| *replicas == 2).count() > 50);
+
+    old.kill();
+    let killed = Instant::now();
+    let heir = wait_for("writes are taken again", || {
+        replicas.iter().for_each(read_hot_keys);
+        let [.., port] = *writes(&client).last()?;
+        replicas.iter().find(|replica| u64::from(replica.port()) == port)
+    });
+    println!("writes were back after {:?}, with down-after-milliseconds {DOWN_AFTER_MILLIS}", killed.elapsed());
+
+    old.restart();
+    wait_until("the old primary rejoins", || old.client().info("replication").text("role") == "slave");
+    let confirmed = writes(&client).into_iter().filter(|[_, replicas, _]| *replicas == 2);
+    let confirmed: Vec<_> = confirmed.map(|[number, ..]| ["EXISTS".into(), format!("write:{number}")]).collect();
+    drop(client);
+    assert!(heir.client().pipeline(confirmed).iter().all(|exists| *exists == 1));
+    for other in replicas.iter().chain([&old]).filter(|other| other.port() != heir.port()) {
+        assert_converges(heir, other);
+    }
+    read_hot_keys(heir);
+    assert_eq!(source.paths().len(), HOT_KEYS);
+    let rewritten = std::fs::read_to_string(old.dir().join("server.conf")).unwrap();
+    assert!(rewritten.contains(&format!("replicaof 127.0.0.1 {}", heir.port())), "{rewritten}");
+}
