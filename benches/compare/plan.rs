@@ -55,6 +55,8 @@ pub struct Scene {
     pub servers: Setup,
     pub cores: usize,
     pub tls: bool,
+    /// Whether each server feeds a replica of its own kind, which runs on the generator's core.
+    pub replica: bool,
     pub keys: u64,
     pub elements: u64,
     pub value_bytes: usize,
@@ -74,6 +76,7 @@ impl Default for Scene {
             servers: Setup::new(),
             cores: 1,
             tls: false,
+            replica: false,
             keys: 1_000_000,
             elements: 1,
             value_bytes: 64,

@@ -83,7 +83,7 @@ fn get(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) ->
     let (leased, found) =
         tx.lease_get(key, |entry| super::string::reply_string(Some(entry), reply))?;
     found.unwrap_or_else(|| super::string::reply_string(None, reply))?;
-    let (state, lease) = match leased {
+    let (state, mut lease) = match leased {
         Leased::Hit => ("hit", None),
         Leased::Null => ("null", None),
         Leased::Stale(lease) => ("stale", lease),
@@ -104,6 +104,8 @@ fn get(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) ->
             return Err(CommandError::Wait);
         }
     };
+    // A replica could not be filled, so it gives out no token.
+    lease.take_if(|_| tx.engine().is_following()).inspect(Lease::pass_on);
     reply.insert_at(start, |reply| {
         reply.array(3);
         reply.bulk(state);

@@ -47,6 +47,7 @@ pub use options::{EvictionPolicy, Fsync};
 pub(crate) use options::{Limits, Options};
 pub(crate) use role::{Feed, Mode};
 pub(crate) use shield::{BreakerState, NamespaceReport};
+pub(crate) use shield::VOID_NOTE;
 pub(crate) use snapshot::Snapshot;
 pub(crate) use stats::{Counter, Counters, Statistics};
 pub(crate) use storage::StorageReport;

@@ -143,10 +143,10 @@ impl Import {
 
     fn read(&self, engine: &Engine, executor: &mut dyn Executor) -> Result<(), Error> {
         match &self.source {
-            None => Ok(()),
+            None => return Ok(()),
             Some(Source::Rdb(path)) => {
                 let image = |mut input: Input| input.image(engine, executor, Expired::LeftOut);
-                Input::open(path).and_then(image).map_err(|cause| failed(path, cause))
+                Input::open(path).and_then(image).map_err(|cause| failed(path, cause))?;
             }
             Some(Source::AppendOnly(files)) => {
                 // Like a primary's commands, these say themselves when keys expired.
@@ -157,9 +157,9 @@ impl Import {
                     Input::open(path).and_then(log).map_err(|cause| failed(path, cause))?;
                 }
                 engine.set_mode(Mode::FOLLOWING, false);
-                Ok(())
             }
         }
+        engine.check_for_hidden_keys()
     }
 }
 

@@ -129,6 +129,7 @@ fn load(
         Handle::current().block_on(engine.sync())?;
         fs::remove_file(path).and_then(|()| sync_parent(path))?;
     }
+    engine.doubt_snapshot();
     tracing::info!("Loaded {} keys", loaded.keys);
     Ok(loaded.stream_db)
 }

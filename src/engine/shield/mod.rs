@@ -9,6 +9,7 @@ mod active;
 mod breaker;
 mod follow;
 mod quota;
+mod replica;
 mod report;
 mod upstream;
 mod warm;
@@ -32,6 +33,7 @@ pub(super) use active::{
     Active, Age, Eras, LEASED_DEFINITION, copy_meta, is_valid_copy, null_entry,
 };
 pub(crate) use breaker::BreakerState;
+pub(crate) use replica::VOID_NOTE;
 pub(crate) use report::NamespaceReport;
 use upstream::Upstream;
 pub(super) use upstream::{Load, Priority};
@@ -315,17 +317,24 @@ impl Engine {
 
     /// Makes all that was loaded so far at least `age`, and forgets what was not found.
     async fn begin_era(&self, namespace: &Active, age: Age) -> Result<(), Error> {
+        self.forget_earlier(namespace, age);
+        let saved = self.run(Db::SYSTEM, |tx| {
+            replica::save_eras(tx, namespace)?;
+            if age == Age::Void {
+                let note = [VOID_NOTE, &namespace.policy.prefix].concat();
+                tx.in_db(namespace.db, |tx| tx.relay(&[b"PING", &note]));
+            }
+            Ok(())
+        });
+        saved.await
+    }
+
+    fn forget_earlier(&self, namespace: &Active, age: Age) {
         namespace.begin_era(age, self.seconds());
         self.forget_absences(namespace);
         if age == Age::Void {
             self.observer().inspect(|observer| observer.replaced(&[namespace.db]));
         }
-        let key = Eras::key(&namespace.policy);
-        let saved = self.run(Db::SYSTEM, |tx| {
-            tx.begin(Intent::Write, &[&key])?;
-            tx.put_string(&key, &namespace.eras().encode(), Ttl::Clear, Event::SILENT)
-        });
-        saved.await
     }
 
     fn forget_absences(&self, namespace: &Active) {

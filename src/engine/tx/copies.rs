@@ -92,7 +92,7 @@ impl Tx<'_> {
     ) -> Result<Place, TxError> {
         let uses = matches!(purpose, Purpose::Use | Purpose::Prepare);
         let reads = uses && self.intent == Intent::Read;
-        let Some(namespace) = self.namespace(place) else {
+        let Some(namespace) = self.namespace(place).filter(|_| !self.obeying) else {
             return self.resolve(key, place, purpose);
         };
         let (has_source, has_pins) =
@@ -341,6 +341,11 @@ impl Tx<'_> {
         let Some(namespace) = self.namespace(place) else {
             return Meta { deadline: asked, freshness: None };
         };
+        if self.obeying {
+            // If it is a copy, the primary says so next.
+            namespace.announce(place.hash, true);
+            return Meta { deadline: asked, freshness: None };
+        }
         let jitter = if is_new_ttl { namespace.policy.ttl_jitter } else { 0.0 };
         let asked =
             asked.map(|at| if at > now { now + jittered(at - now, jitter).max(1) } else { at });
@@ -362,6 +367,8 @@ impl Tx<'_> {
         self.space(place.lock).void_loads(key);
         if self.namespace(place).is_some_and(|namespace| namespace.upstream.is_some()) {
             self.note(place.lock, key, Event::SILENT, true);
+            // A replica may hold a copy or a null entry of its own.
+            self.relay(&[b"UNLINK", key]);
         }
     }
 
@@ -370,7 +377,7 @@ impl Tx<'_> {
         &mut self,
         keys: impl Iterator<Item = (&'k [u8], u64)>,
     ) -> Result<(), TxError> {
-        for (key, hash) in keys {
+        for (key, hash) in keys.take(if self.obeying { 0 } else { usize::MAX }) {
             let lock = self.lock_of(hash);
             let shard = &self.locks[lock].1;
             if let Some(at) = shard.namespace_of(self.db, key) {

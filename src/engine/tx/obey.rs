@@ -10,7 +10,7 @@ use crate::{
         codec::{Corrupt, Write},
     },
     engine::Event,
-    keyspace::{Body, Entry, Slot},
+    keyspace::{Body, Entry, Meta, Slot},
     store::{Effect, KeyChange},
     value::{Patch, Value, Variant, operations},
 };
@@ -93,7 +93,9 @@ impl Tx<'_> {
             }
             (KeyChange::Delete, _) => _ = self.delete(key, Event::DEL)?,
             (KeyChange::SetMeta(meta), Some(slot)) => {
-                self.set_meta_at(key, place, slot, meta, Event::SILENT)
+                let namespace = self.namespace(place);
+                let freshness = meta.copy().map(|copy| namespace.map_or(copy, |it| it.adopt(copy)));
+                self.set_meta_at(key, place, slot, Meta { freshness, ..meta }, Event::SILENT)
             }
             (KeyChange::Patch { kind, patch }, Some(slot))
                 if self.space(place.lock).entry(slot).kind() == kind =>

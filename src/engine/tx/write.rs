@@ -170,7 +170,7 @@ impl Tx<'_> {
     pub(crate) fn take(&mut self, key: &[u8], event: Event) -> Result<Option<Entry>, TxError> {
         let place = self.locate(key, Purpose::Upkeep)?;
         // An application deletes the key of a row that it has just made, too.
-        self.namespace(place).inspect(|namespace| namespace.filter.admit(place.hash));
+        self.namespace(place).inspect(|namespace| namespace.announce(place.hash, self.obeying));
         if !place.exists {
             self.invalidate_absent(key, place);
         }

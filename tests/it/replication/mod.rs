@@ -4,6 +4,7 @@ mod links;
 mod pairings;
 mod roles;
 mod sentinel;
+mod shield;
 
 use crate::support::{Builder, Contents, Kind, Server, wait_until};
 

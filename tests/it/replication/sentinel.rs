@@ -4,9 +4,9 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-use super::assert_converges;
+use super::{assert_converges, shield::shielding};
 use crate::support::http_mock::HttpMock;
-use crate::support::{Builder, Process, Server, Value, peer_program, wait_for, wait_until};
+use crate::support::{Process, Server, Value, peer_program, wait_for, wait_until};
 
 const DOWN_AFTER_MILLIS: u64 = 2000;
 const HOT_KEYS: usize = 50;
@@ -26,12 +26,7 @@ fn read_hot_keys(server: &Server) {
 fn sentinels_fail_over_and_the_source_notices_nothing() {
     let Some(python) = peer_program("python", "python") else { return };
     let source = HttpMock::new(|path| (200, path.into()));
-    let namespaces = format!(
-        "[sources.site]\nurl = 'http://127.0.0.1:{}'\ntimeout = '30s'\n\
-         [[namespaces]]\nprefix = 'page:'\nsource = 'site'\npath = '/{{id}}'\nfresh_for = '1h'\n",
-        source.port
-    );
-    let start = || Builder::seawall().file("namespaces.toml", &namespaces).config("namespaces namespaces.toml\n").start();
+    let start = || shielding(&source, "").start();
     let (mut old, replicas) = (start(), [start(), start()]);
     for replica in &replicas {
         super::follow(replica, old.port());
