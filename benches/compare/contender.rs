@@ -53,6 +53,7 @@ pub struct Contender {
     pub server: Server,
     pub load_addr: SocketAddr,
     pub tls: Option<Tls>,
+    replica: Option<Server>,
     cpu_seconds_billed: f64,
 }
 
@@ -69,7 +70,7 @@ impl Contender {
         let chosen = options.server.clone().filter(|_| kind == Kind::Seawall);
         let program = chosen.or_else(|| kind.program()).expect("the peers are installed");
         let cores = core_list(&CORES[..scene.cores.min(CORES.len())]);
-        let mut builder = Builder::with_program(kind, program).pinned(&cores);
+        let mut builder = Builder::with_program(kind, program.clone()).pinned(&cores);
         for word in split_words(&scene.servers[&kind]) {
             builder = builder.args(&[str::from_utf8(&word).expect("UTF-8")]);
         }
@@ -87,7 +88,11 @@ impl Contender {
         if let Some(script) = &scene.script {
             server.client().call(&["SCRIPT", "LOAD", script]);
         }
-        Self { server, load_addr: (Ipv4Addr::LOCALHOST, port).into(), tls, cpu_seconds_billed: 0.0 }
+        let replica = scene.replica.then(|| {
+            let follow = ["--save", "", "--replicaof", "127.0.0.1", &server.port().to_string()];
+            Builder::with_program(kind, program).args(&follow).start()
+        });
+        Self { server, load_addr: (Ipv4Addr::LOCALHOST, port).into(), tls, replica, cpu_seconds_billed: 0.0 }
     }
 
     /// Sends the scene's data.
@@ -115,6 +120,13 @@ impl Contender {
 
     /// The CPU seconds that it and its children have used since the last call.
     pub fn bill(&mut self) -> f64 {
+        if self.replica.is_some() {
+            // Feeding the replica is part of the work.
+            let mut client = self.server.client();
+            client.ok("SET fence 1");
+            client.check("WAIT 1 0", "1");
+            assert_eq!(client.info("stats").int("sync_full"), 1, "the replica lost its link");
+        }
         let pid = self.server.pid();
         let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
         let children = children.unwrap_or_default();
