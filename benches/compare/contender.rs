@@ -92,7 +92,13 @@ impl Contender {
             let follow = ["--save", "", "--replicaof", "127.0.0.1", &server.port().to_string()];
             Builder::with_program(kind, program).args(&follow).start()
         });
-        Self { server, load_addr: (Ipv4Addr::LOCALHOST, port).into(), tls, replica, cpu_seconds_billed: 0.0 }
+        Self {
+            server,
+            load_addr: (Ipv4Addr::LOCALHOST, port).into(),
+            tls,
+            replica,
+            cpu_seconds_billed: 0.0,
+        }
     }
 
     /// Sends the scene's data.

@@ -108,11 +108,14 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for (body, version) in REAL_BODIES {
             assert!(restore(&seal(body.to_vec(), version)).is_ok());
-            assert!((0..body.len()).all(|cut| restore(&seal(body[..cut].to_vec(), version)).is_err()));
+            assert!(
+                (0..body.len()).all(|cut| restore(&seal(body[..cut].to_vec(), version)).is_err())
+            );
             for _ in 0..5000 {
                 let mut damaged = body.to_vec();
                 for _ in 0..random.usize(1..3) {
-                    damaged[random.usize(..body.len())] = [0, 0x81, 0xff, random.u8(..), random.u8(..30)][random.usize(..5)];
+                    damaged[random.usize(..body.len())] =
+                        [0, 0x81, 0xff, random.u8(..), random.u8(..30)][random.usize(..5)];
                 }
                 let Ok(entry) = restore(&seal(damaged, version)) else { continue };
                 assert!(restore(&dump(&entry, Dialect::Redis)).is_ok());
@@ -126,8 +129,15 @@ mod tests {
     #[test]
     fn an_announced_length_reserves_nothing() {
         let huge = b"\x80\x7f\xff\xff\xff";
-        for body in [[b"\0", &huge[..]].concat(), [b"\x01", &huge[..]].concat(), [b"\0\xc3\x01", &huge[..], b"x"].concat()] {
-            assert_eq!(restore(&seal(body, 9), b"", Meta::default()).err(), Some(PayloadError::Malformed));
+        for body in [
+            [b"\0", &huge[..]].concat(),
+            [b"\x01", &huge[..]].concat(),
+            [b"\0\xc3\x01", &huge[..], b"x"].concat(),
+        ] {
+            assert_eq!(
+                restore(&seal(body, 9), b"", Meta::default()).err(),
+                Some(PayloadError::Malformed)
+            );
         }
     }
 

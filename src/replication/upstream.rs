@@ -331,7 +331,9 @@ impl Executor for Obedient {
             self.asked_to_acknowledge = true;
         } else if !words[0].eq_ignore_ascii_case(b"PING") {
             self.commands.execute(tx, words)?;
-        } else if let Some(prefix) = words.get(1).and_then(|message| message.strip_prefix(VOID_NOTE)) {
+        } else if let Some(prefix) =
+            words.get(1).and_then(|message| message.strip_prefix(VOID_NOTE))
+        {
             tx.engine().void_as_told(tx, prefix).map_err(Error::from)?;
         } else if let Some(note) = words.get(1).and_then(|message| message.strip_prefix(NOTE)) {
             for effect in effects(note) {

@@ -51,7 +51,11 @@ impl Keeper<'_> {
         }
         // A replica leaves its owned keys to its primary.
         let is_primary = !self.engine.is_following();
-        let victims = if is_primary { self.engine.limits().eviction.victims() } else { crate::keyspace::Victims::Copies };
+        let victims = if is_primary {
+            self.engine.limits().eviction.victims()
+        } else {
+            crate::keyspace::Victims::Copies
+        };
         let target = bound - bound / HEADROOM_SHARE;
         while kept > target && !self.engine.stop.is_signalled() {
             let freed = self.evict(victims, kept - target)?;

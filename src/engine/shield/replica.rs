@@ -45,7 +45,8 @@ impl Engine {
     /// Obeys a [`VOID_NOTE`], inside [`Tx::nest`].
     pub(crate) fn void_as_told(&self, tx: &mut Tx<'_>, prefix: &[u8]) -> Result<(), TxError> {
         let active = self.shield.active.load();
-        let Some(namespace) = active.iter().find(|it| it.db == tx.db && it.policy.prefix == prefix) else {
+        let Some(namespace) = active.iter().find(|it| it.db == tx.db && it.policy.prefix == prefix)
+        else {
             return Ok(());
         };
         self.forget_earlier(namespace, Age::Void);
@@ -55,9 +56,9 @@ impl Engine {
 
 pub(super) fn save_eras(tx: &mut Tx<'_>, namespace: &Active) -> Result<(), TxError> {
     let key = Eras::key(&namespace.policy);
-    let saved = tx.begin(Intent::Write, &[&key]).and_then(|()| {
-        tx.put_string(&key, &namespace.eras().encode(), Ttl::Clear, Event::SILENT)
-    });
+    let saved = tx
+        .begin(Intent::Write, &[&key])
+        .and_then(|()| tx.put_string(&key, &namespace.eras().encode(), Ttl::Clear, Event::SILENT));
     tx.finish();
     saved
 }

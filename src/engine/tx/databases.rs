@@ -52,7 +52,12 @@ impl Tx<'_> {
         }
         let both = [first, second];
         let is_ours_to_refuse = !self.obeying;
-        let namespaces = self.turn_to(0)?.namespaces.iter().filter(|_| is_ours_to_refuse).map(|held| &held.active);
+        let namespaces = self
+            .turn_to(0)?
+            .namespaces
+            .iter()
+            .filter(|_| is_ours_to_refuse)
+            .map(|held| &held.active);
         let mut sourced = namespaces.filter(|it| it.upstream.is_some() && both.contains(&it.db));
         sourced.next().map_or(Ok(()), |namespace| Err(namespace.refuse_change()))?;
         for shard in 0..self.engine.shards.len() {

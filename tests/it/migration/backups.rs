@@ -37,22 +37,35 @@ fn a_backup_is_of_one_moment_whatever_happens_meanwhile() {
         let seawall = Server::seawall(&settings);
         let client = &mut seawall.client();
         client.pipeline((0..KEYS).map(|key| ["SET".into(), format!("k{key}"), value(key)]));
-        client.pipeline([vec!["RPUSH", "list", "a"], vec!["SELECT", "2"], vec!["SET", "flushed", "v"]]);
+        client.pipeline([
+            vec!["RPUSH", "list", "a"],
+            vec!["SELECT", "2"],
+            vec!["SET", "flushed", "v"],
+        ]);
         let spilled = client.info("shield").int("resident_keys") < KEYS as i64;
         assert_eq!(spilled, settings[0] == "--maxmemory");
         client.ok("GET flushed");
 
         let flush = if spilled { vec!["DEL", "flushed"] } else { vec!["FLUSHDB"] };
-        let replies = client.pipeline([vec!["BGSAVE"], flush, vec!["SELECT", "0"], vec!["SET", "k0", "late"]]);
+        let replies = client.pipeline([
+            vec!["BGSAVE"],
+            flush,
+            vec!["SELECT", "0"],
+            vec!["SET", "k0", "late"],
+        ]);
         assert_eq!(replies[0], "Background saving started");
         churn(client, |client| client.info("persistence").int("rdb_bgsave_in_progress") == 0);
         assert_eq!(client.info("persistence").text("rdb_last_bgsave_status"), "ok");
 
         let Some(redis) = Builder::new(Kind::Redis) else { return };
-        let redis = redis.file("dump.rdb", fs::read(seawall.dir().join("dump.rdb")).unwrap()).start();
+        let redis =
+            redis.file("dump.rdb", fs::read(seawall.dir().join("dump.rdb")).unwrap()).start();
         let client = &mut redis.client();
         let counts = client.info("keyspace");
-        assert!(counts.text("db0").starts_with(&format!("keys={},expires=0,", KEYS + 1)), "{counts:?}");
+        assert!(
+            counts.text("db0").starts_with(&format!("keys={},expires=0,", KEYS + 1)),
+            "{counts:?}"
+        );
         assert!(counts.text("db2").starts_with("keys=1,") && counts.0.len() == 2, "{counts:?}");
         client.check("LRANGE list 0 -1", r#"["a"]"#);
         let values = client.pipeline((0..KEYS).map(|key| ["GET".into(), format!("k{key}")]));
@@ -75,7 +88,9 @@ fn only_explicit_save_points_write_a_dump() {
     assert_eq!(client.info("persistence").int("rdb_changes_since_last_save"), 0);
     client.ok("SET last 3");
     saving.stop();
-    let restored = Builder::seawall().file("dump.rdb", fs::read(saving.dir().join("dump.rdb")).unwrap()).start();
+    let restored = Builder::seawall()
+        .file("dump.rdb", fs::read(saving.dir().join("dump.rdb")).unwrap())
+        .start();
     restored.client().check("MGET a last", r#"["1", "3"]"#);
 }
 

@@ -27,7 +27,9 @@ fn an_append_only_folder_is_imported_in_preference_to_an_older_dump() {
         client.ok("SAVE");
         fill_with_every_type(&peer);
         client.ok("BGREWRITEAOF");
-        wait_until("the rewrite ends", || client.info("persistence").int("aof_rewrite_in_progress") == 0);
+        wait_until("the rewrite ends", || {
+            client.info("persistence").int("aof_rewrite_in_progress") == 0
+        });
         client.ok(r#"EVAL "redis.call('INCR', 'small'); redis.call('SPOP', 'set:5text')" 0"#);
         let expected = Contents::of(peer.client());
         peer.stop();
@@ -42,12 +44,23 @@ fn an_append_only_folder_is_imported_in_preference_to_an_older_dump() {
 #[test]
 fn an_old_single_file_is_replayed_as_it_happened_up_to_a_cut_transaction() {
     let mut log = commands(&[
-        "SET saved v PXAT 1000", "PERSIST saved", "SET gone 1 PXAT 1000", "INCR gone",
-        "HSET h f v", "HPEXPIREAT h 1000 FIELDS 1 f", "HPERSIST h FIELDS 1 f",
-        "SELECT 1", "SETEX relative 1000 v", "MULTI", "SET half 1", "SET half 2", "EXEC",
+        "SET saved v PXAT 1000",
+        "PERSIST saved",
+        "SET gone 1 PXAT 1000",
+        "INCR gone",
+        "HSET h f v",
+        "HPEXPIREAT h 1000 FIELDS 1 f",
+        "HPERSIST h FIELDS 1 f",
+        "SELECT 1",
+        "SETEX relative 1000 v",
+        "MULTI",
+        "SET half 1",
+        "SET half 2",
+        "EXEC",
     ]);
     log.truncate(log.len() - 3);
-    let strict = Builder::seawall().file("appendonly.aof", &log).args(&["--aof-load-truncated", "no"]);
+    let strict =
+        Builder::seawall().file("appendonly.aof", &log).args(&["--aof-load-truncated", "no"]);
     assert!(strict.refused().contains("appendonly.aof: it ends early"));
 
     let seawall = Builder::seawall().file("appendonly.aof", &log).start();
@@ -66,7 +79,11 @@ fn what_cannot_be_imported_stops_the_start_and_is_named() {
     let mut flipped = plain.clone();
     flipped[plain.len() - 12] ^= 1;
     for (name, file, named) in [
-        ("dump.rdb", dump_of(&["ARSET seats 1 x"]).unwrap(), r#"an array (ARSET), which Seawall does not support (key "seats" in database 0)"#),
+        (
+            "dump.rdb",
+            dump_of(&["ARSET seats 1 x"]).unwrap(),
+            r#"an array (ARSET), which Seawall does not support (key "seats" in database 0)"#,
+        ),
         ("dump.rdb", dump_of(&["VADD near VALUES 2 1 1 a"]).unwrap(), "module type vectorset"),
         ("dump.rdb", b"REDIS0015\xff".to_vec(), "version 15"),
         ("dump.rdb", plain[..plain.len() - 15].to_vec(), "ends early"),
@@ -108,10 +125,13 @@ fn an_import_larger_than_memory_survives_being_killed() {
     redis.client().ok(&format!("DEBUG POPULATE {KEYS} key 200"));
     redis.client().ok("SAVE");
     let dump = fs::read(redis.dir().join("dump.rdb")).unwrap();
-    let mut seawall = Builder::seawall().file("dump.rdb", dump).args(&["--maxmemory", "8mb"]).spawn();
+    let mut seawall =
+        Builder::seawall().file("dump.rdb", dump).args(&["--maxmemory", "8mb"]).spawn();
     let journalled = |seawall: &Server| {
-        let files = fs::read_dir(seawall.dir().join("seawall-data")).into_iter().flatten().flatten();
-        let mut journals = files.filter(|file| file.file_name().to_string_lossy().starts_with("journal"));
+        let files =
+            fs::read_dir(seawall.dir().join("seawall-data")).into_iter().flatten().flatten();
+        let mut journals =
+            files.filter(|file| file.file_name().to_string_lossy().starts_with("journal"));
         journals.any(|file| file.metadata().is_ok_and(|facts| facts.len() > 0))
     };
     wait_until("some keys are imported", || journalled(&seawall));
@@ -135,7 +155,9 @@ fn a_memory_only_server_loads_its_dump_at_every_start_as_redis_does() {
 #[test]
 fn filters_are_in_a_backup_that_redis_still_loads() {
     let seawall = Server::seawall(&[]);
-    for line in ["BF.ADD bloom a", "CF.ADD deletable a", "PEXPIREAT bloom 4000000000000", "SET plain v"] {
+    for line in
+        ["BF.ADD bloom a", "CF.ADD deletable a", "PEXPIREAT bloom 4000000000000", "SET plain v"]
+    {
         seawall.client().ok(line);
     }
     let restored = start_from_dump(Kind::Seawall, &seawall).unwrap();

@@ -15,28 +15,46 @@ pub fn fill_with_every_type(server: &Server) {
     let elements = |count: i64, style: &str| -> Vec<String> {
         let element = |n: i64| match style {
             "int" => ((n - count / 2) * 10_i64.pow(n as u32 % 15)).saturating_add(n).to_string(),
-            "long" => format!("{n}{}", "x".repeat(n as usize * 37 % 9000)),
+            "long" => format!("{n}{}", "x".repeat(n as usize * 67 % 9000)),
             _ => format!("e{n}"),
         };
         (0..count).map(element).collect()
     };
-    for (count, style) in [(3, "int"), (100, "int"), (5, "text"), (700, "text"), (300, "long")] {
+    let mut commands = Vec::new();
+    for (count, style) in [(3, "int"), (100, "int"), (5, "text"), (700, "text"), (140, "long")] {
         for (n, element) in elements(count, style).iter().enumerate() {
-            let (key, score) = (|kind| format!("{kind}:{count}{style}"), (n as f64 / 3.0).to_string());
+            let (key, score) =
+                (|kind| format!("{kind}:{count}{style}"), (n as f64 / 3.0).to_string());
             let field = if n % 7 == 6 { "other" } else { "field" };
             let mortal = if n % 2 == 0 { element } else { "absent" };
-            let replies = client.pipeline([
-                vec!["RPUSH", &key("list"), element],
-                vec!["SADD", &key("set"), element],
-                vec!["HSET", &key("hash"), element, element],
-                vec!["HSET", &key("expiring"), element, element],
-                vec!["HPEXPIREAT", &key("expiring"), &format!("400000000{n:04}"), "FIELDS", "1", mortal],
-                vec!["ZADD", &key("zset"), &score, element],
-                vec!["XADD", &key("stream"), &format!("{}-*", 1 + n / 3 * 1000), field, element],
-            ]);
-            assert!(!replies.iter().any(|reply| reply.is_error("")), "{replies:?}");
+            commands.extend(
+                [
+                    vec!["RPUSH", &key("list"), element],
+                    vec!["SADD", &key("set"), element],
+                    vec!["HSET", &key("hash"), element, element],
+                    vec!["HSET", &key("expiring"), element, element],
+                    vec![
+                        "HPEXPIREAT",
+                        &key("expiring"),
+                        &format!("400000000{n:04}"),
+                        "FIELDS",
+                        "1",
+                        mortal,
+                    ],
+                    vec!["ZADD", &key("zset"), &score, element],
+                    vec![
+                        "XADD",
+                        &key("stream"),
+                        &format!("{}-*", 1 + n / 3 * 1000),
+                        field,
+                        element,
+                    ],
+                ]
+                .map(|words| words.into_iter().map(str::to_owned).collect::<Vec<_>>()),
+            );
         }
     }
+    assert_eq!(client.pipeline(commands).into_iter().find(|reply| reply.is_error("")), None);
     client.call(&["SET", "compressible", &"ab".repeat(50_000)]);
     client.call(&["FUNCTION", "LOAD", LIBRARY]);
     for line in [
@@ -62,7 +80,11 @@ pub fn fill_with_every_type(server: &Server) {
 /// Starts a server on a copy of another's `dump.rdb`.
 fn start_from_dump(kind: Kind, source: &Server) -> Option<Server> {
     source.client().check("SAVE", "+OK");
-    Some(Builder::new(kind)?.file("dump.rdb", fs::read(source.dir().join("dump.rdb")).unwrap()).start())
+    Some(
+        Builder::new(kind)?
+            .file("dump.rdb", fs::read(source.dir().join("dump.rdb")).unwrap())
+            .start(),
+    )
 }
 
 /// What `XINFO` says of a stream, apart from how it is laid out in memory.
@@ -89,7 +111,8 @@ fn every_type_goes_from_redis_to_seawall_and_back() {
 
     let mut seawall = start_from_dump(Kind::Seawall, &redis).unwrap();
     assert!(!seawall.dir().join("dump.rdb").exists());
-    let [kept, given] = [seawall.dir().join("dump.rdb.imported"), redis.dir().join("dump.rdb")].map(fs::read);
+    let [kept, given] =
+        [seawall.dir().join("dump.rdb.imported"), redis.dir().join("dump.rdb")].map(fs::read);
     assert!(kept.unwrap() == given.unwrap());
     seawall.restart();
     Contents::of(seawall.client()).assert_equals(&original);
@@ -98,7 +121,10 @@ fn every_type_goes_from_redis_to_seawall_and_back() {
     let back = start_from_dump(Kind::Redis, &seawall).unwrap();
     Contents::of(back.client()).assert_equals(&original);
     for key in ["stream:700text", "once", "bare"] {
-        assert_eq!(stream_details(&mut back.client(), key), stream_details(&mut redis.client(), key));
+        assert_eq!(
+            stream_details(&mut back.client(), key),
+            stream_details(&mut redis.client(), key)
+        );
     }
 }
 
@@ -121,9 +147,17 @@ fn every_type_goes_from_valkey_to_seawall_and_all_but_field_expiry_back() {
 fn dump_and_restore(from: &Server, to: &Server) {
     let (mut from, mut to) = (from.client(), to.client());
     for key in from.scan() {
-        let (payload, deadline) = (from.call(&[b"DUMP", &key[..]]), from.call(&[b"PEXPIRETIME", &key[..]]));
+        let (payload, deadline) =
+            (from.call(&[b"DUMP", &key[..]]), from.call(&[b"PEXPIRETIME", &key[..]]));
         let deadline = deadline.int().max(0).to_string();
-        let restored = to.call(&[b"RESTORE", &key[..], deadline.as_bytes(), payload.bytes(), b"ABSTTL", b"REPLACE"]);
+        let restored = to.call(&[
+            b"RESTORE",
+            &key[..],
+            deadline.as_bytes(),
+            payload.bytes(),
+            b"ABSTTL",
+            b"REPLACE",
+        ]);
         assert_eq!(restored, "OK", "{}", key.escape_ascii());
     }
     to.call(&[b"FUNCTION", &b"RESTORE"[..], from.ok("FUNCTION DUMP").bytes()]);

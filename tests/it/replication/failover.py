@@ -16,7 +16,7 @@ primary = sentinel.master_for("cache", socket_timeout=5, retry=ONCE)
 
 for number in itertools.count():
     try:
-        _, replicas, port = primary.pipeline(transaction=False).set(f"write:{number}", number).wait(2, 50).info("server").execute()
+        _, replicas, port = primary.pipeline(transaction=False).set(f"write:{number}", number).wait(2, 200).info("server").execute()
         print(number, replicas, port["tcp_port"], flush=True)
     except (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError):
         pass

@@ -6,7 +6,9 @@ use super::*;
 use crate::support::{Certificates, Relay, free_port};
 
 fn fill(server: &Server, keys: usize, value: &str) {
-    server.client().pipeline((0..keys).map(|key| ["SET".into(), format!("k{key}"), value.to_owned()]));
+    server
+        .client()
+        .pipeline((0..keys).map(|key| ["SET".into(), format!("k{key}"), value.to_owned()]));
 }
 
 #[test]
@@ -57,7 +59,8 @@ fn a_snapshot_with_an_unsupported_type_is_refused_by_name() {
 
 #[test]
 fn a_stalled_replica_is_dropped_before_it_takes_much_memory() {
-    let primary = Server::seawall(&["--save", "", "--client-output-buffer-limit", "replica 16mb 0 0"]);
+    let primary =
+        Server::seawall(&["--save", "", "--client-output-buffer-limit", "replica 16mb 0 0"]);
     let mut replica = replica_of(&primary, &["--save", ""]);
     let before = primary.memory("VmHWM");
     replica.signal(Signal::STOP);
@@ -90,15 +93,34 @@ fn a_silent_primary_is_given_up_and_stale_data_can_be_refused() {
 fn the_link_takes_a_user_a_password_and_tls() {
     let certificates = Certificates::create();
     let path = |path: &std::path::Path| path.to_str().unwrap().to_owned();
-    let [authority, cert, key] = [&certificates.authority, &certificates.server_cert, &certificates.server_key].map(|file| path(file));
-    let tls = ["--tls-ca-cert-file", &authority, "--tls-cert-file", &cert, "--tls-key-file", &key, "--tls-replication", "yes"];
-    for kinds in [[Kind::Seawall, Kind::Seawall], [Kind::Redis, Kind::Seawall], [Kind::Seawall, Kind::Redis]] {
+    let [authority, cert, key] =
+        [&certificates.authority, &certificates.server_cert, &certificates.server_key]
+            .map(|file| path(file));
+    let tls = [
+        "--tls-ca-cert-file",
+        &authority,
+        "--tls-cert-file",
+        &cert,
+        "--tls-key-file",
+        &key,
+        "--tls-replication",
+        "yes",
+    ];
+    for kinds in
+        [[Kind::Seawall, Kind::Seawall], [Kind::Redis, Kind::Seawall], [Kind::Seawall, Kind::Redis]]
+    {
         let port = free_port();
-        let Some(primary) = start(kinds[0], &[&tls[..], &["--tls-port", &port.to_string()]].concat()) else { return };
+        let Some(primary) =
+            start(kinds[0], &[&tls[..], &["--tls-port", &port.to_string()]].concat())
+        else {
+            return;
+        };
         primary.client().ok("ACL SETUSER copier on >secret +psync +replconf +ping");
         primary.client().ok("SET k v");
         let login = ["--masteruser", "copier", "--masterauth", "wrong"];
-        let Some(replica) = start_replica(kinds[1], port, &[&tls[..], &login].concat()) else { return };
+        let Some(replica) = start_replica(kinds[1], port, &[&tls[..], &login].concat()) else {
+            return;
+        };
         if kinds[1] == Kind::Seawall {
             await_link_error(&replica, "WRONGPASS");
         }
@@ -115,7 +137,14 @@ fn what_redis_has_no_command_for_passes_through_it() {
     let Some(redis) = start_replica(Kind::Redis, primary.port(), &[]) else { return };
     catch_up(&primary, &redis);
     let last = replica_of(&redis, &[]);
-    for line in ["BF.ADD bloom a", "BF.ADD bloom b", "CF.ADD other a", "CF.DEL other a", "RENAME bloom moved", "SET k v"] {
+    for line in [
+        "BF.ADD bloom a",
+        "BF.ADD bloom b",
+        "CF.ADD other a",
+        "CF.DEL other a",
+        "RENAME bloom moved",
+        "SET k v",
+    ] {
         primary.client().ok(line);
     }
     assert_converges(&primary, &last);

@@ -36,7 +36,9 @@ fn catch_up(primary: &Server, replica: &Server) {
     wait_until("the replica has caught up", || {
         let (ahead, behind) = (primary.info("replication"), replica.info("replication"));
         let same = |field| ahead.text(field) == behind.text(field);
-        behind.text("master_link_status") == "up" && same("master_replid") && same("master_repl_offset")
+        behind.text("master_link_status") == "up"
+            && same("master_replid")
+            && same("master_repl_offset")
     });
 }
 
@@ -63,6 +65,11 @@ fn syncs(primary: &Server) -> (i64, i64) {
 #[track_caller]
 fn await_link_error(replica: &Server, text: &str) {
     wait_until(&format!("the link fails with {text}"), || {
-        replica.client().info("replication").0.get("master_link_error").is_some_and(|error| error.contains(text))
+        replica
+            .client()
+            .info("replication")
+            .0
+            .get("master_link_error")
+            .is_some_and(|error| error.contains(text))
     });
 }

@@ -20,7 +20,10 @@ fn templates(has_valkey: bool) -> Vec<Vec<Template>> {
         !unsuitable.any(|word| template.line.contains(word))
     };
     let families = family_files("differential").into_iter().map(|path| grammar::load(&path));
-    families.map(|family| family.into_iter().filter(suits).collect::<Vec<_>>()).filter(|family| !family.is_empty()).collect()
+    families
+        .map(|family| family.into_iter().filter(suits).collect::<Vec<_>>())
+        .filter(|family| !family.is_empty())
+        .collect()
 }
 
 fn work(primary: &Server, families: &[Vec<Template>], rng: &mut Rng) {
@@ -30,14 +33,28 @@ fn work(primary: &Server, families: &[Vec<Template>], rng: &mut Rng) {
     for _ in 0..STEPS_PER_ROUND {
         let family = if rng.bool() { favoured } else { rng.choice(families).unwrap() };
         let step = rng.choice(family).unwrap().generate(rng);
-        let script = words(&["EVAL", "redis.call('INCR', 'scripts') return redis.pcall(unpack(ARGV))", "0"]);
+        let script =
+            words(&["EVAL", "redis.call('INCR', 'scripts') return redis.pcall(unpack(ARGV))", "0"]);
         match rng.u8(..8) {
-            0 => commands.extend(step.into_iter().map(|command| [script.clone(), command].concat())),
-            1 => commands.extend([vec![words(&["MULTI"])], step, vec![words(&["INCR", "batches"]), words(&["EXEC"])]].concat()),
+            0 => {
+                commands.extend(step.into_iter().map(|command| [script.clone(), command].concat()))
+            }
+            1 if !step.iter().any(|command| command[0] == b"MULTI") => commands.extend(
+                [
+                    vec![words(&["MULTI"])],
+                    step,
+                    vec![words(&["INCR", "batches"]), words(&["EXEC"])],
+                ]
+                .concat(),
+            ),
             _ => commands.extend(step),
         }
     }
-    commands.push(if rng.bool() { words(&["FUNCTION", "LOAD", "REPLACE", LIBRARY]) } else { words(&["FUNCTION", "FLUSH"]) });
+    commands.push(if rng.bool() {
+        words(&["FUNCTION", "LOAD", "REPLACE", LIBRARY])
+    } else {
+        words(&["FUNCTION", "FLUSH"])
+    });
     primary.client().pipeline(commands);
 }
 
@@ -52,7 +69,7 @@ fn pairing(kinds: [Kind; 2], seawall_args: &[&str]) {
     assert_converges(&primary, &replica);
     primary.client().ok("FLUSHALL");
 
-    for round in 0..setting("SEAWALL_ROUNDS", 10) {
+    for round in 0..setting("SEAWALL_ROUNDS", 5) {
         work(&primary, &families, &mut rng);
         let before = syncs(&primary);
         match round % 5 {

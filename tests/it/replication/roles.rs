@@ -26,9 +26,17 @@ fn a_replica_refuses_writes_by_every_route_and_says_what_it_is() {
     client.ok("MULTI");
     assert!(client.run("INCR n").is_error("READONLY"));
     assert!(client.run("EXEC").is_error("EXECABORT"));
-    assert!(client.run("ROLE").to_string().starts_with(&format!(r#"["slave", "127.0.0.1", {}, "connected", "#, primary.port())));
+    assert!(
+        client
+            .run("ROLE")
+            .to_string()
+            .starts_with(&format!(r#"["slave", "127.0.0.1", {}, "connected", "#, primary.port()))
+    );
     assert_eq!(client.run("HELLO 2").field("role").text(), "replica");
-    assert_eq!(primary.client().run("ROLE").items()[2].items()[0].items()[1].int(), i64::from(replica.port()));
+    assert_eq!(
+        primary.client().run("ROLE").items()[2].items()[0].items()[1].int(),
+        i64::from(replica.port())
+    );
 
     let mut subscriber = replica.client();
     subscriber.ok("SUBSCRIBE news");
@@ -45,7 +53,13 @@ fn a_replica_hides_what_has_expired_but_leaves_deleting_to_its_primary() {
     let replica = start_replica(Kind::Seawall, relay.port, &[]).unwrap();
     catch_up(&primary, &replica);
     let (writer, reader) = (&mut primary.client(), &mut replica.client());
-    for line in ["SET k v PX 3000", "SET doomed v PX 3000", "HSET h f v g v", "HPEXPIRE h 3000 FIELDS 1 f", "WAIT 1 0"] {
+    for line in [
+        "SET k v PX 3000",
+        "SET doomed v PX 3000",
+        "HSET h f v g v",
+        "HPEXPIRE h 3000 FIELDS 1 f",
+        "WAIT 1 0",
+    ] {
         writer.ok(line);
     }
     relay.allow(0);
@@ -68,7 +82,8 @@ fn a_replica_hides_what_has_expired_but_leaves_deleting_to_its_primary() {
 fn after_a_promotion_the_others_continue_without_a_full_sync() {
     for kind in [Kind::Seawall, Kind::Redis] {
         let Some(old) = start(kind, &[]) else { return };
-        let (heir, sibling) = (replica_of(&old, &[]), start_replica(kind, old.port(), &[]).unwrap());
+        let (heir, sibling) =
+            (replica_of(&old, &[]), start_replica(kind, old.port(), &[]).unwrap());
         let writer = &mut old.client();
         writer.ok("SELECT 2");
         writer.ok("RPUSH list a");
@@ -106,7 +121,8 @@ fn wait_counts_the_replicas_that_have_a_write() {
     let primary = Server::seawall(&["--min-replicas-to-write", "1", "--min-replicas-max-lag", "2"]);
     let client = &mut primary.client();
     assert!(client.run("SET k v").is_error("NOREPLICAS"));
-    let (mut durable, mut fleeting) = (replica_of(&primary, &[]), replica_of(&primary, &["--save", ""]));
+    let (mut durable, mut fleeting) =
+        (replica_of(&primary, &[]), replica_of(&primary, &["--save", ""]));
     wait_until("writes are taken", || client.run("SET k v") == "OK");
     client.check("WAIT 2 0", "2");
     client.check("WAITAOF 1 1 0", "[1, 1]");

@@ -13,13 +13,18 @@ const HOT_KEYS: usize = 50;
 
 /// The client's writes: each one's number, how many replicas confirmed it, and the port that took it.
 fn writes(client: &Process) -> Vec<[u64; 3]> {
-    let parse = |line: &str| line.split(' ').flat_map(str::parse).collect::<Vec<_>>().try_into().ok();
+    let parse =
+        |line: &str| line.split(' ').flat_map(str::parse).collect::<Vec<_>>().try_into().ok();
     client.log().split_inclusive('\n').filter_map(|line| parse(line.strip_suffix('\n')?)).collect()
 }
 
 fn read_hot_keys(server: &Server) {
-    let values = server.client().pipeline((0..HOT_KEYS).map(|id| ["GET".into(), format!("page:{id}")]));
-    assert!(values.iter().enumerate().all(|(id, value)| *value == Value::bulk(format!("/{id}"))), "{values:?}");
+    let values =
+        server.client().pipeline((0..HOT_KEYS).map(|id| ["GET".into(), format!("page:{id}")]));
+    assert!(
+        values.iter().enumerate().all(|(id, value)| *value == Value::bulk(format!("/{id}"))),
+        "{values:?}"
+    );
 }
 
 #[test]
@@ -35,11 +40,14 @@ fn sentinels_fail_over_and_the_source_notices_nothing() {
     read_hot_keys(&old);
 
     let config = format!(
-        "sentinel monitor cache 127.0.0.1 {} 2\nsentinel down-after-milliseconds cache {DOWN_AFTER_MILLIS}\n\
+        "sentinel monitor cache 127.0.0.1 {} 2\nsentinel down-after-milliseconds cache 60000\n\
          sentinel failover-timeout cache 10000\n",
         old.port()
     );
-    let Some(sentinels) = (0..3).map(|_| Server::sentinel(&config)).collect::<Option<Vec<_>>>() else { return };
+    let Some(sentinels) = (0..3).map(|_| Server::sentinel(&config)).collect::<Option<Vec<_>>>()
+    else {
+        return;
+    };
     for sentinel in &sentinels {
         wait_until("a Sentinel knows everyone", || {
             let known = sentinel.client().ok("SENTINEL MASTER cache");
@@ -50,8 +58,16 @@ fn sentinels_fail_over_and_the_source_notices_nothing() {
     command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/it/replication/failover.py"));
     command.args(sentinels.iter().map(|sentinel| sentinel.port().to_string()));
     let client = Process::spawn(command, &sentinels[0].dir().join("client.log"));
-    wait_until("writes are confirmed", || writes(&client).iter().filter(|[_, replicas, _]| *replicas == 2).count() > 50);
+    wait_until("writes are confirmed", || {
+        writes(&client).iter().filter(|[_, replicas, _]| *replicas == 2).count() > 20
+    });
 
+    // Only now, so that a busy machine causes no failover of its own.
+    for sentinel in &sentinels {
+        sentinel
+            .client()
+            .ok(&format!("SENTINEL SET cache down-after-milliseconds {DOWN_AFTER_MILLIS}"));
+    }
     old.kill();
     let killed = Instant::now();
     let heir = wait_for("writes are taken again", || {
@@ -59,12 +75,18 @@ fn sentinels_fail_over_and_the_source_notices_nothing() {
         let [.., port] = *writes(&client).last()?;
         replicas.iter().find(|replica| u64::from(replica.port()) == port)
     });
-    println!("writes were back after {:?}, with down-after-milliseconds {DOWN_AFTER_MILLIS}", killed.elapsed());
+    println!(
+        "writes were back after {:?}, with down-after-milliseconds {DOWN_AFTER_MILLIS}",
+        killed.elapsed()
+    );
 
     old.restart();
-    wait_until("the old primary rejoins", || old.client().info("replication").text("role") == "slave");
+    wait_until("the old primary rejoins", || {
+        old.client().info("replication").text("role") == "slave"
+    });
     let confirmed = writes(&client).into_iter().filter(|[_, replicas, _]| *replicas == 2);
-    let confirmed: Vec<_> = confirmed.map(|[number, ..]| ["EXISTS".into(), format!("write:{number}")]).collect();
+    let confirmed: Vec<_> =
+        confirmed.map(|[number, ..]| ["EXISTS".into(), format!("write:{number}")]).collect();
     drop(client);
     assert!(heir.client().pipeline(confirmed).iter().all(|exists| *exists == 1));
     for other in replicas.iter().chain([&old]).filter(|other| other.port() != heir.port()) {

@@ -37,12 +37,14 @@ fn copies_travel_as_copies_and_redis_sees_their_real_ttl() {
 
     // Backups omit copies, so this shows what the replica takes them for.
     replica.client().ok("SAVE");
-    let restored = Builder::seawall().file("dump.rdb", std::fs::read(replica.dir().join("dump.rdb")).unwrap());
+    let restored =
+        Builder::seawall().file("dump.rdb", std::fs::read(replica.dir().join("dump.rdb")).unwrap());
     restored.start().client().check("KEYS *", r#"["owned"]"#);
 
     // The same keys, as Redis saves them, are owned, and a source would hide them.
     redis.client().ok("SAVE");
-    let hiding = shielding(&source, "").file("dump.rdb", std::fs::read(redis.dir().join("dump.rdb")).unwrap());
+    let hiding = shielding(&source, "")
+        .file("dump.rdb", std::fs::read(redis.dir().join("dump.rdb")).unwrap());
     assert!(hiding.refused().contains("would hide keys"));
 }
 
@@ -76,7 +78,9 @@ fn an_id_that_is_announced_to_the_primary_gets_past_the_replicas_filter() {
     let source = HttpMock::new(|path| (200, if path == "/ids" { "[]" } else { "row" }.into()));
     let (primary, replica) = pair(&source, "keys = '/ids'\nfilter_sync = 'announced'");
     let (reader, mut probes) = (&mut replica.client(), 0..);
-    wait_until("the filter answers", || reader.run(&format!("GET page:{}", probes.next().unwrap())).is_nil());
+    wait_until("the filter answers", || {
+        reader.run(&format!("GET page:{}", probes.next().unwrap())).is_nil()
+    });
     reader.check("GET page:new", "nil");
     primary.client().ok("DEL page:new");
     catch_up(&primary, &replica);
@@ -93,7 +97,9 @@ fn a_replica_grants_no_leases_until_it_is_promoted() {
     }
     let token = writer.run("SW.GET k").items()[2].text().to_owned();
     writer.check(&format!("SW.FILL k {token} VALUE v FRESH 1 STALE 600000"), "1");
-    wait_until("the replica has it, stale", || reader.run("SW.GET k").to_string() == r#"["stale", "v", nil]"#);
+    wait_until("the replica has it, stale", || {
+        reader.run("SW.GET k").to_string() == r#"["stale", "v", nil]"#
+    });
     reader.ok("REPLICAOF NO ONE");
     assert!(!reader.run("SW.GET k").items()[2].is_nil());
 }

@@ -16,13 +16,26 @@ impl Contents {
         let mut contents = BTreeMap::new();
         for db in 0..DATABASES {
             client.ok(&format!("SELECT {db}"));
-            for key in client.scan() {
-                contents.insert((db, key.clone()), read_key(&mut client, &key));
+            let keys = client.scan();
+            let kinds = client.pipeline(keys.iter().map(|key| [b"TYPE", &key[..]]));
+            let readers =
+                keys.iter().zip(&kinds).map(|(key, kind)| words(reader(kind.text()), key));
+            let values = client.pipeline(readers);
+            let deadlines = client.pipeline(keys.iter().map(|key| words("PEXPIRETIME key", key)));
+            for (((key, kind), value), deadline) in
+                keys.into_iter().zip(kinds).zip(values).zip(deadlines)
+            {
+                let mut parts = essentials(&mut client, &key, kind.text(), value);
+                parts.extend([kind, deadline]);
+                contents.insert((db, key), parts);
             }
         }
         let libraries = client.ok("FUNCTION LIST WITHCODE");
         let sources = libraries.items().iter().map(|library| library.field("library_code"));
-        contents.insert((DATABASES, b"functions".to_vec()), vec![Value::Array(sources.collect()).sorted()]);
+        contents.insert(
+            (DATABASES, b"functions".to_vec()),
+            vec![Value::Array(sources.collect()).sorted()],
+        );
         Self(contents)
     }
 
@@ -32,13 +45,21 @@ impl Contents {
 
     /// Describes the first few keys that differ, if any do.
     pub fn difference(&self, other: &Self) -> Option<String> {
-        let show = |parts: Option<&Vec<Value>>| Value::Array(parts.cloned().unwrap_or_default()).to_string();
-        let differing = self.0.keys().chain(other.0.keys()).filter(|key| self.0.get(key) != other.0.get(key));
+        let show = |parts: Option<&Vec<Value>>| {
+            Value::Array(parts.cloned().unwrap_or_default()).to_string()
+        };
+        let differing =
+            self.0.keys().chain(other.0.keys()).filter(|key| self.0.get(key) != other.0.get(key));
         let described = differing.take(3).map(|place @ (db, key)| {
             let (left, right) = (show(self.0.get(place)), show(other.0.get(place)));
-            let same = left.bytes().zip(right.bytes()).take_while(|(left, right)| left == right).count();
+            let same =
+                left.bytes().zip(right.bytes()).take_while(|(left, right)| left == right).count();
             let (key, from) = (key.escape_ascii(), same.saturating_sub(200));
-            format!("{key} in database {db}:\n  {:.500}\n  {:.500}\n", &left[from..], &right[from..])
+            format!(
+                "{key} in database {db}:\n  {:.500}\n  {:.500}\n",
+                &left[from..],
+                &right[from..]
+            )
         });
         Some(described.collect::<String>()).filter(|text| !text.is_empty())
     }
@@ -49,41 +70,61 @@ impl Contents {
     }
 }
 
-fn read_key(client: &mut Client, key: &[u8]) -> Vec<Value> {
-    let mut ask = |command: &str, rest: &[&[u8]]| {
-        let words: Vec<_> = command.split(' ').map(str::as_bytes).chain([key]).chain(rest.iter().copied()).collect();
-        client.call(&words)
-    };
-    let mut parts = vec![ask("TYPE", &[]), ask("PEXPIRETIME", &[])];
-    match parts[0].text() {
-        "string" => parts.push(ask("GET", &[])),
-        "list" => parts.push(ask("LRANGE", &[b"0", b"-1"])),
-        "set" => parts.push(ask("SMEMBERS", &[]).sorted()),
+fn words<'a>(line: &'a str, key: &'a [u8]) -> Vec<&'a [u8]> {
+    line.split(' ').map(|word| if word == "key" { key } else { word.as_bytes() }).collect()
+}
+
+fn reader(kind: &str) -> &'static str {
+    match kind {
+        "string" => "GET key",
+        "list" => "LRANGE key 0 -1",
+        "set" => "SMEMBERS key",
+        "zset" => "ZRANGE key 0 -1 WITHSCORES",
+        "hash" => "HGETALL key",
+        "stream" => "XINFO STREAM key FULL COUNT 0",
+        _ => "DUMP key",
+    }
+}
+
+/// What must be the same on two servers, from what [`reader`] gave.
+fn essentials(client: &mut Client, key: &[u8], kind: &str, value: Value) -> Vec<Value> {
+    match kind {
+        _ if value.is_error("") => vec![value],
+        "set" => vec![value.sorted()],
         "zset" => {
-            let scored = ask("ZRANGE", &[b"0", b"-1", b"WITHSCORES"]).pairs();
             // Redis itself loses the sign of a zero in a small set.
-            let score = |text: Value| Value::bulk((text.text().parse::<f64>().expect("a score") + 0.0).to_string());
-            parts.extend(scored.into_iter().flat_map(|(member, text)| [member, score(text)]));
+            let score = |text: Value| {
+                Value::bulk((text.text().parse::<f64>().expect("a score") + 0.0).to_string())
+            };
+            value.pairs().into_iter().flat_map(|(member, text)| [member, score(text)]).collect()
         }
         "hash" => {
-            let fields = ask("HGETALL", &[]).sorted_pairs();
-            let (pairs, count) = (fields.pairs(), (fields.pairs().len()).to_string());
-            let names = pairs.iter().map(|(name, _)| name.bytes());
-            let deadlines = ask("HPEXPIRETIME", &[b"FIELDS", count.as_bytes()].into_iter().chain(names).collect::<Vec<_>>());
-            parts.extend([fields, deadlines]);
+            let fields = value.sorted_pairs();
+            let (pairs, count) = (fields.pairs(), fields.pairs().len().to_string());
+            let mut request = vec![b"HPEXPIRETIME", key, b"FIELDS", count.as_bytes()];
+            request.extend(pairs.iter().map(|(name, _)| name.bytes()));
+            vec![client.call(&request), fields]
         }
         "stream" => {
-            let stream = ask("XINFO STREAM", &[b"FULL", b"COUNT", b"0"]);
-            parts.extend(["last-generated-id", "entries-added", "entries"].map(|name| stream.field(name)));
-            for group in stream.field("groups").items() {
+            let mut parts = ["last-generated-id", "entries-added", "entries"]
+                .map(|name| value.field(name))
+                .to_vec();
+            for group in value.field("groups").items() {
                 parts.extend(["name", "last-delivered-id"].map(|name| group.field(name)));
                 // Of each pending entry its id, owner and count: servers time a delivery themselves.
                 let pending = group.field("pending");
-                parts.extend(pending.items().iter().flat_map(|entry| [0, 1, 3].map(|at| entry.items()[at].clone())));
-                parts.extend(group.field("consumers").items().iter().map(|consumer| consumer.field("name")));
+                parts.extend(
+                    pending
+                        .items()
+                        .iter()
+                        .flat_map(|entry| [0, 1, 3].map(|at| entry.items()[at].clone())),
+                );
+                parts.extend(
+                    group.field("consumers").items().iter().map(|consumer| consumer.field("name")),
+                );
             }
+            parts
         }
-        _ => parts.push(ask("DUMP", &[])),
+        _ => vec![value],
     }
-    parts
 }

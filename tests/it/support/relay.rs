@@ -35,7 +35,8 @@ impl Relay {
                 let Ok(far) = TcpStream::connect(target) else { continue };
                 let copy = |socket: &TcpStream| socket.try_clone().expect("a free descriptor");
                 shared.sockets.lock().extend([copy(&near), copy(&far)]);
-                for (from, to, is_limited) in [(copy(&far), copy(&near), true), (near, far, false)] {
+                for (from, to, is_limited) in [(copy(&far), copy(&near), true), (near, far, false)]
+                {
                     let shared = shared.clone();
                     thread::spawn(move || shared.forward(from, to, is_limited));
                 }
@@ -61,7 +62,8 @@ impl Relay {
 
 impl Shared {
     fn forward(&self, from: TcpStream, mut to: TcpStream, is_limited: bool) {
-        let mut input = (&from).take(if is_limited { self.allowance.load(SeqCst) } else { u64::MAX });
+        let mut input =
+            (&from).take(if is_limited { self.allowance.load(SeqCst) } else { u64::MAX });
         let mut buffer = vec![0; 64 << 10];
         to.set_nodelay(true).ok();
         while let Ok(length @ 1..) = input.read(&mut buffer)
