@@ -14,11 +14,11 @@ mod differential;
 mod disk_tier;
 mod filters;
 mod library;
+mod migration;
 mod program;
 mod protocol;
 mod pushes;
 mod reference;
-mod migration;
 mod replication;
 #[cfg(all(feature = "postgres", feature = "mysql", feature = "http-source"))]
 mod shield;

@@ -13,12 +13,17 @@ const STEPS_PER_ROUND: usize = 400;
 /// Templates with these do not suit: they wait, or make what only one of the servers can hold.
 const LEFT_OUT: [&str; 4] = ["sleep", "BF.", "CF.", "FLUSHALL"];
 
-fn templates(has_valkey: bool) -> Vec<Vec<Template>> {
-    let redis_8_only = ["XNACK", "IDMP", "XCFGSET", "<refs>", "CLAIM ("];
-    let suits = |template: &Template| {
-        let mut unsuitable = LEFT_OUT.iter().chain(redis_8_only.iter().filter(|_| has_valkey));
-        !unsuitable.any(|word| template.line.contains(word))
-    };
+fn templates(kinds: [Kind; 2]) -> Vec<Vec<Template>> {
+    let mut unsuitable = LEFT_OUT.to_vec();
+    if kinds.contains(&Kind::Valkey) {
+        // Valkey lacks the first five, and passes on a malformed HGETDEL that Redis refuses.
+        unsuitable.extend(["XNACK", "IDMP", "XCFGSET", "<refs>", "CLAIM (", "HGETDEL"]);
+    }
+    if kinds[0] != Kind::Seawall {
+        // A BITFIELD that fails still grows the string, and they tell no replica of that.
+        unsuitable.push("OVERFLOW");
+    }
+    let suits = |template: &Template| !unsuitable.iter().any(|word| template.line.contains(word));
     let families = family_files("differential").into_iter().map(|path| grammar::load(&path));
     families
         .map(|family| family.into_iter().filter(suits).collect::<Vec<_>>())
@@ -64,7 +69,7 @@ fn pairing(kinds: [Kind; 2], seawall_args: &[&str]) {
     fill_with_every_type(&primary);
     let relay = Relay::to(primary.addr());
     let Some(mut replica) = start_replica(kinds[1], relay.port, args(kinds[1])) else { return };
-    let (families, mut rng) = (templates(kinds.contains(&Kind::Valkey)), seeded_rng());
+    let (families, mut rng) = (templates(kinds), seeded_rng());
     work(&primary, &families, &mut rng);
     assert_converges(&primary, &replica);
     primary.client().ok("FLUSHALL");
