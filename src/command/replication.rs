@@ -113,6 +113,7 @@ fn replconf(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply
                     name.ok_or(CommandError::err("REPLCONF ip-address is not a host name"))?.into(),
                 );
             }
+            b"capa" if value == b"seawall" => introduction.is_seawall = true,
             b"capa" => introduction.takes_end_mark |= value.eq_ignore_ascii_case(b"eof"),
             b"version" => {
                 let major = value.split(|&byte| byte == b'.').next().and_then(parse_int);

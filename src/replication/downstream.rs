@@ -40,6 +40,8 @@ pub(crate) struct Introduction {
     /// It takes a snapshot whose length is not known beforehand.
     pub(crate) takes_end_mark: bool,
     pub(crate) is_valkey_9: bool,
+    /// It reads both dialects, and only in that of Redis can every stream be written.
+    pub(crate) is_seawall: bool,
     /// It wants a backup, and no stream.
     pub(crate) only: Option<Scope>,
 }
@@ -98,7 +100,11 @@ impl Downstream {
         let Ok(permit) = replication.snapshots.clone().try_acquire_owned() else {
             return Ok(Err(Refusal::TooManySnapshots));
         };
-        let dialect = if introduction.is_valkey_9 { Dialect::Valkey } else { Dialect::Redis };
+        let dialect = if introduction.is_valkey_9 && !introduction.is_seawall {
+            Dialect::Valkey
+        } else {
+            Dialect::Redis
+        };
         let mut image = Image::take(tx, introduction.only.unwrap_or(Scope::Replica), dialect)?;
         counts.full.fetch_add(1, Relaxed);
         let mut history = replication.history.lock();

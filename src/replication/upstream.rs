@@ -221,7 +221,7 @@ impl Follower {
         if let Some(address) = &config.replica_announce_ip {
             link.ask(&["REPLCONF", "ip-address", address])?;
         }
-        link.ask(&["REPLCONF", "capa", "eof", "capa", "psync2"])?;
+        link.ask(&["REPLCONF", "capa", "eof", "capa", "psync2", "capa", "seawall"])?;
         link.ask(&["REPLCONF", "version", VALKEY_VERSION]).map(drop)
     }
 

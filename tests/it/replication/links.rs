@@ -152,3 +152,10 @@ fn what_redis_has_no_command_for_passes_through_it() {
     redis.client().check("KEYS *", r#"["k"]"#);
     assert_eq!(redis.client().info("stats").int("unexpected_error_replies"), 0);
 }
+
+#[test]
+fn a_snapshot_between_seawalls_has_what_only_redis_can_encode() {
+    let primary = Server::seawall(&["--save", ""]);
+    primary.client().ok("XADD once IDMP producer token * f v");
+    assert_converges(&primary, &replica_of(&primary, &["--save", ""]));
+}
