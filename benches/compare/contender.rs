@@ -54,6 +54,8 @@ pub struct Contender {
     pub load_addr: SocketAddr,
     pub tls: Option<Tls>,
     replica: Option<Server>,
+    /// The generator runs on a core that this server does not use.
+    pub leaves_a_core: bool,
     cpu_seconds_billed: f64,
 }
 
@@ -97,6 +99,7 @@ impl Contender {
             load_addr: (Ipv4Addr::LOCALHOST, port).into(),
             tls,
             replica,
+            leaves_a_core: scene.cores < CORES.len() && !scene.replica,
             cpu_seconds_billed: 0.0,
         }
     }

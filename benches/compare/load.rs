@@ -41,6 +41,7 @@ pub struct Load {
     connections: Vec<Connection>,
     senders: usize,
     next_batch: usize,
+    has_own_core: bool,
     buffer: Vec<u8>,
     label: String,
 }
@@ -88,6 +89,7 @@ impl Load {
             poll,
             senders: workload.connections,
             next_batch: 0,
+            has_own_core: contender.leaves_a_core,
             buffer: vec![0; 256 << 10],
             label: format!("{:?}, {}", contender.server.kind(), workload.name),
         }
@@ -134,8 +136,9 @@ impl Load {
                 return Ok(Outcome { commands, elapsed: start.elapsed(), latency });
             }
 
-            // epoll's timeout is too coarse for a timetable.
-            let spins = matches!(pace, Pace::Fixed { .. });
+            // epoll's timeout is too coarse for a timetable, and a server that has to wake the
+            // generator pays for an interrupt that a client on another machine would not cost it.
+            let spins = self.has_own_core || matches!(pace, Pace::Fixed { .. });
             self.poll.poll(&mut events, Some(if spins { Duration::ZERO } else { PATIENCE }))?;
             if !events.is_empty() {
                 last_event = now;

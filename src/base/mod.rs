@@ -1,6 +1,7 @@
 //! Small pieces that every layer shares and that know nothing of the cache.
 
 pub(crate) mod codec;
+mod compare;
 mod error;
 pub(crate) mod glob;
 mod hash;
@@ -9,6 +10,7 @@ mod prefetch;
 mod time;
 pub(crate) mod words;
 
+pub(crate) use compare::same_bytes;
 pub use error::{BoxError, Error, ErrorKind};
 pub(crate) use hash::KeyHasher;
 pub(crate) use prefetch::prefetch;

@@ -158,7 +158,7 @@ pub(super) fn run_nested(
 
 /// Runs a command that has been admitted, for a client or inside [`Tx::nest`]. On an error it has
 /// written no reply. After `Wait` it has done nothing at all.
-#[inline]
+#[inline(always)]
 pub(crate) fn run(
     session: &mut Session,
     tx: &mut Tx<'_>,

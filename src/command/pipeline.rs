@@ -14,6 +14,7 @@ use super::{
     transaction,
 };
 use crate::{
+    base::same_bytes,
     engine::{Tx, Waits},
     resp::{Limits, Parser, ProtocolError, Reply, Request},
 };
@@ -138,7 +139,7 @@ fn add(
     let spec = words.first().and_then(|name| {
         let previous = window.last().and_then(|last| Some((last.spec?, all[last.words.start])));
         match previous {
-            Some((spec, same)) if same == *name && spec.depth == 1 => Some(spec),
+            Some((spec, same)) if same_bytes(same, name) && spec.depth == 1 => Some(spec),
             _ => session.shared.table.named(name),
         }
     });

@@ -163,7 +163,7 @@ impl Engine {
         self.next_space.store(manifest.next_space, Relaxed);
         for shard in &self.shards {
             let mut shard = shard.lock();
-            let mut spaces = std::mem::take(&mut shard.spaces).into_vec();
+            let spaces = &mut shard.spaces;
             if let Some(hidden) =
                 spaces.iter().rposition(|space| space.counts.keys > 0).filter(|&at| at >= wanted)
             {
@@ -174,7 +174,6 @@ impl Engine {
             }
             spaces.extend(manifest.databases[stored..].iter().map(|db| self.new_space(db.space)));
             spaces.iter_mut().for_each(|space| space.tidy(0));
-            shard.spaces = spaces.into();
         }
         Ok(())
     }

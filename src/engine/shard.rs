@@ -2,20 +2,27 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{Counters, shield::Active, watch::Watchers};
 use crate::keyspace::{Db, Space, SpaceId};
 
+/// In the shard itself for the usual number of databases. Allocated apart, the spaces of all
+/// shards would lie at the same few page offsets, and push each other out of the processor's cache.
+pub(super) type Spaces = SmallVec<[Space; 17]>;
+
+/// What every command reads comes first, to share a cache line with the lock.
 #[repr(C)]
 pub(super) struct Shard {
-    /// One for each database, the hidden one first.
-    pub(super) spaces: Box<[Space]>,
-    /// Of the snapshots that are running.
-    pub(super) cursors: Vec<super::snapshot::Cursor>,
     /// Longest prefix first.
     pub(super) namespaces: Vec<HeldNamespace>,
     /// Of keys in no namespace, and of the store.
     pub(super) counters: Counters,
+    /// Of the snapshots that are running.
+    pub(super) cursors: Vec<super::snapshot::Cursor>,
     pub(super) watchers: Watchers,
+    /// One for each database, the hidden one first.
+    pub(super) spaces: Spaces,
 }
 
 #[repr(C)]
@@ -25,7 +32,7 @@ pub(super) struct HeldNamespace {
 }
 
 impl Shard {
-    pub(super) fn new(spaces: Box<[Space]>) -> Self {
+    pub(super) fn new(spaces: Spaces) -> Self {
         Self {
             spaces,
             cursors: Vec::new(),

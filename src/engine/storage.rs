@@ -153,6 +153,12 @@ impl Engine {
         }
     }
 
+    /// Whether [`settle`](Self::settle) would have to write.
+    #[inline]
+    pub(crate) fn has_unwritten_changes(&self) -> bool {
+        self.storage.as_ref().is_some_and(|storage| storage.journal.written() < storage.journal.appended())
+    }
+
     /// Makes every change so far, whoever made it, as safe as `appendfsync` promises. Nothing may
     /// be told to a client or a replica before this.
     #[inline]

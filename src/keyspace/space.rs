@@ -13,7 +13,7 @@ use super::{
     table::Table,
 };
 use crate::{
-    base::{KeyHasher, Millis},
+    base::{KeyHasher, Millis, same_bytes},
     bloom::CountingFilter,
     value::Value,
 };
@@ -99,7 +99,7 @@ impl Space {
     /// The entry or tombstone of `key`.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64, key: &[u8]) -> Option<Slot> {
-        self.table.find(hash, |entry| entry.key() == key)
+        self.table.find(hash, |entry| same_bytes(entry.key(), key))
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 //! The order gives `SCAN` its cursors and matches the store's pages. A full bucket spills into
 //! the next and counts what passed it, so a lookup knows when to stop and removal leaves no mark.
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::{num::NonZeroUsize, ops::RangeInclusive, sync::Arc};
 
 use super::Entry;
 use crate::base::{KeyHasher, Millis, prefetch};
@@ -81,18 +81,26 @@ fn tag(hash: u64) -> u8 {
 
 /// Where an entry is. Valid until the table's next insertion or resize.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Slot {
-    bucket: u32,
-    index: u32,
-}
+pub(crate) struct Slot(NonZeroUsize);
 
 impl Slot {
     #[inline(always)]
     fn new(bucket: usize, index: usize) -> Self {
-        Self { bucket: bucket as u32, index: index as u32 }
+        Self(NonZeroUsize::MIN | (bucket << 4 | index << 1))
+    }
+
+    #[inline(always)]
+    fn bucket(self) -> usize {
+        self.0.get() >> 4
+    }
+
+    #[inline(always)]
+    fn index(self) -> usize {
+        self.0.get() >> 1 & 7
     }
 }
 
+#[repr(C)]
 pub(super) struct Table {
     buckets: Box<[Bucket]>,
     spread: Spread,
@@ -171,13 +179,13 @@ impl Table {
 
     #[inline(always)]
     pub(super) fn get(&self, slot: Slot) -> &Entry {
-        let place = &self.buckets[slot.bucket as usize].entries[slot.index as usize];
+        let place = &self.buckets[slot.bucket()].entries[slot.index()];
         place.as_ref().expect("a slot holds an entry")
     }
 
     #[inline(always)]
     pub(super) fn get_mut(&mut self, slot: Slot) -> &mut Entry {
-        let place = &mut self.buckets[slot.bucket as usize].entries[slot.index as usize];
+        let place = &mut self.buckets[slot.bucket()].entries[slot.index()];
         place.as_mut().expect("a slot holds an entry")
     }
 
@@ -204,15 +212,15 @@ impl Table {
 
     pub(super) fn remove(&mut self, hash: u64, slot: Slot) -> Entry {
         let mut at = self.home(hash);
-        while at != slot.bucket as usize {
+        while at != slot.bucket() {
             let passed = &mut self.buckets[at].tags[SLOTS];
             *passed -= u8::from(*passed != u8::MAX);
             at = self.after(at);
         }
         self.len -= 1;
         let bucket = &mut self.buckets[at];
-        bucket.tags[slot.index as usize] = 0;
-        bucket.entries[slot.index as usize].take().expect("a slot holds an entry")
+        bucket.tags[slot.index()] = 0;
+        bucket.entries[slot.index()].take().expect("a slot holds an entry")
     }
 
     pub(super) fn shrink_if_sparse(&mut self) {
@@ -238,7 +246,7 @@ impl Table {
     #[inline(always)]
     pub(super) fn note_wake(&mut self, slot: Slot) {
         if let Some(wake) = self.get(slot).wake() {
-            let zone = &mut self.wakes[slot.bucket as usize / BUCKETS_PER_ZONE];
+            let zone = &mut self.wakes[slot.bucket() / BUCKETS_PER_ZONE];
             *zone = wake.min(*zone);
             self.earliest_wake = wake.min(self.earliest_wake);
         }

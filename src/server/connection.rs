@@ -250,6 +250,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             return Ok(());
         }
         let engine = &self.session.shared.engine;
+        if engine.has_unwritten_changes() {
+            // The thread's other clients go first, so that one write to the journal serves all.
+            tokio::task::yield_now().await;
+        }
         if let Err(error) =
             if pushed { engine.settle_pushes().await } else { engine.settle().await }
         {

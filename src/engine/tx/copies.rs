@@ -84,6 +84,7 @@ impl Tx<'_> {
     }
 
     /// `place` is where memory has the key, if it does.
+    #[inline(always)]
     pub(super) fn locate_in_namespace(
         &mut self,
         key: &[u8],

@@ -58,13 +58,24 @@ impl Tx<'_> {
     #[inline(always)]
     fn locate_hashed(&mut self, key: &[u8], hash: u64, purpose: Purpose) -> Result<Place, TxError> {
         let place = self.place_in_memory(key, hash);
-        if place.namespace.is_some() {
-            return self.locate_in_namespace(key, place, purpose);
-        }
-        if place.slot.is_some_and(|slot| self.space(place.lock).entry(slot).is_plain()) {
+        let is_plain = |slot| self.locks[place.lock].1.spaces[self.db.index()].entry(slot).is_plain();
+        if place.namespace.is_none() && place.slot.is_some_and(is_plain) {
             return Ok(place);
         }
-        self.resolve(key, place, purpose)
+        // Through a copy, so that the plain case's `place` can stay in registers.
+        let mut resolved = Place { ..place };
+        self.locate_with_care(key, &mut resolved, purpose)?;
+        let Place { slot, exists, stands_in, .. } = resolved;
+        Ok(Place { slot, exists, stands_in, ..place })
+    }
+
+    #[inline(never)]
+    fn locate_with_care(&mut self, key: &[u8], place: &mut Place, purpose: Purpose) -> Result<(), TxError> {
+        *place = match place.namespace {
+            Some(_) => self.locate_in_namespace(key, *place, purpose)?,
+            None => self.resolve(key, *place, purpose)?,
+        };
+        Ok(())
     }
 
     /// What memory has for the key, whether or not it is due to go.
@@ -80,6 +91,7 @@ impl Tx<'_> {
     }
 
     /// Adds what the store has to a place in memory, and takes away what has expired or is void.
+    #[inline(always)]
     pub(super) fn resolve(
         &mut self,
         key: &[u8],
