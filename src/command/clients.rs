@@ -21,7 +21,9 @@ const SHRINK_AFTER: Duration = Duration::from_secs(2);
 const IDLE_BUFFER_BYTES: usize = 16 << 10;
 
 /// Without `maxmemory-clients`, buffers may take as much as `maxmemory`, and at least this.
-const LEAST_DEFAULT_CLIENT_BYTES: u64 = 256 << 20;
+const LEAST_DEFAULT_CLIENT_BYTES: u64 = 64 << 20;
+/// By default clients may hold one part in this many of `maxmemory`. Keys spill to make room.
+const DEFAULT_CLIENT_SHARE: u64 = 4;
 
 /// The two ends of a connection.
 #[derive(Default)]
@@ -336,7 +338,7 @@ impl Shared {
         let allowed = match self.config.load().maxmemory_clients {
             // Any one client is bounded by its own limits, so a lone big request is let through.
             Share::Bytes(0) | Share::Percent(0) => {
-                memory.max(LEAST_DEFAULT_CLIENT_BYTES)
+                (memory / DEFAULT_CLIENT_SHARE).max(LEAST_DEFAULT_CLIENT_BYTES)
                     + clients.iter().map(|it| it.0).max().unwrap_or(0)
             }
             Share::Bytes(bytes) => bytes,

@@ -188,7 +188,7 @@ directives! {
     /// For each class of client: a hard limit on unsent output, a soft one, and its seconds.
     "client-output-buffer-limit" => client_output_buffer_limit: OutputLimits =
         "normal 0 0 0 replica 256mb 64mb 60 pubsub 32mb 8mb 60", PerClass;
-    /// The bound on all clients' buffers together, in bytes or percent of `maxmemory`; 0 for all of `maxmemory`, and at least 256 MB.
+    /// The bound on all clients' buffers together, in bytes or percent of `maxmemory`; 0 for a quarter of `maxmemory`, and at least 64 MB.
     "maxmemory-clients" => maxmemory_clients: Share = "0", SizeOrPercent;
     /// The classes of keyspace notification to publish.
     "notify-keyspace-events" => notify_keyspace_events: KeyspaceEvents = "", EventLetters;

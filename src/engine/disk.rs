@@ -12,9 +12,10 @@ use crate::{
 const FULL_BELOW_BYTES: u64 = RESERVE_BYTES + (4 << 20);
 /// With less than this, deletes are too: the rest is for the journal to record expiry.
 const EXHAUSTED_BELOW_BYTES: u64 = 2 << 20;
-/// With less than this to spare, sled's file must not grow. It reuses its own free space for as
-/// long as it is [`ROOMY_FILE_PER_LIVE_BYTE`] times the live data, so that becomes the bound.
-const CRAMPED_BELOW_BYTES: u64 = 28 << 20;
+/// With less to spare than this plus a share of sled's file, the file must not grow. It need not
+/// while it is [`ROOMY_FILE_PER_LIVE_BYTE`] times the live data, so that becomes the bound.
+const CRAMPED_BELOW_BYTES: u64 = 32 << 20;
+const CRAMPED_SHARE: u64 = 16;
 const ROOMY_FILE_PER_LIVE_BYTE: u64 = 4;
 /// What saving a byte may take on disk.
 pub(super) const DISK_PER_SAVED_BYTE: u64 = 3;
@@ -66,9 +67,12 @@ impl Engine {
         let spare_bytes = if full { 0 } else { room - FULL_BELOW_BYTES };
         let max_disk = self.max_disk();
         // Dropping keys is no use on a disk that is altogether full.
-        let cramped = !full && spare_bytes + report.journal_bytes < CRAMPED_BELOW_BYTES;
+        let cramped = !full
+            && spare_bytes + report.journal_bytes
+                < CRAMPED_BELOW_BYTES + report.file_bytes / CRAMPED_SHARE;
         let roomy = if cramped { report.file_bytes / ROOMY_FILE_PER_LIVE_BYTE } else { u64::MAX };
-        let bound = max_disk.min(roomy);
+        // A replica holds what its primary does, for as long as the disk can take it.
+        let bound = if self.is_following() { u64::MAX } else { max_disk.min(roomy) };
         let at_bound = report.kept_bytes() >= bound
             && report.nothing_to_evict
             && !storage.flushed.load(Relaxed);

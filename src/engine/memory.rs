@@ -19,8 +19,10 @@ use crate::{
 };
 
 /// What a process with a store needs beyond its entries: sled's buffers and cache, a
-/// checkpoint's batches, the journal's buffers and the allocator's slack.
-const STORE_RESERVE_BYTES: u64 = 96 << 20;
+/// checkpoint's batches, the journal's buffers and its own code.
+const STORE_RESERVE_BYTES: u64 = 128 << 20;
+/// One part in this many of `maxmemory` is left for the allocator's slack.
+const SLACK_SHARE: u64 = 16;
 const SLED_BYTES_PER_PAGE: u64 = 40;
 /// Entries keep this share of `maxmemory` even where the reserve would take it all.
 const MIN_ENTRY_SHARE: u64 = 4;
@@ -102,8 +104,11 @@ impl Memory {
     }
 
     fn must_slow_writers(&self) -> bool {
-        self.is_over()
-            && self.totals.dirty_bytes() > (self.budget() / 4).max(MIN_DIRTY_BYTES_TO_WAIT)
+        self.is_over() && self.is_unsaved_over(self.budget() / 4)
+    }
+
+    fn is_unsaved_over(&self, bytes: u64) -> bool {
+        self.totals.dirty_bytes() > bytes.max(MIN_DIRTY_BYTES_TO_WAIT)
     }
 }
 
@@ -133,6 +138,7 @@ impl Engine {
         let limit = self.memory_report().limit_bytes;
         let budget = self.storage.as_ref().map_or(limit, |storage| {
             let reserve = STORE_RESERVE_BYTES
+                + limit / SLACK_SHARE
                 + storage.report().pages * SLED_BYTES_PER_PAGE
                 + self.memory.outside_bytes.load(Relaxed);
             limit.saturating_sub(reserve).max(limit / MIN_ENTRY_SHARE)
@@ -157,8 +163,12 @@ impl Engine {
         let (refusal, behind) = (report.refusal.clone(), report.pressure.behind);
         drop(report);
         refusal.map_or(Ok(()), Err)?;
-        self.spill(INLINE_ATTEMPTS);
-        if behind || self.memory.must_slow_writers() {
+        // Spilling for a writer that is far ahead would only empty memory of the keys in use.
+        let far_ahead = self.memory.is_unsaved_over(self.memory.budget() / 4 * 3);
+        if !far_ahead {
+            self.spill(INLINE_ATTEMPTS);
+        }
+        if behind || far_ahead || self.memory.must_slow_writers() {
             storage.request_checkpoint();
             waits.room = true;
             return Err(TxError::Wait);

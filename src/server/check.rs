@@ -25,6 +25,13 @@ pub(super) fn run(arguments: &[String]) -> Result<ExitCode, Error> {
         _ => return Err(Error::config("usage: seawall check [DIR] [--salvage NEW_DIR]")),
     };
     let (store, salvage) = (store_in(dir), new_dir.map(store_in));
+    // sled meets some damage with a panic for every page. Each becomes a finding.
+    let hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !panic.location().is_some_and(|place| place.file().contains("sled")) {
+            hook(panic);
+        }
+    }));
     let found = Engine::check(&store, salvage.as_deref())?;
 
     let mut text = String::new();

@@ -22,6 +22,16 @@ const IS_DAEMON: &str = "SEAWALL_IS_DAEMON";
 /// Descriptors kept for the store, the log, listeners and sources.
 const RESERVED_FILES: u64 = 128;
 
+/// Huge pages make lookups faster, but the allocator's half-used ones take some 50 MB.
+const LEAST_MEMORY_FOR_HUGE_PAGES: u64 = 512 << 20;
+
+pub(super) fn spare_a_small_budget(config: &Config) {
+    if (1..LEAST_MEMORY_FOR_HUGE_PAGES).contains(&config.maxmemory) {
+        #[cfg(target_os = "linux")]
+        let _only_a_saving = rustix::thread::disable_transparent_huge_pages(true);
+    }
+}
+
 /// Starts this program again in the background, and waits until it is ready or has failed.
 pub(super) fn daemonize(args: &[String]) -> io::Result<ExitCode> {
     let mut daemon = Command::new(env::current_exe()?)

@@ -159,6 +159,7 @@ fn room_for_clients(config: &Config) -> usize {
 
 fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
     let failed = |cause| Error::io("cannot start", cause);
+    process::spare_a_small_budget(&config);
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     if config.worker_threads > 0 {
         builder.worker_threads(config.worker_threads);

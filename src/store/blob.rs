@@ -1,13 +1,15 @@
 //! Bytes too long for a page, in chunks. A blob can grow at its end, which is how a large value
 //! takes patches. Nothing refers to new chunks until one later insert does.
 
-use super::tree::{MAX_VALUE_BYTES, Tree, TreeKey};
+use super::tree::{Tree, TreeKey};
 use crate::base::{
     Error,
     codec::{Corrupt, Reader, Write},
 };
 
 const CLASS: u8 = b'B';
+/// sled reads and caches a chunk together with some ten others.
+pub(super) const CHUNK_BYTES: usize = 8 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Blob {
@@ -22,7 +24,7 @@ impl Blob {
     }
 
     pub(super) fn extended(mut self, tree: &Tree, bytes: &[u8]) -> Result<Self, Error> {
-        for chunk in bytes.chunks(MAX_VALUE_BYTES) {
+        for chunk in bytes.chunks(CHUNK_BYTES) {
             tree.insert(self.key(self.chunks), chunk)?;
             self.chunks += 1;
         }

@@ -20,6 +20,7 @@ use parking_lot::RwLock;
 
 use super::{
     Applied, Batch, Folder, Loaded, Manifest, Record,
+    blob::CHUNK_BYTES,
     record::raw_records,
     run::{self, Run},
     tree::{Tree, TreeKey, WORKING_BYTES, guarded},
@@ -366,6 +367,12 @@ impl Records {
         self.trees()?.iter().try_for_each(|tree| tree.flush())
     }
 
+    /// [Cleans](Tree::clean) the generation that holds `shard`.
+    pub(crate) fn clean(&self, shard: usize) -> Result<(), Error> {
+        let tree = self.shards[shard].read().tree.clone()?;
+        tree.clean()
+    }
+
     /// See [`Tree::sync`].
     pub(crate) fn sync(&self) -> Result<(), Error> {
         self.trees()?.iter().try_for_each(|tree| tree.sync())
@@ -382,7 +389,7 @@ impl Records {
             let shard = shard.read();
             for (_, Held { run, .. }) in shard.runs.iter().filter(|(id, _)| in_use.contains(id)) {
                 volume.live_bytes += run.page_bytes + run.blob_bytes;
-                volume.pages += u64::from(run.pages) + run.blob_bytes / (16 << 10);
+                volume.pages += u64::from(run.pages) + run.blob_bytes / CHUNK_BYTES as u64;
             }
         }
         volume

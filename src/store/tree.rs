@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -23,7 +23,16 @@ pub(super) const MAX_VALUE_BYTES: usize = 32 << 10;
 const CACHE_BYTES: u64 = 4 << 20;
 /// The free space that sled needs for anything at all: a segment, and some to spare.
 pub(super) const WORKING_BYTES: u64 = 10 << 20;
+/// Some 8,000 accesses wait to be noticed, so this keeps about 24 MB in the cache.
+const BYTES_PER_ACCESS: usize = 3 << 10;
+const ACCESSES_PER_EVICTION: usize = 64;
+const USUAL_VALUES_PER_LEAF: usize = 10;
 const DATA_FILE: &str = "db";
+const CLEANING_INTERVAL_BYTES: u64 = 1 << 20;
+const SCRATCH_TREE: &str = "scratch";
+/// sled rewrites a leaf at every tenth write to it.
+const CLEANING_WRITES: usize = 256;
+const BYTES_PER_IDLE_WRITE: usize = 100;
 const LOCK_ATTEMPTS: usize = 100;
 const LOCK_PAUSE: Duration = Duration::from_millis(50);
 
@@ -64,6 +73,8 @@ pub(super) struct Tree {
     path: PathBuf,
     /// After a failed write sled takes no more until it is opened again.
     broken: AtomicBool,
+    /// Written or removed since the last cleaning.
+    uncleaned_bytes: AtomicU64,
 }
 
 /// Runs `work`, which reads stored bytes. sled meets some kinds of damage with a panic.
@@ -79,8 +90,9 @@ fn ask<R>(path: &Path, request: impl FnOnce() -> sled::Result<R>) -> Result<R, E
                 Error::io(format_args!("the store in {} failed", path.display()), cause)
             }
             other => {
-                let context = format!("{} is damaged; see `seawall check`", path.display());
-                Error::caused(ErrorKind::Corrupt, context, other.to_string())
+                let context = format!("{} is damaged (see `seawall check`)", path.display());
+                let cause = other.to_string();
+                Error::caused(ErrorKind::Corrupt, context, cause.trim_end_matches(" backtrace ()"))
             }
         })
     })
@@ -126,7 +138,13 @@ impl Tree {
                 path.display()
             );
         }
-        Ok(Self { db, folder, path, broken: AtomicBool::new(false) })
+        Ok(Self {
+            db,
+            folder,
+            path,
+            broken: AtomicBool::new(false),
+            uncleaned_bytes: AtomicU64::new(0),
+        })
     }
 
     pub(super) fn exists(folder: &Folder, generation: u64) -> bool {
@@ -137,8 +155,8 @@ impl Tree {
         self.broken.load(Relaxed)
     }
 
-    fn change<R>(&self, request: impl FnOnce() -> sled::Result<R>) -> Result<(), Error> {
-        ask(&self.path, request).map(drop).map_err(|error| {
+    fn change<R>(&self, request: impl FnOnce() -> sled::Result<R>) -> Result<R, Error> {
+        ask(&self.path, request).map_err(|error| {
             self.broken.store(true, Relaxed);
             // sled syncs as it writes, so this may be a failed sync.
             if error.kind() == ErrorKind::Io { self.folder.fail(error) } else { error }
@@ -146,16 +164,34 @@ impl Tree {
     }
 
     pub(super) fn get(&self, key: TreeKey) -> Result<Option<Stored>, Error> {
-        Ok(ask(&self.path, || self.db.get(key.0))?.map(Stored))
+        let found = ask(&self.path, || self.db.get(key.0))?;
+        self.weigh(key, found.as_ref().map_or(0, |value| value.len() * USUAL_VALUES_PER_LEAF));
+        Ok(found.map(Stored))
+    }
+
+    /// sled's cache lets go of leaves only after every 64 accesses to one of its 256 parts, whatever
+    /// their size, and so would hold hundreds of megabytes. Looking a key up again, in proportion
+    /// to the bytes that it brought in, bounds that.
+    fn weigh(&self, key: TreeKey, bytes: usize) {
+        for _ in 0..(bytes / BYTES_PER_ACCESS).min(ACCESSES_PER_EVICTION) {
+            let _only_the_access_counts = ask(&self.path, || self.db.contains_key(key.0));
+        }
     }
 
     pub(super) fn insert(&self, key: TreeKey, value: &[u8]) -> Result<(), Error> {
         debug_assert!(value.len() <= MAX_VALUE_BYTES);
-        self.change(|| self.db.insert(key.0, value))
+        self.uncleaned_bytes.fetch_add(value.len() as u64, Relaxed);
+        self.change(|| self.db.insert(key.0, value))?;
+        self.weigh(key, value.len());
+        Ok(())
     }
 
     pub(super) fn remove(&self, key: TreeKey) -> Result<(), Error> {
-        self.change(|| self.db.remove(key.0))
+        let removed = self.change(|| self.db.remove(key.0))?;
+        let bytes = removed.map_or(0, |value| value.len());
+        self.uncleaned_bytes.fetch_add(bytes as u64, Relaxed);
+        self.weigh(key, bytes * USUAL_VALUES_PER_LEAF);
+        Ok(())
     }
 
     pub(super) fn range(
@@ -167,13 +203,36 @@ impl Tree {
         std::iter::from_fn(next).map(|pair| {
             let (key, value) = pair?;
             let foreign = |_| Corrupt("sled holds a key that is not ours");
-            Ok((TreeKey(key.as_ref().try_into().map_err(foreign)?), Stored(value)))
+            let key = TreeKey(key.as_ref().try_into().map_err(foreign)?);
+            self.weigh(key, value.len().next_multiple_of(BYTES_PER_ACCESS));
+            Ok((key, Stored(value)))
         })
     }
 
     /// Hands all changes to the kernel, so that they outlive this process and a failed write.
     pub(super) fn flush(&self) -> Result<(), Error> {
-        self.change(|| self.db.flush())
+        self.change(|| self.db.flush()).map(drop)
+    }
+
+    /// Has sled clean out its sparse segments, so that it reuses them before its file grows.
+    ///
+    /// Without its timer thread, whose failures nobody would hear of, it only moves one leaf for
+    /// each that it rewrites. So we have it rewrite a tiny one, until a flush shows no more than that.
+    pub(super) fn clean(&self) -> Result<(), Error> {
+        if self.uncleaned_bytes.load(Relaxed) < CLEANING_INTERVAL_BYTES {
+            return Ok(());
+        }
+        self.uncleaned_bytes.store(0, Relaxed);
+        let scratch = self.change(|| self.db.open_tree(SCRATCH_TREE))?;
+        loop {
+            self.folder.claim(WORKING_BYTES)?;
+            for number in 0..CLEANING_WRITES {
+                self.change(|| scratch.insert([], &number.to_le_bytes()))?;
+            }
+            if self.change(|| self.db.flush())? < CLEANING_WRITES * BYTES_PER_IDLE_WRITE {
+                return Ok(());
+            }
+        }
     }
 
     /// Makes all changes survive a power cut, which sled's own flush does not.

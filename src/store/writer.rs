@@ -1,7 +1,7 @@
 //! Changes the pages of a run.
 
 use super::{
-    blob::Blob,
+    blob::{Blob, CHUNK_BYTES},
     record::{MAX_INLINE_BYTES, Payload, Raw, Record, raw_records},
     run::{PAGE_IN_BLOB, Page, Run, WHOLE_PAGE, load},
     tree::{MAX_VALUE_BYTES, Tree},
@@ -181,7 +181,7 @@ impl Writer<'_> {
 }
 
 fn needs_fold(blob: Blob, base_bytes: u64, patches: &[u8]) -> bool {
-    let fewest_chunks = blob.bytes / MAX_VALUE_BYTES as u64;
+    let fewest_chunks = blob.bytes / CHUNK_BYTES as u64;
     blob.bytes + patches.len() as u64 > 2 * base_bytes
         || u64::from(blob.chunks()) > 2 * fewest_chunks + MAX_EXTRA_CHUNKS
 }

@@ -12,6 +12,7 @@ mod coverage;
 mod crashes;
 mod differential;
 mod disk_tier;
+mod faults;
 mod filters;
 mod library;
 mod migration;

@@ -8,13 +8,22 @@ use std::{sync::atomic::Ordering::Relaxed, time::Instant};
 use super::Keeper;
 use crate::{
     base::Error,
-    engine::{Tx, TxError},
+    engine::{StorageReport, Tx, TxError},
     keyspace::{Db, Space, SpaceId},
     store::{Applied, Batch, Manifest, RunId, StoredDb},
 };
 
 /// Batches are gathered up to this size, to share one sync of the journal and one flush of sled.
 const GROUP_BYTES: usize = 8 << 20;
+/// sled is made to reuse its file once that is this many times the live data, plus the slack, or
+/// the disk could not take half as much again.
+const CLEAN_FROM_FILE_PER_LIVE_BYTE: f64 = 2.5;
+const CLEAN_SLACK_BYTES: u64 = 32 << 20;
+
+fn is_worth_cleaning(report: &StorageReport) -> bool {
+    let usual = (report.live_bytes as f64 * CLEAN_FROM_FILE_PER_LIVE_BYTE) as u64;
+    report.file_bytes > CLEAN_SLACK_BYTES + usual.min(2 * report.pressure.spare_bytes)
+}
 
 impl Keeper<'_> {
     pub(in crate::engine) fn checkpoint(&mut self) -> Result<(), Error> {
@@ -148,11 +157,14 @@ impl Keeper<'_> {
     fn write_group(&self, group: &[(RunId, Batch)]) -> Result<Vec<Applied>, Error> {
         // After a power cut sled must not know of an effect that the journal has lost.
         self.storage.journal.sync()?;
-        let records = &self.storage.records;
-        let applied = group
-            .iter()
-            .map(|(run, batch)| records.apply(*run, batch))
-            .collect::<Result<_, _>>()?;
+        let (records, report) = (&self.storage.records, self.storage.report());
+        let (mut applied, cleaning) = (Vec::new(), is_worth_cleaning(&report));
+        for (run, batch) in group {
+            applied.push(records.apply(*run, batch)?);
+            if cleaning {
+                records.clean(run.shard)?;
+            }
+        }
         records.flush()?;
         Ok(applied)
     }

@@ -25,6 +25,7 @@ const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(1);
 const RETRY_AFTER_DAMAGE: Duration = Duration::from_secs(30);
 /// However little is written, a checkpoint comes this often, and expired data is given back.
 const MAX_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(300);
+const EVICTIONS_SAVED_WITHIN: Duration = Duration::from_secs(1);
 /// A store of some size also gets one when writes have paused this long.
 const LULL: Duration = Duration::from_secs(5);
 /// The data moves to a new file when the old exceeds this many times its size, plus the slack.
@@ -157,6 +158,7 @@ impl<'e> Keeper<'e> {
         let worthwhile = report.pressure.journal_due
             || (sizeable && (flushed || self.lull.1.elapsed() > LULL))
             || (pressed && age > self.checkpoint_time.max(POLL))
+            || (report.evicted_bytes > 0 && age > EVICTIONS_SAVED_WITHIN)
             || age > MAX_CHECKPOINT_INTERVAL;
         self.storage.checkpoint_wanted.load(Relaxed)
             || (self.storage.compaction_wanted.load(Relaxed) && age > RETRY_AFTER_FAILURE)

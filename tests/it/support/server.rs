@@ -21,10 +21,14 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Its binary, or `None` after a loud skip.
+    /// Its binary, or `None` after a loud skip. `SEAWALL_SERVER` names another build of Seawall.
     pub fn program(self) -> Option<PathBuf> {
         match self {
-            Self::Seawall => Some(env!("CARGO_BIN_EXE_seawall").into()),
+            Self::Seawall => Some(
+                std::env::var_os("SEAWALL_SERVER")
+                    .unwrap_or(env!("CARGO_BIN_EXE_seawall").into())
+                    .into(),
+            ),
             Self::Redis => peer_program("redis", "redis-server"),
             Self::Valkey => peer_program("valkey", "valkey-server"),
             Self::Sentinel => peer_program("redis", "redis-sentinel"),

@@ -1,0 +1,141 @@
+//! Stores of earlier format versions, which every later Seawall must open.
+//!
+//! `stores/format-N.tar.gz` never changes. For a new version, `SEAWALL_RECORD=1` writes the next.
+
+use std::{fs, path::Path, process::Command};
+
+use super::{STORE, compact, stored};
+use crate::support::{Builder, Client, Server, wait_until};
+
+const FORMAT_VERSION: u64 = 1;
+const STORES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/it/faults/stores");
+const LIBRARY: &str =
+    "#!lua name=kept\nredis.register_function('answer', function() return 42 end)";
+
+/// Every type, small and large, under names that end in `tag`.
+fn create(client: &mut Client, tag: &str) {
+    let many = |each: &dyn Fn(usize) -> String| (0..1500).map(each).collect::<Vec<_>>().join(" ");
+    let lines = [
+        "SET string@ value PXAT 4102444800000".into(),
+        format!("SET long@ {}", "0123456789".repeat(8000)),
+        "HSET hash@ a 1 b 2".into(),
+        format!("HSET big-hash@ {}", many(&|at| format!("field{at} value{at}"))),
+        "RPUSH list@ a b".into(),
+        format!("RPUSH big-list@ {}", many(&|at| format!("element{at}"))),
+        "SADD set@ a b".into(),
+        "SADD integers@ 1 2".into(),
+        format!("SADD big-set@ {}", many(&|at| format!("member{at}"))),
+        "ZADD zset@ 1.5 a -inf b".into(),
+        format!("ZADD big-zset@ {}", many(&|at| format!("{at} member{at}"))),
+        format!("XADD stream@ 1-1 {}", many(&|at| format!("field{at} value"))),
+        "XADD stream@ 2-1 a 1".into(),
+        "XGROUP CREATE stream@ group 1-1".into(),
+        "PFADD sketch@ a b".into(),
+        "GEOADD places@ 13.36 38.11 palermo".into(),
+        "BF.ADD bloom@ a".into(),
+        "CF.ADD cuckoo@ a".into(),
+        "SET deleted@ value".into(),
+    ];
+    lines.iter().for_each(|line: &String| drop(client.ok(&line.replace('@', tag))));
+}
+
+fn edit(client: &mut Client, tag: &str) {
+    let lines = [
+        "APPEND long@ end",
+        "HPEXPIREAT hash@ 4102444800001 FIELDS 1 a",
+        "HDEL big-hash@ field0",
+        "HPEXPIREAT big-hash@ 4102444800002 FIELDS 1 field7",
+        "LPUSH list@ first",
+        "LPOP big-list@",
+        "PEXPIREAT set@ 4102444800003",
+        "SREM big-set@ member0",
+        "ZINCRBY big-zset@ 0.5 member7",
+        "XREADGROUP GROUP group reader STREAMS stream@ >",
+        "PFADD sketch@ c",
+        "BF.ADD bloom@ b",
+        "CF.ADD cuckoo@ b",
+        "DEL deleted@",
+    ];
+    lines.iter().for_each(|line| drop(client.ok(&line.replace('@', tag))));
+}
+
+fn verify(client: &mut Client, tag: &str) {
+    let expectations = [
+        ("GET string@", r#""value""#),
+        ("PEXPIRETIME string@", "4102444800000"),
+        ("GETRANGE long@ 79998 -1", r#""89end""#),
+        ("HMGET hash@ a b", r#"["1", "2"]"#),
+        ("HPEXPIRETIME hash@ FIELDS 2 a b", "[4102444800001, -1]"),
+        ("HMGET big-hash@ field0 field1499", r#"[nil, "value1499"]"#),
+        ("HPEXPIRETIME big-hash@ FIELDS 1 field7", "[4102444800002]"),
+        ("LRANGE list@ 0 -1", r#"["first", "a", "b"]"#),
+        ("LPOS big-list@ element1499", "1498"),
+        ("SMISMEMBER set@ a b c", "[1, 1, 0]"),
+        ("PEXPIRETIME set@", "4102444800003"),
+        ("SMISMEMBER integers@ 1 2 3", "[1, 1, 0]"),
+        ("SCARD big-set@", "1499"),
+        ("ZRANGE zset@ 0 -1 WITHSCORES", r#"["b", "-inf", "a", "1.5"]"#),
+        ("ZRANGE big-zset@ 7 7 WITHSCORES", r#"["member7", "7.5"]"#),
+        ("XRANGE stream@ 2 +", r#"[["2-1", ["a", "1"]]]"#),
+        ("XPENDING stream@ group", r#"[1, "2-1", "2-1", [["reader", "1"]]]"#),
+        ("PFCOUNT sketch@", "3"),
+        ("GEOSEARCH places@ FROMLONLAT 13.36 38.11 BYRADIUS 1 m", r#"["palermo"]"#),
+        ("BF.MEXISTS bloom@ a b c", "[1, 1, 0]"),
+        ("CF.MEXISTS cuckoo@ a b c", "[1, 1, 0]"),
+        ("EXISTS deleted@", "0"),
+    ];
+    for (line, expected) in expectations {
+        client.check(&line.replace('@', tag), expected);
+    }
+}
+
+/// Keys end in where their creation and their edits are: in sled, or still in the journal.
+fn record(archive: &Path) {
+    let mut server = Server::seawall(&["--databases", "3"]);
+    let client = &mut server.client();
+    client.call(&["FUNCTION", "LOAD", LIBRARY]);
+    client.ok("SELECT 1");
+    create(client, ":sled");
+    create(client, ":both");
+    compact(client);
+    edit(client, ":sled");
+    compact(client);
+    edit(client, ":both");
+    create(client, ":journal");
+    edit(client, ":journal");
+    for line in ["SWAPDB 0 1", "SET flushed 1", "FLUSHDB"] {
+        client.ok(line);
+    }
+    wait_until("it has synced", || stored(client, "store_unsynced_bytes") == 0);
+    assert!(stored(client, "aof_current_size") > 0);
+    server.kill();
+    let mut tar = Command::new("tar");
+    tar.args(["--exclude=reserve", "--owner=0", "--group=0", "--numeric-owner", "-czf"]);
+    assert!(tar.arg(archive).arg("-C").arg(server.dir()).arg(STORE).status().unwrap().success());
+}
+
+#[test]
+fn a_store_of_every_format_version_opens_with_all_its_types() {
+    for version in 1..=FORMAT_VERSION {
+        let archive = Path::new(STORES).join(format!("format-{version}.tar.gz"));
+        if std::env::var_os("SEAWALL_RECORD").is_some() && !archive.exists() {
+            fs::create_dir_all(STORES).unwrap();
+            record(&archive);
+        }
+        let (builder, mut tar) = (Builder::seawall(), Command::new("tar"));
+        assert!(
+            tar.arg("-xzf").arg(&archive).arg("-C").arg(builder.dir()).status().unwrap().success()
+        );
+        let mut server = builder.start();
+        for _as_it_was_and_then_as_this_version_saved_it in 0..2 {
+            let client = &mut server.client();
+            [":sled", ":both", ":journal"].iter().for_each(|tag| verify(client, tag));
+            client.check("DBSIZE", "48");
+            client.check("FCALL answer 0", "42");
+            client.ok("SELECT 1");
+            client.check("DBSIZE", "0");
+            server.stop();
+            server.restart();
+        }
+    }
+}
