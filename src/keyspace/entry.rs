@@ -257,14 +257,20 @@ impl Entry {
         }
     }
 
+    /// Empty if the value is an object.
+    #[inline(always)]
+    pub(super) fn inline_mut(&mut self) -> &mut [u8] {
+        let (offset, length) = self.inline_place();
+        // SAFETY: as in `text`, and `self` is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.at(offset), length) }
+    }
+
     /// Replaces an inline string and the meta without allocating, if they fit exactly.
     #[inline(always)]
     pub(super) fn overwrite(&mut self, text: &[u8], meta: Meta) -> bool {
-        let (offset, length) = self.inline_place();
-        let fits = length == text.len() && self.object().is_none() && self.has_room_for(meta);
+        let fits = self.inline_place().1 == text.len() && self.object().is_none() && self.has_room_for(meta);
         if fits {
-            // SAFETY: as in `text`, and `self` is borrowed exclusively.
-            unsafe { slice::from_raw_parts_mut(self.at(offset), length) }.copy_from_slice(text);
+            self.inline_mut().copy_from_slice(text);
             self.write_meta(meta);
         }
         fits

@@ -263,6 +263,11 @@ impl Space {
         })
     }
 
+    /// Overwrites bytes within an inline string. The caller follows with a patch.
+    pub(crate) fn write_inline(&mut self, slot: Slot, offset: usize, bytes: &[u8]) {
+        self.table.get_mut(slot).inline_mut()[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
     /// Changes the meta. If the store is to know, the caller follows with an empty patch.
     pub(crate) fn set_meta(&mut self, slot: Slot, meta: Meta) {
         self.change(slot, |entry| entry.set_meta(meta));

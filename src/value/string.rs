@@ -45,6 +45,10 @@ impl LongString {
             }
             buffer[offset..end].copy_from_slice(bytes);
         });
+        Self::record_write(offset, bytes, patch);
+    }
+
+    pub(crate) fn record_write(offset: usize, bytes: &[u8], patch: &mut Patch<'_>) {
         patch.record(SET_RANGE, [Operand::Int(offset as i64), Operand::Bytes(bytes)]);
     }
 

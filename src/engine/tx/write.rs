@@ -389,12 +389,19 @@ impl Tx<'_> {
         let old = entry.map_or(Some(&[][..]), Entry::text).ok_or(TxError::WrongType)?;
         let end = offset + bytes.len();
         let length = old.len().max(end);
+        let fits_inside_entry = end <= old.len() && entry.is_some_and(|entry| entry.object().is_none());
         if length < MIN_EDITED_BYTES {
             let mut text = [0; MIN_EDITED_BYTES];
             text[..old.len()].copy_from_slice(old);
             text[offset..end].copy_from_slice(bytes);
             let meta = entry.map(Entry::meta).unwrap_or_default();
             self.put_at(key, place, Body::Text(&text[..length]), meta, event);
+        } else if let Some(slot) = place.live().filter(|_| fits_inside_entry) {
+            self.before_change(key, place);
+            self.patch.clear();
+            LongString::record_write(offset, bytes, &mut Patch::writing_to(&mut self.patch));
+            self.space(place.lock).write_inline(slot, offset, bytes);
+            self.after_edit(key, place, slot, event);
         } else {
             self.upsert(key, event, |text: &mut LongString, patch| {
                 text.write_at(offset, bytes, patch)
