@@ -4,7 +4,8 @@ pub(crate) fn same_bytes(first: &[u8], second: &[u8]) -> bool {
     /// Compares `N` bytes from each end, which is all of them up to twice that length.
     #[inline(always)]
     fn same_ends<const N: usize>(first: &[u8], second: &[u8]) -> bool {
-        (first.first_chunk::<N>() == second.first_chunk()) & (first.last_chunk::<N>() == second.last_chunk())
+        (first.first_chunk::<N>() == second.first_chunk())
+            & (first.last_chunk::<N>() == second.last_chunk())
     }
     first.len() == second.len()
         && match first.len() {
@@ -24,7 +25,9 @@ mod tests {
     fn sees_a_difference_at_any_place_and_length() {
         for length in 0..40 {
             let zeros = vec![0; length];
-            assert!(same_bytes(&zeros, &zeros.clone()) && !same_bytes(&zeros, &vec![0; length + 1]));
+            assert!(
+                same_bytes(&zeros, &zeros.clone()) && !same_bytes(&zeros, &vec![0; length + 1])
+            );
             for place in 0..length {
                 let mut other = zeros.clone();
                 other[place] = 1;

@@ -162,7 +162,7 @@ fn bf_reserve(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
 }
 
 fn cf_reserve(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
-    if args.len() % 2 != 0 {
+    if !args.len().is_multiple_of(2) {
         return Err(args.wrong_arity());
     }
     let (key, mut settings) = (args.key()?, CUCKOO_DEFAULTS);

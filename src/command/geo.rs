@@ -112,7 +112,10 @@ fn reply_distance(reply: &mut Reply, distance: f64) {
 
 fn geoadd(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let (key, options) = (args.key()?, AddOptions::parse(&mut args, AddOptions::FOR_PLACES));
-    if args.is_empty() || args.len() % 3 != 0 || options.contains(AddOptions::NX | AddOptions::XX) {
+    if args.is_empty()
+        || !args.len().is_multiple_of(3)
+        || options.contains(AddOptions::NX | AddOptions::XX)
+    {
         return Err(CommandError::Syntax);
     }
     let mut places = SmallVec::<[_; 4]>::new();

@@ -149,7 +149,7 @@ impl Engine {
         manifest.epoch += 1;
         manifest.write(&folder)?;
         records.delete_unused_generations(&manifest)?;
-        let storage = Storage::new(folder, journal, records, manifest.epoch);
+        let storage = Storage::new(folder, journal, records);
         storage.report.lock().checkpoint = manifest.checkpoint;
         engine.storage = Some(storage);
         Ok((engine, manifest))

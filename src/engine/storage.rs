@@ -23,8 +23,6 @@ pub(super) struct Storage {
     pub(super) folder: Arc<Folder>,
     pub(super) journal: Journal,
     pub(super) records: Records,
-    /// See [`Manifest::epoch`](crate::store::Manifest::epoch).
-    pub(super) epoch: u64,
     pub(super) report: Mutex<StorageReport>,
     pub(super) keeper_bell: Bell,
     pub(super) checkpoint_wanted: AtomicBool,
@@ -75,12 +73,11 @@ impl StorageReport {
 }
 
 impl Storage {
-    pub(super) fn new(folder: Arc<Folder>, journal: Journal, records: Records, epoch: u64) -> Self {
+    pub(super) fn new(folder: Arc<Folder>, journal: Journal, records: Records) -> Self {
         Self {
             folder,
             journal,
             records,
-            epoch,
             report: Mutex::default(),
             keeper_bell: Bell::new(),
             checkpoint_wanted: AtomicBool::new(false),
@@ -156,7 +153,9 @@ impl Engine {
     /// Whether [`settle`](Self::settle) would have to write.
     #[inline]
     pub(crate) fn has_unwritten_changes(&self) -> bool {
-        self.storage.as_ref().is_some_and(|storage| storage.journal.written() < storage.journal.appended())
+        self.storage
+            .as_ref()
+            .is_some_and(|storage| storage.journal.written() < storage.journal.appended())
     }
 
     /// Makes every change so far, whoever made it, as safe as `appendfsync` promises. Nothing may

@@ -25,11 +25,6 @@ pub(crate) struct Waits {
 }
 
 impl Waits {
-    /// Whether an exclusive transaction, such as a script, is in the way.
-    pub(crate) fn is_for_gate(&self) -> bool {
-        self.gate
-    }
-
     /// Whether `flight` is among the latest few that are waited for.
     pub(super) fn holds(&self, flight: &Arc<Flight>) -> bool {
         self.flights.iter().rev().take(64).any(|held| Arc::ptr_eq(held, flight))

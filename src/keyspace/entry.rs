@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// Longer strings are a [`LongString`], which readers share instead of copying.
-pub(crate) const MAX_INLINE_BYTES: usize = 4096;
+const MAX_INLINE_BYTES: usize = 4096;
 
 bitflags::bitflags! {
     /// Which optional words follow the header, in this order.
@@ -268,7 +268,9 @@ impl Entry {
     /// Replaces an inline string and the meta without allocating, if they fit exactly.
     #[inline(always)]
     pub(super) fn overwrite(&mut self, text: &[u8], meta: Meta) -> bool {
-        let fits = self.inline_place().1 == text.len() && self.object().is_none() && self.has_room_for(meta);
+        let fits = self.inline_place().1 == text.len()
+            && self.object().is_none()
+            && self.has_room_for(meta);
         if fits {
             self.inline_mut().copy_from_slice(text);
             self.write_meta(meta);

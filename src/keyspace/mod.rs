@@ -13,7 +13,7 @@ mod quota;
 mod space;
 mod table;
 
-pub(crate) use entry::{Body, Entry, MAX_INLINE_BYTES, State};
+pub(crate) use entry::{Body, Entry, State};
 pub(crate) use eviction::Victims;
 pub(crate) use meta::{Counts, Db, Freshness, Meta, SpaceId};
 pub(crate) use meter::Totals;

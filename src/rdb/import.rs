@@ -70,7 +70,7 @@ fn is_ours(dump: &Path) -> bool {
     let reader = File::open(dump)
         .map_err(ReadError::from)
         .and_then(|file| FileReader::open(BufReader::new(file)));
-    reader.and_then(FileReader::is_ours).unwrap_or(false)
+    reader.and_then(FileReader::was_written_by_us).unwrap_or(false)
 }
 
 impl Import {

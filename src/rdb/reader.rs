@@ -77,7 +77,7 @@ impl<R: Read> FileReader<R> {
     }
 
     /// Whether Seawall wrote this file. Call it first; it uses up an item.
-    pub(crate) fn is_ours(mut self) -> Result<bool> {
+    pub(crate) fn was_written_by_us(mut self) -> Result<bool> {
         Ok(matches!(self.next()?, Some(Item::Aux { name, .. }) if name == aux::WRITER))
     }
 

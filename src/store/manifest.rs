@@ -20,7 +20,7 @@ const FORMAT_VERSION: u64 = 1;
 pub(crate) struct Manifest {
     pub(crate) hasher: KeyHasher,
     pub(crate) spread: Spread,
-    /// How often the store has been opened. Ids and lease tokens start from it, and so never repeat.
+    /// How often the store has been opened. Ids start from it, and so never repeat.
     pub(crate) epoch: u64,
     /// Which sled folder holds the records.
     pub(crate) generation: u64,

@@ -1,5 +1,5 @@
 pub(crate) use parking_lot::{Mutex, MutexGuard};
-pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64};
+pub(crate) use std::sync::atomic::AtomicBool;
 
 #[derive(Default)]
 pub(crate) struct Condvar(parking_lot::Condvar);

@@ -140,7 +140,8 @@ impl Area {
             let is_out_of_reach = stays_within(east, home.longitudes(), &longitudes)
                 || stays_within(north, home.latitudes(), &latitudes);
             let scores = home.moved(east, north).scores();
-            if !(is_out_of_reach && home.bits > 1) && !ranges.contains(&scores) {
+            let is_needless = is_out_of_reach && home.bits > 1;
+            if !is_needless && !ranges.contains(&scores) {
                 ranges.push(scores);
             }
         }

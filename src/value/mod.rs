@@ -91,8 +91,6 @@ macro_rules! objects {
         }
 
         impl Kind {
-            pub(crate) const ALL: &[Self] = &[$(Self::$variant,)+];
-
             pub(crate) fn from_code(code: u8) -> Result<Self, Corrupt> {
                 match code {
                     $($code => Ok(Self::$variant),)+

@@ -91,10 +91,6 @@ impl<'a> Operands<'a> {
     pub(crate) fn float(&mut self) -> Result<f64, Corrupt> {
         if let Some(Operand::Float(value)) = self.next() { Ok(value) } else { Err(WRONG_OPERAND) }
     }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.clone().next().is_none()
-    }
 }
 
 impl<'a> Iterator for Operands<'a> {

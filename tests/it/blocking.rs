@@ -93,7 +93,7 @@ fn a_waiter_that_does_not_read_holds_up_nobody() {
         deaf.send("BLPOP q 0");
     }
     let mut pushed = 0;
-    while pushed < 200 && writer.run("LLEN q").to_string() == "0" {
+    while pushed < 200 && writer.run("LLEN q") == 0 {
         wait_for_blocked(&mut writer, 1);
         writer.run("RPUSH q job");
         pushed += 1;

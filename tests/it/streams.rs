@@ -59,7 +59,7 @@ fn a_redis_replica_accepts_every_change() {
         return;
     };
     let mut replica = redis.client();
-    wait_until("the first sync", || replica.run("XLEN x").to_string() == "1");
+    wait_until("the first sync", || replica.run("XLEN x") == 1);
     change(&mut client);
     client.ok("SET done 1");
     wait_until("the changes", || replica.run("GET done") == "1");

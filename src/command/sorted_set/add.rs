@@ -53,7 +53,7 @@ impl AddOptions {
 pub(super) fn zadd(tx: &mut Tx, mut args: Args, reply: &mut Reply, implied: AddOptions) -> Outcome {
     let key = args.key()?;
     let options = implied | AddOptions::parse(&mut args, AddOptions::all());
-    if args.is_empty() || args.len() % 2 != 0 {
+    if args.is_empty() || !args.len().is_multiple_of(2) {
         return Err(CommandError::Syntax);
     }
     if options.contains(AddOptions::NX | AddOptions::XX) {

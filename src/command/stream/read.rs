@@ -127,7 +127,7 @@ impl<'a> Request<'a> {
                 return Err(CommandError::Syntax);
             }
         }
-        if args.len() % 2 != 0 {
+        if !args.len().is_multiple_of(2) {
             return Err(CommandError::err(format!(
                 "Unbalanced '{}' list of streams: for each stream key an {} must be specified.",
                 args.command(),

@@ -58,7 +58,8 @@ impl Tx<'_> {
     #[inline(always)]
     fn locate_hashed(&mut self, key: &[u8], hash: u64, purpose: Purpose) -> Result<Place, TxError> {
         let place = self.place_in_memory(key, hash);
-        let is_plain = |slot| self.locks[place.lock].1.spaces[self.db.index()].entry(slot).is_plain();
+        let is_plain =
+            |slot| self.locks[place.lock].1.spaces[self.db.index()].entry(slot).is_plain();
         if place.namespace.is_none() && place.slot.is_some_and(is_plain) {
             return Ok(place);
         }
@@ -70,7 +71,12 @@ impl Tx<'_> {
     }
 
     #[inline(never)]
-    fn locate_with_care(&mut self, key: &[u8], place: &mut Place, purpose: Purpose) -> Result<(), TxError> {
+    fn locate_with_care(
+        &mut self,
+        key: &[u8],
+        place: &mut Place,
+        purpose: Purpose,
+    ) -> Result<(), TxError> {
         *place = match place.namespace {
             Some(_) => self.locate_in_namespace(key, *place, purpose)?,
             None => self.resolve(key, *place, purpose)?,

@@ -389,7 +389,8 @@ impl Tx<'_> {
         let old = entry.map_or(Some(&[][..]), Entry::text).ok_or(TxError::WrongType)?;
         let end = offset + bytes.len();
         let length = old.len().max(end);
-        let fits_inside_entry = end <= old.len() && entry.is_some_and(|entry| entry.object().is_none());
+        let fits_inside_entry =
+            end <= old.len() && entry.is_some_and(|entry| entry.object().is_none());
         if length < MIN_EDITED_BYTES {
             let mut text = [0; MIN_EDITED_BYTES];
             text[..old.len()].copy_from_slice(old);

@@ -67,7 +67,9 @@ fn a_replica_hides_what_has_expired_but_leaves_deleting_to_its_primary() {
     if writer.run("PERSIST k") != 1 || writer.run("HPERSIST h FIELDS 1 f").items()[0] != 1 {
         return eprintln!("the machine stalled for longer than the keys lived");
     }
-    wait_until("the replica hides them", || reader.run("HGETALL h").to_string() == r#"["g", "v"]"#);
+    wait_until("the replica hides them", || {
+        format!("{}", reader.run("HGETALL h")) == r#"["g", "v"]"#
+    });
     sleep(Duration::from_millis(300));
     reader.check("MGET k doomed", "[nil, nil]");
     reader.check("DBSIZE", "3");

@@ -98,7 +98,7 @@ fn a_replica_grants_no_leases_until_it_is_promoted() {
     let token = writer.run("SW.GET k").items()[2].text().to_owned();
     writer.check(&format!("SW.FILL k {token} VALUE v FRESH 1 STALE 600000"), "1");
     wait_until("the replica has it, stale", || {
-        reader.run("SW.GET k").to_string() == r#"["stale", "v", nil]"#
+        format!("{}", reader.run("SW.GET k")) == r#"["stale", "v", nil]"#
     });
     reader.ok("REPLICAOF NO ONE");
     assert!(!reader.run("SW.GET k").items()[2].is_nil());
