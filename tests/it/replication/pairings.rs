@@ -19,6 +19,10 @@ fn templates(kinds: [Kind; 2]) -> Vec<Vec<Template>> {
         // Valkey lacks the first five, and passes on a malformed HGETDEL that Redis refuses.
         unsuitable.extend(["XNACK", "IDMP", "XCFGSET", "<refs>", "CLAIM (", "HGETDEL"]);
     }
+    if kinds[0] == Kind::Valkey {
+        // The templates are only known not to block for good on Redis.
+        unsuitable.extend(["BLPOP", "BRPOP", "BLM", "BZ", "BLOCK"]);
+    }
     if kinds[0] != Kind::Seawall {
         // A BITFIELD that fails still grows the string, and they tell no replica of that.
         unsuitable.push("OVERFLOW");

@@ -18,13 +18,16 @@ fn writes(client: &Process) -> Vec<[u64; 3]> {
     client.log().split_inclusive('\n').filter_map(|line| parse(line.strip_suffix('\n')?)).collect()
 }
 
+/// Sentinel closes the clients of a server whose role it changes, so this reconnects as they do.
+fn ask(server: &Server, words: &[String]) -> Value {
+    wait_for("it answers", || server.client().try_call(words).ok())
+}
+
 fn read_hot_keys(server: &Server) {
-    let values =
-        server.client().pipeline((0..HOT_KEYS).map(|id| ["GET".into(), format!("page:{id}")]));
-    assert!(
-        values.iter().enumerate().all(|(id, value)| *value == Value::bulk(format!("/{id}"))),
-        "{values:?}"
-    );
+    let keys = (0..HOT_KEYS).map(|id| format!("page:{id}"));
+    let values = ask(server, &["MGET".into()].into_iter().chain(keys).collect::<Vec<_>>());
+    let expected = (0..HOT_KEYS).map(|id| Value::bulk(format!("/{id}")));
+    assert_eq!(values, Value::Array(expected.collect()));
 }
 
 #[test]
@@ -81,19 +84,21 @@ fn sentinels_fail_over_and_the_source_notices_nothing() {
     );
 
     old.restart();
-    wait_until("the old primary rejoins", || {
-        old.client().info("replication").text("role") == "slave"
-    });
+    let others = || replicas.iter().chain([&old]).filter(|other| other.port() != heir.port());
+    for other in others() {
+        wait_until("it has rejoined, and recorded that", || {
+            let config = std::fs::read_to_string(other.dir().join("server.conf")).unwrap();
+            config.contains(&format!("replicaof 127.0.0.1 {}", heir.port()))
+        });
+        // This waits for the end of Sentinel's transaction.
+        ask(other, &["DBSIZE".into()]);
+    }
     let confirmed = writes(&client).into_iter().filter(|[_, replicas, _]| *replicas == 2);
     let confirmed: Vec<_> =
         confirmed.map(|[number, ..]| ["EXISTS".into(), format!("write:{number}")]).collect();
     drop(client);
     assert!(heir.client().pipeline(confirmed).iter().all(|exists| *exists == 1));
-    for other in replicas.iter().chain([&old]).filter(|other| other.port() != heir.port()) {
-        assert_converges(heir, other);
-    }
+    others().for_each(|other| assert_converges(heir, other));
     read_hot_keys(heir);
     assert_eq!(source.paths().len(), HOT_KEYS);
-    let rewritten = std::fs::read_to_string(old.dir().join("server.conf")).unwrap();
-    assert!(rewritten.contains(&format!("replicaof 127.0.0.1 {}", heir.port())), "{rewritten}");
 }
