@@ -73,7 +73,7 @@ impl Contender {
         let program = chosen.or_else(|| kind.program()).expect("the peers are installed");
         let cores = core_list(&CORES[..scene.cores.min(CORES.len())]);
         let mut builder = Builder::with_program(kind, program.clone()).pinned(&cores);
-        for word in split_words(&scene.servers[&kind]) {
+        for word in split_words(&scene.servers[&kind].replace("{port}", &free_port().to_string())) {
             builder = builder.args(&[str::from_utf8(&word).expect("UTF-8")]);
         }
         if let Some(namespaces) = &scene.namespaces {

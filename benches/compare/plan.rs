@@ -16,7 +16,7 @@ pub struct Plan {
     pub suites: Vec<Suite>,
 }
 
-/// The servers that compete, each with its arguments.
+/// The servers that compete, each with its arguments, in which `{port}` stands for a free port.
 pub type Setup = BTreeMap<Kind, String>;
 
 #[derive(Deserialize)]

@@ -26,7 +26,7 @@ const LEAST_DEFAULT_CLIENT_BYTES: u64 = 64 << 20;
 const DEFAULT_CLIENT_SHARE: u64 = 4;
 
 /// The two ends of a connection.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Peer {
     pub(crate) address: String,
     pub(crate) local_address: String,

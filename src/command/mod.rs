@@ -40,6 +40,7 @@ mod string;
 mod table;
 mod transaction;
 
+pub(crate) use acl::{Refusal, Visitor};
 pub(crate) use admin::engine_limits;
 pub(crate) use args::Args;
 pub(crate) use clients::{Peer, Role, Traffic, Unblock};
@@ -48,6 +49,7 @@ pub(crate) use observe::Event;
 pub(crate) use pipeline::{Pipeline, Stop};
 use row::{Access, Acl, Arity, Command, Family, Flags, Keys};
 pub(crate) use session::{Client, Next, Session, Shared};
+pub(crate) use table::SPECS;
 
 static FAMILIES: &[&Family] = &[
     &acl::FAMILY,

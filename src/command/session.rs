@@ -255,7 +255,7 @@ impl View {
     }
 }
 
-const PROTECTED_MODE: &str = "DENIED Seawall is running in protected mode because protected mode is enabled and no \
+pub(super) const PROTECTED_MODE: &str = "DENIED Seawall is running in protected mode because protected mode is enabled and no \
     password is set for the default user. In this mode only local clients are served. Set `requirepass`, or, if the \
     network is one that you trust, `protected-mode no`.";
 
@@ -267,10 +267,8 @@ impl Session {
 
     /// A session for a new connection, or the error to turn it away with.
     pub(crate) fn accept(shared: Arc<Shared>, peer: Peer) -> Result<Self, &'static str> {
-        let (config, user) = (shared.config.load(), shared.users.default.clone());
-        let is_exposed = config.protected_mode && !peer.is_local() && !user.needs_password();
-        let session = Self::with(shared.clone(), peer, user.clone(), user.is_open());
-        let refusal = if is_exposed {
+        let (config, session) = (shared.config.load(), Self::unlisted(shared.clone(), peer));
+        let refusal = if session.is_exposed() {
             PROTECTED_MODE
         } else if !shared.clients.add(&session.client, config.maxclients, session.trace.tick) {
             "ERR max number of clients reached"
@@ -280,6 +278,19 @@ impl Session {
         };
         shared.observed.statistics.count(Event::RejectedConnection, 1);
         Err(refusal)
+    }
+
+    /// As the default user, which is logged in if it needs no password.
+    pub(super) fn unlisted(shared: Arc<Shared>, peer: Peer) -> Self {
+        let user = shared.users.default.clone();
+        Self::with(shared, peer, user.clone(), user.is_open())
+    }
+
+    /// Whether protected mode turns this peer away.
+    pub(super) fn is_exposed(&self) -> bool {
+        self.shared.config.load().protected_mode
+            && !self.client.peer.is_local()
+            && !self.shared.users.default.needs_password()
     }
 
     fn with(shared: Arc<Shared>, peer: Peer, user: Arc<User>, authenticated: bool) -> Self {

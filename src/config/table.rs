@@ -109,6 +109,8 @@ directives! {
     "http-port" => http_port: u16 = "0", PORT, FIXED;
     /// Addresses for `http-port`, written as for `bind`.
     "http-bind" => http_bind: Vec<String> = "127.0.0.1", List(Text), FIXED;
+    /// Host names that `http-port` answers to, beside addresses, `localhost` and those in `http-bind`.
+    "http-hosts" => http_hosts: Vec<String> = "", List(Text);
     /// Threads that serve clients; 0 for one a core.
     "worker-threads" => worker_threads: usize = "0", Int(0, 1024), FIXED;
 

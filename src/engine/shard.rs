@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Counters, shield::Active, watch::Watchers};
+use super::{Counters, sample::Samplers, shield::Active, watch::Watchers};
 use crate::keyspace::{Db, Space, SpaceId};
 
 /// In the shard itself for the usual number of databases. Allocated apart, the spaces of all
@@ -16,6 +16,8 @@ pub(super) type Spaces = SmallVec<[Space; 17]>;
 pub(super) struct Shard {
     /// Longest prefix first.
     pub(super) namespaces: Vec<HeldNamespace>,
+    /// Only while somebody takes the samples.
+    pub(super) samplers: Option<Box<Samplers>>,
     /// Of keys in no namespace, and of the store.
     pub(super) counters: Counters,
     /// Of the snapshots that are running.
@@ -37,6 +39,7 @@ impl Shard {
             spaces,
             cursors: Vec::new(),
             namespaces: Vec::new(),
+            samplers: None,
             counters: Counters::default(),
             watchers: Watchers::default(),
         }

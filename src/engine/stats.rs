@@ -44,6 +44,12 @@ counters! {
     SourceLoads => "source_loads",
     /// Loads from an outside source or a loader that failed.
     SourceErrors => "source_errors",
+    /// Loads from an outside source or a loader that found nothing.
+    SourceAbsences => "source_absences",
+    /// Loads from an outside source of a key that had a copy.
+    SourceReloads => "source_reloads",
+    /// Reads that ended in an error because a source could not answer.
+    UnavailableReads => "unavailable_reads",
     /// Reads that waited for a load that another had started.
     CoalescedWaits => "coalesced_waits",
     /// Reads answered with a value past its logical expiry.
@@ -82,6 +88,14 @@ impl Index<Counter> for Counters {
     }
 }
 
+impl FromIterator<(Counter, u64)> for Counters {
+    fn from_iter<I: IntoIterator<Item = (Counter, u64)>>(counts: I) -> Self {
+        let mut counters = Self::default();
+        counts.into_iter().for_each(|(counter, count)| counters.0[counter as usize] += count);
+        counters
+    }
+}
+
 impl AddAssign<&Self> for Counters {
     fn add_assign(&mut self, other: &Self) {
         self.0.iter_mut().zip(other.0).for_each(|(sum, count)| *sum += count);
@@ -91,6 +105,8 @@ impl AddAssign<&Self> for Counters {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Statistics {
     pub(crate) counters: Counters,
+    /// The part of `counters` that is of no namespace.
+    pub(crate) outside_namespaces: Counters,
     pub(crate) resident_keys: u64,
     pub(crate) null_entries: u64,
     pub(crate) null_bytes: u64,
@@ -109,6 +125,7 @@ impl Engine {
         for shard in &self.shards {
             let shard = shard.lock();
             sum.counters += &shard.counters;
+            sum.outside_namespaces += &shard.counters;
             shard.namespaces.iter().for_each(|held| sum.counters += &held.counters);
             for space in &shard.spaces {
                 sum.resident_keys += space.resident();

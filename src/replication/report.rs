@@ -7,7 +7,29 @@ use crate::{config::Config, resp::Reply};
 
 pub(crate) type Fields<'a> = &'a mut dyn FnMut(&str, &dyn Display);
 
+/// What metrics say of replication.
+pub(crate) struct Standing {
+    /// On a replica, whether it is following its primary.
+    pub(crate) link_up: Option<bool>,
+    pub(crate) offset: u64,
+    pub(crate) replicas: usize,
+    /// What the replica that is furthest behind has not acknowledged.
+    pub(crate) lag_bytes: u64,
+}
+
 impl Replication {
+    pub(crate) fn standing(&self) -> Standing {
+        let link_up = self.upstream().map(|it| it.status().phase == Phase::Following);
+        let history = self.history.lock();
+        let slowest = history.replicas.iter().filter_map(|replica| replica.acknowledged).min();
+        Standing {
+            link_up,
+            offset: history.end(),
+            replicas: history.replicas.len(),
+            lag_bytes: slowest.map_or(0, |offset| history.end().saturating_sub(offset)),
+        }
+    }
+
     /// The fields of `INFO replication`.
     pub(crate) fn describe(&self, config: &Config, field: Fields<'_>) {
         let upstream = self.upstream();

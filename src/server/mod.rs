@@ -4,6 +4,7 @@ mod check;
 mod connection;
 mod continuity;
 mod embedded;
+mod http;
 mod listener;
 mod logging;
 mod process;

@@ -7,7 +7,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::{
-    Listeners, continuity, logging,
+    Listeners, continuity,
+    http::Site,
+    logging,
     process::{self, Process},
 };
 use crate::{
@@ -167,6 +169,7 @@ fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
     let runtime = builder.enable_all().thread_name("seawall-worker").build().map_err(failed)?;
     // A taken port shows at once, and not after a long recovery.
     let listeners = runtime.block_on(Listeners::bind(&config))?;
+    let site = runtime.block_on(Site::start(&config))?;
 
     let folder = config.is_durable().then(|| config.dir.join(STORE_FOLDER));
     match &folder {
@@ -182,6 +185,7 @@ fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
         let shared = Shared::new(engine.clone(), config, CancellationToken::new())?;
         continuity::begin(&shared, import).await?;
         let signals = Signals::catch().map_err(failed)?;
+        site.inspect(|site| site.open(&shared));
         let serving = tokio::spawn(listeners.serve(shared.clone()));
         process.announce_ready(&shared.config.load()).map_err(failed)?;
         signals.obey(&shared).await;

@@ -10,6 +10,8 @@ mod cases;
 mod clients;
 mod coverage;
 mod crashes;
+#[cfg(feature = "http-source")]
+mod dashboard;
 mod differential;
 mod disk_tier;
 mod faults;

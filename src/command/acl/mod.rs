@@ -5,6 +5,7 @@ mod commands;
 mod log;
 mod selector;
 mod user;
+mod visitor;
 
 use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
 
@@ -15,6 +16,7 @@ pub(crate) use check::{Context, check};
 pub(super) use check::{accesses, log_in, permits};
 pub(super) use commands::FAMILY;
 pub(crate) use user::Permissions;
+pub(crate) use visitor::{Refusal, Visitor};
 
 use super::Acl;
 use crate::config::{self, Config, PubsubDefault};

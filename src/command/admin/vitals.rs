@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use crate::command::{Shared, observe::Event};
 
 pub(crate) struct Vitals {
-    pub(super) started: Instant,
+    pub(crate) started: Instant,
     /// Differs for each start, which is how Sentinel notices one.
     pub(crate) run_id: String,
     latest: Mutex<Sample>,

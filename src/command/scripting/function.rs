@@ -61,6 +61,8 @@ impl Scripting {
     /// Compiles the stored libraries, at a start. If that fails, each use of them tries again.
     pub(crate) fn warm_up(shared: &Shared) {
         let outcome = shared.engine.run_blocking(Db::SYSTEM, |tx| {
+            // As a read it would count as a hit or a miss.
+            tx.exclusive().and_then(|()| tx.begin(Intent::Write, &[STORAGE_KEY]))?;
             match with_libraries(shared, tx, |_, _| Ok(())) {
                 Err(CommandError::Wait) => Err(TxError::Wait),
                 outcome => Ok(outcome),

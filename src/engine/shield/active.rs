@@ -21,7 +21,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{follow::FeedState, upstream::Upstream};
+use super::{Timings, follow::FeedState, upstream::Upstream};
 use crate::{
     base::{Error, ErrorKind, Millis},
     bloom::LiveFilter,
@@ -86,6 +86,7 @@ pub(in crate::engine) struct Active {
     trusted_until: AtomicU64,
     started: Instant,
     pub(super) feed: Mutex<FeedState>,
+    pub(in crate::engine) timings: Mutex<Timings>,
     pub(super) rebuild_wanted: Notify,
     pub(super) client_limiter: Option<DefaultKeyedRateLimiter<u64>>,
     pub(super) stop: CancellationToken,
@@ -121,6 +122,7 @@ impl Active {
             trusted_until: 0.into(),
             started: Instant::now(),
             feed: Mutex::new(FeedState::None),
+            timings: Mutex::default(),
             rebuild_wanted: Notify::new(),
             client_limiter: rate.map(DefaultKeyedRateLimiter::keyed),
             stop,

@@ -11,6 +11,7 @@ mod follow;
 mod quota;
 mod replica;
 mod report;
+mod timings;
 mod upstream;
 mod warm;
 
@@ -35,6 +36,7 @@ pub(super) use active::{
 pub(crate) use breaker::BreakerState;
 pub(crate) use replica::VOID_NOTE;
 pub(crate) use report::NamespaceReport;
+pub(crate) use timings::{Histogram, Timings};
 use upstream::Upstream;
 pub(super) use upstream::{Load, Priority};
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Active, Age, BreakerState, follow::FeedState, is_valid_copy};
+use super::{Active, Age, BreakerState, Timings, follow::FeedState, is_valid_copy};
 use crate::{
     base::Error,
     bloom::FilterReport,
@@ -11,7 +11,7 @@ use crate::{
     keyspace::{Db, Entry, Space, State},
 };
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct NamespaceReport {
     pub(crate) prefix: String,
     pub(crate) db: u16,
@@ -37,6 +37,7 @@ pub(crate) struct SourceReport {
     pub(crate) filter: Option<FilterReport>,
     /// The filter may answer "absent".
     pub(crate) filter_trusted: bool,
+    pub(crate) timings: Timings,
 }
 
 impl BreakerState {
@@ -70,6 +71,7 @@ fn source_report(namespace: &Active) -> Option<SourceReport> {
         feed_lag,
         filter,
         filter_trusted,
+        timings: *namespace.timings.lock(),
     })
 }
 

@@ -231,7 +231,9 @@ impl Upstream {
     ) {
         let Some(namespace) = batch.first().map(|load| load.namespace.clone()) else { return };
         batch.sort_by_key(|load| load.queued);
+        let started = Instant::now();
         let answer = self.ask(&namespace, &batch).await;
+        namespace.timings.lock().query.record(started.elapsed());
         drop(slot);
         self.record(&namespace, answer.as_ref().err());
         if let Err(error) = &answer {

@@ -287,8 +287,11 @@ impl Tx<'_> {
         purpose: Purpose,
         error: Error,
     ) -> Result<Place, TxError> {
-        let fallback =
-            self.namespace(place).and_then(|it| it.policy.fallback.as_ref()).ok_or(error)?;
+        let Some(fallback) = self.namespace(place).and_then(|it| it.policy.fallback.as_ref())
+        else {
+            self.count_read(place, purpose, Counter::UnavailableReads);
+            return Err(error.into());
+        };
         self.stand_in = Some(Entry::new(key, body_of(fallback), Meta::default()));
         self.count_read(place, purpose, Counter::FallbacksServed);
         Ok(Place { stands_in: true, ..place })

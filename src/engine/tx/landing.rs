@@ -58,6 +58,12 @@ impl Tx<'_> {
         // While a flight owns a key, the store has nothing for it that memory lacks.
         let place = self.place_in_memory(key, load.hash);
         self.count(place, Counter::SourceLoads);
+        if place.exists {
+            self.count(place, Counter::SourceReloads);
+            namespace.timings.lock().refresh_lag.record(load.queued.elapsed());
+        } else {
+            namespace.timings.lock().load_wait.record(load.queued.elapsed());
+        }
         let Some(row) = answer else { return self.count(place, Counter::SourceErrors) };
         let is_current = load.definition == namespace.definition()
             && self.namespace(place).is_some_and(|current| Arc::ptr_eq(current, namespace));
@@ -99,6 +105,7 @@ impl Tx<'_> {
 
     /// Removes any copy, and leaves a null entry.
     pub(super) fn keep_absence(&mut self, key: &[u8], place: Place, lifetimes: &Lifetimes) {
+        self.count(place, Counter::SourceAbsences);
         match place.live() {
             Some(slot) => self.remove_at(key, place, slot, Event::SILENT),
             None => self.space(place.lock).void_loads(key),

@@ -138,6 +138,14 @@ impl Tx<'_> {
         }
     }
 
+    #[inline(always)]
+    fn sample(&mut self, key: &[u8], place: Place, found: bool) {
+        let db = self.db;
+        if let Some(samplers) = &mut self.shard(place.lock).samplers {
+            samplers.offer(db, key, found);
+        }
+    }
+
     /// Where there is an outside source, the store's "absent" is not the answer yet.
     pub(super) fn count_store_answer(&mut self, place: Place, purpose: Purpose, counter: Counter) {
         if self.namespace(place).is_none_or(|namespace| namespace.upstream.is_none()) {
@@ -238,11 +246,15 @@ impl Tx<'_> {
         let Some(slot) = place.live() else {
             if self.intent == Intent::Read {
                 self.count(place, Counter::Misses);
+                self.sample(key, place, false);
                 self.note(place.lock, key, KEY_MISS, false);
             }
             return self.stand_in.as_ref().filter(|_| place.stands_in);
         };
-        self.count_read(place, Purpose::Use, Counter::Hits);
+        if self.intent == Intent::Read {
+            self.count(place, Counter::Hits);
+            self.sample(key, place, true);
+        }
         let (seconds, touch) = (self.engine.seconds(), touch && !self.no_touch);
         let entry = self.space(place.lock).entry_mut(slot);
         if touch {

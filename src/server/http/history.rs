@@ -1,0 +1,189 @@
+//! The latest minutes of each namespace, a second at a time.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::AddAssign,
+    time::{Duration, Instant},
+};
+
+use super::{
+    layers::{Answers, Splitter},
+    ranking::Ranking,
+    verdict::{self, Evidence, Finding, Pattern},
+};
+use crate::engine::{BreakerState, Counter, Counters, Engine, NamespaceReport, Statistics};
+
+const MAX_TICKS: usize = 120;
+/// The ticks that "now" means.
+const RECENT_TICKS: usize = 5;
+/// How long a finding is remembered after it has ended.
+const FINDING_LIFE: Duration = Duration::from_secs(600);
+
+/// A namespace, or with no `db` all keys that are in none.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Scope {
+    pub(super) prefix: String,
+    pub(super) db: Option<u16>,
+}
+
+/// A report for each namespace, and one for the keys outside them.
+pub(super) fn scopes(engine: &Engine, totals: &Statistics) -> BTreeMap<Scope, NamespaceReport> {
+    let reports = engine.namespace_reports();
+    let rest = |total: u64, part: fn(&NamespaceReport) -> u64| {
+        total.saturating_sub(reports.iter().map(part).sum())
+    };
+    let outside = NamespaceReport {
+        counters: totals.outside_namespaces,
+        memory_bytes: rest(engine.memory_report().used_bytes, |it| it.memory_bytes),
+        null_entries: rest(totals.null_entries, |it| it.null_entries),
+        null_bytes: rest(totals.null_bytes, |it| it.null_bytes),
+        ..NamespaceReport::default()
+    };
+    let named = |it: NamespaceReport| (Scope { prefix: it.prefix.clone(), db: Some(it.db) }, it);
+    let none = Scope { prefix: "(none)".into(), db: None };
+    reports.into_iter().map(named).chain([(none, outside)]).collect()
+}
+
+/// What happened in a period.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tick {
+    pub(super) seconds: f64,
+    pub(super) counts: Counters,
+    pub(super) answers: Answers,
+    pub(super) queries: u64,
+    pub(super) query_seconds: f64,
+}
+
+/// Adds all but `seconds`.
+impl AddAssign<&Self> for Tick {
+    fn add_assign(&mut self, other: &Self) {
+        self.counts += &other.counts;
+        self.answers.iter_mut().zip(other.answers).for_each(|(sum, count)| *sum += count);
+        self.queries += other.queries;
+        self.query_seconds += other.query_seconds;
+    }
+}
+
+/// Oldest first.
+#[derive(Default)]
+pub(super) struct Ticks(pub(super) VecDeque<Tick>);
+
+impl Ticks {
+    fn push(&mut self, tick: Tick) {
+        if self.0.len() == MAX_TICKS {
+            self.0.pop_front();
+        }
+        self.0.push_back(tick);
+    }
+
+    pub(super) fn recent(&self) -> Tick {
+        self.0.iter().rev().take(RECENT_TICKS).fold(Tick::default(), |mut sum, tick| {
+            sum += tick;
+            Tick { seconds: sum.seconds + tick.seconds, ..sum }
+        })
+    }
+
+    /// The median rate of refills before the recent ticks.
+    fn usual_refills(&self) -> f64 {
+        let earlier = self.0.iter().rev().skip(RECENT_TICKS);
+        let mut rates: Vec<_> =
+            earlier.map(|tick| verdict::refills(&tick.counts) as f64 / tick.seconds).collect();
+        rates.sort_by(f64::total_cmp);
+        rates.get(rates.len() / 2).copied().unwrap_or_default()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Trail {
+    pub(super) latest: NamespaceReport,
+    pub(super) ticks: Ticks,
+    /// Since the namespace appeared.
+    pub(super) total: Tick,
+    /// Each with when it was last true.
+    pub(super) findings: BTreeMap<Pattern, (Finding, Instant)>,
+    splitter: Splitter,
+}
+
+impl Trail {
+    fn advance(&mut self, report: NamespaceReport, seconds: f64, now: Instant) -> Tick {
+        let before = std::mem::replace(&mut self.latest, report);
+        // `CONFIG RESETSTAT` and a new definition start counts again.
+        let growth = |now: u64, before: u64| now.checked_sub(before).unwrap_or(now);
+        let grown = |&it: &Counter| (it, growth(self.latest.counters[it], before.counters[it]));
+        let counts = Counter::ALL.iter().map(grown).collect();
+        let [queries, earlier] = [&self.latest, &before]
+            .map(|it| it.source.as_ref().map(|it| it.timings.query).unwrap_or_default());
+        let tick = Tick {
+            seconds,
+            answers: self.splitter.split(&counts),
+            counts,
+            queries: growth(queries.count, earlier.count),
+            query_seconds: (queries.seconds - earlier.seconds).max(0.0),
+        };
+        self.total += &tick;
+        self.ticks.push(tick);
+
+        let (recent, source) = (self.ticks.recent(), self.latest.source.as_ref());
+        let findings = verdict::judge(&Evidence {
+            counts: recent.counts,
+            seconds: recent.seconds,
+            usual_refills: self.ticks.usual_refills(),
+            has_source: source.is_some(),
+            breaker_is_open: source.is_some_and(|it| it.breaker != BreakerState::Closed),
+        });
+        self.findings.retain(|_, (_, seen)| now - *seen < FINDING_LIFE);
+        self.findings.extend(findings.map(|finding| (finding.pattern, (finding, now))));
+        tick
+    }
+}
+
+pub(super) struct History {
+    pub(super) taken_at: Instant,
+    pub(super) trails: BTreeMap<Scope, Trail>,
+    /// Of all scopes together.
+    pub(super) ticks: Ticks,
+    pub(super) resident_keys: u64,
+    pub(super) hottest: Ranking,
+    pub(super) most_missed: Ranking,
+}
+
+impl History {
+    pub(super) fn begin(engine: &Engine) -> Self {
+        engine.take_samples();
+        let (totals, trail) = (engine.statistics(), |latest| Trail { latest, ..Trail::default() });
+        let reports = scopes(engine, &totals).into_iter();
+        Self {
+            taken_at: Instant::now(),
+            trails: reports.map(|(scope, report)| (scope, trail(report))).collect(),
+            ticks: Ticks::default(),
+            resident_keys: totals.resident_keys,
+            hottest: Ranking::default(),
+            most_missed: Ranking::default(),
+        }
+    }
+
+    pub(super) fn advance(&mut self, engine: &Engine) {
+        let totals = engine.statistics();
+        let (reports, samples, now) =
+            (scopes(engine, &totals), engine.take_samples(), Instant::now());
+        let seconds = (now - self.taken_at).as_secs_f64();
+        (self.taken_at, self.resident_keys) = (now, totals.resident_keys);
+        self.hottest.advance(samples.hits, seconds);
+        self.most_missed.advance(samples.misses, seconds);
+
+        let gone = self.trails.extract_if(.., |scope, _| !reports.contains_key(scope));
+        let mut inherited = Counters::default();
+        gone.for_each(|(_, trail)| inherited += &trail.latest.counters);
+        let mut sum = Tick { seconds, ..Tick::default() };
+        for (scope, report) in reports {
+            let is_outside = scope.db.is_none();
+            let trail = self.trails.entry(scope).or_default();
+            // The counts of a removed namespace pass to the keys outside, and are no new traffic.
+            if is_outside {
+                trail.latest.counters += &inherited;
+            }
+            sum += &trail.advance(report, seconds, now);
+        }
+        self.ticks.push(sum);
+    }
+}
