@@ -112,15 +112,13 @@ fn essentials(client: &mut Client, key: &[u8], kind: &str, value: Value) -> Vec<
             for group in value.field("groups").items() {
                 parts.extend(["name", "last-delivered-id"].map(|name| group.field(name)));
                 // Of each pending entry its id, owner and count: servers time a delivery themselves.
+                // Consumers with none are left out, as not every command that makes one is replicated.
                 let pending = group.field("pending");
                 parts.extend(
                     pending
                         .items()
                         .iter()
                         .flat_map(|entry| [0, 1, 3].map(|at| entry.items()[at].clone())),
-                );
-                parts.extend(
-                    group.field("consumers").items().iter().map(|consumer| consumer.field("name")),
                 );
             }
             parts
