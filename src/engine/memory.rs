@@ -20,7 +20,7 @@ use crate::{
 
 /// What a process with a store needs beyond its entries: sled's buffers and cache, a
 /// checkpoint's batches, the journal's buffers and its own code.
-const STORE_RESERVE_BYTES: u64 = 128 << 20;
+const STORE_RESERVE_BYTES: u64 = 144 << 20;
 /// One part in this many of `maxmemory` is left for the allocator's slack.
 const SLACK_SHARE: u64 = 16;
 const SLED_BYTES_PER_PAGE: u64 = 40;

@@ -20,8 +20,9 @@ fn times(amount: usize) -> usize {
 #[track_caller]
 fn assert_within_budget(server: &Server, load: &str) {
     server.client().check("SET bystander served", "+OK");
-    let peak = server.memory("VmHWM");
-    println!("{load}: at most {} MB resident", peak / MIB);
+    // Without the program's own code, of which a debug build has three times as much.
+    let peak = server.memory("VmHWM") - server.memory("RssFile");
+    println!("{load}: at most {} MB resident, beside its code", peak / MIB);
     assert!(peak <= MAX_MEMORY, "{load} took {} MB", peak / MIB);
 }
 
