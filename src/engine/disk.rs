@@ -57,7 +57,7 @@ impl Engine {
         let Some(storage) = &self.storage else { return };
         let _one_at_a_time = storage.reviewing.lock();
         let (folder, report) = (&storage.folder, storage.report());
-        let dirty_bytes = self.memory.totals.dirty_bytes();
+        let dirty_bytes = self.memory.totals.dirty_bytes() + report.saving_bytes;
         // If the disk cannot be measured, the writes themselves will say what is wrong.
         let room = folder.room().unwrap_or(u64::MAX / 2);
         let full = match room >= FULL_BELOW_BYTES {

@@ -60,6 +60,8 @@ pub(crate) struct StorageReport {
     pub(super) checkpoint: Lsn,
     pub(super) pressure: Pressure,
     pub(super) keeper_failure: Option<Error>,
+    /// On its way to the store: no longer dirty, and not yet in `live_bytes`.
+    pub(super) saving_bytes: u64,
     /// The part of `live_bytes` that has been dropped since the last checkpoint.
     pub(super) evicted_bytes: u64,
     /// The store is at its bound, and the policy allows no more to be dropped.

@@ -95,7 +95,9 @@ impl Keeper<'_> {
                 }
                 Ok(())
             })?;
-            if group.iter().map(|(_, batch)| batch.bytes()).sum::<usize>() >= GROUP_BYTES {
+            let group_bytes: usize = group.iter().map(|(_, batch)| batch.bytes()).sum();
+            storage.report.lock().saving_bytes = group_bytes as u64;
+            if group_bytes >= GROUP_BYTES {
                 self.save_group(std::mem::take(&mut group))?;
             }
         }
@@ -148,7 +150,10 @@ impl Keeper<'_> {
             });
             applied.wake.inspect(|&wake| self.note_wake(run, wake));
         }
-        self.measure()?;
+        let measured = self.measure();
+        self.storage.report.lock().saving_bytes = 0;
+        measured?;
+        self.engine.review_disk();
         self.engine.spill(self.engine.shards.len());
         self.engine.memory.freed.notify_waiters();
         outgrown.into_iter().try_for_each(|run| self.rebuild_filter(run))
@@ -171,6 +176,7 @@ impl Keeper<'_> {
 
     /// Any part of the group may or may not be in the store, so all of it is unsaved again.
     fn take_back(&mut self, group: &[(RunId, Batch)]) {
+        self.storage.report.lock().saving_bytes = 0;
         for (run, batch) in group {
             self.with_space(*run, |space| {
                 batch.records().for_each(|record| space.mark_unsaved(record.hash, record.key));
