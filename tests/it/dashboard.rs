@@ -78,15 +78,15 @@ impl Site {
         value.unwrap_or_else(|| panic!("no {series} in {text}")).parse().unwrap()
     }
 
-    /// Repeats `traffic` until the dashboard calls it `pattern`, and returns its words.
-    fn verdict_on(&self, pattern: &str, mut traffic: impl FnMut()) -> String {
+    /// Repeats `traffic` until the dashboard calls it `pattern`, in a text that has `words`.
+    fn await_verdict(&self, pattern: &str, words: &str, mut traffic: impl FnMut()) {
         wait_for(pattern, || {
             traffic();
             let overview = self.overview("");
             let found =
                 overview["findings"].as_array()?.iter().find(|it| it["pattern"] == pattern)?;
             assert_eq!(found["prefix"], "user:");
-            Some(found["finding"]["text"].as_str()?.to_owned())
+            found["finding"]["text"].as_str()?.contains(words).then_some(())
         })
     }
 }
@@ -177,7 +177,7 @@ fn penetration_breakdown_and_avalanche_are_put_in_words() {
 
     let mut crowd: Vec<_> = (0..80).map(|_| site.server.client()).collect();
     let mut round = 0;
-    let words = site.verdict_on("breakdown", || {
+    site.await_verdict("breakdown", "shared a load", || {
         round += 1;
         mock.hold(true);
         crowd.iter_mut().for_each(|reader| reader.send(&format!("GET user:{round}")));
@@ -185,15 +185,14 @@ fn penetration_breakdown_and_avalanche_are_put_in_words() {
         mock.hold(false);
         crowd.iter_mut().for_each(|reader| assert_eq!(reader.read(), "row"));
     });
-    assert!(words.contains("shared a load"), "{words}");
 
-    let words = site.verdict_on("penetration", || read_often(&mut client, b"user:no", 2000));
-    assert!(words.contains("by null entries"), "{words}");
+    site.await_verdict("penetration", "by null entries", || {
+        read_often(&mut client, b"user:no", 2000)
+    });
     assert_eq!(keys(&site.overview("")["most_missed"]), ["user:no"]);
 
     mock.answer_with(|_| (500, String::new()));
-    let words = site.verdict_on("avalanche", || drop(client.run("GET user:new")));
-    assert!(words.contains("circuit breaker"), "{words}");
+    site.await_verdict("avalanche", "circuit breaker", || drop(client.run("GET user:new")));
     assert_eq!(site.metric(r#"breaker_state{namespace="user:"}"#), 2.0);
     assert_eq!(site.metric(r#"traffic_pattern{namespace="user:",pattern="avalanche"}"#), 1.0);
     assert!(site.metric(r#"unavailable_reads_total{namespace="user:"}"#) > 0.0);
