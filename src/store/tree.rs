@@ -108,6 +108,15 @@ fn sync_every_write(path: &Path) -> std::io::Result<()> {
     Ok(ioctl_setflags(&file, ioctl_getflags(&file)? | IFlags::SYNC)?)
 }
 
+/// sled writes a snapshot as it opens. If it is killed meanwhile, it takes the draft for the real
+/// one ever after, and fails. Nothing depends on a draft until it has been renamed.
+fn delete_unfinished_snapshots(path: &Path) -> Result<(), Error> {
+    let files = fs::read_dir(path).into_iter().flatten().flatten().map(|file| file.path());
+    files
+        .filter(|file| file.extension().is_some_and(|extension| extension == "generating"))
+        .try_for_each(|draft| fs::remove_file(&draft).map_err(at("delete", &draft)))
+}
+
 impl Tree {
     pub(super) fn open(folder: Arc<Folder>, generation: u64) -> Result<Self, Error> {
         let path = folder.generation(generation);
@@ -115,6 +124,7 @@ impl Tree {
         if folder.claim(WORKING_BYTES).is_err() {
             folder.release(WORKING_BYTES, 0);
         }
+        delete_unfinished_snapshots(&path)?;
         let config = sled::Config::new()
             .path(&path)
             .segment_size(SEGMENT_BYTES)

@@ -54,6 +54,17 @@ fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
 }
 
 #[test]
+fn a_kill_while_sled_writes_its_snapshot_does_no_harm() {
+    let mut server = Server::seawall(&[]);
+    server.client().ok("SET k v");
+    server.stop();
+    let draft = "sled-0000000000000000/snap.00000000FFFFFFFF.generating";
+    fs::write(server.dir().join(STORE).join(draft), "").unwrap();
+    server.restart();
+    assert_eq!(server.client().run("GET k"), "v");
+}
+
+#[test]
 fn an_import_that_is_killed_is_done_again_and_only_once() {
     const KEYS: usize = 3000;
     let mut rng = seeded_rng();
