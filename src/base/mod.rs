@@ -13,7 +13,7 @@ pub(crate) mod words;
 pub(crate) use compare::same_bytes;
 pub use error::{BoxError, Error, ErrorKind};
 pub(crate) use hash::KeyHasher;
-pub(crate) use prefetch::prefetch;
+pub(crate) use prefetch::{prefetch, prefetch_start};
 pub(crate) use time::{Clock, Millis};
 
 /// The version of Redis whose behaviour clients may count on.

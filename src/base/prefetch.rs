@@ -16,3 +16,9 @@ pub(crate) fn prefetch(address: usize) {
     }
     let _ = address;
 }
+
+/// Prefetches the first few cache lines of `bytes`; the processor sees for itself that more follow.
+#[inline]
+pub(crate) fn prefetch_start(bytes: &[u8]) {
+    bytes.chunks(64).take(6).for_each(|line| prefetch(line.as_ptr().addr()));
+}

@@ -27,7 +27,7 @@ pub(crate) struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(tx: &Tx<'_>, spec: &'static Spec, words: &'a [&'a [u8]]) -> Self {
         let key = spec.only_key(words);
         Self { spec, words, hash: key.map_or(0, |key| tx.engine().hash(key)) }

@@ -17,6 +17,7 @@ mod memory;
 mod models;
 mod open;
 mod options;
+mod prefetch;
 mod replay;
 mod role;
 mod sample;
@@ -61,13 +62,14 @@ pub(crate) use watch::{Event, EventClass, Notice, Observer, Watcher};
 
 use crate::{
     base::{Clock, KeyHasher, Millis},
-    keyspace::{Db, Space, Spread},
+    keyspace::{Db, Spread},
     sync::Mutex,
 };
 
 pub(crate) struct Engine {
     shards: Box<[CachePadded<Mutex<shard::Shard>>]>,
     spread: Spread,
+    hints: prefetch::Hints,
     hasher: Arc<KeyHasher>,
     gate: CachePadded<gate::Gate>,
     clock: Clock,
@@ -130,25 +132,5 @@ impl Engine {
         self.limits.store(Arc::new(limits));
         self.update_budget();
         self.review_disk();
-    }
-
-    /// Warms the processor's cache for keys that are about to be used, so that their misses
-    /// overlap instead of following one another.
-    #[inline]
-    pub(crate) fn prefetch(&self, db: Db, hashes: &[u64], values_too: bool) {
-        self.prefetch_step(db, hashes, Space::prefetch_bucket);
-        self.prefetch_step(db, hashes, Space::prefetch_entry);
-        if values_too {
-            self.prefetch_step(db, hashes, Space::prefetch_value);
-        }
-    }
-
-    #[inline(always)]
-    fn prefetch_step(&self, db: Db, hashes: &[u64], step: impl Fn(&Space, u64)) {
-        for &hash in hashes {
-            if let Some(shard) = self.shards[self.spread.shard(hash)].try_lock() {
-                step(&shard.spaces[db.index()], hash);
-            }
-        }
     }
 }

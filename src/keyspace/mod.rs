@@ -20,7 +20,7 @@ pub(crate) use meter::Totals;
 pub(crate) use nulls::{Null, NullGroup};
 pub(crate) use quota::Quota;
 pub(crate) use space::{Space, Unsaved};
-pub(crate) use table::{Slot, Spread};
+pub(crate) use table::{Slot, Spread, TableAddress};
 
 /// A map keyed by bytes that clients choose.
 pub(crate) type KeyMap<V> = hashbrown::HashMap<Box<[u8]>, V>;

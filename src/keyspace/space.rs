@@ -13,7 +13,7 @@ use super::{
     table::Table,
 };
 use crate::{
-    base::{KeyHasher, Millis, same_bytes},
+    base::{KeyHasher, Millis, prefetch_start, same_bytes},
     bloom::CountingFilter,
     value::Value,
 };
@@ -114,6 +114,11 @@ impl Space {
     }
 
     #[inline(always)]
+    pub(crate) fn table_address(&self) -> super::TableAddress {
+        self.table.address()
+    }
+
+    #[inline(always)]
     pub(crate) fn prefetch_bucket(&self, hash: u64) {
         self.table.prefetch_bucket(hash);
     }
@@ -125,7 +130,13 @@ impl Space {
 
     #[inline(always)]
     pub(crate) fn prefetch_value(&self, hash: u64) {
-        self.table.find(hash, |entry| entry.object().map(Value::prefetch).is_some());
+        self.table.find(hash, |entry| {
+            match entry.object() {
+                Some(object) => object.prefetch(),
+                None => prefetch_start(entry.text().unwrap_or_default()),
+            }
+            true
+        });
     }
 
     pub(crate) fn resident(&self) -> u64 {

@@ -100,6 +100,23 @@ impl Slot {
     }
 }
 
+/// Where a table is in memory: enough to prefetch from it, but not to read it.
+#[derive(Clone, Copy)]
+pub(crate) struct TableAddress {
+    pub(crate) table: usize,
+    pub(crate) buckets: usize,
+    pub(crate) bucket_count: usize,
+}
+
+impl TableAddress {
+    #[inline(always)]
+    pub(crate) fn prefetch_bucket(self, spread: Spread, hash: u64) {
+        let home = self.buckets + spread.place(hash, self.bucket_count) * size_of::<Bucket>();
+        prefetch(home);
+        prefetch(home + size_of::<Bucket>());
+    }
+}
+
 #[repr(C)]
 pub(super) struct Table {
     buckets: Box<[Bucket]>,
@@ -163,10 +180,14 @@ impl Table {
     }
 
     #[inline(always)]
+    pub(super) fn address(&self) -> TableAddress {
+        let (table, buckets) = ((&raw const *self).addr(), self.buckets.as_ptr().addr());
+        TableAddress { table, buckets, bucket_count: self.buckets.len() }
+    }
+
+    #[inline(always)]
     pub(super) fn prefetch_bucket(&self, hash: u64) {
-        let home = self.buckets.as_ptr().addr() + self.home(hash) * size_of::<Bucket>();
-        prefetch(home);
-        prefetch(home + size_of::<Bucket>());
+        self.address().prefetch_bucket(self.spread, hash);
     }
 
     #[inline(always)]

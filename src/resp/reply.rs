@@ -263,7 +263,7 @@ impl Reply {
         self.encoded.shrink_to(keep_bytes);
     }
 
-    #[inline]
+    #[inline(always)]
     fn header(&mut self, kind: u8, length: usize) {
         match length {
             0..10 => self.raw(&[kind, b'0' + length as u8, b'\r', b'\n']),

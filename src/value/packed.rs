@@ -86,9 +86,7 @@ pub(crate) struct Packed<const TWO_WAY: bool = false> {
 impl<const TWO_WAY: bool> Packed<TWO_WAY> {
     #[inline]
     pub(crate) fn prefetch(&self) {
-        const MOST_LINES: usize = 6;
-        let lines = self.buffer[..self.used as usize].chunks(64).take(MOST_LINES);
-        lines.for_each(|line| crate::base::prefetch(line.as_ptr().addr()));
+        crate::base::prefetch_start(&self.buffer[..self.used as usize]);
     }
 
     pub(crate) fn with_capacity(bytes: usize) -> Self {

@@ -31,6 +31,9 @@ use crate::{
     sync::{MutexGuard, lock_unless},
 };
 
+/// For so few, prefetching again what a pipeline has prefetched costs more than it ever saves.
+const MAX_KEYS_WITHOUT_PREFETCH: usize = 8;
+
 #[derive(Debug)]
 pub(crate) enum TxError {
     /// Not an error: wait, and run the command again.
@@ -191,7 +194,8 @@ impl<'e> Tx<'e> {
             shards.sort_unstable();
             shards.dedup();
             self.lock_shards(&shards)?;
-            for prefetch in [Space::prefetch_bucket, Space::prefetch_entry] {
+            let steps = [Space::prefetch_bucket, Space::prefetch_entry];
+            for prefetch in steps.into_iter().filter(|_| keys.len() > MAX_KEYS_WITHOUT_PREFETCH) {
                 for &hash in &hashes {
                     let lock = self.lock_of(hash);
                     prefetch(self.space(lock), hash);
