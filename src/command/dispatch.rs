@@ -244,5 +244,5 @@ fn run_elsewhere(session: &Session, handler: DataHandler, call: Call<'_>, reply:
             reply
         })
     };
-    Next::Await(answer.boxed())
+    Next::Finish(answer.boxed())
 }

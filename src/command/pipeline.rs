@@ -185,8 +185,12 @@ fn execute(
             // What a subscription answers counts as a message, and not as a reply.
             if !parsed.spec.is_some_and(|spec| spec.row.flags.contains(Flags::PUSHES)) {
                 reply.rewind(start);
+                session.next = session.next.take().map(Next::without_reply);
             }
             session.replies = session.replies.advance();
+        }
+        if !parsed.spec.is_some_and(|spec| spec.is_quick) {
+            tx.forget_time();
         }
         *input = &input[parsed.wire_bytes..];
         if let Some(round) = session.shared.blocking.round_caused_by(session.client.id) {

@@ -10,7 +10,7 @@ use std::sync::{
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use crossbeam::utils::CachePadded;
-use futures_util::{future::BoxFuture, task::AtomicWaker};
+use futures_util::{FutureExt, future::BoxFuture, task::AtomicWaker};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 use tokio::{sync::Notify, task::JoinHandle};
@@ -173,6 +173,8 @@ pub(crate) enum Next {
     /// Send the replies so far, then the one that this resolves to. It is dropped if the client
     /// goes away first.
     Await(BoxFuture<'static, Reply>),
+    /// The same for work that soon ends by itself, and so is done even if the client has gone.
+    Finish(BoxFuture<'static, Reply>),
     /// Send the replies so far, and be a replica's link from then on.
     Replicate(Box<Downstream>),
     /// Send the replies so far, wait until [`Session::blocked`] wakes, and run the command again.
@@ -182,6 +184,15 @@ pub(crate) enum Next {
 }
 
 impl Next {
+    pub(super) fn without_reply(self) -> Self {
+        let silenced = |answer: BoxFuture<'static, Reply>| answer.map(|_| Reply::default()).boxed();
+        match self {
+            Self::Await(answer) => Self::Await(silenced(answer)),
+            Self::Finish(answer) => Self::Finish(silenced(answer)),
+            other => other,
+        }
+    }
+
     /// Answers `OK`, or the task's error, once it has ended.
     pub(super) fn ok_after<E: Into<CommandError> + Send + 'static>(
         task: JoinHandle<Result<(), E>>,

@@ -277,6 +277,9 @@ fn run_queue(session: &mut Session, tx: &mut Tx, queue: &Queue, reply: &mut Repl
         }
     }
     tx.exclusive()?;
+    for (_, key) in session.transaction.watch.iter().flat_map(|watch| &watch.keys) {
+        tx.await_writers_of(key);
+    }
     tx.forget_time();
     if let Some(watch) = &session.transaction.watch
         && (watch.touched.0.load(Relaxed) || watch.deadline < tx.now())

@@ -277,3 +277,30 @@ fn loom_an_exclusive_transaction_is_atomic_over_keys_that_it_never_declared() {
         script.join().unwrap();
     });
 }
+
+#[test]
+fn loom_a_watched_change_is_seen_by_the_transaction_that_follows_it() {
+    struct Flag(crate::sync::AtomicBool);
+    impl super::Watcher for Flag {
+        fn changed(&self, _: &super::Notice<'_>) {
+            self.0.store(true, crate::sync::Ordering::Relaxed);
+        }
+    }
+    model(|| {
+        let (engine, _) = engine();
+        let flag = Arc::new(Flag(Default::default()));
+        on_keys(&engine, Intent::Read, &[KEY], |tx| {
+            tx.watch(KEY, flag.clone());
+            Ok(())
+        });
+        let writer = spawn(&engine, |engine| set(engine, KEY, b"changed"));
+        let exec = |tx: &mut Tx<'_>| {
+            tx.exclusive()?;
+            tx.await_writers_of(KEY);
+            Ok((flag.0.load(crate::sync::Ordering::Relaxed), tx.exists(KEY)?))
+        };
+        let (aborts, sees_change) = engine.run_blocking(Db::FIRST, exec).unwrap();
+        assert_eq!(aborts, sees_change);
+        writer.join().unwrap();
+    });
+}

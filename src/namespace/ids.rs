@@ -7,7 +7,7 @@ use regex::bytes::Regex;
 
 use crate::base::number::parse_int;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct IdRules {
     pub(super) pattern: Option<Regex>,
     pub(super) range: Option<RangeInclusive<i64>>,
@@ -20,6 +20,13 @@ impl IdRules {
         // Checked alone first, so that an unbalanced `)` cannot escape the anchors.
         Regex::new(pattern)?;
         Regex::new(&format!(r"\A(?:{pattern})\z"))
+    }
+
+    pub(crate) fn any(&self) -> bool {
+        self.pattern.is_some()
+            || self.range.is_some()
+            || self.max_len.is_some()
+            || !self.denied.is_empty()
     }
 
     /// The name of the first rule that `id` breaks.

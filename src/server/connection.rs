@@ -13,10 +13,14 @@ use std::{
 
 use bytes::{Buf, BytesMut};
 use smallvec::SmallVec;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::timeout,
+};
 
 use crate::{
-    command::{Event, Next, Pipeline, Session, Stop, Traffic},
+    command::{Event, Next, Pipeline, Session, Shared, Stop, Traffic},
+    engine::Waits,
     resp::Reply,
 };
 
@@ -31,6 +35,9 @@ const UNAUTHENTICATED_INPUT_BYTES: u64 = 1 << 20;
 
 /// How long finished replies are held back while a later request waits for its keys.
 const PATIENCE: Duration = Duration::from_millis(2);
+
+/// How long a client that is not reading may hold on to the loads that it waits for.
+const MAX_HOLD: Duration = Duration::from_millis(50);
 
 /// The connection is over: the client left, was killed, or broke a limit.
 struct Closed;
@@ -91,19 +98,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             let stop = pipeline.run(&mut self.session, &mut rest, &mut self.reply);
             self.input.advance(self.input.len() - rest.len());
             if stop == Stop::Waiting {
-                let mut waiting = pin!(async {
-                    tokio::select! {
-                        biased;
-                        () = shared.engine.wait(&mut pipeline.waits) => {}
-                        () = shared.scripting.busy.begins() => {}
-                    }
-                });
-                if self.reply.is_empty()
-                    || tokio::time::timeout(PATIENCE, &mut waiting).await.is_err()
-                {
-                    self.send().await?;
-                    waiting.await;
-                }
+                Box::pin(self.wait(&shared, &mut pipeline.waits)).await?;
                 continue;
             }
             if let Some(Next::GiveWay(round)) = &self.session.next {
@@ -127,6 +122,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                     let mut answer = self.while_connected(answer).await?;
                     self.reply.raw(answer.contiguous());
                 }
+                (_, Some(Next::Finish(answer))) => self.reply.raw(answer.await.contiguous()),
                 (_, Some(Next::Replicate(replica))) => {
                     Box::pin(replica.serve(&mut self.stream)).await;
                     return Ok(());
@@ -136,6 +132,32 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 (_, None | Some(Next::GiveWay(_))) => tokio::task::yield_now().await,
             }
         }
+    }
+
+    /// Waits for what a request needs. If that takes a while, earlier replies go out meanwhile.
+    async fn wait(&mut self, shared: &Shared, waits: &mut Waits) -> Result<(), Closed> {
+        let wait = async |waits: &mut Waits| {
+            tokio::select! {
+                biased;
+                () = shared.engine.wait(waits) => {}
+                () = shared.scripting.busy.begins() => {}
+            }
+        };
+        if !self.reply.is_empty() {
+            if timeout(PATIENCE, wait(waits)).await.is_ok() {
+                return Ok(());
+            }
+            let mut sending = pin!(self.send());
+            if let Ok(sent) = timeout(MAX_HOLD, &mut sending).await {
+                sent?;
+            } else {
+                // A held flight keeps its key as it is, for everyone. The request starts afresh.
+                waits.clear();
+                return sending.await;
+            }
+        }
+        wait(waits).await;
+        Ok(())
     }
 
     /// Ready when there is new input, or a push to send.

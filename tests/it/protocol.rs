@@ -157,3 +157,28 @@ fn whole_requests_before_a_half_close_are_answered_and_a_torn_one_is_dropped() {
     assert_eq!(replies, "+OK\r\n");
     server.client().check("KEYS *", r#"["whole"]"#);
 }
+
+#[test]
+fn a_slow_command_does_not_shorten_the_ttls_that_follow_it_in_a_pipeline() {
+    let server = Server::seawall(&["--enable-debug-command", "yes"]);
+    let mut client = server.client();
+    let set = |key| ["SET", key, "v", "EX", "1000"];
+    client.pipeline([&set("before")[..], &["DEBUG", "SLEEP", "0.2"], &set("after")]);
+    let [before, after] = ["before", "after"].map(|key| client.call(&["PEXPIRETIME", key]).int());
+    assert!(after - before >= 190, "{before}, {after}");
+}
+
+#[test]
+fn a_scan_of_keys_on_disk_is_silenced_and_outlasts_a_half_close_like_any_other() {
+    use std::io::{Read, Write};
+    let mut server = Server::seawall(&[]);
+    server.client().ok("SET cold v");
+    server.stop();
+    server.restart();
+    let mut socket = std::net::TcpStream::connect(server.addr()).unwrap();
+    socket.write_all(b"CLIENT REPLY SKIP\r\nSCAN 0\r\nKEYS *\r\nINCR after\r\n").unwrap();
+    socket.shutdown(std::net::Shutdown::Write).unwrap();
+    let mut replies = String::new();
+    socket.read_to_string(&mut replies).unwrap();
+    assert_eq!(replies, "*1\r\n$4\r\ncold\r\n:1\r\n");
+}

@@ -158,6 +158,12 @@ impl Active {
         Eras { current: self.era.load(SeqCst), void_before: self.void_before.load(SeqCst) }
     }
 
+    /// Takes over the eras that the namespace it replaces has begun meanwhile.
+    pub(in crate::engine) fn succeed(&self, replaced: &Self) {
+        self.era.fetch_max(replaced.era.load(SeqCst), SeqCst);
+        self.void_before.fetch_max(replaced.void_before.load(SeqCst), SeqCst);
+    }
+
     /// Eras follow the clock where they can, so that a replica's compare with its primary's.
     pub(super) fn begin_era(&self, earlier_ones: Age, seconds: u32) {
         self.era.fetch_max(seconds, SeqCst);

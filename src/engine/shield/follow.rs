@@ -209,6 +209,7 @@ impl Follower {
         if let Err(error) = outcome {
             tracing::error!("namespace {:?}: cannot apply a change: {error}", name());
             namespace.begin_era(Age::Void, self.engine.seconds());
+            self.engine.forget_absences(&namespace);
         }
     }
 

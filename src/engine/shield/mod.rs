@@ -151,7 +151,18 @@ impl Engine {
         if changed {
             self.refuse_to_hide_keys(&active)?;
         }
-        self.run_blocking(Db::SYSTEM, |tx| tx.install_namespaces(&active))?;
+        let install = |active: &[Arc<Active>]| {
+            self.run_blocking(Db::SYSTEM, |tx| tx.install_namespaces(active))
+        };
+        install(&active)?;
+        // On a reload, a client may have written such a key behind the first scan.
+        if changed
+            && declared.file.is_some()
+            && let Err(error) = self.refuse_to_hide_keys(&active)
+        {
+            install(&before)?;
+            return Err(error);
+        }
         self.shield.active.store(Arc::new(active.clone()));
         *declared = next;
         let is_among =
@@ -212,21 +223,24 @@ impl Engine {
         Ok(active)
     }
 
-    /// Fails if an owned key lies under a prefix that has an outside source. It blocks.
+    /// Fails if an owned key lies under a prefix with an outside source, or breaks its id rules. It blocks.
     pub(crate) fn check_for_hidden_keys(&self) -> Result<(), Error> {
         self.refuse_to_hide_keys(&self.shield.active.load())
     }
 
     fn refuse_to_hide_keys(&self, active: &[Arc<Active>]) -> Result<(), Error> {
-        let has_source = |db: &Db| active.iter().any(|it| it.db == *db && it.upstream.is_some());
-        for db in self.databases().filter(has_source) {
-            let hider =
-                |key: &[u8]| namespace_of(active, db, key).filter(|it| it.upstream.is_some());
+        let may_hide = |it: &Active| it.upstream.is_some() || it.policy.ids.any();
+        for db in self.databases().filter(|db| active.iter().any(|it| it.db == *db && may_hide(it)))
+        {
+            let hider = |key: &[u8]| {
+                namespace_of(active, db, key)
+                    .filter(|it| it.upstream.is_some() || it.rule_broken_by(key, false).is_some())
+            };
             let hidden =
                 |listed: &Listed| listed.meta.copy().is_none() && hider(listed.key).is_some();
             self.for_each_key(db, hidden, |key| {
                 Err(Error::config(format!(
-                    "namespace {:?} has a source, which would hide keys that exist only here, such as \
+                    "namespace {:?} has a source or id rules that would hide keys that exist only here, such as \
                      \"{}\": delete or rename them first, or choose another prefix",
                     hider(key).map(|it| it.policy.name()).unwrap_or_default(),
                     key.escape_ascii()
@@ -382,6 +396,7 @@ fn layout(active: &[Arc<Active>]) -> Vec<u8> {
     let mut hasher = Xxh3::new();
     for namespace in active {
         hasher.update(&namespace.fingerprint.to_le_bytes());
+        hasher.update(format!("{:?}", namespace.policy.ids).as_bytes());
         let mut pins: Vec<_> = namespace.policy.pins.iter().collect();
         pins.sort();
         pins.into_iter().for_each(|id| hasher.update(id));

@@ -59,6 +59,7 @@ pub(in crate::engine) struct Load {
     pub(in crate::engine) definition: u64,
     /// The filter said that the id exists.
     pub(in crate::engine) expected: bool,
+    pub(in crate::engine) priority: Priority,
     pub(in crate::engine) queued: Instant,
     pub(in crate::engine) pilot: Pilot,
 }
@@ -235,7 +236,8 @@ impl Upstream {
         let answer = self.ask(&namespace, &batch).await;
         namespace.timings.lock().query.record(started.elapsed());
         drop(slot);
-        self.record(&namespace, answer.as_ref().err());
+        let only_pins = batch.iter().all(|load| namespace.pins(&load.key));
+        self.record(&namespace, answer.as_ref().err(), only_pins);
         if let Err(error) = &answer {
             batch.iter().for_each(|load| load.fail(error.clone()));
         }
@@ -259,7 +261,8 @@ impl Upstream {
             batch.iter().map(|load| load.key.slice(namespace.policy.prefix.len()..)).collect();
         let mut answer =
             pin!(AssertUnwindSafe(async { source.backend.load(&ids).await }).catch_unwind());
-        for load in batch.iter().map(Some).chain([None]) {
+        let awaited = batch.iter().filter(|load| load.priority != Priority::Background);
+        for load in awaited.map(Some).chain([None]) {
             let deadline = load.map_or(started, |load| load.queued) + patience;
             match timeout_at(deadline.into(), &mut answer).await {
                 Ok(Ok(Ok(rows))) if rows.len() != ids.len() => {
@@ -277,7 +280,7 @@ impl Upstream {
         Err(too_slow())
     }
 
-    fn record(&self, namespace: &Active, failure: Option<&Error>) {
+    fn record(&self, namespace: &Active, failure: Option<&Error>, only_pins: bool) {
         let (name, mut state) = (&self.server.name, self.state.lock());
         if let Some(error) = failure.filter(|_| state.failure.is_none()) {
             tracing::warn!(
@@ -288,6 +291,10 @@ impl Upstream {
         state.failure = failure.cloned();
         // The source did answer. One namespace's wrong table must not cut off the others.
         let is_unwell = failure.is_some_and(|error| error.kind() != ErrorKind::Config);
+        // Nor must one bad pin, which we keep asking for even when nobody else asks for anything.
+        if is_unwell && only_pins {
+            return;
+        }
         match state.breaker.record(is_unwell, Instant::now(), &self.server.bounds) {
             Some(BreakerState::Closed) => {
                 tracing::info!("source {name} answers again; its circuit breaker is closed")

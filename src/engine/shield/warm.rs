@@ -4,6 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use tokio::time::Instant;
 
 use super::Active;
 use crate::{
@@ -26,39 +27,53 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const MAX_RETRY: Duration = Duration::from_secs(600);
 
 pub(super) async fn keep_warm(engine: Arc<Engine>, namespace: Arc<Active>) {
-    tokio::join!(keep_pins(&engine, &namespace), async {
-        let mut retry = FIRST_RETRY;
-        while let Err(error) = warm_at_start(&engine, &namespace).await {
-            if retry == FIRST_RETRY {
-                tracing::warn!("namespace {:?} is not warm yet: {error}", namespace.policy.name());
+    tokio::join!(
+        keep_pins(&engine, &namespace),
+        async {
+            let mut retry = FIRST_RETRY;
+            while let Err(error) = warm_at_start(&engine, &namespace).await {
+                if retry == FIRST_RETRY {
+                    tracing::warn!(
+                        "namespace {:?} is not warm yet: {error}",
+                        namespace.policy.name()
+                    );
+                }
+                if retry > MAX_RETRY {
+                    break;
+                }
+                tokio::time::sleep(retry).await;
+                retry *= 2;
             }
-            if retry > MAX_RETRY {
-                break;
+        },
+        async {
+            while engine.is_durable() && namespace.upstream.is_some() {
+                tokio::time::sleep(REMEMBER_EVERY).await;
+                let namespace = namespace.clone();
+                let _tried_again_soon =
+                    engine.off_thread(move |engine| Ok(engine.remember_hot_set(&namespace)?)).await;
             }
-            tokio::time::sleep(retry).await;
-            retry *= 2;
         }
-        while engine.is_durable() && namespace.upstream.is_some() {
-            tokio::time::sleep(REMEMBER_EVERY).await;
-            let namespace = namespace.clone();
-            let _tried_again_soon =
-                engine.off_thread(move |engine| Ok(engine.remember_hot_set(&namespace)?)).await;
-        }
-    });
+    );
 }
 
 async fn keep_pins(engine: &Engine, namespace: &Arc<Active>) {
     let pins: Vec<Bytes> = namespace.policy.pins.iter().cloned().collect();
     let lifetimes = namespace.policy.lifetimes;
     // Often enough that neither a copy nor a null entry reaches its end, whatever its jitter.
-    let life = lifetimes
-        .fresh_for
-        .min(lifetimes.null_for)
-        .mul_f64((1.0 - lifetimes.jitter).max(0.5) * 0.9);
+    let null_for = Some(lifetimes.null_for).filter(|life| !life.is_zero());
+    let life = lifetimes.fresh_for.min(null_for.unwrap_or(Duration::MAX));
+    let interval = life.mul_f64((1.0 - lifetimes.jitter).max(0.5) * 0.9).max(MIN_PIN_INTERVAL);
     while !pins.is_empty() {
-        let loaded = engine.preload(namespace, &pins, true).await;
-        tokio::time::sleep(loaded.map_or(life.min(FIRST_RETRY), |()| life).max(MIN_PIN_INTERVAL))
-            .await;
+        let next_round = Instant::now() + interval;
+        let (mut again, mut retry) = (true, FIRST_RETRY);
+        // A retry only loads the pins that are missing or stale.
+        while engine.preload(namespace, &pins, again).await.is_err()
+            && Instant::now() + retry < next_round
+        {
+            tokio::time::sleep(retry).await;
+            (again, retry) = (false, retry * 2);
+        }
+        tokio::time::sleep_until(next_round).await;
     }
 }
 
@@ -71,8 +86,8 @@ async fn warm_at_start(engine: &Arc<Engine>, namespace: &Arc<Active>) -> Result<
     let mut input = Reader::new(&remembered);
     let hot: Vec<Bytes> =
         std::iter::from_fn(|| input.counted().ok().map(Bytes::copy_from_slice)).collect();
-    engine.preload(namespace, &hot, false).await?;
-    engine.preload(namespace, &configured_ids(namespace).await?, false).await
+    let hot = engine.preload(namespace, &hot, false).await;
+    engine.preload(namespace, &configured_ids(namespace).await?, false).await.and(hot)
 }
 
 async fn configured_ids(namespace: &Active) -> Result<Vec<Bytes>, Error> {
@@ -105,13 +120,14 @@ impl Engine {
         Ok(())
     }
 
-    /// With `again`, also those that are fresh.
+    /// With `again`, also those that are fresh. An id that fails does not hold up the rest.
     async fn preload(
         &self,
         namespace: &Arc<Active>,
         ids: &[Bytes],
         again: bool,
     ) -> Result<(), Error> {
+        let mut outcome = Ok(());
         for ids in ids.chunks(IDS_PER_STEP) {
             let keys: Vec<Vec<u8>> = ids.iter().map(|id| namespace.key(id)).collect();
             let mut flights = Vec::new();
@@ -123,14 +139,14 @@ impl Engine {
             }
             for flight in flights {
                 if let Outcome::Failed(error) = flight.landed().await {
-                    return Err(error);
+                    outcome = outcome.and(Err(error));
                 }
             }
             if self.stop.is_signalled() {
                 return Err(closed());
             }
         }
-        Ok(())
+        outcome
     }
 
     /// For a clean stop. It blocks.

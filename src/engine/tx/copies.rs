@@ -272,7 +272,8 @@ impl Tx<'_> {
             self.waits.flights.push(flight);
             return Err(TxError::Wait);
         }
-        let reason = "the key is not loaded yet, and a script waits only for keys that it declares";
+        let reason =
+            "the key is not loaded, and a script or a transaction cannot wait for it halfway";
         match self.namespace(place).map(|namespace| namespace.unavailable(reason)) {
             Some(error) => self.degrade(key, place, purpose, error),
             None => Ok(place),
@@ -324,6 +325,7 @@ impl Tx<'_> {
                     hash: place.hash,
                     definition,
                     expected,
+                    priority,
                     queued,
                     pilot,
                 },

@@ -177,10 +177,10 @@ impl Tx<'_> {
                     (held.active.db, &held.active.policy.prefix)
                         == (active.db, &active.policy.prefix)
                 };
-                let counters = old
-                    .iter_mut()
-                    .find(|held| same_name(held))
-                    .map(|held| std::mem::take(&mut held.counters));
+                let counters = old.iter_mut().find(|held| same_name(held)).map(|held| {
+                    active.succeed(&held.active);
+                    std::mem::take(&mut held.counters)
+                });
                 shard.namespaces.push(HeldNamespace {
                     active: active.clone(),
                     counters: counters.unwrap_or_default(),

@@ -244,6 +244,8 @@ impl<'e> Tx<'e> {
     #[inline(never)]
     fn lock_shards(&mut self, ascending: &[usize]) -> Result<(), TxError> {
         let gate = &self.engine.gate;
+        // The wait may be long.
+        self.forget_time();
         loop {
             // An exclusive transaction locks in any order, so we must not wait for it while
             // holding what it may want next.
@@ -278,6 +280,12 @@ impl<'e> Tx<'e> {
         }
         self.exclusive = true;
         Ok(())
+    }
+
+    /// For an exclusive transaction: lets a command on `key` that began before it finish.
+    pub(crate) fn await_writers_of(&mut self, key: &[u8]) {
+        self.lock_of(self.hash(key));
+        self.release();
     }
 
     /// Runs commands inside an [`exclusive`](Self::exclusive) one. Each has its own `begin` and

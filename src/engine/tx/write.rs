@@ -71,6 +71,12 @@ impl Tx<'_> {
         event: Event,
     ) -> Result<(), TxError> {
         let place = self.locate(key, Purpose::Overwrite)?;
+        if matches!(body, Body::Object(_))
+            && !self.obeying
+            && let Some(sourced) = self.namespace(place).filter(|it| it.upstream.is_some())
+        {
+            return Err(sourced.refuse_change());
+        }
         let old = place
             .live()
             .filter(|_| ttl == Ttl::Keep)
@@ -125,7 +131,8 @@ impl Tx<'_> {
         if logging {
             Effect::encode_put(db, entry, before, &mut self.effects);
         }
-        if !place.exists && event != Event::SILENT {
+        let is_load = event == Event::SILENT && meta.copy().is_some();
+        if !place.exists && !is_load {
             self.note(place.lock, key, NEW, false);
         }
         if place.namespace.is_some() {

@@ -328,3 +328,58 @@ fn a_namespace_and_its_null_entries_keep_to_their_memory() {
     wait_until("null entries are dropped", || counter(&mut client, "null_entries") < 1500);
     client.check("GET plain", r#""1""#);
 }
+
+#[test]
+fn one_failing_id_holds_up_neither_the_warm_up_nor_the_source() {
+    let mock = HttpMock::new(|path| if path == "/bad" { failing(path) } else { rows(path) });
+    let warm: String = (0..600).map(|id| format!(", {id}")).collect();
+    let warmed = format!("path = '/{{id}}' | warm = ['bad'{warm}]");
+    let _server = shield(&mock.url(), &[("a:", &warmed)]);
+    wait_until("the last id is loaded", || mock.count("/599") == 1);
+
+    let (mock, _server, mut client) = start("pin = ['bad'] | fresh_for = '30ms'");
+    mock.answer_with(failing);
+    let before = mock.count("/bad");
+    wait_until("the pin keeps failing", || mock.count("/bad") > before + 25);
+    assert_eq!(counter(&mut client, "breakers_open"), 0);
+}
+
+#[test]
+fn warming_may_take_longer_than_one_load_is_allowed() {
+    let mock = HttpMock::new(rows);
+    let bounds = "max_qps = 10 | timeout = '2s'";
+    let server = builder(&mock.url(), bounds, &[("a:", "path = '/{id}'")]).start();
+    let ids: String = (0..30).map(|id| format!(" {id}")).collect();
+    server.client().check(&format!("SW.WARM a:{ids}"), "+OK");
+}
+
+#[test]
+fn a_client_that_stops_reading_does_not_freeze_a_copy_for_the_others() {
+    let (mock, server, mut client) = start("fresh_for = '50ms' | stale_for = '50ms'");
+    client.call(&["SET", "large", &"x".repeat(200_000)]);
+    let mut stalled = server.client();
+    mock.answer_with(|_| {
+        sleep(Duration::from_millis(5));
+        (200, "old".into())
+    });
+    // Each cold key makes the connection send the large reply before it, until the socket is full.
+    for id in 0..200 {
+        stalled.send("GET large");
+        stalled.send(&format!("GET a:{id}"));
+        stalled.send("SELECT 0");
+    }
+    sleep(Duration::from_millis(1500));
+    mock.answer_with(|_| (200, "new".into()));
+    wait_until("all are new", || get_all(&mut client, "a:", 0..200).iter().all(|it| *it == "new"));
+}
+
+#[test]
+fn neither_an_id_rule_nor_a_stored_collection_makes_a_key_unreadable() {
+    let (mock, server, mut client) = start("");
+    client.ok("SADD own:set m");
+    assert_error(&client.run("SUNIONSTORE a:1 own:set"), "ERR", "source");
+    let file = namespaces_file(&mock.url(), "", &[])
+        + "[[namespaces]]\nprefix = 'own:'\nid_range = [1, 9]";
+    std::fs::write(server.dir().join("namespaces.toml"), file).unwrap();
+    assert_error(&client.run("SW.RELOAD"), "ERR", "own:set");
+}
