@@ -43,7 +43,6 @@ use std::{
 use arc_swap::ArcSwap;
 use crossbeam::utils::CachePadded;
 
-pub(crate) use memory::MemoryReport;
 pub(crate) use open::STORE_FOLDER;
 pub use options::{EvictionPolicy, Fsync};
 pub(crate) use options::{Limits, Options};
