@@ -49,6 +49,8 @@ fn without_leave_to_drop_a_key_growth_is_refused_at_the_bound() {
 fn allkeys_policies_drop_keys_that_are_not_in_use() {
     let mut server = bounded("allkeys-lru");
     let mut client = server.client();
+    // Only memory knows which keys are in use, so there must be room for them beside the writes.
+    client.ok("CONFIG SET maxmemory 256mb");
     for first in (0..3 * FITTING).step_by(100) {
         fill(&mut client, first..first + 100, VALUE_BYTES, &[]);
         on_each(&mut client, "GET", 0..20);
