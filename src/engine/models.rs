@@ -146,6 +146,7 @@ fn loom_a_write_beats_a_refresh() {
         let (engine, pass) = engine();
         let Leased::Miss(lease) = lease_get(&engine) else { panic!("the first caller loads") };
         assert!(fill(&engine, &lease, b"first"));
+        drop(lease);
         pass(1);
         let refresher = spawn(&engine, |engine| {
             if let Leased::Stale(Some(lease)) = lease_get(engine) {
