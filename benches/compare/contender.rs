@@ -109,12 +109,14 @@ impl Contender {
         let filler = Workload { name: "fill".to_owned(), connections: 8, ..Workload::default() };
         let mut load = Load::connect(self, &filler);
         let mut round = Round::default();
+        self.await_replica();
         self.bill();
         for chunk in Requests::to_fill(scene) {
             let outcome = load.run(&chunk, Pace::Once);
             round.commands += outcome.commands as f64;
             round.elapsed += outcome.elapsed;
         }
+        self.await_replica();
         Round { cpu_seconds: self.bill(), ..round }
     }
 
@@ -127,15 +129,18 @@ impl Contender {
         self.server.signal(Signal::CONT);
     }
 
-    /// The CPU seconds that it and its children have used since the last call.
-    pub fn bill(&mut self) -> f64 {
+    /// Feeding the replica is part of the work.
+    pub fn await_replica(&self) {
         if self.replica.is_some() {
-            // Feeding the replica is part of the work.
             let mut client = self.server.client();
             client.ok("SET fence 1");
             client.check("WAIT 1 0", "1");
             assert_eq!(client.info("stats").int("sync_full"), 1, "the replica lost its link");
         }
+    }
+
+    /// The CPU seconds that it and its children have used since the last call.
+    pub fn bill(&mut self) -> f64 {
         let pid = self.server.pid();
         let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
         let children = children.unwrap_or_default();

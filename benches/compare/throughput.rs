@@ -84,6 +84,7 @@ fn compete(
         contender.resume();
         let mut load = Load::connect(contender, workload);
         load.run(&requests, Pace::Flat(options.round / 4));
+        contender.await_replica();
         contender.bill();
         contender.pause();
         (load, Vec::new(), Histogram::<u64>::new(3).expect("a histogram"))
@@ -94,6 +95,7 @@ fn compete(
         for (contender, (load, rounds, latency)) in contenders.iter_mut().zip(&mut tallies) {
             contender.resume();
             let outcome = load.run(&requests, pace);
+            contender.await_replica();
             contender.pause();
             if workload.sustain == 1 || rounds.is_empty() {
                 rounds.push(Round::default());

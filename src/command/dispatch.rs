@@ -30,7 +30,8 @@ impl<'a> Call<'a> {
     #[inline(always)]
     pub(crate) fn new(tx: &Tx<'_>, spec: &'static Spec, words: &'a [&'a [u8]]) -> Self {
         let key = spec.only_key(words);
-        Self { spec, words, hash: key.map_or(0, |key| tx.engine().hash(key)) }
+        let hash = if let Some(key) = key { tx.engine().hash(key) } else { 0 };
+        Self { spec, words, hash }
     }
 }
 

@@ -256,7 +256,7 @@ impl Engine {
 
 /// A victim from one of a shard's spaces, each as likely as it has entries.
 fn choose(
-    spaces: &mut [Space],
+    spaces: &mut super::spaces::Spaces,
     victims: Victims,
     allowed: impl Fn(&Entry) -> bool,
 ) -> Option<(Db, u64, crate::keyspace::Slot)> {

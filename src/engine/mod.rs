@@ -24,6 +24,7 @@ mod sample;
 mod shard;
 mod shield;
 mod snapshot;
+mod spaces;
 mod stats;
 mod storage;
 #[cfg(all(test, not(feature = "loom")))]

@@ -117,7 +117,8 @@ impl Engine {
                 space.counts = db.counts[shard];
                 space
             };
-            Mutex::new(Shard::new(manifest.databases.iter().map(space).collect())).into()
+            Mutex::new(Shard::new(super::spaces::Spaces::new(manifest.databases.iter().map(space))))
+                .into()
         };
         engine.shards = (0..manifest.spread.shards()).map(shard).collect();
         engine
@@ -165,9 +166,7 @@ impl Engine {
         for shard in &self.shards {
             let mut shard = shard.lock();
             let spaces = &mut shard.spaces;
-            if let Some(hidden) =
-                spaces.iter().rposition(|space| space.counts.keys > 0).filter(|&at| at >= wanted)
-            {
+            if let Some(hidden) = (wanted..spaces.len()).rfind(|&at| spaces[at].counts.keys > 0) {
                 let number = hidden - 1;
                 return Err(Error::config(format!(
                     "the store has keys in database {number}; set `databases` to at least {hidden}"

@@ -22,7 +22,9 @@ pub(super) struct Replay<'a> {
 }
 
 fn space_of(shard: &mut Shard, db: Db) -> Result<&mut Space, Corrupt> {
-    shard.spaces.get_mut(db.index()).ok_or(Corrupt("the journal names an unknown database"))
+    (db.index() < shard.spaces.len())
+        .then(|| &mut shard.spaces[db.index()])
+        .ok_or(Corrupt("the journal names an unknown database"))
 }
 
 impl<'a> Replay<'a> {

@@ -2,14 +2,8 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use super::{Counters, sample::Samplers, shield::Active, watch::Watchers};
+use super::{Counters, sample::Samplers, shield::Active, spaces::Spaces, watch::Watchers};
 use crate::keyspace::{Db, Space, SpaceId};
-
-/// In the shard itself for the usual number of databases. Allocated apart, the spaces of all
-/// shards would lie at the same few page offsets, and push each other out of the processor's cache.
-pub(super) type Spaces = SmallVec<[Space; 17]>;
 
 /// What every command reads comes first, to share a cache line with the lock.
 #[repr(C)]

@@ -127,7 +127,7 @@ impl Engine {
             sum.counters += &shard.counters;
             sum.outside_namespaces += &shard.counters;
             shard.namespaces.iter().for_each(|held| sum.counters += &held.counters);
-            for space in &shard.spaces {
+            for space in shard.spaces.iter() {
                 sum.resident_keys += space.resident();
                 for (_, entries, bytes) in space.nulls().usage() {
                     sum.null_entries += entries as u64;

@@ -78,7 +78,7 @@ impl Reply {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn bulk(&mut self, bytes: impl AsRef<[u8]>) {
         let bytes = bytes.as_ref();
         self.header(b'$', bytes.len());

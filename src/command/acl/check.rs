@@ -127,12 +127,14 @@ pub(in crate::command) fn permits(session: &Session, call: Call<'_>) -> bool {
 }
 
 /// Whether the session's user may run the command. A refusal is logged and counted.
-#[inline]
+#[inline(always)]
 pub(crate) fn check(session: &mut Session, call: Call<'_>, context: Context) -> Outcome {
     session.refresh();
-    if session.view.is_unrestricted {
-        return Ok(());
-    }
+    if session.view.is_unrestricted { Ok(()) } else { check_restricted(session, call, context) }
+}
+
+#[inline(never)]
+fn check_restricted(session: &mut Session, call: Call<'_>, context: Context) -> Outcome {
     match session.view.permissions.denial(call.spec, call.words) {
         None => Ok(()),
         Some(denial) => {

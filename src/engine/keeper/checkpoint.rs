@@ -115,7 +115,7 @@ impl Keeper<'_> {
             }
             databases
                 .iter_mut()
-                .zip(spaces)
+                .zip(spaces.iter())
                 .for_each(|(db, space)| db.counts[shard] = space.counts);
         }
         // Having held every shard behind the closed gate, we know that nobody is still writing.

@@ -111,9 +111,9 @@ impl Keeper<'_> {
     fn candidates(&self, run: RunId, victims: Victims) -> Result<Vec<Candidate>, Error> {
         let mut found = Vec::new();
         let shard = self.engine.shards[run.shard].lock();
-        let mut spaces = shard.spaces.iter().skip(Db::FIRST.index());
+        let spaces = || shard.spaces.iter().skip(Db::FIRST.index());
         // A copy has a deadline too.
-        let counts = spaces.find(|space| space.id == run.space).map(|space| space.counts);
+        let counts = spaces().find(|space| space.id == run.space).map(|space| space.counts);
         drop(shard);
         if counts.is_none_or(|counts| victims != Victims::Any && counts.expiring == 0) {
             return Ok(found);

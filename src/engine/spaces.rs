@@ -1,0 +1,73 @@
+//! A shard's space for each database, by [`Db::index`].
+
+use std::ops::{Index, IndexMut};
+
+use crate::keyspace::{Db, Space};
+
+/// Most traffic is in the first database, so its space lies beside the shard's lock. The hot parts
+/// of all shards then share a few pages, and a lookup follows one pointer fewer.
+#[repr(C)]
+pub(super) struct Spaces {
+    first: Space,
+    system: Box<Space>,
+    later: Vec<Space>,
+}
+
+const SYSTEM: usize = Db::SYSTEM.0 as usize;
+const FIRST: usize = Db::FIRST.0 as usize;
+
+impl Spaces {
+    /// `spaces` has at least the hidden database and the first.
+    pub(super) fn new(mut spaces: impl Iterator<Item = Space>) -> Self {
+        let [system, first] = [(); 2].map(|()| spaces.next().expect("there is a first database"));
+        Self { first, system: Box::new(system), later: spaces.collect() }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        FIRST + 1 + self.later.len()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Space> {
+        [&*self.system, &self.first].into_iter().chain(&self.later)
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Space> {
+        [&mut *self.system, &mut self.first].into_iter().chain(&mut self.later)
+    }
+
+    pub(super) fn extend(&mut self, spaces: impl Iterator<Item = Space>) {
+        self.later.extend(spaces);
+    }
+
+    pub(super) fn swap(&mut self, one: usize, other: usize) {
+        let mut both =
+            self.iter_mut().enumerate().filter(|(index, _)| [one, other].contains(index));
+        if let (Some((_, one)), Some((_, other))) = (both.next(), both.next()) {
+            std::mem::swap(one, other);
+        }
+    }
+}
+
+impl Index<usize> for Spaces {
+    type Output = Space;
+
+    #[inline(always)]
+    fn index(&self, index: usize) -> &Space {
+        match index {
+            FIRST => &self.first,
+            SYSTEM => &self.system,
+            later => &self.later[later - FIRST - 1],
+        }
+    }
+}
+
+impl IndexMut<usize> for Spaces {
+    #[inline(always)]
+    fn index_mut(&mut self, index: usize) -> &mut Space {
+        match index {
+            FIRST => &mut self.first,
+            SYSTEM => &mut self.system,
+            later => &mut self.later[later - FIRST - 1],
+        }
+    }
+}
