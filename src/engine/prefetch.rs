@@ -3,12 +3,10 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use smallvec::SmallVec;
-
 use super::Engine;
 use crate::{
     base::prefetch,
-    keyspace::{Db, Entry, Space, Spread, TableAddress},
+    keyspace::{Db, Space, Spread, TableAddress},
 };
 
 /// Databases that have hints of their own. Others share them, and only prefetch less well.
@@ -36,12 +34,8 @@ impl Engine {
             prefetch(table);
             prefetch((&raw const self.shards[shard]).addr());
         }
-        // Taking a lock waits for earlier prefetches, so those of the entries all come afterwards.
-        let mut entries = SmallVec::<[usize; 128]>::new();
         self.in_each_space(db, hashes, |space, hash| {
-            if let Some(address) = space.entry_address(hash) {
-                entries.push(address);
-            }
+            space.prefetch_entry(hash);
             let TableAddress { table, buckets, bucket_count } = space.table_address();
             for (hint, word) in
                 hints[self.spread.shard(hash)].iter().zip([table, buckets, bucket_count])
@@ -51,7 +45,6 @@ impl Engine {
                 }
             }
         });
-        entries.into_iter().for_each(Entry::prefetch_at);
         if values_too {
             self.in_each_space(db, hashes, Space::prefetch_value);
         }
@@ -59,7 +52,7 @@ impl Engine {
 
     /// Skips a shard that is busy.
     #[inline(always)]
-    fn in_each_space(&self, db: Db, hashes: &[u64], mut step: impl FnMut(&Space, u64)) {
+    fn in_each_space(&self, db: Db, hashes: &[u64], step: impl Fn(&Space, u64)) {
         for &hash in hashes {
             if let Some(shard) = self.shards[self.spread.shard(hash)].try_lock() {
                 step(&shard.spaces[db.index()], hash);

@@ -351,19 +351,9 @@ impl Entry {
     /// Starts loading the entry, without touching it.
     #[inline(always)]
     pub(super) fn prefetch(&self) {
-        Self::prefetch_at(self.address());
-    }
-
-    #[inline(always)]
-    pub(super) fn address(&self) -> usize {
-        self.0.addr().get()
-    }
-
-    /// The same for an entry that was at `address`, and may be gone.
-    #[inline(always)]
-    pub(crate) fn prefetch_at(address: usize) {
-        prefetch(address);
-        prefetch(address + 64);
+        let start = self.0.addr().get();
+        prefetch(start);
+        prefetch(start + 64);
     }
 }
 

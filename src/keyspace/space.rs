@@ -125,13 +125,7 @@ impl Space {
 
     #[inline(always)]
     pub(crate) fn prefetch_entry(&self, hash: u64) {
-        self.entry_address(hash).into_iter().for_each(Entry::prefetch_at);
-    }
-
-    /// Where the entry of `hash` most likely is, found without touching it.
-    #[inline(always)]
-    pub(crate) fn entry_address(&self, hash: u64) -> Option<usize> {
-        self.table.entry_address(hash)
+        self.table.prefetch_entry(hash);
     }
 
     #[inline(always)]

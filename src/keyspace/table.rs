@@ -191,8 +191,11 @@ impl Table {
     }
 
     #[inline(always)]
-    pub(super) fn entry_address(&self, hash: u64) -> Option<usize> {
-        self.find(hash, |_| true).map(|slot| self.get(slot).address())
+    pub(super) fn prefetch_entry(&self, hash: u64) {
+        self.find(hash, |entry| {
+            entry.prefetch();
+            true
+        });
     }
 
     #[inline(always)]
