@@ -32,9 +32,9 @@ mod keyspace;
 mod namespace;
 #[cfg(feature = "server")]
 mod rdb;
-#[cfg(any(feature = "server", feature = "fuzzing"))]
-mod replication;
 #[cfg(feature = "server")]
+mod replication;
+#[cfg(any(feature = "server", feature = "fuzzing"))]
 mod resp;
 #[cfg(feature = "server")]
 mod script;
