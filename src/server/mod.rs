@@ -1,5 +1,6 @@
 //! The RESP server: listeners and connections, and the `seawall` program around them.
 
+mod allocator;
 mod check;
 mod connection;
 mod continuity;

@@ -22,11 +22,13 @@ const IS_DAEMON: &str = "SEAWALL_IS_DAEMON";
 /// Descriptors kept for the store, the log, listeners and sources.
 const RESERVED_FILES: u64 = 128;
 
-/// Huge pages make lookups faster, but the allocator's half-used ones take some 50 MB.
-const LEAST_MEMORY_FOR_HUGE_PAGES: u64 = 512 << 20;
+/// Below this, the allocator trades speed for memory.
+const SMALL_BUDGET_BYTES: u64 = 512 << 20;
 
 pub(super) fn spare_a_small_budget(config: &Config) {
-    if (1..LEAST_MEMORY_FOR_HUGE_PAGES).contains(&config.maxmemory) {
+    if (1..SMALL_BUDGET_BYTES).contains(&config.maxmemory) {
+        super::allocator::return_freed_memory_at_once();
+        // Huge pages make lookups faster, but the allocator's half-used ones take some 50 MB.
         #[cfg(target_os = "linux")]
         let _only_a_saving = rustix::thread::disable_transparent_huge_pages(true);
     }
