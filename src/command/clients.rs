@@ -262,7 +262,7 @@ impl Session {
         state
     }
 
-    /// Closes clients. If this session is among them, it gets its reply first.
+    /// Closes clients. If the caller is among them, it gets its reply first.
     pub(super) fn disconnect(&mut self, clients: &[Arc<Client>]) {
         for client in clients {
             if client.id == self.client.id {
