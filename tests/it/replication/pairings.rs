@@ -35,13 +35,38 @@ fn templates(kinds: [Kind; 2]) -> Vec<Vec<Template>> {
         .collect()
 }
 
+/// Keeps a command away from the faults of a peer as a primary, or says that it must not be sent.
+/// Peers replicate a command as it was sent, and only if it succeeded.
+fn steer_clear(primary: Kind, command: &mut Words) -> bool {
+    let has = |wanted: &[u8]| command.iter().any(|word| word == wanted);
+    match (primary, &command[0][..]) {
+        (Kind::Seawall, _) => true,
+        // On a sketch that a string command has damaged, PFADD fails after changing it.
+        (_, name @ [b'P', b'F', ..]) => {
+            let keys = if name == b"PFADD" { 1 } else { usize::MAX };
+            command.iter_mut().skip(1).take(keys).for_each(|key| key.extend(b":sketch"));
+            true
+        }
+        // Valkey counts a negative offset into a large set from its end, where Redis finds nothing.
+        (Kind::Valkey, b"ZRANGESTORE") => {
+            !command.array_windows().any(|[word, next]| word == b"LIMIT" && next.starts_with(b"-"))
+        }
+        // Valkey takes any word in place of FIELDS.
+        (Kind::Valkey, b"HPERSIST" | b"HEXPIRE" | b"HPEXPIRE" | b"HEXPIREAT" | b"HPEXPIREAT") => {
+            has(b"FIELDS")
+        }
+        _ => true,
+    }
+}
+
 fn work(primary: &Server, families: &[Vec<Template>], rng: &mut Rng) {
     let words = |line: &[&str]| line.iter().map(|&word| word.into()).collect::<Words>();
     let mut commands = vec![words(&["SELECT", &rng.usize(..3).to_string()])];
     let favoured = rng.choice(families).unwrap();
     for _ in 0..STEPS_PER_ROUND {
         let family = if rng.bool() { favoured } else { rng.choice(families).unwrap() };
-        let step = rng.choice(family).unwrap().generate(rng);
+        let mut step = rng.choice(family).unwrap().generate(rng);
+        step.retain_mut(|command| steer_clear(primary.kind(), command));
         let script =
             words(&["EVAL", "redis.call('INCR', 'scripts') return redis.pcall(unpack(ARGV))", "0"]);
         match rng.u8(..8) {
