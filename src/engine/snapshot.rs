@@ -3,6 +3,10 @@
 //! Each database has a cursor in each shard, which moves through the keys in hash order, in memory
 //! and on disk. A writer that is about to change a key ahead of the cursor first hands over its
 //! old image and marks the key as done. So every key is given exactly once, as it was.
+//!
+//! A step reads memory first and marks what it saw, then reads sled with no lock, then drops
+//! whatever was marked meanwhile. A key that was never marked was not in memory and has not changed,
+//! so its stored record is the right one.
 
 use std::{
     collections::BTreeSet,

@@ -1,4 +1,8 @@
 //! Writes an RDB file as a stream.
+//!
+//! It says version 11, which Redis and Valkey both load, and uses plain encodings. What they lack is
+//! in auxiliary fields, which they skip: `seawall-ver` (first, and how we know our own file),
+//! `seawall-copy` (the next key's logical deadline and definition) and `seawall-key` (a whole filter).
 
 use std::io::{self, Write};
 

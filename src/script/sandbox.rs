@@ -1,4 +1,7 @@
 //! A Lua state that is safe to give to clients, and runs their code in it.
+//!
+//! Lua 5.1 has no read-only tables, so scripts get empty views that read through to the real ones,
+//! and the functions that bypass metatables are guarded.
 
 use std::ffi::CStr;
 use std::sync::LazyLock;

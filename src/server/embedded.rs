@@ -7,8 +7,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Listeners, Transport, continuity};
 use crate::{
-    Cache,
     base::Error,
+    cache::Cache,
     command::Shared,
     config::{AppendFsync, Config, MaxmemoryPolicy},
     engine::{Engine, EvictionPolicy, Fsync},

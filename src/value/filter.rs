@@ -2,6 +2,13 @@
 //!
 //! The rates of the layers form a geometric series, so the chain keeps its promised rate however
 //! far it grows. With counters in place of bits, items can also be deleted.
+//!
+//! Layer n gets the share (1 - r) r^n of that rate, with r = 0.5 for bits and 0.8 for counters. All
+//! copies of an item go to one layer, and a delete lowers counters only when exactly one layer
+//! matches, so it never denies another item.
+//!
+//! Stored: the settings, the counts and each layer's length, then the counters. Layer sizes follow
+//! from the settings, so the sizing, the probes and the hash (unseeded xxh3) are part of the format.
 
 use xxhash_rust::xxh3::xxh3_64;
 

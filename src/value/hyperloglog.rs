@@ -4,6 +4,9 @@
 //! stale) comes before 16,384 registers. The dense form gives each six bits. The sparse form is a
 //! list of runs: `00nnnnnn` and `01nnnnnn nnnnnnnn` are n+1 zeros, `1vvvvvnn` is n+1 of value v+1.
 //! Counts use Ertl's estimator (arXiv:1702.01284).
+//!
+//! `PFADD` is recorded as the elements that raised a register, and a `PFCOUNT` that fills the cached
+//! count as itself.
 
 use bytes::BytesMut;
 use smallvec::SmallVec;

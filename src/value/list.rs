@@ -1,4 +1,6 @@
 //! Lists: one packed chunk while short, then a queue of them.
+//!
+//! Stored: a varint count, then each element, counted.
 
 use std::{collections::VecDeque, ops::Range};
 

@@ -1,4 +1,7 @@
 //! Users and what they may do.
+//!
+//! A selector holds one flag for each command, derived from the table's categories. What a command
+//! needs of each key follows from its row's `Access`.
 
 mod check;
 mod commands;

@@ -3,6 +3,9 @@
 //! A handler that finds nothing ends with [`Block::on`]. Its request then stays first in its
 //! connection's input, and is admitted and run again whenever it is the client's turn. A client
 //! whose write woke others goes on only when they have had theirs, as it would in Redis.
+//!
+//! It joins its keys' queues under the shard locks of its last look, so no write slips between. A
+//! client whose socket is full steps aside, so a turn never waits on the network.
 
 mod queues;
 

@@ -2,6 +2,9 @@
 //!
 //! All of it is queued in the receiver's [`Mailbox`], often under shard locks, and sent by the
 //! receiver's own task. Lock order: shards, the broker or the tracker, a mailbox.
+//!
+//! A connection takes its pushes before it runs new requests and again before it sends, so an
+//! invalidation precedes the reply to any later request.
 
 mod broker;
 mod mailbox;
@@ -73,7 +76,7 @@ impl Hub {
         forbidden.map(|(client, ..)| client.clone()).collect()
     }
 
-    /// To be called ten times a second.
+    /// To be called several times a second.
     pub(crate) fn sweep(&self, engine: &Engine) {
         self.tracker.lock().sweep(engine.now());
     }

@@ -1,6 +1,11 @@
 //! Scripts that outlast `busy-reply-threshold`: others are told BUSY, and may kill them.
 //!
 //! A script is unknown to other threads until then, so a quick one shares nothing with them.
+//!
+//! Then it wakes the connections that wait at the gate, and gives its tokio worker to another thread,
+//! so this works with one worker too. A kill and a first write exclude each other under one lock.
+//! SHUTDOWN NOSAVE during a script that has written exits the process, because a clean stop would
+//! checkpoint half of the script.
 
 use std::{
     sync::{

@@ -3,6 +3,16 @@
 //! A silent stream proves nothing, so a second connection *surveys* the server several times a
 //! second: where does its log end, and does the log still cover each table? Once the stream has
 //! been delivered up to that end, the moment at which the survey began is a heartbeat.
+//!
+//! A feed never resumes: after any fault it starts afresh, and the engine rebuilds.
+//!
+//! | Hazard | PostgreSQL | MySQL and MariaDB |
+//! |---|---|---|
+//! | A commit is logged before others can see it, so a reload would fetch the old row | Changes wait until a new snapshot shows their transaction id | Until `Binlog_snapshot_position` (MariaDB) or `gtid_executed` (MySQL) has passed them |
+//! | Coverage is lost with no event | The survey fingerprints the `xmin` of each catalogue row involved, so even a change that was undone shows. A new fingerprint is examined, and is a reset or a break | Settings and `SHOW CREATE TABLE` are read after any statement that names the table, and every 2 s. A write logged as text resets every table |
+//! | A transaction wrote before coverage began | The table is not live until all older transactions have ended | The stream starts at the visible position; a follower that joins mid-transaction is reset at its end |
+//! | Rows are logged before their outcome | Only committed transactions are sent | Ids are held until the commit, 16 MB at most, and otherwise become a reset |
+//! | The log's end is not flushed, so the stream cannot reach it | The survey takes a transaction id, which has it flushed | |
 
 use std::{
     collections::VecDeque,

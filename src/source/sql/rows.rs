@@ -1,4 +1,9 @@
 //! One namespace's rows in a SQL source.
+//!
+//! A plan (the key's types and the SQL) is read from the catalogue, and kept until it ages or the feed
+//! reports a change. An id is split into every tuple that those types can hold, and the batch is asked
+//! for through the index. Ids of a type that we cannot validate go one to a query, so that none can
+//! fail another.
 
 use std::{
     collections::HashMap,

@@ -1,5 +1,11 @@
 //! Hashes, whose fields may have deadlines. The engine removes expired fields before a command
 //! sees the hash, so nothing here reads the clock.
+//!
+//! A large hash indexes its deadlines in a B-tree; a small one keeps fields with deadlines first,
+//! soonest first.
+//!
+//! Stored: flags (1 large, 2 has deadlines), a varint count, then each field's counted name and
+//! counted value, and with flag 2 a varint deadline or 0.
 
 mod large;
 mod small;

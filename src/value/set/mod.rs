@@ -1,4 +1,6 @@
 //! Sets. They change form at Redis's default sizes, since the form decides the order of members.
+//!
+//! Stored: the form (0 integers, 1 packed, 2 table), a varint count, then each member, counted.
 
 mod integers;
 

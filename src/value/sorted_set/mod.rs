@@ -1,6 +1,12 @@
 //! A sorted set: members in the order of their scores, and of their bytes where those are equal.
 //!
 //! Every kind of range is first turned into ranks, and then read or removed by rank. No score is NaN.
+//!
+//! Up to 128 members of at most 64 bytes lie in one packed allocation, in order. Beyond that a table
+//! gives each member's score, and a tree gives order and ranks.
+//!
+//! Stored: a byte for the form, a count, then in order each member, counted, and its score as a
+//! varint of its byte-swapped bits.
 
 mod item;
 mod order;

@@ -1,4 +1,7 @@
 //! A stream: an append-only log of entries, and the consumer groups that read it.
+//!
+//! Entries lie in blocks, in a B-tree by first id. Deleting closes the gap at once. Blocks are stored
+//! as they are, because an approximate trim removes whole ones and must not depend on a spill.
 
 mod block;
 mod entries;

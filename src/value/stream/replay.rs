@@ -1,4 +1,10 @@
 //! The operations of a stream's patches, and doing them again.
+//!
+//! Each is a command that Redis accepts from a primary: `XADD` with the id, an exact `XTRIM`,
+//! `XCLAIM ... FORCE` for each delivery, `XGROUP SETID`. Two changes have no command of their own: a
+//! consumer's seen time travels as a claim of `0-0`, and the count of duplicates as `XTRIM MINID 0`.
+//! `XNACK`, `XIDMPRECORD`, `XCFGSET` and `XTRIM ACKED` are recorded only when a client uses those
+//! features, and a replica must be recent enough to know them.
 
 use super::{
     Delivery, GroupEdit, History, References, Stream, StreamId, Threshold, TokenLimits, Trim,

@@ -3,6 +3,9 @@
 //! Entries lie densely in pages, so that a random index is a fair random entry. They are found
 //! through buckets of one cache line, which split and merge one at a time (linear hashing): no
 //! insertion ever rehashes more than one bucket, and none reads an entry to do so.
+//!
+//! The hash is keyed by a secret of the process. A scan cursor is a bit-reversed hash: in that order
+//! each bucket is one range, at any size of the table.
 
 mod blob;
 mod paged;
