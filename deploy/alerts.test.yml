@@ -19,7 +19,7 @@ tests:
       - {series: 'seawall_filter_false_positives_total{namespace="user:"}', values: 1x9 600+600x20}
       - {series: 'seawall_store_refusing_writes', values: 0x9 1x20}
       - {series: 'seawall_store_damaged', values: 0x9 1x20}
-      - {series: 'seawall_store_file_bytes', values: 80x9 95x20}
+      - {series: 'seawall_store_live_bytes', values: 80x9 95x20}
       - {series: 'seawall_store_limit_bytes', values: 100x30}
       - {series: 'seawall_replication_link_up', values: 0 1x8 0x20}
     promql_expr_test:

@@ -59,7 +59,10 @@ groups:
         annotations: {summary: "The store is damaged; stop the server and run seawall check."}
 
       - alert: SeawallDiskFilling
-        expr: seawall_store_file_bytes / seawall_store_limit_bytes > 0.9
+        # A store that drops keys at its bound is meant to be full.
+        expr: |
+          seawall_store_live_bytes / seawall_store_limit_bytes > 0.9
+            unless on (job, instance) rate(seawall_evicted_keys_total[1h]) > 0
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "The store takes over 90% of maxdisk."}

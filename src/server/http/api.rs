@@ -57,7 +57,8 @@ fn describe(watch: &Watch, visitor: &Visitor, focus: Focus) -> Value {
         "resident_keys": history.resident_keys,
         "memory": { "used": memory.used_bytes, "limit": memory.limit_bytes },
         "disk": store.map(|it| json!({
-            "used": it.file_bytes + it.journal_bytes,
+            "used": it.live_bytes,
+            "files": it.file_bytes + it.journal_bytes,
             "limit": it.max_disk_bytes,
             "refuses_writes": it.refusal.is_some(),
             "damaged": it.damage.is_some(),

@@ -13,6 +13,21 @@ const byId = (id) => document.getElementById(id);
 /** `null_entry` as `Null entry`. @type {(name: string) => string} */
 const title = (name) => name[0].toUpperCase() + name.slice(1).replace("_", " ");
 
+/** Long numbers in the server's sentences, with separators. @type {(text: string) => string} */
+const grouped = (text) => text.replace(/\b\d{4,}\b/g, (digits) => Number(digits).toLocaleString("en"));
+
+/** What each layer of the funnel means. @type {Record<string, string>} */
+const MEANINGS = {
+  memory: "The key was in memory",
+  validation: "The id cannot exist",
+  filter: "The filter knows that there is no such key",
+  null_entry: "A recent load found nothing",
+  shared_load: "It waited for another reader's load",
+  disk: "It was read from the store",
+  source: "The source was asked",
+  shed: "The load was refused, to spare the source",
+};
+
 /** @type {(tone: string, text: string) => HTMLElement} */
 const badge = (tone, text) => element("span", `badge ${tone}`, text);
 
@@ -47,15 +62,16 @@ function showVerdict({ findings, disk, link_up }) {
     card(held ? "warn" : "bad", [
       element("span", "", `This looks like cache ${pattern} `, prefix !== null && "on ", place(prefix)),
       held ? badge("good", "held off") : badge("bad", "needs attention"),
-    ], text));
+    ], grouped(text)));
   if (disk?.damaged) cards.push(card("bad", ["The store is damaged"], "INFO persistence and the log say where."));
   if (disk?.refuses_writes) cards.push(card("bad", ["Writes are refused"], "INFO persistence and the log say why."));
   if (link_up === false) cards.push(card("bad", ["The primary is out of reach"], "This replica's data may be old."));
+  document.title = cards.length ? "(!) Seawall" : "Seawall";
   if (!cards.length) cards.push(card("good", ["All calm"], "No sign of penetration, breakdown or avalanche."));
   const past = findings.filter((it) => it.seconds_ago > 0).sort((a, b) => a.seconds_ago - b.seconds_ago).slice(0, 3);
   fill("verdict", [...cards, ...past.map((it) =>
     element("p", "", element("b", "", `${title(it.pattern)} `, it.prefix !== null && "on ", place(it.prefix),
-      `, ${duration(it.seconds_ago)} ago. `), it.finding.text))]);
+      `, ${duration(it.seconds_ago)} ago. `), grouped(it.finding.text)))]);
 }
 
 /** @type {(overview: Json) => void} */
@@ -63,15 +79,15 @@ function showTiles({ now, ticks, memory, disk }) {
   const tile = (name, value, ...rest) => element("div", "card tile", element("h2", "", name), element("strong", "", value), ...rest);
   const trend = (name, field, format, colour, top) =>
     tile(name, format(now[field]), sparkline(colour, ticks.map((tick) => tick[field]), top));
-  const gauge = (name, colour, { used, limit }) =>
-    tile(name, bytes(used), bar([[colour, limit ? used / limit : 0]]), element("small", "", limit ? `of ${bytes(limit)}` : "no limit"));
+  const gauge = (name, colour, { used, limit }, more = "") =>
+    tile(name, bytes(used), limit && bar([[colour, used / limit]]), element("small", "", limit ? `of ${bytes(limit)}` : "no limit", more));
   fill("tiles", [
     trend("Reads a second", "reads", count, "accent"),
     trend("Hit ratio", "hit_ratio", percent, "good", 1),
     trend("Source loads a second", "loads", count, "source"),
     trend("Source latency", "latency", millis, "source"),
     gauge("Memory", "memory", memory),
-    disk ? gauge("Disk", "disk", disk) : tile("Disk", "–", element("small", "", "memory-only")),
+    disk ? gauge("Stored", "disk", disk, ` · ${bytes(disk.files)} of files`) : tile("Stored", "–", element("small", "", "memory-only")),
   ]);
 }
 
@@ -92,8 +108,8 @@ function showLayers() {
   fill("funnel", layers.map((layer, index) => {
     const passedOn = parts.slice(index + 1).reduce((sum, share) => sum + share, 0);
     return element("li", answers[index] ? "" : "idle",
-      element("span", "", tinted(layer, element("i", "dot")), title(layer)),
-      bar([[layer, parts[index]], ["wash", passedOn]]),
+      Object.assign(element("span", "", tinted(layer, element("i", "dot")), title(layer)), { title: MEANINGS[layer] }),
+      bar([[layer, parts[index]], ["line", passedOn]]),
       element("span", "", `${count(answers[index])}/s`),
       element("small", "", percent(parts[index])));
   }));
@@ -103,13 +119,13 @@ function showLayers() {
 function filterAndSource(source) {
   if (!source) return [["–"], [element("span", "soft", "built-in")]];
   const { filter, breaker, feed, name, problem } = source;
-  const measures = filter && `${percent(filter.fill)} full, ${smallPercent(filter.false_positives)} false`;
+  const measures = filter && `${percent(filter.fill)} full, ${smallPercent(filter.false_positives)} get past`;
   return [
-    filter ? [filter.answers ? badge("good", "answers") : badge("", "orders"), element("small", "", measures)] : ["–"],
+    filter ? [filter.answers ? badge("good", "rejecting") : badge("", "advisory"), element("small", "", measures)] : ["–"],
     [
-      badge({ closed: "good", open: "bad" }[breaker] ?? "warn", `breaker ${breaker}`),
-      feed !== "none" && badge({ live: "good", broken: "bad" }[feed] ?? "warn", `feed ${feed}`),
-      name,
+      name && element("span", "", name),
+      breaker !== "closed" && badge(breaker === "open" ? "bad" : "warn", `breaker ${breaker}`),
+      feed === "none" ? badge("", "no feed") : badge({ live: "good", broken: "bad" }[feed] ?? "warn", `feed ${feed}`),
       problem && element("p", "", problem),
     ],
   ];
