@@ -8,6 +8,8 @@ mod hash;
 pub(crate) mod number;
 mod prefetch;
 mod time;
+#[cfg(feature = "tls")]
+pub(crate) mod tls;
 pub(crate) mod words;
 
 pub(crate) use compare::same_bytes;
@@ -19,10 +21,3 @@ pub(crate) use time::{Clock, Millis};
 /// The version of Redis whose behaviour clients may count on.
 #[cfg(feature = "server")]
 pub(crate) const REDIS_VERSION: &str = "8.8.0";
-
-/// Another provider may be linked in too, so rustls cannot pick one by itself.
-#[cfg(feature = "tls")]
-#[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
-pub(crate) fn tls_provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}

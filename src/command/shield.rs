@@ -199,37 +199,23 @@ fn describe(report: &NamespaceReport, reply: &mut Reply) {
 }
 
 /// Answers when `work` is done, which goes on even if the client leaves.
-fn when_done<F>(
-    session: &mut Session,
-    reply: &Reply,
-    work: impl FnOnce(Arc<Engine>) -> F,
-) -> Outcome
+fn when_done<F>(session: &mut Session, work: impl FnOnce(Arc<Engine>) -> F) -> Outcome
 where
     F: Future<Output = Result<(), Error>> + Send + 'static,
 {
-    let (task, mut reply) =
-        (tokio::spawn(work(session.shared.engine.clone())), Reply::new(reply.protocol));
-    let answer = async move {
-        match task.await {
-            Ok(Ok(())) => reply.ok(),
-            Ok(Err(error)) => reply.error(CommandError::from(error).to_string()),
-            Err(cause) => reply.error(format!("ERR {cause}")),
-        }
-        reply
-    };
-    session.next = Some(Next::Await(answer.boxed()));
+    session.next = Some(Next::ok_after(tokio::spawn(work(session.shared.engine.clone()))));
     Ok(())
 }
 
-fn warm(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+fn warm(session: &mut Session, _: &mut Tx, mut args: Args, _: &mut Reply) -> Outcome {
     let prefix = args.bytes()?.to_vec();
     let ids: Vec<Bytes> = args.rest().iter().map(|id| Bytes::copy_from_slice(id)).collect();
-    when_done(session, reply, async move |engine| engine.warm(&prefix, &ids).await)
+    when_done(session, async move |engine| engine.warm(&prefix, &ids).await)
 }
 
-fn invalidate(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+fn invalidate(session: &mut Session, _: &mut Tx, mut args: Args, _: &mut Reply) -> Outcome {
     let prefix = args.bytes()?.to_vec();
-    when_done(session, reply, async move |engine| engine.invalidate_namespace(&prefix).await)
+    when_done(session, async move |engine| engine.invalidate_namespace(&prefix).await)
 }
 
 fn rebuild(_: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
@@ -240,6 +226,6 @@ fn rebuild(_: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> O
     Ok(())
 }
 
-fn reload(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
-    when_done(session, reply, async |engine| engine.reload_namespaces().await)
+fn reload(session: &mut Session, _: &mut Tx, _: Args, _: &mut Reply) -> Outcome {
+    when_done(session, async |engine| engine.reload_namespaces().await)
 }

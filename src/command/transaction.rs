@@ -1,4 +1,7 @@
 //! MULTI and WATCH. EXEC runs the queue in one exclusive transaction.
+//!
+//! WATCH registers a flag with each key's shard. Expiry is judged by the earliest deadline seen at
+//! WATCH, so it does not matter when an expired key is really removed.
 
 use std::sync::{
     Arc,
@@ -178,7 +181,7 @@ pub(super) fn enqueue(
         return Err(CommandError::err("Command not allowed inside a transaction"));
     }
     if spec.intent == Intent::Grow
-        && let Some(error) = lack_of_room(session, tx)?
+        && let Some(error) = lack_of_room(session, tx, &spec.row.keys_in(words))?
     {
         return Err(error);
     }
@@ -200,16 +203,21 @@ pub(super) fn enqueue(
     Ok(())
 }
 
-/// Why commands that add data would be refused now. An exclusive transaction is not stopped
+/// Why commands that add data to `keys` would be refused now. An exclusive transaction is not stopped
 /// halfway for lack of room, so it asks before it begins.
 pub(super) fn lack_of_room(
     session: &Session,
     tx: &mut Tx,
+    keys: &[&[u8]],
 ) -> Result<Option<CommandError>, CommandError> {
     if tx.is_nested() {
         return Ok(session.transaction.no_room.clone());
     }
-    match tx.begin(Intent::Grow, &[]).map_err(CommandError::from) {
+    match tx
+        .begin(Intent::Grow, &[])
+        .and_then(|()| tx.check_room_for(keys))
+        .map_err(CommandError::from)
+    {
         Err(CommandError::Wait) => Err(CommandError::Wait),
         outcome => Ok(outcome.err()),
     }
@@ -258,7 +266,7 @@ fn run_queue(session: &mut Session, tx: &mut Tx, queue: &Queue, reply: &mut Repl
         dispatch::check_state(session, call.spec.row.flags)?;
     }
     if queue.flags.intersects(Flags::DENYOOM | Flags::MAY_REPLICATE) {
-        match lack_of_room(session, tx)? {
+        match lack_of_room(session, tx, &[])? {
             Some(error) if queue.flags.contains(Flags::DENYOOM) => return Err(error),
             no_room => session.transaction.no_room = no_room,
         }

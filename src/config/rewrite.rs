@@ -4,7 +4,6 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
     path::Path,
 };
 
@@ -91,17 +90,11 @@ fn edit(text: &[u8], mut changes: BTreeMap<&str, String>) -> Vec<u8> {
 /// Replaces an existing file whole or not at all, and keeps its permissions.
 pub(crate) fn replace_file(path: &Path, contents: &[u8]) -> io::Result<()> {
     let path = fs::canonicalize(path)?;
-    let draft = path.with_added_extension(format!("{:08x}.tmp", fastrand::u32(..)));
-    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let written = (|| {
-        file.write_all(contents)?;
-        file.set_permissions(fs::metadata(&path)?.permissions())?;
-        file.sync_all()?;
-        fs::rename(&draft, &path)
-    })();
-    if written.is_err() {
-        fs::remove_file(&draft).ok();
-    }
-    written?;
-    File::open(path.parent().unwrap_or(&path))?.sync_all()
+    let folder = path.parent().unwrap_or(&path);
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(contents)?;
+    draft.as_file().set_permissions(fs::metadata(&path)?.permissions())?;
+    draft.as_file().sync_all()?;
+    draft.persist(&path)?;
+    File::open(folder)?.sync_all()
 }

@@ -1,24 +1,19 @@
 //! Turns the `tls-*` directives into rustls configurations.
 
-use std::{
-    fmt::Display,
-    fs,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{fs, path::PathBuf, sync::Arc};
 
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig, SupportedProtocolVersion,
     crypto::CryptoProvider,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{NoServerSessionStorage, WebPkiClientVerifier},
     version::{TLS12, TLS13},
 };
 
 use super::{Config, TlsAuthClients, TlsProtocol};
-use crate::base::Error;
-
-type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+use crate::base::{
+    Error,
+    tls::{self, Identity, about, certificates},
+};
 
 impl Config {
     /// What `tls-port` serves with. Reads the certificate files.
@@ -77,7 +72,7 @@ impl Config {
     }
 
     fn tls_provider(&self) -> Result<Arc<CryptoProvider>, Error> {
-        let mut provider = crate::base::tls_provider();
+        let mut provider = tls::provider();
         if let Some(names) = &self.tls_ciphersuites {
             let chosen = names.split(':').map(|name| {
                 let name_here = name.replacen("TLS_", "TLS13_", 1);
@@ -118,21 +113,6 @@ impl Config {
 }
 
 fn identity(chain: &Option<PathBuf>, key: &Option<PathBuf>) -> Result<Option<Identity>, Error> {
-    let (Some(chain), Some(key)) = (chain, key) else { return Ok(None) };
-    let context = format!("cannot read an unencrypted PEM key from {}", key.display());
-    Ok(Some((certificates(chain)?, PrivateKeyDer::from_pem_file(key).map_err(about(context))?)))
-}
-
-fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let found: Vec<_> = CertificateDer::pem_file_iter(file)
-        .and_then(Iterator::collect)
-        .map_err(about(file.display()))?;
-    if found.is_empty() {
-        return Err(Error::config(format!("{} holds no PEM certificate", file.display())));
-    }
-    Ok(found)
-}
-
-fn about<E: Display>(subject: impl Display) -> impl FnOnce(E) -> Error {
-    move |cause| Error::config(format!("{subject}: {cause}"))
+    let files = chain.as_ref().zip(key.as_ref());
+    files.map(|(chain, key)| tls::identity(chain, key)).transpose()
 }

@@ -22,6 +22,8 @@ pub(crate) struct Waits {
     landed: usize,
     pub(super) gate: bool,
     pub(super) room: bool,
+    /// A namespace is over its `max_memory`.
+    pub(super) quotas: bool,
 }
 
 impl Waits {
@@ -50,6 +52,9 @@ impl Engine {
         }
         if std::mem::take(&mut waits.room) {
             self.wait_for_room().await;
+        }
+        if std::mem::take(&mut waits.quotas) {
+            self.enforce_quotas();
         }
         if std::mem::take(&mut waits.gate) {
             self.gate.passed().await;
@@ -106,6 +111,18 @@ impl Engine {
                 outcome => return outcome,
             }
         }
+    }
+
+    /// Runs `work` on a thread that may block.
+    pub(crate) async fn off_thread<R: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Arc<Self>) -> Result<R, Error> + Send + 'static,
+    ) -> Result<R, Error> {
+        let engine = self.clone();
+        let done = tokio::task::spawn_blocking(move || work(&engine)).await;
+        done.map_err(|cause| {
+            Error::caused(ErrorKind::Closed, "a background task ended early", cause)
+        })?
     }
 
     /// Like [`settle`](Self::settle), for news that an exclusive transaction may have queued

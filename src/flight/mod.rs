@@ -6,7 +6,10 @@
 
 use std::{
     future::poll_fn,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Poll, Waker},
 };
 
@@ -37,6 +40,7 @@ pub(crate) enum Outcome {
 pub(crate) struct Flight {
     pub(crate) origin: Origin,
     state: Mutex<State>,
+    is_joined: AtomicBool,
 }
 
 enum State {
@@ -49,8 +53,17 @@ pub(crate) struct Pilot(Arc<Flight>);
 
 impl Flight {
     pub(crate) fn start(origin: Origin) -> (Arc<Self>, Pilot) {
-        let flight = Arc::new(Self { origin, state: Mutex::new(State::Loading(Vec::new())) });
+        let flight = Arc::new(Self {
+            origin,
+            state: Mutex::new(State::Loading(Vec::new())),
+            is_joined: false.into(),
+        });
         (flight.clone(), Pilot(flight))
+    }
+
+    /// Notes that a caller who did not start it waits for it. Says whether that is the first.
+    pub(crate) fn join(&self) -> bool {
+        !self.is_joined.swap(true, Relaxed)
     }
 
     /// `None` while it is loading.

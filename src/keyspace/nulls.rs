@@ -46,6 +46,11 @@ impl Nulls {
         self.generations().find_map(|generation| generation.nulls.get(key)).copied()
     }
 
+    /// Whether a source or a fill, and not only the store, has lately found the key absent.
+    pub(crate) fn declares_absent(&self, key: &[u8], now: Millis) -> bool {
+        self.get(key).is_some_and(|null| null.declared && null.until >= now)
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.generations().map(|generation| generation.bytes).sum()
     }

@@ -52,6 +52,8 @@ pub(crate) struct Space {
     filter: Option<CountingFilter>,
     /// For each `PATCHED` entry, what changed since it was last saved.
     patches: KeyMap<Vec<u8>>,
+    /// The part of `counts` that is [transient](Self::put_transient).
+    transient: Counts,
 }
 
 /// An entry's part in the space's sums.
@@ -93,6 +95,7 @@ impl Space {
             id,
             filter: None,
             patches: KeyMap::default(),
+            transient: Counts::default(),
         }
     }
 
@@ -243,6 +246,35 @@ impl Space {
         (slot, replaced)
     }
 
+    /// Adds a copy that neither the journal nor the store gets, for a key that is in neither. It is
+    /// `NEW` but not `DIRTY`, and stops existing when it leaves memory.
+    pub(crate) fn put_transient(&mut self, hash: u64, mut entry: Entry) -> Slot {
+        entry.state_mut().insert(State::NEW);
+        for counts in [&mut self.counts, &mut self.transient] {
+            counts.replace(Counts::default(), Counts::of(Some(entry.meta())));
+        }
+        self.install(hash, entry)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_transient(&self, slot: Slot) -> bool {
+        self.transient.keys > 0
+            && self.entry(slot).state() & (State::NEW | State::DIRTY) == State::NEW
+    }
+
+    /// Makes a transient entry an ordinary one. The caller journals it.
+    pub(crate) fn make_lasting(&mut self, slot: Slot) {
+        self.transient.replace(Counts::of(Some(self.entry(slot).meta())), Counts::default());
+        self.change(slot, |entry| entry.state_mut().insert(State::DIRTY));
+    }
+
+    /// The counts that a recovery arrives at.
+    pub(crate) fn journalled_counts(&self) -> Counts {
+        let mut counts = self.counts;
+        counts.replace(self.transient, Counts::default());
+        counts
+    }
+
     /// Deletes the key at `slot`, leaving a tombstone if the store may have it.
     pub(crate) fn delete(&mut self, hash: u64, slot: Slot) -> Entry {
         self.drop_patches(slot);
@@ -258,6 +290,12 @@ impl Space {
 
     /// Takes an entry out of memory.
     pub(crate) fn evict(&mut self, hash: u64, slot: Slot) -> Entry {
+        if self.is_transient(slot) {
+            let own = Counts::of(Some(self.entry(slot).meta()));
+            for counts in [&mut self.counts, &mut self.transient] {
+                counts.replace(own, Counts::default());
+            }
+        }
         let entry = self.table.remove(hash, slot);
         self.shares.charge(entry.key(), -usage(&entry).bytes);
         self.account(usage(&entry), Usage::default());

@@ -6,7 +6,6 @@ use std::{
     sync::Arc,
 };
 
-use bytes::Bytes;
 use serde::{Deserialize, Deserializer, de};
 use toml::Spanned;
 
@@ -235,7 +234,10 @@ impl NamespacesFile {
         }
         namespace.max_null_memory = table.max_null_memory.unwrap_or(Amount::DEFAULT_FOR_NULLS);
         if let (Some(fallback), Shape::Hash) = (&table.fallback, table.shape) {
-            namespace.fallback = Some(hash_fallback(fallback).map_err(named)?);
+            let not_object = r#"with shape = "hash", `fallback` must be a JSON object"#;
+            let fields = Row::fields_of(fallback.as_bytes());
+            namespace.fallback =
+                Some(Row::Fields(fields.ok_or_else(|| named(Error::config(not_object)))?));
         }
         namespace.source = self.bind(table).map_err(named)?;
         namespace.validate()?;
@@ -270,16 +272,6 @@ impl NamespacesFile {
             shape == Shape::Hash,
         );
         let definition = serde_json::json!(what).to_string();
-        Ok(Some(Binding { server: source.server.clone(), backend, definition }))
+        Ok(Some(Binding { server: source.server.clone(), backend, definition, shape }))
     }
-}
-
-fn hash_fallback(json: &str) -> Result<Row, Error> {
-    let not_object = |_| Error::config(r#"with shape = "hash", `fallback` must be a JSON object"#);
-    let fields: serde_json::Map<_, _> = serde_json::from_str(json).map_err(not_object)?;
-    let text = |value| match value {
-        serde_json::Value::String(text) => Bytes::from(text),
-        other => other.to_string().into(),
-    };
-    Ok(Row::Fields(fields.into_iter().map(|(name, value)| (name.into(), text(value))).collect()))
 }

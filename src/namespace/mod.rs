@@ -3,6 +3,8 @@
 mod custom;
 mod file;
 mod ids;
+#[cfg(feature = "server")]
+pub(crate) mod trial;
 
 use std::{fmt, ops::RangeInclusive, sync::Arc, time::Duration};
 
@@ -15,7 +17,7 @@ pub(crate) use ids::IdRules;
 
 use crate::{
     base::Error,
-    source::{Backend, Row},
+    source::{Backend, Row, Shape},
 };
 
 pub(crate) const DEFAULT_LIFETIMES: Lifetimes = Lifetimes {
@@ -95,6 +97,7 @@ pub(crate) struct Binding {
     pub(crate) backend: Arc<dyn Backend>,
     /// What is loaded, from where, in words that stay the same from one run to the next.
     pub(crate) definition: String,
+    pub(crate) shape: Shape,
 }
 
 pub(crate) struct SourceServer {
@@ -206,8 +209,8 @@ impl Namespace {
     pub fn source_within(mut self, source: impl Source, bounds: SourceBounds) -> Self {
         let server = Arc::new(SourceServer { name: self.name(), bounds });
         let definition = format!("custom {}", source.version());
-        self.source =
-            Some(Binding { server, backend: Arc::new(custom::Custom(source)), definition });
+        let backend = Arc::new(custom::Custom(source));
+        self.source = Some(Binding { server, backend, definition, shape: Shape::Json });
         self
     }
 
@@ -334,7 +337,21 @@ impl Namespace {
         String::from_utf8_lossy(&self.prefix).into_owned()
     }
 
-    pub(crate) fn validate(&self) -> Result<(), Error> {
+    /// Checks namespaces that are to be in force together, in a cache with so many `databases`.
+    pub(crate) fn validate_together(all: &[Arc<Self>], databases: usize) -> Result<(), Error> {
+        let mut seen = hashbrown::HashSet::new();
+        all.iter().try_for_each(|namespace| {
+            namespace.validate()?;
+            let mistake = first_broken([
+                (usize::from(namespace.db) < databases, "names a `db` beyond `databases`"),
+                (seen.insert((namespace.db, &namespace.prefix)), "is defined twice"),
+            ]);
+            let named = |mistake| format!("namespace {:?} {mistake}", namespace.name());
+            mistake.map_or(Ok(()), |mistake| Err(Error::config(named(mistake))))
+        })
+    }
+
+    fn validate(&self) -> Result<(), Error> {
         let Lifetimes { fresh_for, stale_for, stale_if_error, null_for, jitter } = self.lifetimes;
         let is_share = |share| (0.0..=1.0).contains(&share);
         let lists = self.source.as_ref().is_some_and(|source| source.backend.can_list());

@@ -81,7 +81,8 @@ impl Drop for Replica {
     }
 }
 
-pub(super) fn random_id() -> String {
+/// Forty hexadecimal digits, as Redis names a history or a run.
+pub(crate) fn random_id() -> String {
     std::iter::repeat_with(|| fastrand::digit(16)).take(40).collect()
 }
 

@@ -28,7 +28,8 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub(crate) use backlog::Offset;
 pub(crate) use downstream::{Downstream, Introduction, Refusal, SyncRequest};
 pub(crate) use full_sync::resume_load;
-use history::{History, random_id};
+use history::History;
+pub(crate) use history::random_id;
 use upstream::{Follower, Upstream};
 
 use crate::{

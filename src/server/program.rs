@@ -17,6 +17,7 @@ use crate::{
     command::{Shared, engine_limits},
     config::{Config, DIRECTIVES, ShutdownFlag},
     engine::{Engine, Options, STORE_FOLDER},
+    namespace::{Namespace, NamespacesFile, trial},
     rdb::Import,
 };
 
@@ -71,7 +72,7 @@ fn run(mut arguments: Vec<String>) -> Result<ExitCode, Error> {
     let mut config = Config::from_args(&arguments)?;
     check(&config)?;
     if only_checks {
-        return check_sources(&config);
+        return check_namespaces(&config);
     }
 
     let mut process = Process::new(&config);
@@ -103,9 +104,10 @@ pub(super) fn print(text: &str) -> ExitCode {
 }
 
 fn help() -> String {
-    let rows = DIRECTIVES
-        .iter()
-        .map(|it| format!("\n  --{} {:?}\n      {}\n", it.names[0], it.default, it.summary));
+    let rows = DIRECTIVES.iter().map(|it| {
+        let default = if it.default.is_empty() { "(not set)" } else { it.default };
+        format!("\n  --{} {default}\n      {}\n", it.names[0], it.summary)
+    });
     USAGE.to_owned() + &rows.collect::<String>()
 }
 
@@ -129,21 +131,22 @@ fn check(config: &Config) -> Result<(), Error> {
 }
 
 /// Reads the namespaces file and tries each namespace against its source.
-fn check_sources(config: &Config) -> Result<ExitCode, Error> {
+fn check_namespaces(config: &Config) -> Result<ExitCode, Error> {
+    let file = config.namespaces.as_ref().map(|file| NamespacesFile::read(file, u64::MAX));
+    let namespaces: Vec<_> =
+        file.transpose()?.iter().flat_map(NamespacesFile::namespaces).collect();
+    Namespace::validate_together(&namespaces, config.databases)?;
+    let runtime =
+        tokio::runtime::Runtime::new().map_err(|cause| Error::io("cannot start", cause))?;
     let mut failures = 0;
-    if let Some(file) = &config.namespaces {
-        let runtime =
-            tokio::runtime::Runtime::new().map_err(|cause| Error::io("cannot start", cause))?;
-        for (namespace, outcome) in runtime.block_on(Engine::check_sources(file))? {
-            failures += usize::from(outcome.is_err());
-            print(&format!(
-                "{namespace}: {}\n",
-                outcome.map_or_else(|error| error.to_string(), |()| "ok".into())
-            ));
-        }
+    for namespace in &namespaces {
+        let outcome = runtime.block_on(trial::run(namespace));
+        failures += usize::from(outcome.is_err());
+        let finding = outcome.unwrap_or_else(|reason| format!("failed: {reason}"));
+        print(&format!("namespace {:?}: {finding}\n", namespace.name()));
     }
     if failures > 0 {
-        return Err(Error::config(format!("namespaces whose source failed: {failures}")));
+        return Err(Error::config(format!("{failures} of {} namespaces failed", namespaces.len())));
     }
     Ok(print("The configuration is valid.\n"))
 }

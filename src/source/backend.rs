@@ -1,18 +1,12 @@
+//! What the engine sees of any source.
+
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
+use super::Row;
 use crate::base::Error;
-
-/// What a source holds for one id.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Row {
-    /// A JSON object, one column's bytes, or an HTTP body.
-    Value(Bytes),
-    /// Column names and their text, without the NULL ones, for `shape = "hash"`.
-    Fields(Vec<(Bytes, Bytes)>),
-}
 
 /// One namespace's view of its source. Errors never carry a secret.
 ///
@@ -29,6 +23,12 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Connects, and verifies all that can be verified without an id.
     fn check(&self) -> BoxFuture<'_, Result<(), Error>>;
+
+    /// [`check`](Self::check) for a person who asks, and so may send a request that a server did
+    /// not invite.
+    fn probe(&self) -> BoxFuture<'_, Result<(), Error>> {
+        self.check()
+    }
 
     /// Whether there is a way to list every id.
     fn can_list(&self) -> bool;

@@ -4,7 +4,6 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, try_join_all};
-use indexmap::IndexMap;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use reqwest::{
     Client, Response, StatusCode,
@@ -18,6 +17,7 @@ use super::{
     Backend, Endpoint, Feed, Lookup, Row, Shape,
     backend::{Events, Found},
     connector::Driver,
+    row::json_text,
     tls::explain,
 };
 use crate::base::{Error, ErrorKind};
@@ -104,14 +104,14 @@ impl Resource {
         if self.lookup.value.is_none() && self.lookup.shape == Shape::Json {
             return Ok(Some(Row::Value(body.into())));
         }
-        let members: IndexMap<String, &RawValue> = serde_json::from_slice(&body)
-            .map_err(|_| unavailable("`value` and `shape` need an answer that is a JSON object"))?;
+        let fields = Row::fields_of(&body).ok_or_else(|| {
+            unavailable("`value` and `shape` need an answer that is a JSON object")
+        })?;
         Ok(match &self.lookup.value {
-            Some(name) => members.get(name).and_then(|json| json_text(json)).map(Row::Value),
-            None => {
-                let field = |(name, json): (String, _)| Some((name.into(), json_text(json)?));
-                Some(Row::Fields(members.into_iter().filter_map(field).collect()))
+            Some(wanted) => {
+                fields.into_iter().find(|(name, _)| name == wanted).map(|(_, it)| Row::Value(it))
             }
+            None => Some(Row::Fields(fields)),
         })
     }
 }
@@ -132,6 +132,17 @@ impl Backend for Resource {
     /// There is no request that every server would welcome, so none is sent.
     fn check(&self) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(async { Ok(()) })
+    }
+
+    /// Without a list to ask for, any answer to `HEAD` shows that the server is there.
+    fn probe(&self) -> BoxFuture<'_, Result<(), Error>> {
+        Box::pin(async {
+            let Http { client, base, timeout } = &*self.source;
+            match &self.lookup.keys {
+                Some(path) => expect_ok(self.source.get(path, *timeout).await?).map(drop),
+                None => client.head(base.clone()).send().await.map(drop).map_err(failed),
+            }
+        })
     }
 
     fn can_list(&self) -> bool {
@@ -176,12 +187,6 @@ fn parse_list(body: &[u8], found: Found<'_>) -> Result<(), Error> {
             .for_each(found),
     }
     Ok(())
-}
-
-/// A string's content, or any other value as it was written. `None` for null.
-fn json_text(json: &RawValue) -> Option<Bytes> {
-    let text = serde_json::from_str::<Option<String>>(json.get());
-    text.unwrap_or_else(|_| Some(json.get().to_owned())).map(Bytes::from)
 }
 
 fn expect_ok(response: Response) -> Result<Response, Error> {

@@ -13,14 +13,16 @@ mod lookup;
 mod mysql;
 #[cfg(feature = "postgres")]
 mod postgres;
+mod row;
 mod settings;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod sql;
 #[cfg(any(feature = "postgres", feature = "mysql", feature = "http-source"))]
 mod tls;
 
-pub(crate) use backend::{Backend, Change, Events, Feed, FeedEvent, Found, Row};
+pub(crate) use backend::{Backend, Change, Events, Feed, FeedEvent, Found};
 pub(crate) use connector::Connector;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use lookup::{Lookup, Names, Shape};
+pub(crate) use row::Row;
 pub(crate) use settings::{Period, Share, SourceTable, TlsMode};

@@ -1,51 +1,34 @@
 //! The client side of TLS. There is no way to turn verification off.
 
-use std::{fmt, path::Path, sync::Arc};
+use std::sync::Arc;
 
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-};
+use rustls::{ClientConfig, RootCertStore, pki_types::CertificateDer};
 
 use super::{TlsMode, endpoint::TlsSettings};
-use crate::base::Error;
+use crate::base::{Error, tls};
 
 impl TlsSettings {
     pub(super) fn client_config(&self) -> Result<ClientConfig, Error> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(self.authorities()?);
-        let builder = ClientConfig::builder_with_provider(Arc::new(crate::base::tls_provider()))
+        let builder = ClientConfig::builder_with_provider(Arc::new(tls::provider()))
             .with_safe_default_protocol_versions()
-            .expect("ring supports the default versions")
+            .expect("the provider supports the default versions")
             .with_root_certificates(roots);
         let Some((cert_file, key_file)) = &self.identity else {
             return Ok(builder.with_no_client_auth());
         };
-        let key = PrivateKeyDer::from_pem_file(key_file).map_err(|it| unusable(key_file, it))?;
-        builder
-            .with_client_auth_cert(certificates(cert_file)?, key)
-            .map_err(|error| unusable(key_file, error))
+        let (chain, key) = tls::identity(cert_file, key_file)?;
+        builder.with_client_auth_cert(chain, key).map_err(tls::about(key_file.display()))
     }
 
     pub(super) fn authorities(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
         match &self.ca_file {
-            Some(file) => certificates(file),
+            Some(file) => tls::certificates(file),
             None if self.mode == TlsMode::Off => Ok(Vec::new()),
             None => Ok(rustls_native_certs::load_native_certs().certs),
         }
     }
-}
-
-fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let read = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    match read {
-        Ok(found) if found.is_empty() => Err(unusable(file, "it holds no PEM certificate")),
-        read => read.map_err(|error| unusable(file, error)),
-    }
-}
-
-fn unusable(file: &Path, reason: impl fmt::Display) -> Error {
-    Error::config(format!("cannot use {}: {reason}", file.display()))
 }
 
 /// A driver's error with its causes, which is where drivers keep the part worth reading.

@@ -175,3 +175,22 @@ fn commands_in_an_http_request_are_not_run() {
     assert!(browser.is_closed());
     server.client().check("GET k", "nil");
 }
+
+#[test]
+fn info_estimates_the_mean_ttl() {
+    let server = Server::seawall(&[]);
+    let client = &mut server.client();
+    let mean = |client: &mut crate::support::Client| -> u64 {
+        client.info("keyspace").text("db0").split_once("avg_ttl=").unwrap().1.parse().unwrap()
+    };
+    client.ok("SET lasting v");
+    assert_eq!(mean(client), 0);
+    client.ok("SET one v EX 9000");
+    assert!((8_900_000..=9_000_000).contains(&mean(client)));
+    client.pipeline(
+        (0..20_000)
+            .map(|n| format!("SETEX {n} {} v", 1000 + n % 2 * 2000))
+            .map(|line| line.split(' ').map(str::to_owned).collect::<Vec<_>>()),
+    );
+    assert!((1_800_000..=2_200_000).contains(&mean(client)));
+}

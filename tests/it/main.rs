@@ -16,6 +16,7 @@ mod differential;
 mod disk_tier;
 mod faults;
 mod filters;
+mod folders;
 mod library;
 mod migration;
 mod program;

@@ -59,11 +59,16 @@ fn check_changes_nothing_and_names_what_is_wrong() {
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/seawall.conf");
     assert!(seawall(folder.path(), &[example, "--dir", ".", "--check-config"]).status.success());
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    fs::write(folder.path().join("db.toml"), "[[namespaces]]\nprefix = 'a'\ndb = 4").unwrap();
+    fs::write(folder.path().join("twice.toml"), "[[namespaces]]\nprefix = 'a'\n".repeat(2))
+        .unwrap();
     for (arguments, complaint) in [
         ("--tls-port 1 --tls-auth-clients no", "tls-port needs tls-cert-file"),
         ("--aclfile absent.acl", "absent.acl"),
         ("--user a +nonsense", "user a: Error in ACL SETUSER modifier '+nonsense'"),
         ("--rename-command flushal x", "rename-command flushal: no such command"),
+        ("--namespaces db.toml --databases 4", "names a `db` beyond `databases`"),
+        ("--namespaces twice.toml", "is defined twice"),
         ("--port 0", "nothing to listen on"),
         ("--dir absent", "dir: cannot use absent"),
     ] {
@@ -207,22 +212,34 @@ fn tls_checks_client_certificates_and_reloads_on_sighup() {
     wait_until("the new certificate is served", || is_served(&foreign, None));
 }
 
-#[cfg(feature = "postgres")]
+#[cfg(all(feature = "postgres", feature = "http-source"))]
 #[test]
-fn check_names_a_source_that_does_not_answer() {
-    let folder = TempDir::new().unwrap();
-    let namespaces = format!(
-        "[sources.shop]\nurl = 'postgres://app:hunter2@127.0.0.1:{}/shop'\n\
-         [[namespaces]]\nprefix = 'user:'\nsource = 'shop'\ntable = 'users'\n",
-        free_port()
-    );
-    fs::write(folder.path().join("n.toml"), namespaces).unwrap();
-    let output = seawall(folder.path(), &["--namespaces", "n.toml", "--check-config"]);
-    let said = String::from_utf8_lossy(&output.stdout);
-    assert!(
-        !output.status.success() && said.starts_with("user:") && !said.contains("hunter2"),
-        "{output:?}"
-    );
+fn check_tries_each_source_and_names_those_that_do_not_answer() {
+    let mock = crate::support::http_mock::HttpMock::new(|_| (404, String::new()));
+    let nobody = format!("app:hunter2@127.0.0.1:{}", free_port());
+    for (url, lookup, finding) in [
+        (format!("postgres://{nobody}/shop"), "table = 'users'", "failed: "),
+        (format!("http://{nobody}"), "path = '/{id}'", "failed: "),
+        (mock.url(), "path = '/{id}'\nkeys = '/ids'", "failed: the server answered 404"),
+        (mock.url(), "path = '/{id}'", "ok"),
+    ] {
+        let folder = TempDir::new().unwrap();
+        let namespaces = format!(
+            "[sources.shop]\nurl = '{url}'\ntimeout = '30s'\n\
+             [[namespaces]]\nprefix = 'user:'\nsource = 'shop'\n{lookup}"
+        );
+        fs::write(folder.path().join("n.toml"), namespaces).unwrap();
+        let output = seawall(folder.path(), &["--namespaces", "n.toml", "--check-config"]);
+        let said = String::from_utf8_lossy(&output.stdout);
+        assert!(said.starts_with(&format!("namespace \"user:\": {finding}")), "{output:?}");
+        assert!(output.status.success() == (finding == "ok") && !said.contains("hunter2"));
+    }
+}
+
+#[test]
+fn help_does_not_pass_off_memory_only_as_the_default() {
+    let help = String::from_utf8(seawall(Path::new("."), &["--help"]).stdout).unwrap();
+    assert!(help.contains("--save (not set)\n") && help.contains("--port 6379\n"), "{help}");
 }
 
 #[test]

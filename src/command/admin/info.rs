@@ -292,8 +292,9 @@ fn keyspace(info: &mut Info, shared: &Shared, tx: &mut Tx) -> Outcome {
     for db in shared.engine.databases() {
         let counts = tx.counts(db)?;
         if counts.keys > 0 {
-            // Parsers insist on `avg_ttl`, and Redis too says 0 when it has no estimate.
-            let line = format!("keys={},expires={},avg_ttl=0", counts.keys, counts.expiring);
+            let (keys, expires) = (counts.keys, counts.expiring);
+            let avg_ttl = if expires > 0 { tx.average_ttl(db)? } else { 0 };
+            let line = format!("keys={keys},expires={expires},avg_ttl={avg_ttl}");
             info.add(format_args!("db{}", db.number().unwrap_or_default()), line);
         }
     }

@@ -4,7 +4,10 @@ use std::{fs, time::Instant};
 
 use parking_lot::Mutex;
 
-use crate::command::{Shared, observe::Event};
+use crate::{
+    command::{Shared, observe::Event},
+    replication::random_id,
+};
 
 pub(crate) struct Vitals {
     pub(crate) started: Instant,
@@ -30,7 +33,7 @@ impl Vitals {
             per_second: [0.0; 3],
             peak_memory: 0,
         });
-        Self { started, run_id: hex::encode([(); 20].map(|()| fastrand::u8(..))), latest }
+        Self { started, run_id: random_id(), latest }
     }
 
     /// Commands, bytes received and bytes sent, each per second.

@@ -104,7 +104,7 @@ fn install(
     sources: &[impl AsRef<[u8]>],
     conflict: OnConflict,
 ) -> Result<Vec<String>, CommandError> {
-    if let Some(error) = lack_of_room(session, tx)? {
+    if let Some(error) = lack_of_room(session, tx, &[])? {
         return Err(error);
     }
     change(session, tx, |libraries| {

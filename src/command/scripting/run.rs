@@ -49,7 +49,7 @@ impl<'a> Run<'a> {
             CommandError::err("Number of keys can't be greater than number of args")
         })?;
         let is_read_only = request.spec().row.flags.contains(Flags::READONLY);
-        let no_room = if is_read_only { None } else { lack_of_room(session, tx)? };
+        let no_room = if is_read_only { None } else { lack_of_room(session, tx, keys)? };
         if !tx.is_nested() {
             fetch_keys(tx, Intent::Read, keys)?;
         }

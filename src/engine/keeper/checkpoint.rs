@@ -116,7 +116,7 @@ impl Keeper<'_> {
             databases
                 .iter_mut()
                 .zip(spaces.iter())
-                .for_each(|(db, space)| db.counts[shard] = space.counts);
+                .for_each(|(db, space)| db.counts[shard] = space.journalled_counts());
         }
         // Having held every shard behind the closed gate, we know that nobody is still writing.
         let (checkpoint, next_space) =

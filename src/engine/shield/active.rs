@@ -8,7 +8,7 @@ use std::{
     sync::{
         Arc,
         atomic::{
-            AtomicU32, AtomicU64, AtomicUsize,
+            AtomicBool, AtomicU32, AtomicU64, AtomicUsize,
             Ordering::{Relaxed, SeqCst},
         },
     },
@@ -88,6 +88,10 @@ pub(in crate::engine) struct Active {
     pub(super) feed: Mutex<FeedState>,
     pub(in crate::engine) timings: Mutex<Timings>,
     pub(super) rebuild_wanted: Notify,
+    pub(super) purge_wanted: Notify,
+    pub(super) pins_wanted: Notify,
+    /// Its keys are over `max_memory`, and none of them may be dropped.
+    pub(super) is_full: AtomicBool,
     pub(super) client_limiter: Option<DefaultKeyedRateLimiter<u64>>,
     pub(super) stop: CancellationToken,
 }
@@ -124,6 +128,9 @@ impl Active {
             feed: Mutex::new(FeedState::None),
             timings: Mutex::default(),
             rebuild_wanted: Notify::new(),
+            purge_wanted: Notify::new(),
+            pins_wanted: Notify::new(),
+            is_full: false.into(),
             client_limiter: rate.map(DefaultKeyedRateLimiter::keyed),
             stop,
             policy,
@@ -147,6 +154,18 @@ impl Active {
     #[inline]
     pub(in crate::engine) fn pins(&self, key: &[u8]) -> bool {
         !self.policy.pins.is_empty() && self.policy.pins.contains(self.id(key))
+    }
+
+    /// Has the pins that are missing or stale loaded now, and not at their next round.
+    pub(in crate::engine) fn reload_pins(&self) {
+        self.pins_wanted.notify_one();
+    }
+
+    /// Call when the copy or the null entry of `key` is voided.
+    pub(in crate::engine) fn reload_if_pinned(&self, key: &[u8]) {
+        if self.pins(key) {
+            self.reload_pins();
+        }
     }
 
     /// What a load that begins now puts in its copy.

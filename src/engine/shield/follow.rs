@@ -195,10 +195,7 @@ impl Follower {
             Message::Reset => {
                 self.start_over();
                 let outcome = engine.begin_era(&namespace, Age::Void).await;
-                let db = namespace.db;
-                tokio::spawn(async move {
-                    engine.off_thread(move |engine| engine.purge_void_copies(db)).await
-                });
+                namespace.purge_wanted.notify_one();
                 outcome
             }
             Message::Broken(reason) => {

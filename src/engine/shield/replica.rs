@@ -1,8 +1,8 @@
 //! The shield on a replica, which follows each source itself and is sent its primary's copies.
 
-use super::{Active, Age, Eras, follow::FeedState};
+use super::{Active, Age, eras::save_eras, follow::FeedState};
 use crate::{
-    engine::{Engine, Event, Intent, Ttl, Tx, TxError},
+    engine::{Engine, Tx, TxError},
     keyspace::{Db, Freshness},
     namespace::FilterSync,
 };
@@ -50,15 +50,7 @@ impl Engine {
             return Ok(());
         };
         self.forget_earlier(namespace, Age::Void);
+        namespace.purge_wanted.notify_one();
         tx.in_db(Db::SYSTEM, |tx| save_eras(tx, namespace))
     }
-}
-
-pub(super) fn save_eras(tx: &mut Tx<'_>, namespace: &Active) -> Result<(), TxError> {
-    let key = Eras::key(&namespace.policy);
-    let saved = tx
-        .begin(Intent::Write, &[&key])
-        .and_then(|()| tx.put_string(&key, &namespace.eras().encode(), Ttl::Clear, Event::SILENT));
-    tx.finish();
-    saved
 }

@@ -27,7 +27,7 @@ use super::{
 use crate::{
     base::{Error, ErrorKind},
     engine::{Counter, Engine},
-    flight::{Outcome, Pilot},
+    flight::{Flight, Outcome, Pilot},
     namespace::SourceServer,
     source::Row,
 };
@@ -99,6 +99,14 @@ impl State {
     }
 }
 
+/// No second has more than `max_qps` queries: a burst is paid for by a lower steady rate.
+fn pace(max_qps: u32) -> Quota {
+    let burst = NonZeroU32::new(max_qps / BURST_DIVISOR).unwrap_or(NonZeroU32::MIN);
+    let steady = u64::from(max_qps.saturating_sub(burst.get()) + 1);
+    let period = Duration::from_nanos(1_000_000_000_u64.div_ceil(steady));
+    Quota::with_period(period).expect("the period is not zero").allow_burst(burst)
+}
+
 impl Upstream {
     pub(super) fn new(server: Arc<SourceServer>) -> Arc<Self> {
         Arc::new(Self {
@@ -140,6 +148,21 @@ impl Upstream {
         Ok(made)
     }
 
+    /// A reader now waits for `flight`. If its load is queued as background work, it moves up and
+    /// gets a deadline, as if that reader had caused it.
+    pub(in crate::engine) fn hasten(&self, flight: &Arc<Flight>) {
+        if !flight.join() {
+            return;
+        }
+        let queues = &mut self.state.lock().queues;
+        let background = &mut queues[Priority::Background as usize];
+        let place = background.iter().position(|load| Arc::ptr_eq(load.pilot.flight(), flight));
+        if let Some(load) = place.and_then(|place| background.remove(place)) {
+            let (priority, queued) = (Priority::Known, Instant::now());
+            queues[priority as usize].push_back(Load { priority, queued, ..load });
+        }
+    }
+
     /// The breaker's state, the loads that wait, and why the latest query failed.
     pub(super) fn status(&self) -> (BreakerState, usize, Option<Error>) {
         let state = self.state.lock();
@@ -153,10 +176,7 @@ impl Upstream {
     async fn dispatch(self: &Arc<Self>, engine: Arc<Engine>) {
         let bounds = self.server.bounds;
         let slots = Arc::new(Semaphore::new(bounds.max_concurrency));
-        let at_least_one = |count| NonZeroU32::new(count).unwrap_or(NonZeroU32::MIN);
-        let rate = Quota::per_second(at_least_one(bounds.max_qps))
-            .allow_burst(at_least_one(bounds.max_qps / BURST_DIVISOR));
-        let limiter = DefaultDirectRateLimiter::direct(rate);
+        let limiter = DefaultDirectRateLimiter::direct(pace(bounds.max_qps));
         // It ends when the last namespace of its source has gone.
         while Arc::strong_count(self) > 1 {
             if !self.shed_late_loads(&engine) {
@@ -313,5 +333,29 @@ impl Upstream {
 impl Active {
     fn max_batch(&self) -> usize {
         self.policy.source.as_ref().map_or(1, |source| source.backend.max_batch())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use governor::{RateLimiter, clock::FakeRelativeClock};
+
+    use super::*;
+
+    #[test]
+    fn no_second_has_more_than_max_qps_even_after_a_lull() {
+        for max_qps in [1, 7, 99, 100, 2000] {
+            let clock = FakeRelativeClock::default();
+            let limiter = RateLimiter::direct_with_clock(pace(max_qps), clock.clone());
+            for _lull in 0..2 {
+                let mut sent = 0;
+                for _ in 0..10_000 {
+                    sent += std::iter::from_fn(|| limiter.check().ok()).count() as u32;
+                    clock.advance(Duration::from_micros(100));
+                }
+                assert!((max_qps * 99 / 100..=max_qps).contains(&sent), "{sent} of {max_qps}");
+                clock.advance(Duration::from_secs(5));
+            }
+        }
     }
 }

@@ -4,7 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Active;
 use crate::{
@@ -14,6 +14,7 @@ use crate::{
     },
     engine::{Engine, TxError, closed},
     flight::Outcome,
+    keyspace::Db,
 };
 
 const IDS_PER_STEP: usize = 512;
@@ -41,13 +42,13 @@ pub(super) async fn keep_warm(engine: Arc<Engine>, namespace: Arc<Active>) {
                 if retry > MAX_RETRY {
                     break;
                 }
-                tokio::time::sleep(retry).await;
+                sleep(retry).await;
                 retry *= 2;
             }
         },
         async {
             while engine.is_durable() && namespace.upstream.is_some() {
-                tokio::time::sleep(REMEMBER_EVERY).await;
+                sleep(REMEMBER_EVERY).await;
                 let namespace = namespace.clone();
                 let _tried_again_soon =
                     engine.off_thread(move |engine| Ok(engine.remember_hot_set(&namespace)?)).await;
@@ -66,14 +67,19 @@ async fn keep_pins(engine: &Engine, namespace: &Arc<Active>) {
     while !pins.is_empty() {
         let next_round = Instant::now() + interval;
         let (mut again, mut retry) = (true, FIRST_RETRY);
-        // A retry only loads the pins that are missing or stale.
-        while engine.preload(namespace, &pins, again).await.is_err()
-            && Instant::now() + retry < next_round
-        {
-            tokio::time::sleep(retry).await;
-            (again, retry) = (false, retry * 2);
+        while Instant::now() < next_round {
+            // Between rounds only the pins that are missing or stale are loaded.
+            let wake = match engine.preload(namespace, &pins, std::mem::take(&mut again)).await {
+                Ok(()) => next_round,
+                Err(_) => {
+                    retry = (retry * 2).min(interval);
+                    next_round.min(Instant::now() + retry / 2)
+                }
+            };
+            if timeout_at(wake, namespace.pins_wanted.notified()).await.is_ok() {
+                sleep(MIN_PIN_INTERVAL).await;
+            }
         }
-        tokio::time::sleep_until(next_round).await;
     }
 }
 
@@ -147,6 +153,11 @@ impl Engine {
             }
         }
         outcome
+    }
+
+    pub(in crate::engine) fn reload_pins_in(&self, databases: &[Db]) {
+        let active = self.shield.active.load();
+        active.iter().filter(|it| databases.contains(&it.db)).for_each(|it| it.reload_pins());
     }
 
     /// For a clean stop. It blocks.

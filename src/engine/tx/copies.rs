@@ -18,7 +18,7 @@ use crate::{
     },
     flight::{Flight, Origin, Outcome},
     keyspace::{Body, Entry, Freshness, Meta, Slot, State},
-    source::Row,
+    source::{Row, Shape},
     value::{Hash, Patch},
 };
 
@@ -28,14 +28,14 @@ const HOT_USES: u8 = 3;
 pub(super) fn body_of(row: &Row) -> Body<'_> {
     match row {
         Row::Value(bytes) => Body::Text(bytes),
-        Row::Fields(fields) => {
-            let mut hash = Hash::default();
-            fields
-                .iter()
-                .for_each(|(name, value)| _ = hash.set(name, value, &mut Patch::discarding()));
-            Body::Object(hash.into())
-        }
+        Row::Fields(fields) => hash_of(fields),
     }
+}
+
+fn hash_of(fields: &[(Bytes, Bytes)]) -> Body<'static> {
+    let mut hash = Hash::default();
+    fields.iter().for_each(|(name, value)| _ = hash.set(name, value, &mut Patch::discarding()));
+    Body::Object(hash.into())
 }
 
 impl Active {
@@ -107,6 +107,9 @@ impl Tx<'_> {
             return Err(namespace.refuse_change());
         } else if matches!(purpose, Purpose::Use | Purpose::Overwrite) {
             namespace.check_writable(key)?;
+            if self.intent == Intent::Grow {
+                self.heed_room(self.engine.room_in(namespace))?;
+            }
         }
         let place = self.resolve(key, place, purpose)?;
         if has_pins && let Some(slot) = place.live() {
@@ -170,6 +173,7 @@ impl Tx<'_> {
             }
         };
         if let Some(flight) = flight.filter(|flight| must_wait && flight.outcome().is_none()) {
+            self.hasten(place, &flight);
             self.waits.flights.push(flight);
             return Err(TxError::Wait);
         }
@@ -227,7 +231,7 @@ impl Tx<'_> {
                 Some(Outcome::LookAgain) => {}
             }
         }
-        if space.nulls().get(key).is_some_and(|null| null.declared && null.until >= now) {
+        if space.nulls().declares_absent(key, now) {
             self.count_read(place, purpose, Counter::NullHits);
             return Ok(place);
         }
@@ -268,6 +272,7 @@ impl Tx<'_> {
         if self.can_wait() {
             if joins && !self.waits.holds(&flight) {
                 self.count(place, Counter::CoalescedWaits);
+                self.hasten(place, &flight);
             }
             self.waits.flights.push(flight);
             return Err(TxError::Wait);
@@ -278,6 +283,10 @@ impl Tx<'_> {
             Some(error) => self.degrade(key, place, purpose, error),
             None => Ok(place),
         }
+    }
+
+    fn hasten(&self, place: Place, flight: &Arc<Flight>) {
+        self.namespace(place).and_then(|it| it.upstream.as_ref()).inspect(|it| it.hasten(flight));
     }
 
     /// The namespace's fallback if it has one, or else the error.
@@ -335,6 +344,28 @@ impl Tx<'_> {
         submitted.map_err(|reason| namespace.unavailable(reason))
     }
 
+    /// What a client's value is kept as. Where copies are hashes, a JSON object becomes one, and
+    /// any other text gives `None`: it only tells that the row has changed.
+    pub(super) fn as_source_would_give<'b>(
+        &self,
+        place: Place,
+        body: Body<'b>,
+    ) -> Result<Option<Body<'b>>, TxError> {
+        let namespace = self.namespace(place).filter(|_| !self.obeying);
+        let Some((namespace, source)) =
+            namespace.and_then(|it| Some((it, it.policy.source.as_ref()?)))
+        else {
+            return Ok(Some(body));
+        };
+        match (body, source.shape) {
+            (Body::Object(_), _) => Err(namespace.refuse_change()),
+            (Body::Text(json), Shape::Hash) => {
+                Ok(Row::fields_of(json).filter(|it| !it.is_empty()).map(|it| hash_of(&it)))
+            }
+            (text, Shape::Json) => Ok(Some(text)),
+        }
+    }
+
     /// The meta that a client's write gives a key of a namespace.
     pub(super) fn meta_in_namespace(
         &mut self,
@@ -376,6 +407,22 @@ impl Tx<'_> {
             // A replica may hold a copy or a null entry of its own.
             self.relay(&[b"UNLINK", key]);
         }
+    }
+
+    /// Fails if a namespace of these keys is at its `max_memory`. A script or a transaction asks
+    /// before it begins, since it is not stopped halfway.
+    pub(crate) fn check_room_for(&mut self, keys: &[&[u8]]) -> Result<(), TxError> {
+        if !self.engine.shield.is_in_use() || self.engine.is_durable() {
+            return Ok(());
+        }
+        self.heed_room(self.engine.room_for(self.db, keys.iter().copied()))
+    }
+
+    #[inline]
+    fn heed_room(&mut self, room: Result<(), TxError>) -> Result<(), TxError> {
+        let room = if self.can_wait() && !self.obeying { room } else { Ok(()) };
+        self.waits.quotas |= matches!(room, Err(TxError::Wait));
+        room
     }
 
     /// Refuses the whole of a write before it has changed its first key.

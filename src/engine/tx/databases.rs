@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Tx, TxError};
 use crate::{
+    base::Millis,
     engine::{Counter, Event},
     flight::Origin,
     keyspace::{Counts, Db, Space, SpaceId, State},
@@ -20,6 +21,26 @@ impl Tx<'_> {
         }
         self.pause();
         Ok(sum)
+    }
+
+    /// The mean of the TTLs that are left, from a sample of the keys in memory. 0 if it has none.
+    pub(crate) fn average_ttl(&mut self, db: Db) -> Result<Millis, TxError> {
+        const SAMPLES_PER_SHARD: u64 = 16;
+        let (now, mut sum, mut count) = (self.now(), 0_u128, 0);
+        for shard in 0..self.engine.shards.len() {
+            let (first, last) = self.engine.spread.hashes(shard).into_inner();
+            let space = &self.turn_to(shard)?.spaces[db.index()];
+            let span = (last - first) / space.resident().div_ceil(SAMPLES_PER_SHARD).max(1);
+            if space.counts.expiring > 0 {
+                space.visit(&(first..=first + span), |_, entry| {
+                    if let Some(left) = entry.deadline().and_then(|at| at.checked_sub(now)) {
+                        (sum, count) = (sum + u128::from(left), count + 1);
+                    }
+                });
+            }
+        }
+        self.pause();
+        Ok(sum.checked_div(count).unwrap_or(0) as Millis)
     }
 
     /// Empties databases. Their memory and their disk space are given back in the background.
@@ -41,6 +62,7 @@ impl Tx<'_> {
             self.log_keyless(Effect::Flush { db, space: id });
         }
         self.after_replacing(databases);
+        engine.reload_pins_in(databases);
         engine.discard_spaces(retired);
         Ok(())
     }

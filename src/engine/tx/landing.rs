@@ -71,7 +71,7 @@ impl Tx<'_> {
             return flight.land(|| Outcome::LookAgain);
         }
         let lifetimes = &namespace.policy.lifetimes;
-        match row {
+        match row.filter(|row| row.exists()) {
             Some(row) => {
                 if !load.expected && !namespace.trusts_filter() {
                     namespace.filter.admit(load.hash);
@@ -100,7 +100,11 @@ impl Tx<'_> {
     ) {
         let pinned = self.namespace(place).is_some_and(|it| it.upstream.is_some() && it.pins(key));
         let meta = copy_meta(lifetimes, definition, pinned, self.now());
-        self.put_at(key, place, body, meta, Event::SILENT);
+        if self.loads_transiently(place) {
+            self.put_transient(key, place, body, meta);
+        } else {
+            self.put_at(key, place, body, meta, Event::SILENT);
+        }
     }
 
     /// Removes any copy, and leaves a null entry.
@@ -123,6 +127,7 @@ impl Tx<'_> {
         let place = self.locate(key, Purpose::Upkeep)?;
         // A longer prefix may own the key.
         if self.namespace(place).is_some_and(|owner| Arc::ptr_eq(owner, namespace)) {
+            namespace.reload_if_pinned(key);
             match place.live() {
                 Some(slot) => self.remove_at(key, place, slot, Event::DEL),
                 None => self.invalidate_absent(key, place),
@@ -148,13 +153,11 @@ impl Tx<'_> {
             return Ok(None);
         }
         let space = self.space(place.lock);
-        let needs_load = place.live().is_none_or(|slot| {
-            space
-                .entry(slot)
-                .meta()
-                .copy()
-                .is_some_and(|copy| again || namespace.age(copy, now) >= Age::Stale)
-        });
+        let needs_load = match place.live() {
+            Some(slot) => (space.entry(slot).meta().copy())
+                .is_some_and(|copy| again || namespace.age(copy, now) >= Age::Stale),
+            None => again || !space.nulls().declares_absent(key, now),
+        };
         match space.flights.get(key).filter(|flight| flight.outcome().is_none()) {
             _ if !needs_load => Ok(None),
             Some(flight) => Ok(Some(flight.clone())),

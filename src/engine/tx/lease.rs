@@ -117,9 +117,7 @@ impl Tx<'_> {
         let just_filled = space.flights.get(key).is_some_and(|flight| {
             flight.origin != Origin::Store && matches!(flight.outcome(), Some(Outcome::Absent))
         });
-        if just_filled
-            || space.nulls().get(key).is_some_and(|null| null.declared && null.until >= now)
-        {
+        if just_filled || space.nulls().declares_absent(key, now) {
             self.count(place, Counter::NullHits);
             return Leased::Null;
         }

@@ -14,6 +14,7 @@ mod lookup;
 mod miss;
 mod obey;
 mod scan;
+mod transient;
 mod write;
 
 use std::sync::Arc;
@@ -202,11 +203,12 @@ impl<'e> Tx<'e> {
                 }
             }
         }
-        let keys = keys.iter().copied().zip(hashes.iter().copied());
+        let hashed = keys.iter().copied().zip(hashes.iter().copied());
         if intent == Intent::Grow && self.engine.shield.is_in_use() {
-            self.check_all_writable(keys.clone())?;
+            self.check_all_writable(hashed.clone())?;
+            self.check_room_for(keys)?;
         }
-        self.fetch_all(keys)
+        self.fetch_all(hashed)
     }
 
     #[inline(always)]

@@ -71,12 +71,13 @@ impl Tx<'_> {
         event: Event,
     ) -> Result<(), TxError> {
         let place = self.locate(key, Purpose::Overwrite)?;
-        if matches!(body, Body::Object(_))
-            && !self.obeying
-            && let Some(sourced) = self.namespace(place).filter(|it| it.upstream.is_some())
-        {
-            return Err(sourced.refuse_change());
-        }
+        let body = match place.namespace {
+            None => body,
+            Some(_) => match self.as_source_would_give(place, body)? {
+                Some(body) => body,
+                None => return self.delete(key, event).map(drop),
+            },
+        };
         let old = place
             .live()
             .filter(|_| ttl == Ttl::Keep)
@@ -150,10 +151,13 @@ impl Tx<'_> {
         if !shard.cursors.is_empty() {
             shard.preserve(db, place.hash, key);
         }
+        if let Some(slot) = place.live().filter(|&it| shard.spaces[db.index()].is_transient(it)) {
+            self.journal_transient(place, slot);
+        }
     }
 
     #[inline(always)]
-    fn after_change(&mut self, key: &[u8], place: Place, event: Event) {
+    pub(super) fn after_change(&mut self, key: &[u8], place: Place, event: Event) {
         self.changed = true;
         self.space(place.lock).void_loads(key);
         self.count(place, Counter::Changes);
@@ -177,7 +181,10 @@ impl Tx<'_> {
     pub(crate) fn take(&mut self, key: &[u8], event: Event) -> Result<Option<Entry>, TxError> {
         let place = self.locate(key, Purpose::Upkeep)?;
         // An application deletes the key of a row that it has just made, too.
-        self.namespace(place).inspect(|namespace| namespace.announce(place.hash, self.obeying));
+        if let Some(namespace) = self.namespace(place) {
+            namespace.announce(place.hash, self.obeying);
+            namespace.reload_if_pinned(key);
+        }
         if !place.exists {
             self.invalidate_absent(key, place);
         }
@@ -190,6 +197,9 @@ impl Tx<'_> {
     }
 
     fn take_at(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) -> Entry {
+        if self.space(place.lock).is_transient(slot) {
+            return self.take_transient(key, place, slot, event);
+        }
         self.before_change(key, place);
         let space = self.space(place.lock);
         let removed = space.delete(place.hash, slot);

@@ -106,7 +106,7 @@ impl<D: Dialect> SqlSource<D> {
     pub(super) fn new(dialect: D, max_concurrency: usize, timeout: Duration) -> Self {
         // The drivers build some TLS configurations themselves, from the process's provider, and
         // panic if two are linked and none was chosen. An application's earlier choice stands.
-        let _ = crate::base::tls_provider().install_default();
+        let _ = crate::base::tls::provider().install_default();
         let dialect = Arc::new(dialect);
         Self {
             lookups: Pool::new(dialect.clone(), Purpose::Lookups, max_concurrency, timeout),

@@ -1,7 +1,7 @@
 //! Copies, null entries and leases on replicas.
 
 use super::*;
-use crate::support::http_mock::HttpMock;
+use crate::support::{Client, http_mock::HttpMock};
 
 /// A server that serves `page:ID` from the source's `/ID`, and can rewrite its configuration.
 pub fn shielding(source: &HttpMock, fields: &str) -> Builder {
@@ -102,4 +102,34 @@ fn a_replica_grants_no_leases_until_it_is_promoted() {
     });
     reader.ok("REPLICAOF NO ONE");
     assert!(!reader.run("SW.GET k").items()[2].is_nil());
+}
+
+#[test]
+fn what_a_replica_loads_stays_out_of_its_store() {
+    let source = HttpMock::new(|path| (200, format!("{path:1000}")));
+    let (primary, mut replica) = pair(&source, "max_memory = '100kb'");
+    let (writer, reader) = (&mut primary.client(), &mut replica.client());
+    let journal_bytes = |reader: &mut Client| reader.info("persistence").int("aof_current_size");
+    let before = journal_bytes(reader);
+    let replies = reader.pipeline((0..300).map(|id| ["GET".into(), format!("page:{id}")]));
+    assert!(replies.iter().all(|reply| reply.bytes().len() == 1000));
+    wait_until("copies are dropped", || reader.run("DBSIZE").int() < 100);
+    writer.ok("SW.INVALIDATE page:");
+    wait_until("void copies are gone", || reader.run("DBSIZE").int() == 0);
+    assert!(journal_bytes(reader) < before + 1000);
+
+    // Any other change makes such a copy an ordinary one, before a checkpoint and after it.
+    reader.ok("MGET page:set page:deleted page:expiring page:untouched");
+    writer.ok("SET page:set v");
+    writer.ok("DEL page:deleted");
+    catch_up(&primary, &replica);
+    reader.ok("REPLICAOF NO ONE");
+    reader.ok("BGREWRITEAOF");
+    wait_until("it is saved", || reader.info("persistence").int("store_compactions") > 0);
+    reader.check("EXPIRE page:expiring 100", "1");
+    reader.check("DBSIZE", "3");
+    replica.restart();
+    let reader = &mut replica.client();
+    assert_eq!(reader.run("KEYS *").sorted().to_string(), r#"["page:expiring", "page:set"]"#);
+    reader.check("DBSIZE", "2");
 }

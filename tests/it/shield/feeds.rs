@@ -9,6 +9,7 @@ use crate::support::{seeded_rng, setting};
 
 on_each_engine!(
     copies_null_entries_and_the_filter_follow_the_table,
+    a_namespace_that_insists_on_a_feed_loads_only_with_one,
     the_advice_in_the_log_brings_a_feed,
     cache_and_table_agree_after_random_changes_and_broken_feeds,
 );
@@ -181,4 +182,24 @@ fn change_at_random(session: &mut Session, mut rng: fastrand::Rng, parity: u64, 
             if rng.u8(0..10) == 0 { "ROLLBACK" } else { "COMMIT" }
         ));
     }
+}
+
+fn a_namespace_that_insists_on_a_feed_loads_only_with_one(engine: Engine) {
+    let Some(database) = Database::with_feed(engine) else { return };
+    create_users(&database, 3);
+    database.run("CREATE VIEW unfollowed AS SELECT * FROM users");
+    let insisting = format!("{NAMES} | filter_sync = 'feed'");
+    let on_view = insisting.replace("'users'", "'unfollowed' | key = 'id'");
+    let namespaces = [("user:", &*insisting), ("view:", &on_view)];
+    let server = shield(&database.url(), &namespaces);
+    let client = &mut server.client();
+    await_feed(client, "user:");
+    client.check("GET user:1", r#""user 1""#);
+    await_log(&server, "nothing is loaded");
+    assert_error(&get(client, "view:1"), "UNAVAILABLE view:", "insists on a change feed");
+
+    let check = builder(&database.url(), "timeout = '30s'", &namespaces).args(&["--check-config"]);
+    let said = check.refused();
+    assert!(said.contains(r#""user:": ok, with a change feed"#), "{said}");
+    assert!(said.contains(r#""view:": failed"#), "{said}");
 }

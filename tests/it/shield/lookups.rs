@@ -8,6 +8,7 @@ on_each_engine!(
     rows_keep_their_types_in_every_shape,
     mistakes_are_named_and_the_password_is_not,
     tls_is_verified_for_lookups_and_feeds,
+    a_warm_query_preloads_the_ids_that_it_returns,
     slow_work_is_cancelled_and_holds_up_no_lookup,
 );
 
@@ -184,6 +185,29 @@ fn tls_is_verified_for_lookups_and_feeds(engine: Engine) {
     ] {
         assert_error(&first_answer(&url, &fields), "UNAVAILABLE", "certificate");
     }
+
+    database.require_client_certificates(&ours);
+    let showing = |it: &Certificates| {
+        let (cert, key) = (it.server_cert.display(), it.server_key.display());
+        format!("{} | tls_cert_file = '{cert}' | tls_key_file = '{key}'", trusting(&ours))
+    };
+    await_feed(&mut start(&url, &showing(&ours)).client(), "user:");
+    assert_eq!(first_answer(&url, &showing(&ours)), "user 1");
+    for fields in [trusting(&ours), showing(&other)] {
+        assert_error(&first_answer(&url, &fields), "UNAVAILABLE", "");
+    }
+}
+
+fn a_warm_query_preloads_the_ids_that_it_returns(engine: Engine) {
+    let Some(database) = Database::stock(engine) else { return };
+    create_users(&database, 9);
+    let warmed = format!("{NAMES} | warm = 'SELECT id FROM users WHERE id % 4 = 1'");
+    let server = shield(&database.url(), &[("user:", &warmed)]);
+    let client = &mut server.client();
+    wait_until("it is warm", || client.run("DBSIZE").int() == 3);
+    client.ok("FLUSHALL");
+    client.ok("SW.WARM user:");
+    assert_eq!(client.run("KEYS *").sorted().to_string(), r#"["user:1", "user:5", "user:9"]"#);
 }
 
 fn slow_work_is_cancelled_and_holds_up_no_lookup(engine: Engine) {

@@ -383,3 +383,97 @@ fn neither_an_id_rule_nor_a_stored_collection_makes_a_key_unreadable() {
     std::fs::write(server.dir().join("namespaces.toml"), file).unwrap();
     assert_error(&client.run("SW.RELOAD"), "ERR", "own:set");
 }
+
+#[test]
+fn a_set_where_copies_are_hashes_installs_a_hash_or_invalidates() {
+    let (mock, _server, mut client) = start("shape = 'hash'");
+    mock.answer_with(|path| (200, if path == "/empty" { "{}" } else { r#"{"n": 1}"# }.into()));
+    client.check(r#"SET a:1 '{"n": 2.50, "name": "Ada", "none": null}'"#, "+OK");
+    client.check("HGETALL a:1", r#"["n", "2.50", "name", "Ada"]"#);
+    assert_eq!(mock.paths().len(), 0);
+    client.check("MSET a:1 changed a:2 {}", "+OK");
+    client.check("HGET a:1 n", r#""1""#);
+    client.check("HGET a:2 n", r#""1""#);
+    client.check("EXISTS a:empty", "0");
+}
+
+#[test]
+fn pins_return_unasked_after_whatever_voids_them() {
+    let (mock, _server, mut client) =
+        start("fresh_for = '1h' | null_for = '1h' | pin = ['1', 'no']");
+    let mut expected = [1, 1];
+    for (voiding, loads) in [
+        ("PING", [0, 0]),
+        ("FLUSHALL", [1, 1]),
+        ("SW.INVALIDATE a:", [1, 1]),
+        ("DEL a:1", [1, 0]),
+        ("DEL a:no", [0, 1]),
+    ] {
+        client.ok(voiding);
+        expected = [expected[0] + loads[0], expected[1] + loads[1]];
+        wait_until(&format!("the pins are back after {voiding}"), || {
+            client.run("DBSIZE").int() == 1 && counter(&mut client, "null_entries") == 1
+        });
+        assert_eq!(["/1", "/no"].map(|path| mock.count(path)), expected, "{voiding}");
+    }
+}
+
+#[test]
+fn a_reader_does_not_wait_behind_the_background_work_that_it_joins() {
+    let (mock, server, mut client) = start_with_source("max_qps = 2", "");
+    let ids: String = (0..500).map(|id| format!(" {id}")).collect();
+    let mut operator = server.client();
+    operator.send(&format!("SW.WARM a:{ids}"));
+    wait_until("the warm-up is under way", || mock.paths().len() >= 2);
+    client.check("GET a:499", r#""row""#);
+    assert_eq!((mock.count("/499"), mock.count("/498")), (1, 0));
+}
+
+#[test]
+fn without_a_store_a_full_namespace_refuses_growth_unless_it_may_drop_keys() {
+    let file = "[[namespaces]]\nprefix = 'own:'\nmax_memory = '100kb'";
+    let arguments = ["--namespaces", "n.toml", "--save", ""];
+    let server = Builder::seawall().file("n.toml", file).args(&arguments).start();
+    let (client, value) = (&mut server.client(), "x".repeat(1000));
+    let refused = |client: &mut Client| {
+        let sets = (0..500).map(|id| ["SET".into(), format!("own:{id}"), value.clone()]);
+        client.pipeline(sets).iter().filter(|reply| reply.is_error("OOM")).count()
+    };
+    // Copies make way for owned keys.
+    for id in 0..90 {
+        let token = client.run(&format!("SW.GET own:copy{id}")).items()[2].text().to_owned();
+        client.check(&format!("SW.FILL own:copy{id} {token} VALUE {value}"), "1");
+    }
+    let taken = 500 - refused(client);
+    assert!((80..=103).contains(&taken), "{taken}");
+    let script = r#"EVAL "redis.call('SET', 'plain', 1) redis.call('SET', KEYS[1], 1)" 1 own:a"#;
+    for growth in ["MSET plain 1 own:a 1", "LPUSH own:list a", script] {
+        assert_error(&client.run(growth), "OOM", "max_memory");
+    }
+    let replies = client.pipeline([&["MULTI"][..], &["SET", "own:a", "1"], &["EXEC"]]);
+    assert!(replies[1].is_error("OOM") && replies[2].is_error("EXECABORT"));
+    client.check("SET plain 2 NX", "+OK");
+    client.check("DEL own:0 own:1", "2");
+    client.check("SET own:a 1", "+OK");
+
+    client.ok("CONFIG SET maxmemory-policy allkeys-lru");
+    wait_until("keys are dropped instead", || refused(client) == 0);
+}
+
+#[test]
+fn ttl_jitter_spreads_clients_ttls_and_never_lengthens_one() {
+    let file = "[[namespaces]]\nprefix = 'own:'\nttl_jitter = '50%'";
+    let server = Builder::seawall().file("n.toml", file).args(&["--namespaces", "n.toml"]).start();
+    let client = &mut server.client();
+    let mut ttl_after = |command: String, key: &str| {
+        client.ok(&command);
+        client.run(&format!("TTL {key}")).int()
+    };
+    for command in ["SET own:a v EX 100000", "EXPIRE own:a 100000"] {
+        let ttls: Vec<_> = (0..100).map(|_| ttl_after(command.into(), "own:a")).collect();
+        assert!(ttls.iter().all(|ttl| (49_000..=100_000).contains(ttl)), "{ttls:?}");
+        assert!(ttls.iter().any(|ttl| *ttl < 70_000) && ttls.iter().any(|ttl| *ttl > 80_000));
+        assert!(ttls[99] - ttl_after("SET own:a w KEEPTTL".into(), "own:a") < 100);
+    }
+    assert!(ttl_after("SET plain v EX 100000".into(), "plain") > 99_900);
+}

@@ -32,7 +32,6 @@ impl Certificates {
     }
 }
 
-#[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
 pub fn tls_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
+    rustls::crypto::aws_lc_rs::default_provider().into()
 }

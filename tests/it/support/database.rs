@@ -128,15 +128,10 @@ impl Database {
 
     /// From now on it offers TLS, and `app` must use it.
     pub fn require_tls(&mut self, certificates: &Certificates) {
-        let [cert, key] = [&certificates.server_cert, &certificates.server_key].map(|file| {
-            let copy = self.root.path().join(file.file_name().expect("a file"));
-            fs::copy(file, &copy).expect("a copy");
-            fs::set_permissions(&copy, fs::Permissions::from_mode(0o600)).expect("a private file");
-            self.give_away(&copy);
-            copy.display().to_string()
-        });
+        let [cert, key] =
+            [&certificates.server_cert, &certificates.server_key].map(|file| self.take_in(file));
         if self.engine == Engine::Postgres {
-            self.write_access_rules("hostssl");
+            self.write_access_rules("hostssl", "");
             self.restart_with(&[
                 "ssl=on",
                 &format!("ssl_cert_file={cert}"),
@@ -146,6 +141,27 @@ impl Database {
             self.run("ALTER USER app@'%' REQUIRE SSL");
             self.restart_with(&[&format!("ssl_cert={cert}"), &format!("ssl_key={key}")]);
         }
+    }
+
+    /// After [`require_tls`](Self::require_tls): `app` must also show a certificate from this authority.
+    pub fn require_client_certificates(&mut self, certificates: &Certificates) {
+        let authority = self.take_in(&certificates.authority);
+        if self.engine == Engine::Postgres {
+            self.write_access_rules("hostssl", "clientcert=verify-ca");
+            self.restart_with(&[&format!("ssl_ca_file={authority}")]);
+        } else {
+            self.run("ALTER USER app@'%' REQUIRE X509");
+            self.restart_with(&[&format!("ssl_ca={authority}")]);
+        }
+    }
+
+    /// The path of the server's own private copy of `file`.
+    fn take_in(&self, file: &Path) -> String {
+        let copy = self.root.path().join(file.file_name().expect("a file"));
+        fs::copy(file, &copy).expect("a copy");
+        fs::set_permissions(&copy, fs::Permissions::from_mode(0o600)).expect("a private file");
+        self.give_away(&copy);
+        copy.display().to_string()
     }
 
     /// The URL of `app`, whose password it leaves to the variable `SHOP_PASSWORD`.
@@ -163,6 +179,12 @@ impl Database {
     #[track_caller]
     pub fn run(&self, sql: &str) -> Vec<String> {
         self.session().run(sql)
+    }
+
+    /// Runs a script one statement at a time, as a console does, and not as one transaction.
+    pub fn run_each(&self, script: &str) {
+        let mut session = self.session();
+        script.split_terminator(";\n").for_each(|statement| _ = session.run(statement));
     }
 
     /// Inserts a row of `values` for each `n` from 1 to `count`.
@@ -257,7 +279,7 @@ impl Database {
             let _ = fs::rename(partial.path().join("data"), kept);
         }
         if self.engine == Engine::Postgres {
-            self.write_access_rules("host");
+            self.write_access_rules("host", "");
         }
     }
 
@@ -280,9 +302,10 @@ impl Database {
         assert!(process.wait().success(), "the database's files could not be made");
     }
 
-    fn write_access_rules(&self, app_connection: &str) {
-        let rules =
-            format!("host all postgres all trust\n{app_connection} all app all scram-sha-256\n");
+    fn write_access_rules(&self, app_connection: &str, options: &str) {
+        let rules = format!(
+            "host all postgres all trust\n{app_connection} all app all scram-sha-256 {options}\n"
+        );
         fs::write(self.root.path().join("data/pg_hba.conf"), rules).expect("pg_hba.conf");
     }
 

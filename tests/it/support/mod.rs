@@ -29,6 +29,11 @@ pub use words::{quote, split_words};
 /// How long anything may take before a test gives up. Generous, as CI machines stall.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// A path from the top of the repository.
+pub fn project_file(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
 /// Polls until `ready` holds, and panics naming `what` if it never does.
 #[track_caller]
 pub fn wait_until(what: &str, mut ready: impl FnMut() -> bool) {

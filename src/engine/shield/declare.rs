@@ -1,0 +1,180 @@
+//! Puts namespaces in force, at the start and at each reload, unless they would hide owned keys.
+
+use std::{cmp::Reverse, path::Path, sync::Arc};
+
+use tokio::runtime::Handle;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{Active, Eras, eras, follow, namespace_of, upstream::Upstream, warm};
+use crate::{
+    base::Error,
+    engine::{Engine, Listed},
+    keyspace::Db,
+    namespace::{Namespace, NamespacesFile},
+};
+
+/// In the hidden database: a hash of the namespaces that the stored keys are known to agree with.
+const LAYOUT_KEY: &[u8] = b"shield:layout";
+
+#[derive(Clone, Default)]
+pub(super) struct Declared {
+    in_code: Vec<Arc<Namespace>>,
+    file: Option<NamespacesFile>,
+}
+
+impl Engine {
+    /// Puts the namespaces in force, with their tasks on `runtime`. Call it once after opening,
+    /// also with none. It blocks, and a failure changes nothing.
+    pub(crate) fn start_shield(
+        self: &Arc<Self>,
+        in_code: Vec<Namespace>,
+        file: Option<&Path>,
+        runtime: &Handle,
+    ) -> Result<(), Error> {
+        let memory_limit = self.memory_report().limit_bytes;
+        let file = file.map(|path| NamespacesFile::read(path, memory_limit)).transpose()?;
+        let next = Declared { in_code: in_code.into_iter().map(Arc::new).collect(), file };
+        self.declare(&mut self.shield.declared.lock(), next, runtime)
+    }
+
+    /// Reads the namespaces file again. A failure changes nothing.
+    pub(crate) async fn reload_namespaces(self: &Arc<Self>) -> Result<(), Error> {
+        let runtime = Handle::current();
+        self.off_thread(move |engine| {
+            let mut declared = engine.shield.declared.lock();
+            let no_file = || {
+                Error::config("there is no namespaces file to read: start with `namespaces FILE`")
+            };
+            let file = declared
+                .file
+                .as_ref()
+                .ok_or_else(no_file)?
+                .read_again(engine.memory_report().limit_bytes)?;
+            let next = Declared { file: Some(file), in_code: declared.in_code.clone() };
+            engine.declare(&mut declared, next, &runtime)
+        })
+        .await
+    }
+
+    fn declare(
+        self: &Arc<Self>,
+        declared: &mut Declared,
+        next: Declared,
+        runtime: &Handle,
+    ) -> Result<(), Error> {
+        let before = self.shield.active.load_full();
+        let from_file = next.file.iter().flat_map(NamespacesFile::namespaces);
+        let active = self.activate(next.in_code.iter().cloned().chain(from_file), &before)?;
+        let layout = layout(&active);
+        let changed = self.read_system_key(LAYOUT_KEY)?.unwrap_or_default() != layout;
+        if changed {
+            self.refuse_to_hide_keys(&active)?;
+        }
+        let install = |active: &[Arc<Active>]| {
+            self.run_blocking(Db::SYSTEM, |tx| tx.install_namespaces(active))
+        };
+        install(&active)?;
+        // On a reload, a client may have written such a key behind the first scan.
+        if changed
+            && declared.file.is_some()
+            && let Err(error) = self.refuse_to_hide_keys(&active)
+        {
+            install(&before)?;
+            return Err(error);
+        }
+        self.shield.active.store(Arc::new(active.clone()));
+        *declared = next;
+        let is_among =
+            |all: &[Arc<Active>], one: &Arc<Active>| all.iter().any(|it| Arc::ptr_eq(it, one));
+        before.iter().filter(|old| !is_among(&active, old)).for_each(|old| old.stop.cancel());
+        for fresh in active.iter().filter(|fresh| !is_among(&before, fresh)) {
+            let work = futures_util::future::join3(
+                follow::keep_in_step(self.clone(), fresh.clone()),
+                warm::keep_warm(self.clone(), fresh.clone()),
+                eras::purge_when_asked(self.clone(), fresh.clone()),
+            );
+            runtime.spawn(fresh.stop.clone().run_until_cancelled_owned(work));
+            fresh.upstream.as_ref().inspect(|upstream| upstream.start(self, runtime));
+        }
+        if changed {
+            self.databases().try_for_each(|db| self.purge_void_copies(db))?;
+            self.write_system_key(LAYOUT_KEY, &layout)?;
+        }
+        Ok(())
+    }
+
+    /// The run-time state of each namespace, kept from `before` where it is the very same.
+    fn activate(
+        &self,
+        namespaces: impl Iterator<Item = Arc<Namespace>>,
+        before: &[Arc<Active>],
+    ) -> Result<Vec<Arc<Active>>, Error> {
+        let mut active: Vec<Arc<Active>> = Vec::new();
+        let namespaces: Vec<_> = namespaces.collect();
+        Namespace::validate_together(&namespaces, self.databases().count())?;
+        for policy in namespaces {
+            let db = Db::numbered(policy.db);
+            if let Some(same) = before.iter().find(|old| Arc::ptr_eq(&old.policy, &policy)) {
+                active.push(same.clone());
+                continue;
+            }
+            let upstream = policy.source.as_ref().map(|source| {
+                let mut known =
+                    active.iter().chain(before).filter_map(|other| other.upstream.as_ref());
+                let shared =
+                    known.find(|upstream| Arc::ptr_eq(&upstream.server, &source.server)).cloned();
+                shared.unwrap_or_else(|| Upstream::new(source.server.clone()))
+            });
+            let eras = Eras::decode(self.read_system_key(&Eras::key(&policy))?.as_deref());
+            active.push(Arc::new(Active::new(
+                policy,
+                db,
+                upstream,
+                eras,
+                self.stop.token.child_token(),
+            )));
+        }
+        active.sort_by_key(|namespace| Reverse(namespace.policy.prefix.len()));
+        Ok(active)
+    }
+
+    /// Fails if an owned key lies under a prefix with an outside source, or breaks its id rules. It blocks.
+    pub(crate) fn check_for_hidden_keys(&self) -> Result<(), Error> {
+        self.refuse_to_hide_keys(&self.shield.active.load())
+    }
+
+    fn refuse_to_hide_keys(&self, active: &[Arc<Active>]) -> Result<(), Error> {
+        let may_hide = |it: &Active| it.upstream.is_some() || it.policy.ids.any();
+        for db in self.databases().filter(|db| active.iter().any(|it| it.db == *db && may_hide(it)))
+        {
+            let hider = |key: &[u8]| {
+                namespace_of(active, db, key)
+                    .filter(|it| it.upstream.is_some() || it.rule_broken_by(key, false).is_some())
+            };
+            let hidden =
+                |listed: &Listed| listed.meta.copy().is_none() && hider(listed.key).is_some();
+            self.for_each_key(db, hidden, |key| {
+                Err(Error::config(format!(
+                    "namespace {:?} has a source or id rules that would hide keys that exist only here, such as \
+                     \"{}\": delete or rename them first, or choose another prefix",
+                    hider(key).map(|it| it.policy.name()).unwrap_or_default(),
+                    key.escape_ascii()
+                )))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// Empty when there are no namespaces.
+fn layout(active: &[Arc<Active>]) -> Vec<u8> {
+    let mut hasher = Xxh3::new();
+    for namespace in active {
+        hasher.update(&namespace.fingerprint.to_le_bytes());
+        hasher.update(format!("{:?}", namespace.policy.ids).as_bytes());
+        let mut pins: Vec<_> = namespace.policy.pins.iter().collect();
+        pins.sort();
+        pins.into_iter().for_each(|id| hasher.update(id));
+    }
+    if active.is_empty() { Vec::new() } else { hasher.digest().to_le_bytes().into() }
+}

@@ -1,0 +1,54 @@
+//! What a durable replica loads from a source by itself is *transient*: it stays in memory, and
+//! costs the disk nothing. It is journalled only if something other than a load changes it.
+
+use super::{Tx, lookup::Place};
+use crate::{
+    engine::Event,
+    keyspace::{Body, Counts, Entry, Meta, Slot},
+    store::Effect,
+};
+
+impl Tx<'_> {
+    /// A load that replaces what the journal or the store has must be journalled too.
+    pub(super) fn loads_transiently(&mut self, place: Place) -> bool {
+        self.engine.is_durable()
+            && self.engine.is_following()
+            && place.slot.is_none_or(|slot| self.space(place.lock).is_transient(slot))
+    }
+
+    pub(super) fn put_transient(&mut self, key: &[u8], place: Place, body: Body<'_>, meta: Meta) {
+        let (mut entry, engine) = (Entry::new(key, body, meta), self.engine);
+        entry.set_clock(engine.seconds());
+        let space = self.space(place.lock);
+        if let Some(slot) = place.slot {
+            let replaced = space.evict(place.hash, slot);
+            (0..replaced.uses()).for_each(|_| entry.touch(engine.seconds()));
+            engine.discard(replaced);
+        }
+        let slot = space.put_transient(place.hash, entry);
+        self.apply_pin(key, place, slot);
+        self.after_change(key, place, Event::SILENT);
+    }
+
+    #[cold]
+    pub(super) fn take_transient(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        slot: Slot,
+        event: Event,
+    ) -> Entry {
+        let removed = self.space(place.lock).evict(place.hash, slot);
+        // After a promotion, replicas may hold copies of their own.
+        self.relay(&[b"UNLINK", key]);
+        self.after_change(key, place, event);
+        removed
+    }
+
+    #[cold]
+    pub(super) fn journal_transient(&mut self, place: Place, slot: Slot) {
+        let space = &mut self.locks[place.lock].1.spaces[self.db.index()];
+        space.make_lasting(slot);
+        Effect::encode_put(self.db, space.entry(slot), Counts::default(), &mut self.effects);
+    }
+}
