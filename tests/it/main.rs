@@ -18,6 +18,8 @@ mod faults;
 mod filters;
 mod folders;
 mod library;
+#[cfg(all(feature = "postgres", feature = "mysql", feature = "http-source"))]
+mod manual;
 mod migration;
 mod program;
 mod protocol;
