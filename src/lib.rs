@@ -25,7 +25,7 @@ mod command;
 mod config;
 mod engine;
 mod flight;
-#[cfg(feature = "fuzzing")]
+#[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
 #[doc(hidden)]
 pub mod fuzzing;
 mod keyspace;
@@ -34,7 +34,7 @@ mod namespace;
 mod rdb;
 #[cfg(feature = "server")]
 mod replication;
-#[cfg(any(feature = "server", feature = "fuzzing"))]
+#[cfg(feature = "server")]
 mod resp;
 #[cfg(feature = "server")]
 mod script;

@@ -8,7 +8,7 @@ pub(crate) type Millis = u64;
 pub(crate) enum Clock {
     #[default]
     System,
-    #[cfg(test)]
+    #[cfg(any(test, feature = "fuzzing"))]
     Manual(std::sync::Arc<std::sync::atomic::AtomicU64>),
 }
 
@@ -18,7 +18,7 @@ impl Clock {
             Self::System => SystemTime::now()
                 .duration_since(UNIX_EPOCH)
                 .map_or(0, |since| since.as_secs() * 1000 + u64::from(since.subsec_millis())),
-            #[cfg(test)]
+            #[cfg(any(test, feature = "fuzzing"))]
             Self::Manual(now) => now.load(std::sync::atomic::Ordering::SeqCst),
         }
     }

@@ -3,6 +3,15 @@
 use super::{CommandError, table::Spec};
 use crate::base::number::{parse_float, parse_int};
 
+/// A pattern's length multiplies the time that each byte of a name may take.
+const MAX_PATTERN_BYTES: usize = 8 << 10;
+
+/// A glob pattern that is to be matched against names.
+pub(super) fn pattern(text: &[u8]) -> Result<&[u8], CommandError> {
+    let fits = text.len() <= MAX_PATTERN_BYTES;
+    fits.then_some(text).ok_or(CommandError::err("the pattern is longer than 8 KB"))
+}
+
 /// The arguments that follow the command's name and are not yet read. Reading past the end is a
 /// syntax error.
 #[derive(Clone, Copy)]

@@ -74,7 +74,11 @@ impl Sample {
             reply.array(self.count * width);
             return (0..self.count).try_for_each(|_| {
                 write(random.usize(..length), reply);
-                if reply.len() <= limit { Ok(()) } else { Err(too_large()) }
+                match reply.len() {
+                    length if length > limit => Err(too_large()),
+                    _ if reply.is_over_limit() => Err(CommandError::ReplyTooLarge),
+                    _ => Ok(()),
+                }
             });
         }
         let count = self.count.min(length);

@@ -17,6 +17,9 @@ use crate::{
     resp::Reply,
 };
 
+/// So much may be answered even when earlier commands of a transaction have used up the limit.
+const SHORT_REPLY_BYTES: usize = 64;
+
 /// A request whose row has been found.
 #[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
@@ -167,7 +170,12 @@ pub(crate) fn run(
     reply: &mut Reply,
 ) -> Outcome {
     let (start, started) = (reply.mark(), session.observe_start(call, tx.is_nested()));
-    let outcome = match call.spec.row.handler {
+    // What a pop has removed must reach the client, so it is refused beforehand or not at all.
+    let (limit, before) = (session.view.reply_limit_bytes, reply.len());
+    reply.limit_bytes =
+        if call.spec.pops { usize::MAX } else { limit.max(before + SHORT_REPLY_BYTES) };
+    let mut outcome = match call.spec.row.handler {
+        _ if before > limit && call.spec.pops => Err(CommandError::ReplyTooLarge),
         Handler::Data(handler)
             if call.spec.row.flags.contains(Flags::BLOCKING) && !tx.is_nested() =>
         {
@@ -178,6 +186,10 @@ pub(crate) fn run(
         Handler::Container => Err(CommandError::Arity(&call.spec.name)),
     };
     tx.finish();
+    if reply.is_over_limit() && outcome.is_ok() {
+        outcome = Err(CommandError::ReplyTooLarge);
+    }
+    reply.limit_bytes = usize::MAX;
     session.observe_end(call, started, &outcome);
     if outcome.is_err() {
         reply.rewind(start);

@@ -37,6 +37,8 @@ pub(crate) enum CommandError {
     InvalidExpire(&'static str),
     #[error("ERR string exceeds maximum allowed size (proto-max-bulk-len)")]
     StringTooLong,
+    #[error("ERR the reply would be larger than client-reply-limit")]
+    ReplyTooLarge,
     #[error("ERR {0}")]
     Err(Cow<'static, str>),
     /// A message that starts with its own code, such as `NOGROUP`.

@@ -1,7 +1,7 @@
 //! Commands on keys of any type.
 
 use super::{
-    Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome,
+    Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, args::pattern,
     database::db_argument,
 };
 use crate::{
@@ -182,7 +182,7 @@ fn list_keys(
 }
 
 fn keys(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
-    let pattern = args.bytes()?;
+    let pattern = pattern(args.bytes()?)?;
     tx.exclusive()?;
     list_keys(tx, (0, usize::MAX), reply, |found| glob::matches(pattern, found.key)).map(drop)
 }
@@ -214,7 +214,7 @@ impl<'a> ScanOptions<'a> {
     ) -> Result<Self, CommandError> {
         while !args.is_empty() {
             if args.eat("match") {
-                self.pattern = Some(args.bytes()?);
+                self.pattern = Some(pattern(args.bytes()?)?);
             } else if args.eat("count") {
                 self.count = args
                     .int()?

@@ -42,6 +42,8 @@ mod transaction;
 
 pub(crate) use acl::{Refusal, Visitor};
 pub(crate) use admin::engine_limits;
+#[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
+pub(crate) use admin::syntax;
 pub(crate) use args::Args;
 pub(crate) use clients::{Peer, Role, Traffic, Unblock};
 pub(crate) use error::CommandError;

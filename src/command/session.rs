@@ -242,6 +242,7 @@ pub(super) struct View {
     pub(super) is_paused: bool,
     pub(super) is_monitored: bool,
     pub(super) notable_nanos: u64,
+    pub(super) reply_limit_bytes: usize,
     /// Whose misses the session's are: its ACL user's, or for the default user its address's.
     pub(super) requester: u64,
 }
@@ -262,6 +263,7 @@ impl View {
             is_monitored,
             requester: shared.engine.hash(who.as_bytes()).max(1),
             notable_nanos: observe::notable_nanos(&shared.config.load(), is_monitored),
+            reply_limit_bytes: shared.config.load().client_reply_limit as usize,
         }
     }
 }

@@ -70,7 +70,11 @@ impl<'a> Pattern<'a> {
     }
 
     /// Has the keys that are on disk loaded together, instead of one for each run of the command.
-    fn fetch(self, tx: &mut Tx, items: &[Item]) -> Outcome {
+    fn fetch(self, tx: &mut Tx, items: &[Item], budget: &mut Budget) -> Outcome {
+        if let Self::Key { before, after, field } = self {
+            let added = before.len() + after.len() + field.map_or(0, <[u8]>::len);
+            items.iter().try_for_each(|item| budget.spend(added + item.element.len()))?;
+        }
         let keys: Vec<_> = items.iter().map_while(|item| self.key(&item.element)).collect();
         if !keys.is_empty() && !tx.is_nested() {
             tx.fetch_ahead(Intent::Read, &keys.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
@@ -91,6 +95,21 @@ impl<'a> Pattern<'a> {
             (Some(field), Some(Value::Hash(hash))) => hash.get(field),
             (Some(_), _) => None,
         }))
+    }
+}
+
+/// Patterns multiply the elements. So the names that they make, the weights that they find and the
+/// list that is stored each get as many bytes as a reply may have.
+struct Budget(usize);
+
+impl Budget {
+    /// What the shortest element of a reply takes.
+    const ELEMENT_BYTES: usize = 3;
+
+    fn spend(&mut self, bytes: usize) -> Outcome {
+        let left = self.0.checked_sub(bytes + Self::ELEMENT_BYTES);
+        self.0 = left.ok_or(CommandError::err("SORT would need more than client-reply-limit"))?;
+        Ok(())
     }
 }
 
@@ -150,8 +169,17 @@ impl<'a> Options<'a> {
         if self.descending { order.reverse() } else { order }
     }
 
-    fn weight(&self, tx: &mut Tx, element: &[u8]) -> Result<Weight, CommandError> {
-        Ok(match self.by.look_up(tx, element)? {
+    fn weight(
+        &self,
+        tx: &mut Tx,
+        element: &[u8],
+        budget: &mut Budget,
+    ) -> Result<Weight, CommandError> {
+        let found = self.by.look_up(tx, element)?;
+        if matches!(self.by, Pattern::Key { .. }) {
+            budget.spend(found.as_ref().map_or(0, |text| text.len()))?;
+        }
+        Ok(match found {
             _ if self.alphabetic && matches!(self.by, Pattern::Itself) => Weight::Number(0.0),
             text if self.alphabetic => Weight::Text(text.map(|text| text[..].into())),
             text => {
@@ -209,10 +237,11 @@ fn sort(tx: &mut Tx, mut args: Args, reply: &mut Reply, may_store: bool) -> Outc
         Some(_) => return Err(CommandError::WrongType),
     }
 
+    let [mut names, mut weights, mut stored] = [reply.limit_bytes; 3].map(Budget);
     if !matches!(options.by, Pattern::Nothing) {
-        options.by.fetch(tx, &items)?;
+        options.by.fetch(tx, &items, &mut names)?;
         for item in &mut items {
-            item.weight = options.weight(tx, &item.element)?;
+            item.weight = options.weight(tx, &item.element, &mut weights)?;
         }
         items.sort_by(|a, b| options.compare(a, b));
     } else if options.descending {
@@ -221,22 +250,22 @@ fn sort(tx: &mut Tx, mut args: Args, reply: &mut Reply, may_store: bool) -> Outc
     let items = &items[options.offset.min(items.len())..];
     let items = &items[..options.count.min(items.len())];
 
-    options.gets.iter().try_for_each(|get| get.fetch(tx, items))?;
+    options.gets.iter().try_for_each(|get| get.fetch(tx, items, &mut names))?;
     let mut wanted =
         items.iter().flat_map(|item| options.gets.iter().map(|get| (get, &item.element)));
     let Some(destination) = options.destination else {
         reply.array(items.len() * options.gets.len());
         return wanted.try_for_each(|(get, element)| {
-            get.look_up(tx, element).map(|found| reply.bulk_or_null(found))
+            reply.bulk_or_null(get.look_up(tx, element)?);
+            if reply.is_over_limit() { Err(CommandError::ReplyTooLarge) } else { Ok(()) }
         });
     };
     let mut list = List::default();
     for (get, element) in wanted {
-        list.push(
-            End::Right,
-            get.look_up(tx, element)?.as_deref().unwrap_or_default(),
-            &mut Patch::discarding(),
-        );
+        let found = get.look_up(tx, element)?;
+        let found = found.as_deref().unwrap_or_default();
+        stored.spend(found.len())?;
+        list.push(End::Right, found, &mut Patch::discarding());
     }
     reply.count(list.len());
     Ok(tx.put(destination, list, Ttl::Clear, EventClass::List.event("sortstore"))?)

@@ -28,6 +28,8 @@ pub(crate) struct Spec {
     pub(crate) opens_value: bool,
     /// It is expected to take well under a microsecond.
     pub(crate) is_quick: bool,
+    /// Its reply may be the only place left of what it removes.
+    pub(crate) pops: bool,
 }
 
 /// Every command, each followed by its subcommands.
@@ -88,6 +90,7 @@ impl Spec {
             id,
             name,
             is_quick,
+            pops: matches!(row.keys, [Some((_, Access::Take)), None, None]),
             row,
             group: family.group,
             acl,
@@ -108,6 +111,10 @@ impl Spec {
     pub(crate) fn only_key<'a>(&self, words: &[&'a [u8]]) -> Option<&'a [u8]> {
         let (at, _) = self.only_key.filter(|(_, most_words)| words.len() <= *most_words)?;
         words.get(at).copied()
+    }
+
+    pub(super) fn runs_script(&self) -> bool {
+        self.depth == 1 && self.acl.contains(Acl::SCRIPTING)
     }
 
     pub(crate) fn subcommands(&self) -> &'static [Self] {

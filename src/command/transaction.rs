@@ -15,7 +15,9 @@ use super::{
     Access, Acl, Args,
     Arity::*,
     Command, CommandError, Family, Flags, Keys, Outcome, Session, acl,
+    admin::pause,
     dispatch::{self, Call},
+    scripting::declares_no_writes,
     table::Spec,
 };
 use crate::{
@@ -125,11 +127,6 @@ impl Transaction {
     /// How many commands are queued, if there is a queue.
     pub(crate) fn queued(&self) -> Option<usize> {
         self.is_open.then_some(self.queue.commands.len())
-    }
-
-    /// The flags of all queued commands together.
-    pub(crate) fn flags(&self) -> Flags {
-        self.queue.flags
     }
 
     pub(crate) fn watched_keys(&self) -> usize {
@@ -285,6 +282,13 @@ fn run_queue(session: &mut Session, tx: &mut Tx, queue: &Queue, reply: &mut Repl
         }
     }
     tx.exclusive()?;
+    if session.view.is_paused {
+        let may_write = queue.calls(&words).any(|call| {
+            pause::may_write(call.spec)
+                && !(call.spec.runs_script() && declares_no_writes(&session.shared, tx, call))
+        });
+        pause::hold_if(session, may_write)?;
+    }
     for (_, key) in session.transaction.watch.iter().flat_map(|watch| &watch.keys) {
         tx.await_writers_of(key);
     }

@@ -187,6 +187,8 @@ directives! {
     "proto-max-bulk-len" => proto_max_bulk_len: u64 = "512mb", Size(1 << 20);
     /// The most input that one client may have waiting.
     "client-query-buffer-limit" => client_query_buffer_limit: u64 = "1gb", Size(1 << 20);
+    /// The largest reply to one command or transaction.
+    "client-reply-limit" => client_reply_limit: u64 = "1gb", Size(1 << 20);
     /// For each class of client: a hard limit on unsent output, a soft one, and its seconds.
     "client-output-buffer-limit" => client_output_buffer_limit: OutputLimits =
         "normal 0 0 0 replica 256mb 64mb 60 pubsub 32mb 8mb 60", PerClass;

@@ -107,7 +107,11 @@ fn expire_step(tx: &mut Tx<'_>, shard: usize) -> Result<bool, TxError> {
     let due = spaces.map(|(db, space)| (Db(db as u16), space.due(now, EXPIRY_STEP_KEYS)));
     let due: Vec<_> = due.filter(|(_, keys)| !keys.is_empty()).collect();
     for (db, keys) in &due {
-        tx.in_db(*db, |tx| keys.iter().try_for_each(|key| tx.expire_if_due(key)))?;
+        match tx.in_db(*db, |tx| keys.iter().try_for_each(|key| tx.expire_if_due(key))) {
+            // A hash has more fields due. The other shards come first.
+            Err(TxError::Wait) => return Ok(true),
+            outcome => outcome?,
+        }
     }
     Ok(due.iter().any(|(_, keys)| keys.len() >= EXPIRY_STEP_KEYS))
 }

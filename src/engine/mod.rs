@@ -22,6 +22,8 @@ mod replay;
 mod role;
 mod sample;
 mod shard;
+#[cfg(all(test, not(feature = "loom")))]
+mod sharing_tests;
 mod shield;
 mod snapshot;
 mod spaces;

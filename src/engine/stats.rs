@@ -146,6 +146,13 @@ impl Engine {
         sum
     }
 
+    #[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
+    pub(crate) fn assert_sums(&self) {
+        for shard in &self.shards {
+            shard.lock().spaces.iter().for_each(|space| space.assert_sums());
+        }
+    }
+
     pub(crate) fn reset_statistics(&self) {
         for shard in &self.shards {
             let mut shard = shard.lock();

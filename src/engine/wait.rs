@@ -5,11 +5,12 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
 use tokio_util::sync::CancellationToken;
 
-use super::{Engine, Tx, TxError};
+use super::{Engine, Tx, TxError, gate::Pass};
 use crate::{
     base::{Error, ErrorKind},
     flight::Flight,
     keyspace::Db,
+    sync::yield_now,
 };
 
 /// What an attempt that ended in [`TxError::Wait`] needs.
@@ -21,6 +22,10 @@ pub(crate) struct Waits {
     /// How many of them have landed.
     landed: usize,
     pub(super) gate: bool,
+    /// Only for others who are ready to run.
+    pub(super) turn: bool,
+    /// From waiting at the gate. The next attempt gives it back.
+    pub(super) pass: Option<Pass>,
     pub(super) room: bool,
     /// A namespace is over its `max_memory`.
     pub(super) quotas: bool,
@@ -57,7 +62,9 @@ impl Engine {
             self.enforce_quotas();
         }
         if std::mem::take(&mut waits.gate) {
-            self.gate.passed().await;
+            waits.pass = self.gate.passed().await;
+        } else if std::mem::take(&mut waits.turn) {
+            tokio::task::yield_now().await;
         }
     }
 
@@ -106,8 +113,9 @@ impl Engine {
             let outcome = body(&mut Tx::new(self, db, &mut waits).blocking());
             match outcome {
                 Err(TxError::Wait) if std::mem::take(&mut waits.room) => self.block_for_room(),
-                Err(TxError::Wait) if self.gate.block_until_open() => {}
-                Err(TxError::Wait) => return Err(closed().into()),
+                Err(TxError::Wait) if self.gate.is_sealed() => return Err(closed().into()),
+                Err(TxError::Wait) if std::mem::take(&mut waits.turn) => yield_now(),
+                Err(TxError::Wait) => waits.pass = self.gate.block_until_passed(),
                 outcome => return outcome,
             }
         }
@@ -128,7 +136,7 @@ impl Engine {
     /// Like [`settle`](Self::settle), for news that an exclusive transaction may have queued
     /// before it journalled its effects.
     pub(crate) async fn settle_pushes(&self) -> Result<(), Error> {
-        self.gate.passed().await;
+        self.gate.give_back(self.gate.passed().await);
         self.settle().await
     }
 }

@@ -5,6 +5,7 @@ use std::{
     sync::Arc,
 };
 
+use super::{Target, noise};
 use crate::{
     base::{Error, ErrorKind, KeyHasher},
     keyspace::{Db, Spread},
@@ -13,12 +14,17 @@ use crate::{
 
 type Files = BTreeMap<PathBuf, Vec<u8>>;
 
-/// Writes a journal in the empty folder `path`, harms it and recovers it, for up to three lives.
+/// Recovery keeps what was promised, or refuses and changes nothing.
+pub const JOURNAL: Target = Target { check, generate: noise };
+
+/// Writes a journal, harms it and recovers it, for up to three lives.
 ///
 /// Recovery must give a prefix of whole transactions. That prefix holds all that was written if
 /// only the process died, and all that was synced after a power cut. Other damage may also be
 /// refused, and then no file may change.
-pub fn journal_recovery(data: &[u8], path: &Path) {
+fn check(data: &[u8]) {
+    let temporary = tempfile::tempdir().unwrap();
+    let path = temporary.path();
     let mut choices = data.iter().copied();
     let mut choose = || usize::from(choices.next().unwrap_or(0));
     let folder = Arc::new(Folder::lock(path).unwrap());

@@ -1,10 +1,22 @@
+use fastrand::Rng;
+
+use super::{Target, pick};
 use crate::resp::{Limits, Parser, ProtocolError, Request};
 
 type Outcome = (Vec<Vec<Vec<u8>>>, Option<ProtocolError>);
 
 /// A stream gives the same requests and the same error however it is split into reads, and its
 /// requests survive being encoded and read again.
-pub fn resp_parser(data: &[u8]) {
+pub const RESP: Target = Target { check, generate };
+
+fn generate(random: &mut Rng) -> Vec<u8> {
+    const PIECES: &str = "*1\r\n$4\r\nPING\r\n *2\r\n$3\r\nGET\r\n$0\r\n\r\n *0\r\n *-1\r\n $-1\r\n * $ \r\n \n \
+        *2147483647\r\n $536870913\r\n 9223372036854775807 SET\tk\t\"a\\x41\"\r\n 'a\\'b' \"";
+    let pieces: String = (0..random.u8(..12)).map(|_| pick(random, PIECES)).collect();
+    [&[random.u8(..), random.u8(..)], pieces.as_bytes()].concat()
+}
+
+fn check(data: &[u8]) {
     let [settings, stride, stream @ ..] = data else { return };
     let limits = Limits { max_bulk_bytes: 1 << (settings % 32), authenticated: *settings < 128 };
     let whole = read(stream, stream.len(), limits);

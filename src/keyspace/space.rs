@@ -525,6 +525,18 @@ impl Space {
         self.meter.usage.bytes.max(0) as u64
     }
 
+    /// Panics unless the running sums agree with a count of the entries.
+    #[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
+    pub(crate) fn assert_sums(&self) {
+        let (mut bytes, mut counts) = (self.overhead() + self.nulls.bytes(), Counts::default());
+        for slot in (0..self.table.bucket_count()).flat_map(|bucket| self.table.slots_in(bucket)) {
+            bytes += self.entry(slot).footprint();
+            counts.replace(Counts::default(), Counts::of(Some(self.entry(slot).meta())));
+        }
+        assert!(!self.durable, "a store has keys that the table lacks");
+        assert_eq!((self.bytes(), self.counts, self.resident), (bytes as u64, counts, counts.keys));
+    }
+
     /// Ends a flushed space's part in the totals and sends its waiters to look again.
     pub(crate) fn retire(&mut self) {
         self.meter.clear();

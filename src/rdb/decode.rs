@@ -1,6 +1,7 @@
 //! Reads one value, in any encoding that Redis or Valkey has ever released.
 
 use super::{
+    encode::is_ours_alone,
     error::{ReadError, Result},
     format::{Dialect, tag},
     input::Input,
@@ -44,7 +45,11 @@ fn object(input: &mut impl Input, tag: u8, dialect: Dialect) -> Result<Value> {
         HASH_ZIPLIST => packed_hash::<2>(&packed::ziplist(&input.string()?)?)?.into(),
         HASH_LISTPACK => packed_hash::<2>(&packed::listpack(&input.string()?)?)?.into(),
         STREAM_1 | STREAM_2 | STREAM_3 => stream::read(input, tag)?.into(),
-        SEAWALL => Value::decode(Kind::from_code(input.byte()?)?, &input.string()?)?,
+        SEAWALL => match Kind::from_code(input.byte()?)? {
+            kind if is_ours_alone(kind) => Value::decode(kind, &input.string()?)?,
+            // Their stored forms are trusted to be in order and free of repeats.
+            _ => return Err(Corrupt("a type of Redis's is in another encoding").into()),
+        },
         MODULE | MODULE_PRERELEASE => {
             let name = module_name(input.number()?);
             return Err(ReadError::Unsupported(format!("a value of the module type {name}")));

@@ -9,6 +9,8 @@ mod decode;
 mod encode;
 mod error;
 mod format;
+#[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
+pub(crate) mod fuzzing;
 mod image;
 mod import;
 mod input;

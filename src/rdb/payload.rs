@@ -24,7 +24,7 @@ pub(crate) enum PayloadError {
     NotALibrary,
 }
 
-fn seal(mut body: Vec<u8>, version: u16) -> Vec<u8> {
+pub(super) fn seal(mut body: Vec<u8>, version: u16) -> Vec<u8> {
     body.extend(version.to_le_bytes());
     body.extend(crc_fast::checksum(CHECKSUM, &body).to_le_bytes());
     body
@@ -90,42 +90,6 @@ pub(crate) fn restore_libraries(payload: &[u8]) -> Result<Vec<Vec<u8>>, PayloadE
 mod tests {
     use super::*;
 
-    /// Bodies that Redis 8.8 and Valkey 9.1 dumped: hashes with field expiry, a list, and a stream
-    /// with a group and a released entry.
-    const REAL_BODIES: [(&[u8], u16); 5] = [
-        (b"\x19\0@\x94R\xa3\x03\0\0\x1d\x1d\0\0\0\x06\0\x81a\x02\x01\x01\xf4\0@\x94R\xa3\x03\0\0\t\x81b\x02\x02\x01\0\x01\xff", 14),
-        (b"\x18\0@\x94R\xa3\x03\0\0\x03\0\xc3\t@F\x01xx\xe09\0\x01xx\xc0\x01\0\x01b\xc0\x02\x01\x01a\xc0\x01", 14),
-        (b"\x16\x02\x01a\xc0\x01\0@\x94R\xa3\x03\0\0\x01b\xc0\x02\xff\xff\xff\xff\xff\xff\xff\xff", 80),
-        (b"\x12\x01\x02\n\n\0\0\0\x01\0\x81a\x02\xff", 14),
-        (b"\x1b\x01\x10\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x01\x1d\x1d\0\0\0\n\0\x01\x01\0\x01\x01\x01\x81a\x02\0\x01\x02\x01\0\x01\0\x01\x81b\x02\x04\x01\xff\
-           \x01\x01\x01\x01\x01\0\0\x01\x01\x01g\x01\x01\x01\x01\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\0\x01\x01\x01c\
-           \x01\xdfC\xd5\xa2\x01\0\0\x01\xdfC\xd5\xa2\x01\0\0\0\x01\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x01@d@d\0\0\0", 14),
-    ];
-
-    #[test]
-    fn a_damaged_payload_is_refused_or_makes_a_value_that_can_be_dumped_and_stored() {
-        let restore = |payload: &[u8]| restore(payload, b"", Meta::default());
-        let mut random = fastrand::Rng::with_seed(1);
-        for (body, version) in REAL_BODIES {
-            assert!(restore(&seal(body.to_vec(), version)).is_ok());
-            assert!(
-                (0..body.len()).all(|cut| restore(&seal(body[..cut].to_vec(), version)).is_err())
-            );
-            for _ in 0..5000 {
-                let mut damaged = body.to_vec();
-                for _ in 0..random.usize(1..3) {
-                    damaged[random.usize(..body.len())] =
-                        [0, 0x81, 0xff, random.u8(..), random.u8(..30)][random.usize(..5)];
-                }
-                let Ok(entry) = restore(&seal(damaged, version)) else { continue };
-                assert!(restore(&dump(&entry, Dialect::Redis)).is_ok());
-                let mut stored = Vec::new();
-                entry.encode_value(&mut stored);
-                assert!(crate::value::Value::decode(entry.kind(), &stored).is_ok());
-            }
-        }
-    }
-
     #[test]
     fn an_announced_length_reserves_nothing() {
         let huge = b"\x80\x7f\xff\xff\xff";
@@ -139,6 +103,28 @@ mod tests {
                 Some(PayloadError::Malformed)
             );
         }
+    }
+
+    #[test]
+    fn a_client_cannot_hand_in_the_stored_form_of_a_redis_type() {
+        // A sorted set with the same member twice.
+        let body = b"\xc8\x04\x08\0\x02\x01a\0\x01a\0";
+        let outcome = restore(&seal(body.into(), 14), b"", Meta::default());
+        assert_eq!(outcome.err(), Some(PayloadError::Malformed));
+    }
+
+    #[test]
+    fn a_long_field_name_that_many_entries_share_is_refused() {
+        use crate::rdb::packed::{Element::*, to_listpack};
+        let stream_of = |entries: i64| {
+            let mut elements = vec![Int(entries), Int(0), Int(1), Bytes(&[b'n'; 50_000]), Int(0)];
+            elements.extend((1..=entries).flat_map(|seq| [2, 0, seq, 7, 4].map(Int)));
+            let mut body = vec![tag::STREAM_1, 1];
+            [&[0; 16][..], &to_listpack(&elements)].iter().for_each(|part| body.string(part));
+            [entries as u64, 1, 0, 0].into_iter().for_each(|number| body.number(number));
+            restore(&seal(body, 9), b"", Meta::default()).err()
+        };
+        assert_eq!([100, 5000].map(stream_of), [None, Some(PayloadError::Malformed)]);
     }
 
     #[test]

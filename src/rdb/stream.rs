@@ -28,6 +28,9 @@ const UNKNOWN_COUNT: u64 = u64::MAX;
 /// Redis's own defaults for the size of a node.
 const NODE_ENTRIES: usize = 100;
 const NODE_BYTES: usize = 4096;
+/// Entries share the names in their node's header, and we may hold a copy for each. No node of the
+/// usual hundred entries comes to this many times its size.
+const MAX_NODE_EXPANSION: usize = 256;
 const MALFORMED: Corrupt = Corrupt("a stream's entries are malformed");
 const BAD_GROUP: Corrupt = Corrupt("a stream's consumer group contradicts itself");
 
@@ -54,7 +57,7 @@ pub(super) fn read(input: &mut impl Input, version: u8) -> Result<Stream> {
     let (mut stream, patch) = (Stream::default(), &mut Patch::discarding());
     for _ in 0..input.number()? {
         let base = raw_id(input.string()?.try_into().map_err(|_| MALFORMED)?);
-        read_node(&mut stream, base, &packed::listpack(&input.string()?)?)?;
+        read_node(&mut stream, base, &input.string()?)?;
     }
     let length = input.number()?;
     if length != stream.entries().len() as u64 {
@@ -104,8 +107,9 @@ impl<'e, 'a> Node<'e, 'a> {
     }
 }
 
-fn read_node(stream: &mut Stream, base: StreamId, elements: &[Element<'_>]) -> Result<()> {
-    let mut node = Node(elements);
+fn read_node(stream: &mut Stream, base: StreamId, listpack: &[u8]) -> Result<()> {
+    let elements = packed::listpack(listpack)?;
+    let (mut node, mut room) = (Node(&elements), listpack.len() * MAX_NODE_EXPANSION);
     let _live_and_deleted_counts = node.take(2)?;
     let names = node.counted(1)?;
     node.int()?;
@@ -121,6 +125,8 @@ fn read_node(stream: &mut Stream, base: StreamId, elements: &[Element<'_>]) -> R
             pairs.map(|[name, value]| (name.bytes(), value.bytes())).collect()
         };
         node.int()?;
+        let name_bytes = fields.iter().map(|(name, _)| name.len()).sum();
+        room = room.checked_sub(name_bytes).ok_or(Corrupt("a stream's node is too repetitive"))?;
         if flags & DELETED != 0 {
             continue;
         }
@@ -164,10 +170,12 @@ fn read_pending(input: &mut impl Input, version: u8, group: &mut GroupEdit<'_, '
 
 fn read_tokens(input: &mut impl Input, stream: &mut Stream) -> Result<()> {
     let patch = &mut Patch::discarding();
-    let narrow =
-        |number| u32::try_from(number).map_err(|_| Corrupt("a stream's limit is too high"));
-    let limits =
-        TokenLimits { seconds: narrow(input.number()?)?, tokens: narrow(input.number()?)? };
+    let mut up_to = |most| -> Result<u32> {
+        let number = u32::try_from(input.number()?).ok().filter(|number| *number <= most);
+        Ok(number.ok_or(Corrupt("a stream's limit is too high"))?)
+    };
+    let TokenLimits { seconds, tokens } = TokenLimits::MAX;
+    let limits = TokenLimits { seconds: up_to(seconds)?, tokens: up_to(tokens)? };
     stream.set_token_limits(limits, patch);
     for _ in 0..input.number()? {
         let producer = input.string()?;

@@ -15,13 +15,21 @@ pub(crate) enum Protocol {
 }
 
 /// Encoded replies. Aggregates are written as a header followed by their elements.
-#[derive(Default)]
 pub(crate) struct Reply {
     encoded: Vec<u8>,
     /// Large values, each with the offset in `encoded` at which it belongs.
     shared: Vec<(usize, Bytes)>,
     shared_bytes: usize,
+    /// Past this length the buffer drops what it would have to grow for. So nothing is missing from
+    /// one that [is within it](Self::is_over_limit), even after a rewind.
+    pub(crate) limit_bytes: usize,
     pub(crate) protocol: Protocol,
+}
+
+impl Default for Reply {
+    fn default() -> Self {
+        Self::new(Protocol::default())
+    }
 }
 
 /// A position in a [`Reply`], to go back to or to put a header at.
@@ -30,7 +38,13 @@ pub(crate) struct Mark(usize);
 
 impl Reply {
     pub(crate) fn new(protocol: Protocol) -> Self {
-        Self { protocol, ..Self::default() }
+        let (encoded, shared) = Default::default();
+        Self { encoded, shared, shared_bytes: 0, limit_bytes: usize::MAX, protocol }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_over_limit(&self) -> bool {
+        self.len() > self.limit_bytes
     }
 
     pub(crate) fn is_resp3(&self) -> bool {
@@ -53,7 +67,7 @@ impl Reply {
 
     #[inline]
     pub(crate) fn int(&mut self, value: i64) {
-        self.encoded.push(b':');
+        self.raw(b":");
         self.raw(itoa::Buffer::new().format(value).as_bytes());
         self.raw(b"\r\n");
     }
@@ -99,8 +113,10 @@ impl Reply {
         if encoded.len() < MIN_SHARED_BYTES {
             return self.raw(encoded);
         }
-        self.shared.push((self.encoded.len(), encoded.clone()));
-        self.shared_bytes += encoded.len();
+        if !self.is_over_limit() {
+            self.shared.push((self.encoded.len(), encoded.clone()));
+            self.shared_bytes += encoded.len();
+        }
     }
 
     #[inline]
@@ -113,12 +129,15 @@ impl Reply {
 
     /// A RESP3 double, or its text as a bulk string.
     pub(crate) fn double(&mut self, value: f64) {
+        if self.is_over_limit() {
+            return;
+        }
         let start = self.mark();
         write_float(&mut self.encoded, value);
         let length = self.encoded.len() - start.0;
         self.insert_at(start, |reply| match reply.protocol {
             Protocol::Resp2 => reply.header(b'$', length),
-            Protocol::Resp3 => reply.encoded.push(b','),
+            Protocol::Resp3 => reply.raw(b","),
         });
         self.raw(b"\r\n");
     }
@@ -190,6 +209,22 @@ impl Reply {
     /// Bytes that are already encoded.
     #[inline]
     pub(crate) fn raw(&mut self, encoded: &[u8]) {
+        if encoded.len() <= self.encoded.capacity() - self.encoded.len() {
+            self.encoded.extend_from_slice(encoded);
+        } else {
+            self.grow_with(encoded);
+        }
+    }
+
+    #[cold]
+    fn grow_with(&mut self, encoded: &[u8]) {
+        if self.is_over_limit() {
+            return;
+        }
+        if self.encoded.capacity() > self.limit_bytes / 2 {
+            // Doubling would make room far past the limit.
+            self.encoded.reserve_exact(encoded.len() + (self.limit_bytes - self.len()) + 1);
+        }
         self.encoded.extend_from_slice(encoded);
     }
 
@@ -272,7 +307,7 @@ impl Reply {
                 self.raw(&[kind, b'0' + tens, b'0' + ones, b'\r', b'\n']);
             }
             _ => {
-                self.encoded.push(kind);
+                self.raw(&[kind]);
                 self.raw(itoa::Buffer::new().format(length).as_bytes());
                 self.raw(b"\r\n");
             }
@@ -280,6 +315,9 @@ impl Reply {
     }
 
     fn line(&mut self, kind: u8, text: &[u8]) {
+        if self.is_over_limit() {
+            return;
+        }
         self.encoded.push(kind);
         self.encoded.extend(unbroken(text));
         self.raw(b"\r\n");
@@ -309,6 +347,23 @@ mod tests {
         let expected = format!("*2\r\n$16384\r\n{}\r\n$3\r\n1.5\r\n", "x".repeat(16384));
         assert_eq!(reply.len(), expected.len());
         assert_eq!(reply.contiguous(), expected.as_bytes());
+    }
+
+    #[test]
+    fn no_kind_of_element_makes_a_buffer_grow_far_past_its_limit() {
+        let large = Bytes::from(vec![b'x'; MIN_SHARED_BYTES]);
+        let writers: [&dyn Fn(&mut Reply); 5] = [
+            &|reply| reply.bulk(&large[..300]),
+            &|reply| reply.bulk_shared(&large),
+            &|reply| reply.int(-1),
+            &|reply| reply.double(0.1),
+            &|reply| reply.error("ERR no"),
+        ];
+        for write in writers {
+            let mut reply = Reply { limit_bytes: 20_000, ..Reply::default() };
+            (0..20_000).for_each(|_| write(&mut reply));
+            assert!(reply.is_over_limit() && reply.len() < 60_000, "{}", reply.len());
+        }
     }
 
     #[test]

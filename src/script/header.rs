@@ -31,6 +31,10 @@ impl Flags {
             .map(|(flag, _)| *flag)
     }
 
+    pub(crate) fn declared_by(script: &[u8]) -> Option<Self> {
+        of_script(script).ok()?.0
+    }
+
     pub(crate) fn names(self) -> impl Iterator<Item = &'static str> {
         FLAG_NAMES.into_iter().filter(move |(flag, _)| self.contains(*flag)).map(|(_, name)| name)
     }

@@ -11,7 +11,7 @@ use super::api::{self, Alias};
 use super::convert::{failure_in, write_result};
 use super::register::{Registration, register_function};
 use super::stdlib::{bit, json, msgpack, random, strings, structs};
-use super::vm::{Flow, Handle, Native, Raise, Slot, Stack, Value, Vm};
+use super::vm::{Ending, Flow, Handle, Native, Raise, Slot, Stack, Value, Vm};
 use super::{Failure, Flags, Host, Input};
 use crate::resp::{Protocol, Reply};
 
@@ -28,7 +28,7 @@ const HELPERS: &[(&str, Native)] = &[
         let name = String::from_utf8_lossy(&name);
         Err(Raise::Text(format!("Script attempted to access nonexistent global variable '{name}'")))
     }),
-    ("is_stopped", |stack| stack.return_bool(stack.context.was_stopped())),
+    ("is_stopped", |stack| stack.return_bool(stack.context.ending().is_some())),
     ("gsub_with", |stack| {
         stack.push_copy(1);
         stack.bind_native(strings::substitute);
@@ -147,7 +147,7 @@ impl Sandbox {
             if succeeded {
                 return Ok(registrations);
             }
-            let cause = if stack.context.was_stopped() {
+            let cause = if let Some(Ending::Stopped) = stack.context.ending() {
                 Failure::new("FUNCTION LOAD timeout")
             } else {
                 raised_failure(stack)
@@ -201,11 +201,14 @@ impl Runnable<'_> {
             if stack.call_script(if convention == Convention::Eval { 0 } else { 2 }) {
                 return write_result(stack, reply);
             }
-            let mut failure = raised_failure(stack);
-            if stack.context.was_stopped() {
-                let command = if convention == Convention::Eval { "SCRIPT" } else { "FUNCTION" };
-                failure = Failure::new(format!("Script killed by user with {command} KILL..."));
-            }
+            let command = if convention == Convention::Eval { "SCRIPT" } else { "FUNCTION" };
+            let mut failure = match stack.context.ending() {
+                None => raised_failure(stack),
+                Some(Ending::Broken) => Failure::new("internal error"),
+                Some(Ending::Stopped) => {
+                    Failure::new(format!("Script killed by user with {command} KILL..."))
+                }
+            };
             failure.text.extend([b" script: ", name].concat());
             if let Some(position) = stack.context.take_error_position() {
                 failure.text.extend(format!(", on {position}.").bytes());

@@ -11,6 +11,7 @@ struct Echo {
 
 impl Host for Echo {
     fn call(&mut self, request: &[&[u8]], reply: &mut Reply) -> Result<(), Refusal> {
+        assert!(request[0] != b"bug");
         reply.bulk_or_null(request.last());
         Ok(())
     }
@@ -67,6 +68,12 @@ fn nothing_keeps_a_stopped_script_running() {
         "load(function() while true do end end)",
     ];
     assert_all(&sources, 10, "killed by user");
+}
+
+#[test]
+fn a_panic_in_a_command_ends_the_script_and_spares_the_next() {
+    let sources = ["redis.call('bug')", "pcall(redis.call, 'bug') while true do end"];
+    assert_all(&sources, usize::MAX, "internal error");
 }
 
 #[test]

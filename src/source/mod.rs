@@ -10,9 +10,9 @@ mod endpoint;
 mod http;
 mod lookup;
 #[cfg(feature = "mysql")]
-mod mysql;
+pub(crate) mod mysql;
 #[cfg(feature = "postgres")]
-mod postgres;
+pub(crate) mod postgres;
 mod row;
 mod settings;
 #[cfg(any(feature = "postgres", feature = "mysql"))]

@@ -7,6 +7,8 @@ mod blob;
 mod compaction;
 mod effect;
 mod folder;
+#[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
+pub(crate) mod fuzzing;
 mod journal;
 mod manifest;
 mod record;

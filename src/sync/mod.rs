@@ -6,5 +6,5 @@
 #[cfg_attr(not(all(test, feature = "loom")), path = "native.rs")]
 mod primitives;
 
-pub(crate) use primitives::{AtomicBool, Condvar, Mutex, MutexGuard, lock_unless};
+pub(crate) use primitives::{AtomicBool, Condvar, Mutex, MutexGuard, lock_unless, yield_now};
 pub(crate) use std::sync::atomic::Ordering;

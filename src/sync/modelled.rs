@@ -1,5 +1,5 @@
 pub(crate) use loom::sync::MutexGuard;
-pub(crate) use loom::sync::atomic::AtomicBool;
+pub(crate) use loom::{sync::atomic::AtomicBool, thread::yield_now};
 
 #[derive(Default)]
 pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
@@ -40,6 +40,6 @@ pub(crate) fn lock_unless<T>(
         if guard.is_some() || give_up() {
             return guard;
         }
-        loom::thread::yield_now();
+        yield_now();
     }
 }

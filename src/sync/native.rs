@@ -1,5 +1,5 @@
 pub(crate) use parking_lot::{Mutex, MutexGuard};
-pub(crate) use std::sync::atomic::AtomicBool;
+pub(crate) use std::{sync::atomic::AtomicBool, thread::yield_now};
 
 #[derive(Default)]
 pub(crate) struct Condvar(parking_lot::Condvar);

@@ -64,8 +64,8 @@ pub(crate) trait Object: Sized + Clone + Send {
         None
     }
 
-    /// Removes the parts whose deadline is before `now`.
-    fn expire_parts(&mut self, _now: Millis, _patch: &mut Patch<'_>) {}
+    /// Removes up to `most` of the parts whose deadline is before `now`.
+    fn expire_parts(&mut self, _now: Millis, _most: usize, _patch: &mut Patch<'_>) {}
 }
 
 /// An [`Object`] as a variant of [`Value`].
@@ -150,8 +150,8 @@ macro_rules! objects {
                 match self { $(Self::$variant(object) => object.next_deadline(),)+ }
             }
 
-            pub(crate) fn expire_parts(&mut self, now: Millis, patch: &mut Patch<'_>) {
-                match self { $(Self::$variant(object) => object.expire_parts(now, patch),)+ }
+            pub(crate) fn expire_parts(&mut self, now: Millis, most: usize, patch: &mut Patch<'_>) {
+                match self { $(Self::$variant(object) => object.expire_parts(now, most, patch),)+ }
             }
         }
 

@@ -7,8 +7,8 @@ use crate::base::codec::Reader;
 
 /// A generator whose seed a failing test shows.
 pub(crate) fn seeded() -> Rng {
-    let seed = fastrand::u64(..);
-    println!("seed {seed}");
+    let seed = std::env::var("SEAWALL_SEED").map_or(fastrand::u64(..), |it| it.parse().unwrap());
+    println!("SEAWALL_SEED={seed}");
     Rng::with_seed(seed)
 }
 

@@ -62,6 +62,26 @@ fn a_pause_holds_writes_until_it_is_lifted_and_ends_by_itself() {
 }
 
 #[test]
+fn a_pause_of_writes_lets_a_transaction_of_no_writes_scripts_run() {
+    const READER: &str = r##""#!lua flags=no-writes\nreturn 1""##;
+    for server in [Some(Server::seawall(&[])), Server::redis(&[])].into_iter().flatten() {
+        let (mut admin, mut client) = (server.client(), server.client());
+        let sha = client.ok(&format!("SCRIPT LOAD {READER}"));
+        client.ok(r##"FUNCTION LOAD "#!lua name=l\nredis.register_function{function_name='f', callback=function() return 1 end, flags={'no-writes'}}""##);
+        admin.ok("CLIENT PAUSE 600000 WRITE");
+        let scripts =
+            [&format!("EVAL {READER} 0"), &format!("EVALSHA {} 0", sha.text()), "FCALL f 0"];
+        ["MULTI"].iter().chain(&scripts).for_each(|line| _ = client.ok(line));
+        client.check("EXEC", "[1, 1, 1]");
+
+        ["MULTI", "EVAL 'return 2' 0", "EXEC"].iter().for_each(|line| client.send(line));
+        wait_until("it is held back", || admin.info("clients").int("blocked_clients") == 1);
+        admin.ok("CLIENT UNPAUSE");
+        assert_eq!([(); 3].map(|()| client.read().to_string()), ["+OK", "+QUEUED", "[2]"]);
+    }
+}
+
+#[test]
 fn the_monitor_and_the_slow_log_show_commands_but_no_passwords() {
     let server = Server::seawall(&["--slowlog-log-slower-than", "0"]);
     let (mut monitor, mut client) = (server.client(), server.client());

@@ -18,6 +18,7 @@ mod faults;
 mod filters;
 mod folders;
 mod library;
+mod limits;
 #[cfg(all(feature = "postgres", feature = "mysql", feature = "http-source"))]
 mod manual;
 mod migration;

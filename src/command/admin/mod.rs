@@ -6,7 +6,7 @@ mod info;
 mod introspection;
 mod memory;
 pub(super) mod pause;
-mod syntax;
+pub(crate) mod syntax;
 mod vitals;
 
 use std::time::{SystemTime, UNIX_EPOCH};

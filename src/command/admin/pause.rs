@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use crate::{
-    command::{Acl, CommandError, Flags, Next, Outcome, Role, Session, table::Spec},
+    command::{CommandError, Flags, Next, Outcome, Role, Session, table::Spec},
     resp::Reply,
 };
 
@@ -46,11 +46,13 @@ impl Pause {
 /// Asks to wait if a pause holds this command back.
 #[cold]
 pub(in crate::command) fn hold(session: &mut Session, spec: &Spec) -> Outcome {
-    let flags = if spec.name == "exec" { session.transaction.flags() } else { spec.row.flags };
-    // Only the script knows whether it writes, so it asks for itself.
-    let runs_script = spec.depth == 1 && spec.acl.contains(Acl::SCRIPTING);
-    let may_write = flags.intersects(Flags::WRITE | Flags::MAY_REPLICATE) || spec.name == "pfcount";
-    hold_if(session, may_write && !runs_script)
+    // Only a script knows whether it writes, so it asks for itself, as EXEC does.
+    hold_if(session, may_write(spec) && !spec.runs_script())
+}
+
+/// As far as the command's row tells.
+pub(in crate::command) fn may_write(spec: &Spec) -> bool {
+    spec.row.flags.intersects(Flags::WRITE | Flags::MAY_REPLICATE) || spec.name == "pfcount"
 }
 
 /// Asks to wait if everything is paused, or if writes are and this `may_write`.

@@ -7,14 +7,14 @@
 use std::iter::Peekable;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Argument {
-    pub(super) shape: Shape,
-    pub(super) optional: bool,
-    pub(super) multiple: bool,
+pub(crate) struct Argument {
+    pub(crate) shape: Shape,
+    pub(crate) optional: bool,
+    pub(crate) multiple: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Shape {
+pub(crate) enum Shape {
     Token(&'static str),
     Value(&'static str),
     OneOf(Vec<Argument>),
@@ -26,7 +26,7 @@ impl Argument {
         Self { shape, optional: false, multiple: false }
     }
 
-    pub(super) fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         match &self.shape {
             Shape::Value(word) | Shape::Token(word) => word.to_ascii_lowercase(),
             Shape::OneOf(parts) | Shape::Block(parts) => {
@@ -36,7 +36,7 @@ impl Argument {
     }
 }
 
-pub(super) fn parse(syntax: &'static str) -> Vec<Argument> {
+pub(crate) fn parse(syntax: &'static str) -> Vec<Argument> {
     let mut words = syntax
         .split_inclusive(['[', ']', '<', '>', '|', ' '])
         .flat_map(|piece| {

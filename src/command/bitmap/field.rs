@@ -11,6 +11,9 @@ use crate::{
     resp::Reply,
 };
 
+/// Each step that writes puts the key in the journal again.
+const MAX_KEY_BYTES_IN_ALL: usize = 128 << 20;
+
 #[derive(Clone, Copy)]
 enum Overflow {
     Wrap,
@@ -133,6 +136,9 @@ pub(super) fn bitfield(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcom
     let Some(length) = written.map(|step| step.field.bytes().end).max() else {
         return read_all(tx, key, &steps, reply);
     };
+    if steps.len().saturating_mul(key.len()) > MAX_KEY_BYTES_IN_ALL {
+        return Err(CommandError::err("too many BITFIELD operations for a key of this length"));
+    }
     let mut changed = false;
     reply.array(steps.len());
     for Step { action, field, operand, overflow } in steps {

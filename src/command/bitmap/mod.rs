@@ -227,6 +227,14 @@ fn fold(result: &mut [u8], sources: &[&[u8]], combine: impl Fn(u8, u8) -> u8) {
     }
 }
 
+/// After the first key, no operator can tell four mentions of one from two, or five from three.
+fn without_idle_repeats<'a>(keys: &[&'a [u8]]) -> Vec<&'a [u8]> {
+    let mut others = keys[1..].to_vec();
+    others.sort_unstable();
+    let kept = others.chunk_by(|a, b| a == b).flat_map(|same| same.iter().take(2 + same.len() % 2));
+    keys[..1].iter().chain(kept).copied().collect()
+}
+
 fn bitop(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let named = Operator::NAMED.iter().find(|(name, _)| args.eat(name));
     let (&(name, operator), destination, keys) =
@@ -243,7 +251,7 @@ fn bitop(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         _ => keys.iter().try_for_each(|key| tx.string(key).map(drop))?,
     }
     let text = |key: &&[u8]| tx.found(key).and_then(|entry| entry.text()).unwrap_or_default();
-    let result = operator.apply(&keys.iter().map(text).collect::<Vec<_>>());
+    let result = operator.apply(&without_idle_repeats(keys).iter().map(text).collect::<Vec<_>>());
     if result.is_empty() {
         tx.delete(destination, Event::DEL)?;
     } else {

@@ -7,7 +7,7 @@ use crate::{
     base::glob,
     command::{
         Acl, Args, Arity, Arity::*, Command, CommandError, Family, Flags, Outcome, Session,
-        dispatch::Call, help, row::SessionHandler,
+        args::pattern, dispatch::Call, help, row::SessionHandler,
     },
     engine::Tx,
     resp::Reply,
@@ -106,6 +106,9 @@ pub(in crate::command) fn admit_subscriber(call: Call<'_>) -> Outcome {
 
 fn subscribe(scope: Scope, session: &mut Session, mut args: Args, reply: &mut Reply) -> Outcome {
     let (names, own) = (args.rest(), &mut session.subscriptions);
+    if matches!(scope, Pattern) {
+        names.iter().try_for_each(|name| pattern(name).map(drop))?;
+    }
     let bytes = own.bytes + names.iter().map(|name| size(name)).sum::<usize>();
     if bytes as u64 > session.shared.config.load().client_query_buffer_limit {
         return Err(CommandError::err(
@@ -181,7 +184,7 @@ fn publish(
 }
 
 fn channels(scope: Scope, session: &mut Session, mut args: Args, reply: &mut Reply) -> Outcome {
-    let pattern = args.optional();
+    let pattern = args.optional().map(pattern).transpose()?;
     if !args.is_empty() {
         return Err(args.unknown_subcommand());
     }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     base::glob,
-    command::{Args, CommandError, Outcome, Session, Shared, transaction::lack_of_room},
+    command::{Args, CommandError, Outcome, Session, Shared, args, transaction::lack_of_room},
     engine::{Event, Intent, Ttl, Tx, TxError},
     keyspace::Db,
     rdb,
@@ -30,7 +30,7 @@ fn payload_of(libraries: &Libraries) -> Vec<u8> {
 }
 
 /// Gives `work` the compiled libraries, in an exclusive transaction.
-fn with_libraries<T>(
+pub(super) fn with_libraries<T>(
     shared: &Shared,
     tx: &mut Tx,
     work: impl FnOnce(&mut Libraries, &mut Tx) -> Result<T, CommandError>,
@@ -217,7 +217,7 @@ pub(super) fn list(
         } else if pattern.is_none() && args.eat("libraryname") {
             let given =
                 args.optional().ok_or(CommandError::err("library name argument was not given"))?;
-            pattern = Some(given.to_ascii_lowercase());
+            pattern = Some(args::pattern(given)?.to_ascii_lowercase());
         } else {
             return Err(CommandError::err(format!(
                 "Unknown argument {}",

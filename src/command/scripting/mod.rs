@@ -15,10 +15,13 @@ use parking_lot::Mutex;
 pub(super) use busy::Busy;
 
 use super::{
-    Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys, Session, help,
-    row::SessionHandler,
+    Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys, Session, Shared,
+    dispatch::Call, help, row::SessionHandler,
 };
-use crate::script::{Failure, Libraries, ScriptCache};
+use crate::{
+    engine::Tx,
+    script::{self, Failure, Libraries, ScriptCache, Sha},
+};
 
 const fn runner(name: &'static str, handler: SessionHandler, access: Access) -> Command {
     let effect =
@@ -131,6 +134,23 @@ impl From<Failure> for CommandError {
         let text = String::from_utf8_lossy(&failure.text).into_owned();
         if failure.is_relayed { Self::Relayed(text) } else { Self::coded(text) }
     }
+}
+
+/// Whether the script that a request names is known, and has the flag `no-writes`. The transaction
+/// must be exclusive.
+pub(super) fn declares_no_writes(shared: &Shared, tx: &mut Tx, call: Call<'_>) -> bool {
+    let subject = call.words[1];
+    let flags = match &*call.spec.name {
+        "eval" => script::Flags::declared_by(subject),
+        "evalsha" => {
+            Sha::parse(subject).and_then(|sha| shared.scripting.cache.lock().find(&sha)?.flags)
+        }
+        _ => function::with_libraries(shared, tx, |libraries, _| {
+            Ok(libraries.find(subject).and_then(|function| function.flags))
+        })
+        .unwrap_or_default(),
+    };
+    flags.is_some_and(|flags| flags.contains(script::Flags::NO_WRITES))
 }
 
 fn memory_limit(session: &Session) -> usize {

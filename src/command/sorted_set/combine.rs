@@ -100,6 +100,24 @@ fn or_zero(score: f64) -> f64 {
     if score.is_nan() { 0.0 } else { score }
 }
 
+/// Each mention of a key has its own weight and its own rounding, so repeats cannot be merged.
+fn check_repeats(keys: &[&[u8]], inputs: &[(Members<'_>, f64)]) -> Outcome {
+    const MAX_REPEATED_MEMBERS: usize = 10_000_000;
+    let sizes = inputs.iter().map(|(members, _)| members.len());
+    if sizes.clone().sum::<usize>() <= MAX_REPEATED_MEMBERS {
+        return Ok(());
+    }
+    let mut mentions = hashbrown::HashMap::<_, usize>::new();
+    let beyond_twice = keys
+        .iter()
+        .zip(sizes)
+        .filter(|(key, _)| *mentions.entry(*key).and_modify(|count| *count += 1).or_insert(1) > 2);
+    if beyond_twice.map(|(_, size)| size).sum::<usize>() > MAX_REPEATED_MEMBERS {
+        return Err(CommandError::err("the keys that are repeated have over 10 million members"));
+    }
+    Ok(())
+}
+
 struct Combination<'a> {
     /// Each with its weight. There is at least one.
     inputs: Vec<(Members<'a>, f64)>,
@@ -123,6 +141,7 @@ impl<'a> Combination<'a> {
         keys.iter().try_for_each(|key| tx.get(key).map(drop))?;
         let inputs = keys.iter().map(|key| Ok((Members::of(tx, key)?, 1.0)));
         let mut inputs = inputs.collect::<Result<Vec<_>, CommandError>>()?;
+        check_repeats(keys, &inputs)?;
         let mut aggregate = Aggregate::Sum;
         while !args.is_empty() {
             if weighs && args.len() > inputs.len() && args.eat("weights") {

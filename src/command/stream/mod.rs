@@ -187,6 +187,14 @@ struct Member<'a> {
     consumer: &'a [u8],
 }
 
+/// The names of a group and a consumer are journalled again with each entry that they are given.
+const MAX_NAME_BYTES: usize = 1024;
+
+fn check_new_name(tx: &Tx<'_>, name: &[u8]) -> Result<(), CommandError> {
+    let fits = name.len() <= MAX_NAME_BYTES || tx.obeying;
+    fits.then_some(()).ok_or(CommandError::err("a group's or consumer's name is longer than 1 KB"))
+}
+
 impl Member<'_> {
     /// Notes that the consumer was seen, and does `work` for it.
     fn act<R>(
@@ -206,6 +214,12 @@ impl Member<'_> {
         is_seen: impl FnOnce(&mut GroupEdit<'_, '_>, Millis) -> bool,
         work: impl FnOnce(&mut GroupEdit<'_, '_>, Millis) -> R,
     ) -> Result<R, CommandError> {
+        if self.consumer.len() > MAX_NAME_BYTES {
+            let group = find_group(tx, key, self.group)?;
+            if group.is_some_and(|group| !group.consumers().contains_key(self.consumer)) {
+                check_new_name(tx, self.consumer)?;
+            }
+        }
         let now = tx.now();
         let acted = edit_group(tx, (key, self.group), Event::SILENT, |edit| {
             (is_seen(edit, now) && edit.see(self.consumer, now), work(edit, now))

@@ -271,6 +271,9 @@ pub(super) fn xread(tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
 
     let (all, mut served, mut next_claim) = (reply.mark(), 0, None::<u64>);
     for (key, start) in request.keys.iter().zip(&starts) {
+        if reply.is_over_limit() {
+            return Err(CommandError::ReplyTooLarge);
+        }
         let this = reply.mark();
         if !reply.is_resp3() {
             reply.array(2);

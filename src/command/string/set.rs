@@ -59,7 +59,8 @@ enum Dialect {
 
 #[derive(Default)]
 struct Options<'a> {
-    condition: Option<(Test, &'a [u8])>,
+    existence: Option<(Test, &'a [u8])>,
+    comparison: Option<(Test, &'a [u8])>,
     expiry: Option<(Expiry, &'a [u8])>,
     get: bool,
 }
@@ -94,11 +95,13 @@ impl<'a> Options<'a> {
         } else if dialect != Dialect::Getex
             && let Some(test) = args.choice(&EXISTENCE)
         {
-            choose(&mut self.condition, test, b"")
+            choose(&mut self.existence, test, b"")
         } else if dialect == Dialect::Set
+            // Redis takes NX or XX after a comparison, but not before one.
+            && self.existence.is_none()
             && let Some(test) = args.choice(&COMPARISONS)
         {
-            choose(&mut self.condition, test, args.bytes()?)
+            choose(&mut self.comparison, test, args.bytes()?)
         } else if dialect == Dialect::Set && args.eat("get") {
             self.get = true;
             Ok(())
@@ -118,7 +121,10 @@ impl<'a> Options<'a> {
 
     #[inline(always)]
     fn allow(&self, tx: &mut Tx, key: &[u8]) -> Result<bool, CommandError> {
-        self.condition.map_or(Ok(true), |(test, operand)| test.holds(tx, key, operand))
+        let mut holds = |condition: Option<(Test, &[u8])>| {
+            condition.map_or(Ok(true), |(test, operand)| test.holds(tx, key, operand))
+        };
+        Ok(holds(self.existence)? && holds(self.comparison)?)
     }
 }
 
@@ -198,7 +204,7 @@ pub(super) fn msetex(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome 
     let pairs =
         args.take(count * 2).map_err(|_| CommandError::err("wrong number of key-value pairs"))?;
     let options = Options::parse(&mut args, Dialect::Msetex)?;
-    let (ttl, test) = (options.ttl(tx, &args)?, options.condition.map(|(test, _)| test));
+    let (ttl, test) = (options.ttl(tx, &args)?, options.existence.map(|(test, _)| test));
     store_all(tx, pairs.as_chunks().0, test, ttl).map(|stored| reply.flag(stored))
 }
 

@@ -13,6 +13,8 @@ use crate::{
 
 const KEY_MISS: Event = EventClass::KeyMiss.event("keymiss");
 const PARTS_EXPIRED: Event = EventClass::Hash.event("hexpired");
+/// Hash fields expired under one hold of a shard's lock.
+const EXPIRY_STEP_PARTS: usize = 1024;
 
 /// Why a key is looked up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,7 +123,7 @@ impl Tx<'_> {
             );
         }
         match wake {
-            Some(wake) if wake < self.now() => Ok(self.expire(key, place, slot)),
+            Some(wake) if wake < self.now() => self.expire(key, place, slot),
             _ => Ok(place),
         }
     }
@@ -153,11 +155,12 @@ impl Tx<'_> {
         }
     }
 
-    /// Removes a key that is past its deadline, or else the parts of its value that are.
+    /// Removes a key that is past its deadline, or else the parts of its value that are. If those
+    /// are many it removes some, and has the command let others use the shard before it goes on.
     #[cold]
-    fn expire(&mut self, key: &[u8], place: Place, slot: Slot) -> Place {
+    fn expire(&mut self, key: &[u8], place: Place, slot: Slot) -> Result<Place, TxError> {
         if let Some(place) = self.defer_to_primary(place, slot) {
-            return place;
+            return Ok(place);
         }
         let now = self.now();
         let space = self.space(place.lock);
@@ -166,19 +169,26 @@ impl Tx<'_> {
             flight.origin == Origin::Source && matches!(flight.outcome(), Some(Outcome::LookAgain))
         };
         if space.flights.get(key).is_some_and(just_loaded) {
-            return place;
+            return Ok(place);
         }
         let is_over = space.entry(slot).deadline().is_some_and(|deadline| deadline < now);
-        self.tidy_away(key, place, |tx| {
+        let most = if self.changed || self.nested { usize::MAX } else { EXPIRY_STEP_PARTS };
+        let place = self.tidy_away(key, place, |tx| {
             if is_over {
                 tx.remove_at(key, place, slot, Event::EXPIRED);
                 tx.count(place, Counter::Expired);
             } else {
                 tx.edit_at(key, place, slot, PARTS_EXPIRED, |value, patch| {
-                    value.expire_parts(now, patch)
+                    value.expire_parts(now, most, patch)
                 });
             }
-        })
+        });
+        let wake = place.live().and_then(|slot| self.space(place.lock).entry(slot).wake());
+        if wake.is_some_and(|wake| wake < now) {
+            self.waits.turn = true;
+            return Err(TxError::Wait);
+        }
+        Ok(place)
     }
 
     /// Makes a change that anyone's lookup would make, so the command can still be run again.

@@ -248,7 +248,8 @@ impl<'e> Tx<'e> {
         let gate = &self.engine.gate;
         // The wait may be long.
         self.forget_time();
-        loop {
+        // The second try is for a gate that opened soon. If it has closed again, queue up.
+        for _ in 0..2 {
             // An exclusive transaction locks in any order, so we must not wait for it while
             // holding what it may want next.
             let lock = |&shard: &usize| {
@@ -260,10 +261,11 @@ impl<'e> Tx<'e> {
             }
             self.locks.clear();
             if !gate.opens_soon() {
-                self.waits.gate = true;
-                return Err(TxError::Wait);
+                break;
             }
         }
+        self.waits.gate = true;
+        Err(TxError::Wait)
     }
 
     /// Makes the rest of the command atomic over every key, declared or not. Call it before
@@ -274,14 +276,23 @@ impl<'e> Tx<'e> {
         }
         debug_assert!(!self.changed);
         self.commit();
-        while !self.engine.gate.try_close() {
-            if !self.engine.gate.opens_soon() {
-                self.waits.gate = true;
+        let gate = &self.engine.gate;
+        gate.give_back(self.waits.pass.take());
+        for _ in 0..2 {
+            if gate.has_passes_out(&self.engine.clock) {
+                self.waits.turn = true;
                 return Err(TxError::Wait);
             }
+            self.exclusive = gate.try_close();
+            if self.exclusive {
+                return Ok(());
+            }
+            if !gate.opens_soon() {
+                break;
+            }
         }
-        self.exclusive = true;
-        Ok(())
+        self.waits.gate = true;
+        Err(TxError::Wait)
     }
 
     /// For an exclusive transaction: lets a command on `key` that began before it finish.
@@ -447,5 +458,6 @@ impl Drop for Tx<'_> {
     fn drop(&mut self) {
         self.nested = false;
         self.finish();
+        self.engine.gate.give_back(self.waits.pass.take());
     }
 }

@@ -52,7 +52,7 @@ impl Tx<'_> {
             return Ok(self.found(key).and_then(|entry| T::of(entry.object()?)));
         }
         let mut unexpired = Box::new(value.clone());
-        unexpired.expire_parts(now, &mut Patch::discarding());
+        unexpired.expire_parts(now, usize::MAX, &mut Patch::discarding());
         Ok(T::of(self.veiled.insert(unexpired)).filter(|value| !value.ends_key()))
     }
 

@@ -7,7 +7,7 @@ use std::ptr;
 
 use mlua::ffi::{self, lua_State};
 
-use super::{Context, Flow, Native, Raise, Stack};
+use super::{Context, Ending, Flow, Native, Raise, Stack};
 
 /// The host is asked whether to go on after any of these amounts of work.
 const POLL_INSTRUCTIONS: c_int = 2000;
@@ -174,7 +174,11 @@ fn run_native(raw: *mut lua_State, mut stack: Stack, native: Native) -> Option<F
         Ok(Err(Raise::Top)) if stack.height() > 0 => return None,
         Ok(Err(Raise::Text(text))) => text,
         Ok(Err(Raise::Argument(number, reason))) => bad_argument(raw, number, &reason),
-        Ok(Err(Raise::Top)) | Err(_) => "internal error".to_owned(),
+        Ok(Err(Raise::Top)) | Err(_) => {
+            // The host is in an unknown state, so `pcall` must not carry on with it.
+            context.ending.set(Some(Ending::Broken));
+            "internal error".to_owned()
+        }
     };
     // SAFETY: the caller is running, and `short_src` is a C string.
     let position = unsafe {

@@ -71,6 +71,15 @@ impl From<&str> for Raise {
     }
 }
 
+/// Why a script may not go on.
+#[derive(Clone, Copy)]
+pub(super) enum Ending {
+    /// The host said so.
+    Stopped,
+    /// Native code panicked.
+    Broken,
+}
+
 /// What callbacks can reach from a bare `lua_State`: it is the allocator's user data.
 #[derive(Default)]
 pub(crate) struct Context {
@@ -80,7 +89,7 @@ pub(crate) struct Context {
     in_lua: Cell<bool>,
     /// Set during [`Vm::enter`], and taken out while in use.
     host: Cell<Option<NonNull<dyn Host>>>,
-    stopped: Cell<bool>,
+    ending: Cell<Option<Ending>>,
     native_calls: Cell<u32>,
     /// Where the thread's stack stood when it entered the state.
     entry_address: Cell<usize>,
@@ -103,14 +112,14 @@ impl Context {
 
     /// Asks the host whether the script must end. Once it must, that holds for the whole run.
     pub(super) fn must_stop(&self) -> bool {
-        if !self.stopped.get() && self.with_host(|host| host.must_stop()) == Some(true) {
-            self.stopped.set(true);
+        if self.ending().is_none() && self.with_host(|host| host.must_stop()) == Some(true) {
+            self.ending.set(Some(Ending::Stopped));
         }
-        self.stopped.get()
+        self.ending().is_some()
     }
 
-    pub(super) fn was_stopped(&self) -> bool {
-        self.stopped.get()
+    pub(super) fn ending(&self) -> Option<Ending> {
+        self.ending.get()
     }
 
     pub(super) fn take_error_position(&self) -> Option<String> {
@@ -221,7 +230,7 @@ impl Vm {
         impl Drop for Leave<'_> {
             fn drop(&mut self) {
                 self.0.host.set(None);
-                self.0.stopped.set(false);
+                self.0.ending.set(None);
             }
         }
         let mut stack = self.stack();

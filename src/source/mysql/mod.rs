@@ -3,6 +3,8 @@
 mod binlog;
 mod coverage;
 mod feed;
+#[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
+pub(crate) mod fuzzing;
 mod plan;
 mod text;
 

@@ -2,6 +2,8 @@
 
 mod coverage;
 mod feed;
+#[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
+pub(crate) mod fuzzing;
 mod pgoutput;
 mod plan;
 

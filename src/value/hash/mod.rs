@@ -297,8 +297,11 @@ impl Object for Hash {
         }
     }
 
-    fn expire_parts(&mut self, now: Millis, patch: &mut Patch<'_>) {
-        while self.next_deadline().is_some_and(|deadline| deadline < now) {
+    fn expire_parts(&mut self, now: Millis, most: usize, patch: &mut Patch<'_>) {
+        for _ in 0..most {
+            if self.next_deadline().is_none_or(|deadline| deadline >= now) {
+                break;
+            }
             let index = match &self.0 {
                 Form::Small(_) => 0,
                 Form::Large(large) => large.soonest().map_or(0, |(_, index)| index),
@@ -332,7 +335,7 @@ mod tests {
                     }
                     (1, _) => {
                         let now = random.u64(..20);
-                        hash.expire_parts(now, patch);
+                        hash.expire_parts(now, usize::MAX, patch);
                         model.retain(|_, (_, deadline)| deadline.is_none_or(|at| at >= now));
                     }
                     (2..10, Some((value, _))) => {

@@ -1,0 +1,191 @@
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::SeqCst},
+};
+
+use fastrand::Rng;
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Runtime};
+use tokio_util::sync::CancellationToken;
+
+use super::{Model, Target, check_value, encoded, halves, requests};
+use crate::{
+    base::{Clock, Millis, number::parse_int, words},
+    command::{Peer, Pipeline, Session, Shared, Stop},
+    config::Config,
+    engine::{Engine, Feed, Limits, Mode, Options, Tx},
+    keyspace::Db,
+    resp::Reply,
+};
+
+/// Lines of requests go through a server's dispatch. Each gets one well-formed reply; the effects
+/// that they journal rebuild exactly the keys that the server has; its sums of keys and memory are
+/// right; and every value survives the store and `DUMP`. `sleep N` moves the clock.
+pub const COMMANDS: Target = Target { check, generate: requests::session };
+
+const START: Millis = 1_000_000_000_000;
+/// Administration could reach files and other servers, and the rest would silence replies.
+const SETTINGS: [&str; 5] = [
+    "user default on nopass ~* &* +@all -@admin -client|reply",
+    "proto-max-bulk-len 1mb",
+    "client-reply-limit 1mb",
+    "notify-keyspace-events KEA",
+    "save ",
+];
+
+#[derive(Default)]
+struct Effects(Mutex<Vec<u8>>);
+
+impl Feed for Effects {
+    fn take(&self, effects: &[u8]) {
+        self.0.lock().extend_from_slice(effects);
+    }
+}
+
+struct Server {
+    shared: Arc<Shared>,
+    effects: Arc<Effects>,
+    clock: Arc<AtomicU64>,
+    /// Commands may make timers and tasks, but it never runs them.
+    runtime: Runtime,
+}
+
+thread_local!(static SERVER: Server = Server::new());
+
+impl Server {
+    fn new() -> Self {
+        let clock = Arc::new(AtomicU64::new(START));
+        let limits =
+            Limits { max_memory: Some(16 << 20), max_entries: Some(1 << 13), ..Limits::default() };
+        let options =
+            Options { folder: None, databases: 2, limits, clock: Clock::Manual(clock.clone()) };
+        let (engine, effects) = (Engine::open(options).unwrap(), Arc::new(Effects::default()));
+        engine.set_feed(effects.clone());
+        engine.set_mode(Mode::FEEDING, true);
+        let directives = SETTINGS.map(|line| line.split_once(' ').unwrap());
+        let config = Config::from_directives(&directives.map(|(a, b)| (a.into(), b.into())));
+        let shared = Shared::new(engine, config.unwrap(), CancellationToken::new()).unwrap();
+        let runtime = Builder::new_current_thread().enable_time().build().unwrap();
+        Self { shared, effects, clock, runtime }
+    }
+
+    fn take_effects(&self) -> Vec<u8> {
+        std::mem::take(&mut self.effects.0.lock())
+    }
+
+    /// Runs the requests on an empty server.
+    fn run(&self, text: &[u8]) {
+        let _context = self.runtime.enter();
+        let flush = |tx: &mut Tx<'_>| tx.flush(&[Db::SYSTEM, Db::FIRST, Db::numbered(1)]);
+        self.shared.engine.run_blocking(Db::FIRST, flush).unwrap();
+        self.take_effects();
+        self.clock.store(START, SeqCst);
+        fastrand::seed(0);
+
+        let connect =
+            || (Session::accept(self.shared.clone(), Peer::default()).unwrap(), Reply::default());
+        let (mut session, mut reply) = connect();
+        for words in text.split(|&byte| byte == b'\n').flat_map(words::split) {
+            let words: Vec<_> = words.into_iter().flat_map(expand).collect();
+            let Some(name) = words.first().map(|name| name.to_ascii_lowercase()) else { continue };
+            if name == b"sleep" {
+                let millis = words.get(1).and_then(|it| parse_int(it)).unwrap_or(0);
+                self.clock.fetch_add(millis.clamp(0, 1 << 32) as u64, SeqCst);
+                continue;
+            }
+            let mut request = Reply::default();
+            request.bulks(&words);
+            let attempt =
+                || Pipeline::default().run(&mut session, &mut request.contiguous(), &mut reply);
+            let stop =
+                std::iter::repeat_with(attempt).take(100).find(|stop| *stop != Stop::Waiting);
+            if session.next.is_some() || matches!(stop, None | Some(Stop::Malformed)) {
+                (session, reply) = connect();
+                continue;
+            }
+            let mut rest = reply.contiguous();
+            skip_reply(&mut rest);
+            let may_push = name.ends_with(b"subscribe") || name == b"exec";
+            assert!(rest.is_empty() || may_push, "a second reply: {}", rest.escape_ascii());
+            reply.clear(0);
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.shared.engine.close().unwrap();
+    }
+}
+
+/// `%3` is the words `0 1 2`, and `ab*2` is `abab`.
+fn expand(word: Vec<u8>) -> Vec<Vec<u8>> {
+    let count = |digits| parse_int(digits).filter(|count| (1..=5000).contains(count));
+    match (&word[..], halves(&word, b'*')) {
+        ([b'%', digits @ ..], _) if let Some(count) = count(digits) => {
+            (0..count).map(|number| number.to_string().into()).collect()
+        }
+        (_, (text @ ([_] | [_, _]), digits)) if let Some(count) = count(digits) => {
+            vec![text.repeat(count as usize)]
+        }
+        _ => vec![word.clone()],
+    }
+}
+
+/// Panics unless `rest` starts with a whole reply.
+fn skip_reply(rest: &mut &[u8]) {
+    let line;
+    (line, *rest) = halves(rest, b'\n');
+    let [kind, text @ .., b'\r'] = line else { panic!("no reply: {}", line.escape_ascii()) };
+    let length = || parse_int(text).unwrap();
+    match kind {
+        b'$' | b'=' if length() >= 0 => {
+            *rest = rest[length() as usize..].strip_prefix(b"\r\n").unwrap();
+        }
+        b'*' | b'~' | b'>' => (0..length()).for_each(|_| skip_reply(rest)),
+        b'%' => (0..2 * length()).for_each(|_| skip_reply(rest)),
+        _ => assert!(b"+-:$_,#(".contains(kind) && !text.contains(&b'\r')),
+    }
+}
+
+/// What a made-up session journals, from which the targets of stored formats get their inputs.
+pub(crate) fn sample_effects(random: &mut Rng) -> Vec<u8> {
+    SERVER.with(|server| {
+        server.run(&requests::session(random));
+        server.take_effects()
+    })
+}
+
+fn check(data: &[u8]) {
+    SERVER.with(|server| {
+        server.run(data);
+        let (engine, mut model) = (&server.shared.engine, Model::default());
+        let compare = engine.run_blocking(Db::FIRST, |tx| {
+            tx.alone()?;
+            model.apply(&server.take_effects()).unwrap();
+            // Looking at a key removes whatever of it has expired.
+            model.0.keys().try_for_each(|(db, key)| tx.in_db(*db, |tx| tx.exists(key).map(drop)))
+        });
+        compare.unwrap();
+        model.apply(&server.take_effects()).unwrap();
+        assert_eq!(engine.statistics().resident_keys, model.0.len() as u64);
+        engine.assert_sums();
+        for ((db, key), (meta, value)) in &model.0 {
+            let mut expected = Vec::new();
+            value.encode(&mut expected);
+            let compare = engine.run_blocking(*db, |tx| {
+                tx.exclusive()?;
+                let entry = tx.peek(key)?.expect("the journal has a key that the server lacks");
+                assert_eq!((entry.meta(), entry.kind()), (*meta, value.kind()));
+                assert!(
+                    encoded(entry) == expected,
+                    "the journal has another {}",
+                    key.escape_ascii()
+                );
+                Ok(())
+            });
+            compare.unwrap();
+        }
+        model.entries().for_each(|entry| check_value(&entry));
+    });
+}

@@ -1,0 +1,95 @@
+//! What the journal's effects say the keys are, and what must hold for any value.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    base::codec::Corrupt,
+    keyspace::{Body, Db, Entry, Meta},
+    rdb::{self, Dialect},
+    store::{Effect, KeyChange, effects},
+    value::{Kind, Operand, Value, operations},
+};
+
+/// A larger value is not worth the fuzzer's time.
+const MAX_VALUE_BYTES: usize = 2 << 20;
+
+#[derive(Default)]
+pub(crate) struct Model(pub(super) BTreeMap<(Db, Vec<u8>), (Meta, Value)>);
+
+impl Model {
+    pub(crate) fn apply(&mut self, encoded: &[u8]) -> Result<(), Corrupt> {
+        const ABSENT: Corrupt = Corrupt("an effect changes a key that is not there");
+        for effect in effects(encoded) {
+            match effect?.1 {
+                Effect::Key { db, key, change, .. } => {
+                    let name = (db, key.to_vec());
+                    match change {
+                        KeyChange::Put { meta, kind, value } => {
+                            self.0.insert(name, (meta, Value::decode(kind, value)?));
+                        }
+                        KeyChange::Delete => _ = self.0.remove(&name).ok_or(ABSENT)?,
+                        KeyChange::SetMeta(meta) => self.0.get_mut(&name).ok_or(ABSENT)?.0 = meta,
+                        KeyChange::Patch { patch, .. } => {
+                            let (_, value) = self.0.get_mut(&name).ok_or(ABSENT)?;
+                            Self::check_size(value.kind(), patch)?;
+                            value.replay(patch)?;
+                        }
+                    }
+                }
+                Effect::Flush { db, .. } => self.0.retain(|(own, _), _| *own != db),
+                Effect::Swap(a, b) => {
+                    let other = |db| {
+                        if db == a {
+                            b
+                        } else if db == b {
+                            a
+                        } else {
+                            db
+                        }
+                    };
+                    let keys = std::mem::take(&mut self.0).into_iter();
+                    self.0 = keys.map(|((db, key), held)| ((other(db), key), held)).collect();
+                }
+                Effect::Relay { .. } => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// A patch may rightly make a string of 4 GB.
+    fn check_size(kind: Kind, patch: &[u8]) -> Result<(), Corrupt> {
+        let mut operands = operations(patch).map_while(Result::ok).flat_map(|it| it.operands);
+        let is_far = |operand| matches!(operand, Operand::Int(at) if at > MAX_VALUE_BYTES as i64);
+        if kind == Kind::String && operands.any(is_far) { Err(Corrupt("too long")) } else { Ok(()) }
+    }
+
+    pub(crate) fn entries(&self) -> impl Iterator<Item = Entry> {
+        let small = self.0.iter().filter(|(_, (_, value))| value.heap_bytes() <= MAX_VALUE_BYTES);
+        small.map(|((_, key), (meta, value))| Entry::new(key, Body::Object(value.clone()), *meta))
+    }
+}
+
+pub(crate) fn encoded(entry: &Entry) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    entry.encode_value(&mut bytes);
+    bytes
+}
+
+/// A value that a client could make survives the store, and `DUMP` and `RESTORE`.
+pub(crate) fn check_value(entry: &Entry) {
+    let stored = encoded(entry);
+    let loaded = Value::decode(entry.kind(), &stored).unwrap();
+    let loaded = Entry::new(entry.key(), Body::Object(loaded), entry.meta());
+    assert!(encoded(&loaded) == stored, "a trip to the store changes the value");
+    assert_eq!(loaded.wake(), entry.wake());
+
+    // A restored collection may take another form, and with it another order.
+    let dump = |entry: &Entry| {
+        let payload = rdb::dump(entry, Dialect::Redis);
+        let mut bytes = payload[..payload.len() - size_of::<u64>()].to_vec();
+        bytes.sort_unstable();
+        (rdb::restore(&payload, b"", Meta::default()).unwrap(), bytes)
+    };
+    let (restored, first) = dump(entry);
+    assert!(dump(&restored).1 == first, "DUMP and RESTORE change the value");
+}
