@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: seawall::server::Allocator = seawall::server::Allocator;
 
 fn main() -> ExitCode {
     seawall::server::main()

@@ -28,7 +28,7 @@ impl KeyHasher {
         &self.secret
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hash(&self, key: &[u8]) -> u64 {
         xxh3_64_with_secret(key, &self.secret)
     }

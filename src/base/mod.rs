@@ -1,7 +1,9 @@
 //! Small pieces that every layer shares and that know nothing of the cache.
 
+mod allocation;
 pub(crate) mod codec;
 mod compare;
+mod courtesy;
 mod error;
 pub(crate) mod glob;
 mod hash;
@@ -12,10 +14,12 @@ mod time;
 pub(crate) mod tls;
 pub(crate) mod words;
 
+pub(crate) use allocation::{allocation_size, fills};
 pub(crate) use compare::same_bytes;
+pub(crate) use courtesy::Courtesy;
 pub use error::{BoxError, Error, ErrorKind};
 pub(crate) use hash::KeyHasher;
-pub(crate) use prefetch::{prefetch, prefetch_start};
+pub(crate) use prefetch::{prefetch, prefetch_pair, prefetch_start, prefetch_to_write};
 pub(crate) use time::{Clock, Millis};
 
 /// The version of Redis whose behaviour clients may count on.

@@ -17,8 +17,30 @@ pub(crate) fn prefetch(address: usize) {
     let _ = address;
 }
 
-/// Prefetches the first few cache lines of `bytes`; the processor sees for itself that more follow.
-#[inline]
+/// The same for a line that is about to be written, which another core may hold.
+#[inline(always)]
+pub(crate) fn prefetch_to_write(address: usize) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: it never faults and changes no register. Processors that lack it skip it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+    prefetch(address);
+}
+
+const LINE_BYTES: usize = 64;
+
+/// The line at `address`, and the next.
+#[inline(always)]
+pub(crate) fn prefetch_pair(address: usize) {
+    prefetch(address);
+    prefetch(address + LINE_BYTES);
+}
+
+/// Prefetches the first kilobyte of `bytes`; the processor sees for itself that more follows.
+#[inline(always)]
 pub(crate) fn prefetch_start(bytes: &[u8]) {
-    bytes.chunks(64).take(6).for_each(|line| prefetch(line.as_ptr().addr()));
+    let (start, length) = (bytes.as_ptr().addr(), bytes.len().min(1024));
+    (start & !(LINE_BYTES - 1)..start + length).step_by(LINE_BYTES).for_each(prefetch);
 }

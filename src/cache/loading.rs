@@ -47,7 +47,9 @@ impl Cache {
             // A lease must not be lost to a cancellation, so nothing is awaited while one is in hand.
             let (leased, value) = engine
                 .run_unsettled(self.db, |tx| {
-                    tx.begin(Intent::Read, &[key]).and_then(|()| tx.lease_get(key, bytes_of))
+                    tx.begin(Intent::Read, &[key]).and_then(|()| {
+                        tx.lease_get(key, |entry| bytes_of(entry, Bytes::copy_from_slice))
+                    })
                 })
                 .await?;
             drop(awaited.take());

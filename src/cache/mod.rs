@@ -6,7 +6,7 @@ mod statistics;
 
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use smallvec::SmallVec;
 
 pub use builder::Builder;
@@ -19,8 +19,10 @@ use crate::{
     value::Value,
 };
 
-/// Keys that [`Cache::get_many`] reads under one set of locks.
+/// Keys that [`Cache::get_many`] prefetches together.
 const KEYS_PER_STEP: usize = 32;
+/// Its short values share allocations of up to this size.
+const SHARED_BUFFER_BYTES: usize = 4096;
 
 /// A cache of byte strings. Clones are cheap and share it.
 ///
@@ -59,12 +61,22 @@ pub enum TimeToLive {
     Left(Duration),
 }
 
-#[inline]
-fn bytes_of(entry: &Entry) -> Result<Bytes, TxError> {
+/// A long string is shared, and a short one given to `copy`.
+#[inline(always)]
+fn bytes_of(entry: &Entry, copy: impl FnOnce(&[u8]) -> Bytes) -> Result<Bytes, TxError> {
     match entry.object() {
         Some(Value::String(long)) => Ok(long.shared().clone()),
-        _ => entry.text().map(Bytes::copy_from_slice).ok_or(TxError::WrongType),
+        _ => entry.text().map(copy).ok_or(TxError::WrongType),
     }
+}
+
+#[inline(always)]
+fn value_of(
+    tx: &mut Tx<'_>,
+    key: &[u8],
+    copy: impl FnOnce(&[u8]) -> Bytes,
+) -> Result<Option<Bytes>, TxError> {
+    tx.get(key)?.map(|entry| bytes_of(entry, copy)).transpose()
 }
 
 fn deadline_after(tx: &mut Tx<'_>, ttl: Duration) -> Millis {
@@ -102,25 +114,25 @@ impl Cache {
     }
 
     #[inline(always)]
-    async fn on_key<R>(
+    fn on_key<R>(
         &self,
         intent: Intent,
         key: &[u8],
         mut work: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
-    ) -> Result<R, Error> {
+    ) -> impl Future<Output = Result<R, Error>> {
         let hash = self.engine().hash(key);
-        let work = |tx: &mut Tx<'_>| {
+        self.engine().prefetch_bucket(self.db, hash);
+        self.engine().run(self.db, move |tx| {
             tx.begin_one(intent, key, hash)?;
             work(tx)
-        };
-        self.engine().run(self.db, work).await
+        })
     }
 
     /// The key's value: from memory, from disk, or from its namespace's source.
     #[inline]
     pub async fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Bytes>, Error> {
         let key = key.as_ref();
-        self.on_key(Intent::Read, key, |tx| tx.get(key)?.map(bytes_of).transpose()).await
+        self.on_key(Intent::Read, key, |tx| value_of(tx, key, Bytes::copy_from_slice)).await
     }
 
     /// Like [`get`](Self::get), but lends the value to `read` instead of copying it. `read` runs
@@ -139,13 +151,23 @@ impl Cache {
     }
 
     /// The values of several keys, in order. It is faster than as many [`get`](Self::get)s, above
-    /// all for keys that must be loaded, but is not one atomic read.
+    /// all for keys that must be loaded, but is not one atomic read. Short values share buffers of
+    /// 4 KB, so copy one that is to be kept for long.
     pub async fn get_many<K: AsRef<[u8]>>(
         &self,
         keys: impl IntoIterator<Item = K>,
     ) -> Result<Vec<Option<Bytes>>, Error> {
         let keys: Vec<K> = keys.into_iter().collect();
-        let keys: Vec<&[u8]> = keys.iter().map(K::as_ref).collect();
+        let keys: SmallVec<[&[u8]; KEYS_PER_STEP]> = keys.iter().map(K::as_ref).collect();
+        let mut shared = BytesMut::new();
+        let mut copy = |text: &[u8]| {
+            if shared.capacity() < text.len() {
+                let for_all = (text.len() * keys.len()).min(SHARED_BUFFER_BYTES);
+                shared = BytesMut::with_capacity(for_all.max(text.len()));
+            }
+            shared.extend_from_slice(text);
+            shared.split().freeze()
+        };
         let (engine, mut values) = (self.engine(), Vec::with_capacity(keys.len()));
         let read_the_rest = |tx: &mut Tx<'_>| {
             for step in keys[values.len()..].chunks(KEYS_PER_STEP) {
@@ -155,7 +177,7 @@ impl Cache {
                 for (key, hash) in step.iter().zip(hashes) {
                     let value = tx
                         .begin_one(Intent::Read, key, hash)
-                        .and_then(|()| tx.get(key)?.map(bytes_of).transpose());
+                        .and_then(|()| value_of(tx, key, &mut copy));
                     tx.finish();
                     if let Err(TxError::Wait) = value {
                         let rest = &keys[values.len() + 1..];

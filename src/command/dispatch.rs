@@ -39,7 +39,7 @@ impl<'a> Call<'a> {
 }
 
 /// Whether this client may run the command now. `Wait` comes with `Session::next` set.
-#[inline]
+#[inline(always)]
 fn admit(session: &mut Session, call: Call<'_>) -> Outcome {
     if !session.authenticated && !call.spec.row.flags.contains(Flags::NO_AUTH) {
         let error = CommandError::coded("NOAUTH Authentication required.");
@@ -81,7 +81,12 @@ pub(super) fn submit(
         & !session.subscriptions.any()
         & session.tracking.is_none()
         & !session.shared.scripting.busy.is_set();
-    if is_plain { run(session, tx, call, reply) } else { submit_in_mode(session, tx, call, reply) }
+    if is_plain {
+        run(session, tx, call, reply)?;
+    } else {
+        submit_in_mode(session, tx, call, reply)?;
+    }
+    Ok(())
 }
 
 #[inline(never)]
@@ -169,38 +174,58 @@ pub(crate) fn run(
     call: Call<'_>,
     reply: &mut Reply,
 ) -> Outcome {
-    let (start, started) = (reply.mark(), session.observe_start(call, tx.is_nested()));
-    // What a pop has removed must reach the client, so it is refused beforehand or not at all.
+    let (start, started) = (reply.mark(), session.observe_start(&call, tx.is_nested()));
+    if let Err(error) = handle(session, tx, call, reply) {
+        tx.finish();
+        reply.limit_bytes = usize::MAX;
+        reply.rewind(start);
+        return fail(session, call, started, error, reply);
+    }
+    tx.finish();
+    reply.limit_bytes = usize::MAX;
+    session.observe_end(&call, started);
+    Ok(())
+}
+
+/// Each `?` looks at the outcome where the handler left it. Moving it as a whole would stall.
+#[inline(always)]
+fn handle(session: &mut Session, tx: &mut Tx<'_>, call: Call<'_>, reply: &mut Reply) -> Outcome {
     let (limit, before) = (session.view.reply_limit_bytes, reply.len());
-    reply.limit_bytes =
-        if call.spec.pops { usize::MAX } else { limit.max(before + SHORT_REPLY_BYTES) };
-    let mut outcome = match call.spec.row.handler {
-        _ if before > limit && call.spec.pops => Err(CommandError::ReplyTooLarge),
+    // What a pop has removed must reach the client, so it is refused beforehand or not at all.
+    if !call.spec.pops {
+        reply.limit_bytes = limit.max(before + SHORT_REPLY_BYTES);
+    } else if before > limit {
+        return Err(CommandError::ReplyTooLarge);
+    } else {
+        reply.limit_bytes = usize::MAX;
+    }
+    match call.spec.row.handler {
         Handler::Data(handler)
             if call.spec.row.flags.contains(Flags::BLOCKING) && !tx.is_nested() =>
         {
-            blocking::run(session, handler, tx, call, reply)
+            blocking::run(session, handler, tx, call, reply)?;
         }
-        Handler::Data(handler) => run_on_keys(handler, tx, call, reply),
-        Handler::Session(handler) => handler(session, tx, Args::new(call.spec, call.words), reply),
-        Handler::Container => Err(CommandError::Arity(&call.spec.name)),
+        Handler::Data(handler) => run_on_keys(handler, tx, call, reply)?,
+        Handler::Session(handler) => handler(session, tx, Args::new(call.spec, call.words), reply)?,
+        Handler::Container => return Err(CommandError::Arity(&call.spec.name)),
+    }
+    if reply.is_over_limit() { Err(CommandError::ReplyTooLarge) } else { Ok(()) }
+}
+
+#[cold]
+fn fail(
+    session: &mut Session,
+    call: Call<'_>,
+    started: Option<u64>,
+    error: CommandError,
+    reply: &Reply,
+) -> Outcome {
+    session.observe_failure(call, started, &error);
+    let (CommandError::WouldBlock, Handler::Data(handler)) = (&error, call.spec.row.handler) else {
+        return Err(error);
     };
-    tx.finish();
-    if reply.is_over_limit() && outcome.is_ok() {
-        outcome = Err(CommandError::ReplyTooLarge);
-    }
-    reply.limit_bytes = usize::MAX;
-    session.observe_end(call, started, &outcome);
-    if outcome.is_err() {
-        reply.rewind(start);
-        if let (Err(CommandError::WouldBlock), Handler::Data(handler)) =
-            (&outcome, call.spec.row.handler)
-        {
-            session.next = Some(run_elsewhere(session, handler, call, reply));
-            return Ok(());
-        }
-    }
-    outcome
+    session.next = Some(run_elsewhere(session, handler, call, reply));
+    Ok(())
 }
 
 /// Locks the row's keys and runs its handler. The caller finishes the transaction.
@@ -217,7 +242,8 @@ pub(crate) fn run_on_keys(
     if mode.intersects(Mode::READ_ONLY | Mode::LOADING) && !tx.obeying {
         check_mode(mode, call.spec.row.flags)?;
     }
-    handler(tx, Args::new(call.spec, call.words), reply)
+    handler(tx, Args::new(call.spec, call.words), reply)?;
+    Ok(())
 }
 
 #[inline(always)]

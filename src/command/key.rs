@@ -74,10 +74,7 @@ fn exists(tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
 }
 
 fn touch(tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
-    let touches = std::mem::replace(&mut tx.touches, true);
-    let outcome = count_keys(args, reply, |key| tx.get(key).map(|entry| entry.is_some()));
-    tx.touches = touches;
-    outcome
+    count_keys(args, reply, |key| tx.touch(key))
 }
 
 fn type_of(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {

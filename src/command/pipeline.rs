@@ -3,10 +3,10 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
+use bytes::Bytes;
 
 use super::{
-    CommandError, Flags, Next, Session, acl,
+    CommandError, Flags, Next, Session, Shared, acl,
     admin::client::Replies,
     dispatch::{self, Call},
     row::Handler,
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     base::same_bytes,
-    engine::{Tx, Waits},
+    engine::{Engine, Tx, Waits},
     resp::{Limits, Parser, ProtocolError, Reply, Request},
 };
 
@@ -23,6 +23,9 @@ use crate::{
 /// first is still there for the last.
 const WINDOW: usize = 32;
 const MAX_PREFETCHED: usize = 4 * WINDOW;
+/// More than what comes with the prefetch of an entry.
+const LONG_VALUE_BYTES: usize = 128;
+const KEPT_WORDS: usize = 8 * WINDOW;
 /// Replies are sent before more are made once they take this much.
 const MAX_UNSENT_BYTES: usize = 256 << 10;
 
@@ -40,9 +43,23 @@ pub(crate) enum Stop {
 
 #[derive(Default)]
 pub(crate) struct Pipeline {
-    parser: Parser,
-    window: Vec<Parsed>,
+    pub(crate) parser: Parser,
+    window: Window,
+    /// Empty between runs, and kept for its memory.
+    words: Vec<&'static [u8]>,
+    /// The latest window moved many bytes a key, so the next probably will.
+    had_long_values: bool,
     pub(crate) waits: Waits,
+}
+
+/// Requests that are parsed and not yet run.
+#[derive(Default)]
+struct Window {
+    requests: Vec<Parsed>,
+    /// Of their keys.
+    hashes: Vec<u64>,
+    /// Their values are worth prefetching too.
+    opens_values: bool,
 }
 
 struct Parsed {
@@ -61,61 +78,58 @@ impl Parsed {
 }
 
 impl Pipeline {
-    /// Runs complete requests from the start of `input`, and advances it past them.
+    /// Runs complete requests from the start of `input`, and advances it past them. If `input`
+    /// lies in `buffer`, a value may be kept there.
     pub(crate) fn run(
         &mut self,
-        session: &mut Session,
-        input: &mut &[u8],
+        (shared, session): (&Shared, &mut Session),
+        (buffer, input): (Option<&Bytes>, &mut &[u8]),
         reply: &mut Reply,
     ) -> Stop {
-        let shared = session.shared.clone();
         let max_bulk_bytes = shared.config.load().proto_max_bulk_len as usize;
         let tx = &mut Tx::new(&shared.engine, session.db, &mut self.waits);
-        tx.client = session.client.id;
-        tx.no_touch = session.no_touch;
-        let mut words = Vec::with_capacity((input.len() / 8).min(4 * WINDOW));
-        loop {
+        (tx.client, tx.no_touch, tx.input) = (session.client.id, session.no_touch, buffer);
+        let mut words = std::mem::take(&mut self.words);
+        let stop = loop {
             let limits = Limits { max_bulk_bytes, authenticated: session.authenticated };
             words.clear();
-            self.window.clear();
-            let mut rest = *input;
-            let ending = loop {
-                let first = words.len();
-                match self.parser.parse(rest, limits, &mut words) {
-                    Ok(Some(Request::InPlace { wire_bytes })) => {
-                        rest = &rest[wire_bytes..];
-                        add(&mut self.window, session, tx, &words, first, wire_bytes);
-                    }
-                    ending => break Some(ending),
-                }
-                if self.window.len() == WINDOW {
-                    break None;
-                }
-            };
+            self.window.clear(self.had_long_values);
+            let ending = self.window.fill(&mut self.parser, input, limits, shared, &mut words);
+            let (unread, unsent) = (input.len(), reply.len());
             // What ended the window is read again after it has run: an AUTH may change the limits.
-            let stop = match ending.filter(|_| self.window.is_empty()) {
+            let stop = match ending.filter(|_| self.window.requests.is_empty()) {
                 None | Some(Ok(Some(Request::InPlace { .. }))) => {
                     self.parser.rewind();
                     execute(&self.window, &words, session, tx, input, reply)
                 }
                 Some(Ok(Some(Request::Inline { wire_bytes, words }))) => {
                     let words: Vec<&[u8]> = words.iter().map(Vec::as_slice).collect();
-                    add(&mut self.window, session, tx, &words, 0, wire_bytes);
+                    let spec = words.first().and_then(|name| shared.table.named(name));
+                    self.window.add(&shared.engine, spec, &words, 0, wire_bytes);
                     execute(&self.window, &words, session, tx, input, reply)
                 }
                 Some(Ok(None)) => Some(Stop::NeedsInput),
                 Some(Err(error)) => Some(refuse(error, session, reply)),
             };
             session.end_window();
+            if let keys @ 1.. = self.window.hashes.len() {
+                let moved = (unread - input.len()).max(reply.len().saturating_sub(unsent));
+                self.had_long_values = moved > keys * LONG_VALUE_BYTES;
+            }
             if stop != Some(Stop::Waiting) {
                 tx.release_flights();
             }
             match stop {
-                Some(stop) => return stop,
-                None if input.is_empty() => return Stop::NeedsInput,
+                Some(stop) => break stop,
+                None if input.is_empty() => break Stop::NeedsInput,
                 None => tx.forget_time(),
             }
-        }
+        };
+        words.clear();
+        words.shrink_to(KEPT_WORDS);
+        // Collecting in place keeps the allocation, and forgets what the words borrowed.
+        self.words = words.into_iter().map(|_| &[][..]).collect();
+        stop
     }
 }
 
@@ -125,39 +139,87 @@ fn refuse(error: ProtocolError, session: &Session, reply: &mut Reply) -> Stop {
     Stop::Malformed
 }
 
-/// Adds the request whose words start at `first`.
-#[inline(always)]
-fn add(
-    window: &mut Vec<Parsed>,
-    session: &Session,
-    tx: &Tx<'_>,
-    all: &[&[u8]],
-    first: usize,
-    wire_bytes: usize,
-) {
-    let words = &all[first..];
-    let spec = words.first().and_then(|name| {
-        let previous = window.last().and_then(|last| Some((last.spec?, all[last.words.start])));
-        match previous {
-            Some((spec, same)) if same_bytes(same, name) && spec.depth == 1 => Some(spec),
-            _ => session.shared.table.named(name),
+impl Window {
+    fn clear(&mut self, opens_values: bool) {
+        self.requests.clear();
+        self.hashes.clear();
+        self.opens_values = opens_values;
+    }
+
+    /// Adds requests until it is full, or else says what came instead.
+    #[inline(never)]
+    fn fill<'a>(
+        &mut self,
+        parser: &mut Parser,
+        mut input: &'a [u8],
+        limits: Limits,
+        shared: &Shared,
+        words: &mut Vec<&'a [u8]>,
+    ) -> Option<Result<Option<Request>, ProtocolError>> {
+        let (mut name, mut spec) = (&[][..], None);
+        for _ in 0..WINDOW {
+            let first = words.len();
+            if input.is_empty() {
+                return Some(Ok(None));
+            }
+            let wire_bytes = match parser.parse(input, limits, words) {
+                Ok(Some(Request::InPlace { wire_bytes })) => wire_bytes,
+                ending => return Some(ending),
+            };
+            input = &input[wire_bytes..];
+            let next_name = words.get(first).copied().unwrap_or_default();
+            if !same_bytes(name, next_name) {
+                (name, spec) = (next_name, shared.table.named(next_name));
+            }
+            self.add(&shared.engine, spec, words, first, wire_bytes);
         }
-    });
-    let spec = spec.and_then(|spec| spec.resolve(words).ok());
-    let hash = spec.map_or(0, |spec| Call::new(tx, spec, words).hash);
-    window.push(Parsed { words: first..all.len(), wire_bytes, spec, hash });
+        None
+    }
+
+    /// Adds the request whose words start at `first`, and name `spec`.
+    #[inline(always)]
+    fn add(
+        &mut self,
+        engine: &Engine,
+        spec: Option<&'static Spec>,
+        all: &[&[u8]],
+        first: usize,
+        wire_bytes: usize,
+    ) {
+        let (words, mut hash) = (&all[first..], 0);
+        let spec = spec.and_then(|spec| spec.resolve(words).ok());
+        if let Some(spec) = spec {
+            self.opens_values |= spec.opens_value;
+            if let Some(key) = spec.only_key(words) {
+                hash = engine.hash(key);
+                self.hashes.push(hash);
+            } else if spec.row.keys[0].is_some() {
+                self.add_keys(engine, spec, words);
+            }
+        }
+        self.requests.push(Parsed { words: first..all.len(), wire_bytes, spec, hash });
+    }
+
+    #[inline(never)]
+    fn add_keys(&mut self, engine: &Engine, spec: &Spec, words: &[&[u8]]) {
+        if words.len() + self.hashes.len() < MAX_PREFETCHED {
+            self.hashes.extend(spec.row.keys_in(words).iter().map(|key| engine.hash(key)));
+        }
+    }
 }
 
 fn execute(
-    window: &[Parsed],
+    Window { requests: window, hashes, opens_values }: &Window,
     words: &[&[u8]],
     session: &mut Session,
     tx: &mut Tx<'_>,
     input: &mut &[u8],
     reply: &mut Reply,
 ) -> Option<Stop> {
-    if window.len() > 1 {
-        prefetch(window, words, session, tx);
+    match hashes[..] {
+        [] => {}
+        [hash] => tx.engine().prefetch_bucket(session.db, hash),
+        _ => tx.engine().prefetch(session.db, hashes, *opens_values),
     }
     session.begin_window(window.len());
     for (at, parsed) in window.iter().enumerate() {
@@ -193,7 +255,9 @@ fn execute(
             tx.forget_time();
         }
         *input = &input[parsed.wire_bytes..];
-        if let Some(round) = session.shared.blocking.round_caused_by(session.client.id) {
+        if session.shared.blocking.has_rounds()
+            && let Some(round) = session.shared.blocking.round_caused_by(session.client.id)
+        {
             session.next.get_or_insert(Next::GiveWay(round));
         }
         if session.next.is_some() || reply.len() >= MAX_UNSENT_BYTES {
@@ -201,22 +265,6 @@ fn execute(
         }
     }
     None
-}
-
-fn prefetch(window: &[Parsed], words: &[&[u8]], session: &Session, tx: &Tx<'_>) {
-    let (engine, mut hashes, mut values_too) =
-        (tx.engine(), SmallVec::<[u64; MAX_PREFETCHED]>::new(), false);
-    for call in window.iter().filter_map(|parsed| parsed.call(words)) {
-        values_too |= call.spec.opens_value;
-        if call.hash != 0 {
-            hashes.push(call.hash);
-        } else if call.spec.row.keys[0].is_some()
-            && call.words.len() + hashes.len() < MAX_PREFETCHED
-        {
-            hashes.extend(call.spec.row.keys_in(call.words).iter().map(|key| engine.hash(key)));
-        }
-    }
-    engine.prefetch(session.db, &hashes, values_too);
 }
 
 /// Answers a request that names no command, or has the wrong number of words for it.

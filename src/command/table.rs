@@ -7,7 +7,6 @@ use hashbrown::HashMap;
 use super::{Access, Acl, Command, CommandError, FAMILIES, Family, Flags, Keys, row::Handler};
 use crate::engine::Intent;
 
-/// Names are looked up in lower case, from a buffer of this size.
 const MAX_NAME_BYTES: usize = 128;
 
 /// A command or subcommand, with all that follows from its row and its family.
@@ -122,7 +121,7 @@ impl Spec {
     }
 
     /// Goes down to the subcommand, if any, and checks the arity.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn resolve(&'static self, words: &[&[u8]]) -> Result<&'static Self, CommandError> {
         let spec = match words {
             [_, name, ..] if !self.row.subcommands.is_empty() => self.subcommand(name)?,
@@ -169,13 +168,24 @@ fn shown(word: &[u8], bytes: usize) -> std::borrow::Cow<'_, str> {
     String::from_utf8_lossy(&word[..word.len().min(bytes)])
 }
 
-/// The commands by the names that one server knows them under.
+/// The commands by the names that one server knows them under, in the two cases that clients send.
 pub(crate) struct Table(HashMap<Box<[u8]>, &'static Spec>);
 
 impl Table {
     pub(crate) fn new() -> Self {
-        let top_level = SPECS.iter().filter(|spec| spec.depth == 1);
-        Self(top_level.map(|spec| (spec.name.as_bytes().into(), spec)).collect())
+        let mut table = Self(HashMap::new());
+        SPECS
+            .iter()
+            .filter(|spec| spec.depth == 1)
+            .for_each(|spec| _ = table.add(&spec.name, spec));
+        table
+    }
+
+    /// Says whether the name was free.
+    fn add(&mut self, name: &str, spec: &'static Spec) -> bool {
+        let was_free = self.0.insert(name.as_bytes().into(), spec).is_none();
+        self.0.insert(name.to_ascii_uppercase().as_bytes().into(), spec);
+        was_free
     }
 
     /// Takes names in lower case. An empty `to` removes the command.
@@ -183,9 +193,10 @@ impl Table {
         let Some(spec) = self.0.remove(from.as_bytes()) else {
             return if is_only_in_redis(from.as_bytes()) { Ok(()) } else { Err("no such command") };
         };
+        self.0.remove(from.to_ascii_uppercase().as_bytes());
         if to.len() > MAX_NAME_BYTES {
             return Err("the new name is longer than 128 bytes");
-        } else if !to.is_empty() && self.0.insert(to.as_bytes().into(), spec).is_some() {
+        } else if !to.is_empty() && !self.add(to, spec) {
             return Err("the new name is taken");
         }
         Ok(())
@@ -198,12 +209,11 @@ impl Table {
             .filter(|spec| self.0.get(spec.name.as_bytes()).is_some_and(|it| it.id == spec.id))
     }
 
-    #[inline]
+    #[inline(never)]
     pub(crate) fn named(&self, name: &[u8]) -> Option<&'static Spec> {
-        let mut buffer = [0; MAX_NAME_BYTES];
-        let lower = buffer.get_mut(..name.len())?;
-        lower.iter_mut().zip(name).for_each(|(lower, byte)| *lower = byte.to_ascii_lowercase());
-        self.0.get(&*lower).copied()
+        let in_any_case =
+            || self.0.get(&*name.get(..name.len().min(MAX_NAME_BYTES + 1))?.to_ascii_lowercase());
+        self.0.get(name).or_else(in_any_case).copied()
     }
 
     /// The row for a request of at least one word, whose arity it checks.

@@ -10,6 +10,7 @@ use crossbeam::channel::{self, Receiver, Sender};
 
 use super::{Engine, Tx, TxError};
 use crate::{
+    base::Courtesy,
     keyspace::{Db, Entry, Space},
     value::{Kind, Value},
 };
@@ -71,11 +72,13 @@ impl Engine {
     pub(super) fn tick(&self, tick: usize) {
         let now = self.now();
         self.seconds.store((now / 1000) as u32, Relaxed);
-        let started = Instant::now();
+        let (started, mut courtesy) = (Instant::now(), Courtesy::new());
         // What is due on a replica mostly stays so, until its primary speaks.
-        while self.expire_some() && !self.is_following() && started.elapsed() < TICK {}
+        while self.expire_some(&mut courtesy) && !self.is_following() && started.elapsed() < TICK {}
+        self.update_hints();
         for shard in self.shards.iter().skip(tick % TICKS_PER_TIDY).step_by(TICKS_PER_TIDY) {
             shard.lock().spaces.iter_mut().for_each(|space| space.tidy(now));
+            courtesy.step_aside();
         }
         self.enforce_quotas();
         match &self.storage {
@@ -92,10 +95,11 @@ impl Engine {
     }
 
     /// Takes one step in every shard, and says whether more is due.
-    fn expire_some(&self) -> bool {
+    fn expire_some(&self, courtesy: &mut Courtesy) -> bool {
         let mut more = false;
         for shard in 0..self.shards.len() {
             more |= self.run_blocking(Db::FIRST, |tx| expire_step(tx, shard)).unwrap_or(false);
+            courtesy.step_aside();
         }
         more
     }

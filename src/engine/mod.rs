@@ -71,7 +71,7 @@ use crate::{
 pub(crate) struct Engine {
     shards: Box<[CachePadded<Mutex<shard::Shard>>]>,
     spread: Spread,
-    hints: prefetch::Hints,
+    hints: Box<[prefetch::Hint]>,
     hasher: Arc<KeyHasher>,
     gate: CachePadded<gate::Gate>,
     clock: Clock,
@@ -98,7 +98,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hash(&self, key: &[u8]) -> u64 {
         self.hasher.hash(key)
     }

@@ -89,7 +89,7 @@ impl Engine {
         let mut engine = Self {
             shards: Box::default(),
             spread: manifest.spread,
-            hints: super::prefetch::Hints::new(manifest.spread),
+            hints: super::prefetch::Hint::for_all(manifest.spread),
             hasher: Arc::new(manifest.hasher.clone()),
             gate: Default::default(),
             clock: options.clock.clone(),

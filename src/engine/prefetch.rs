@@ -1,52 +1,86 @@
 //! Warms the processor's cache for keys that are about to be used, so that their misses overlap
 //! instead of following one another: first every bucket, then every entry, then every value.
+//!
+//! The pace matters. Among other work each prefetch waits for its address to be translated, and
+//! back to back with nothing between them, some are dropped.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::Engine;
+use super::{Engine, shard::Shard};
 use crate::{
-    base::prefetch,
+    base::{prefetch, prefetch_pair, prefetch_start, prefetch_to_write},
     keyspace::{Db, Space, Spread, TableAddress},
+    value::Value,
 };
 
 /// Databases that have hints of their own. Others share them, and only prefetch less well.
 const HINTED_DATABASES: usize = 4;
+/// From a shard's lock, which takes a word.
+const FIRST_TABLE_OFFSET: usize = size_of::<usize>() + std::mem::offset_of!(Shard, spaces);
 
-/// Where each table was when it was last seen, which spares the first step its locks. A hint that
-/// is out of date costs one useless prefetch.
-pub(super) struct Hints(Box<[[AtomicUsize; 3]]>);
+/// Where a table was when it was last seen, which spares the first step its lock. A hint that is
+/// out of date costs one useless prefetch.
+#[derive(Default)]
+pub(super) struct Hint {
+    buckets: AtomicUsize,
+    bucket_count: AtomicUsize,
+}
 
-impl Hints {
-    pub(super) fn new(spread: Spread) -> Self {
-        Self((0..spread.shards() * HINTED_DATABASES).map(|_| Default::default()).collect())
+impl Hint {
+    pub(super) fn for_all(spread: Spread) -> Box<[Self]> {
+        (0..spread.shards() * HINTED_DATABASES).map(|_| Self::default()).collect()
+    }
+
+    #[inline(always)]
+    fn update(&self, space: &Space) {
+        let TableAddress { buckets, bucket_count } = space.table_address();
+        if self.buckets.load(Relaxed) != buckets {
+            self.buckets.store(buckets, Relaxed);
+            self.bucket_count.store(bucket_count, Relaxed);
+        }
     }
 }
 
 impl Engine {
-    #[inline]
-    pub(crate) fn prefetch(&self, db: Db, hashes: &[u64], values_too: bool) {
-        let hints = &self.hints.0[db.index() % HINTED_DATABASES * self.shards.len()..];
-        for &hash in hashes {
-            let shard = self.spread.shard(hash);
-            let [table, buckets, bucket_count] =
-                hints[shard].each_ref().map(|word| word.load(Relaxed));
-            TableAddress { table, buckets, bucket_count }.prefetch_bucket(self.spread, hash);
-            prefetch(table);
-            prefetch((&raw const self.shards[shard]).addr());
-        }
-        self.in_each_space(db, hashes, |space, hash| {
-            space.prefetch_entry(hash);
-            let TableAddress { table, buckets, bucket_count } = space.table_address();
-            for (hint, word) in
-                hints[self.spread.shard(hash)].iter().zip([table, buckets, bucket_count])
-            {
-                if hint.load(Relaxed) != word {
-                    hint.store(word, Relaxed);
-                }
+    #[inline(always)]
+    fn hint(&self, db: Db, shard: usize) -> &Hint {
+        &self.hints[(db.index() % HINTED_DATABASES) << self.spread.shard_bits | shard]
+    }
+
+    /// For callers that only ever take the first step.
+    pub(super) fn update_hints(&self) {
+        for (index, shard) in self.shards.iter().enumerate() {
+            let Some(shard) = shard.try_lock() else { continue };
+            for db in self.databases().take(HINTED_DATABASES) {
+                self.hint(db, index).update(&shard.spaces[db.index()]);
             }
+        }
+    }
+
+    /// The first step alone, which is all that helps a single key.
+    #[inline(always)]
+    pub(crate) fn prefetch_bucket(&self, db: Db, hash: u64) {
+        let index = self.spread.shard(hash);
+        let Hint { buckets, bucket_count } = self.hint(db, index);
+        let (buckets, bucket_count) = (buckets.load(Relaxed), bucket_count.load(Relaxed));
+        prefetch_pair(TableAddress { buckets, bucket_count }.of_bucket(self.spread, hash));
+        let shard = self.shards.as_ptr().wrapping_add(index).addr();
+        prefetch_to_write(shard);
+        prefetch(shard + FIRST_TABLE_OFFSET);
+    }
+
+    pub(crate) fn prefetch(&self, db: Db, hashes: &[u64], values_too: bool) {
+        hashes.iter().for_each(|&hash| self.prefetch_bucket(db, hash));
+        self.in_each_space(db, hashes, |space, hash| {
+            self.hint(db, self.spread.shard(hash)).update(space);
+            space.candidate(hash).inspect(|entry| prefetch_pair(entry.address()));
         });
         if values_too {
-            self.in_each_space(db, hashes, Space::prefetch_value);
+            self.in_each_space(db, hashes, |space, hash| {
+                let Some(entry) = space.candidate(hash) else { return };
+                let packed = || entry.object().map(Value::packed_bytes);
+                prefetch_start(entry.text().or_else(packed).unwrap_or_default());
+            });
         }
     }
 

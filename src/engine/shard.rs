@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Counters, sample::Samplers, shield::Active, spaces::Spaces, watch::Watchers};
+use super::{Counter, Counters, sample::Samplers, shield::Active, spaces::Spaces, watch::Watchers};
 use crate::keyspace::{Db, Space, SpaceId};
 
 /// What every command reads comes first, to share a cache line with the lock.
@@ -57,6 +57,15 @@ impl Shard {
     #[inline(always)]
     pub(super) fn counters_of(&mut self, namespace: Option<usize>) -> &mut Counters {
         namespace.map_or(&mut self.counters, |at| &mut self.namespaces[at].counters)
+    }
+
+    #[inline(always)]
+    pub(super) fn count_read(&mut self, db: Db, key: &[u8], namespace: Option<u16>, found: bool) {
+        let counter = if found { Counter::Hits } else { Counter::Misses };
+        self.counters_of(namespace.map(usize::from)).add(counter);
+        if let Some(samplers) = &mut self.samplers {
+            samplers.offer(db, key, found);
+        }
     }
 
     /// Call when a database's namespaces, or its whole contents, have changed.

@@ -23,7 +23,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Engine, Tx, TxError, shard::Shard};
 use crate::{
-    base::Error,
+    base::{Courtesy, Error},
     keyspace::{Db, Entry, Space, SpaceId, State},
 };
 
@@ -203,10 +203,12 @@ impl Snapshot {
         engine: &Engine,
         mut write: impl FnMut(Db, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
+        let mut courtesy = Courtesy::new();
         for shard in 0..engine.shards.len() {
             for &(_, space) in &self.0.spaces {
                 while self.step(engine, shard, space).map_err(io::Error::other)? {
                     self.hand_over(engine, &mut write)?;
+                    courtesy.step_aside();
                 }
             }
         }

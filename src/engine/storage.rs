@@ -160,6 +160,16 @@ impl Engine {
             .is_some_and(|storage| storage.journal.written() < storage.journal.appended())
     }
 
+    /// Whether [`settle`](Self::settle) would find nothing to do.
+    #[inline]
+    pub(super) fn is_settled(&self) -> bool {
+        self.storage.as_ref().is_none_or(|storage| {
+            let (journal, end) = (&storage.journal, storage.journal.appended());
+            journal.synced() >= end
+                || journal.written() >= end && self.limits.load().fsync != Fsync::Always
+        })
+    }
+
     /// Makes every change so far, whoever made it, as safe as `appendfsync` promises. Nothing may
     /// be told to a client or a replica before this.
     #[inline]

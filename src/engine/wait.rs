@@ -69,36 +69,51 @@ impl Engine {
     }
 
     /// Runs `body` as one transaction, again after each wait, and settles what it saw.
-    #[inline]
+    #[inline(always)]
     pub(crate) async fn run<R>(
         &self,
         db: Db,
-        body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
+        mut body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
     ) -> Result<R, Error> {
-        let outcome = self.run_unsettled(db, body).await;
-        self.settle().await.and(outcome)
+        // Boxed, so that the future of a call that never waits stays small.
+        let unfinished = {
+            let mut waits = Waits::default();
+            let outcome = body(&mut Tx::new(self, db, &mut waits));
+            if self.is_settled() && !matches!(outcome, Err(TxError::Wait)) {
+                return outcome.map_err(Error::from);
+            }
+            Box::pin(async move {
+                let outcome = self.run_again(db, body, waits, outcome).await;
+                self.settle().await.and(outcome)
+            })
+        };
+        unfinished.await
     }
 
     /// For work that tells nobody of its outcome.
-    #[inline]
     pub(crate) async fn run_unsettled<R>(
         &self,
         db: Db,
         mut body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
     ) -> Result<R, Error> {
         let mut waits = Waits::default();
-        loop {
-            let outcome = body(&mut Tx::new(self, db, &mut waits));
-            match outcome {
-                // Boxed, so that the future of a call that never waits stays small.
-                Err(TxError::Wait) => {
-                    Box::pin(self.stop.token.run_until_cancelled(self.wait(&mut waits)))
-                        .await
-                        .ok_or_else(closed)?
-                }
-                outcome => return outcome.map_err(Error::from),
-            }
+        let outcome = body(&mut Tx::new(self, db, &mut waits));
+        self.run_again(db, body, waits, outcome).await
+    }
+
+    /// Runs `body` for as long as its `outcome` is to wait.
+    async fn run_again<R>(
+        &self,
+        db: Db,
+        mut body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
+        mut waits: Waits,
+        mut outcome: Result<R, TxError>,
+    ) -> Result<R, Error> {
+        while let Err(TxError::Wait) = outcome {
+            self.stop.token.run_until_cancelled(self.wait(&mut waits)).await.ok_or_else(closed)?;
+            outcome = body(&mut Tx::new(self, db, &mut waits));
         }
+        outcome.map_err(Error::from)
     }
 
     /// [`run`](Self::run) for a thread that may block. It reads cold keys itself, never asks an

@@ -95,8 +95,11 @@ impl Server {
             }
             let mut request = Reply::default();
             request.bulks(&words);
-            let attempt =
-                || Pipeline::default().run(&mut session, &mut request.contiguous(), &mut reply);
+            let shared = session.shared.clone();
+            let attempt = || {
+                let input = (None, &mut request.contiguous());
+                Pipeline::default().run((&shared, &mut session), input, &mut reply)
+            };
             let stop =
                 std::iter::repeat_with(attempt).take(100).find(|stop| *stop != Stop::Waiting);
             if session.next.is_some() || matches!(stop, None | Some(Stop::Malformed)) {

@@ -19,9 +19,9 @@ use std::{
     slice,
 };
 
-use super::{Freshness, Meta};
+use super::{Counts, Freshness, Meta};
 use crate::{
-    base::{Millis, prefetch},
+    base::{Millis, allocation_size},
     value::{Kind, LongString, Value},
 };
 
@@ -323,10 +323,21 @@ impl Entry {
         &mut self.header_mut().state
     }
 
-    /// A live inline string with no deadline of any kind, which can be served without more checks.
+    /// Whether it is live and no copy, and nothing of it expires before `moment`.
     #[inline(always)]
-    pub(crate) fn is_plain(&self) -> bool {
-        self.shape().is_empty() && !self.is(State::TOMBSTONE)
+    pub(crate) fn needs_no_care_before(&self, moment: Millis) -> bool {
+        if self.shape().is_empty() {
+            return !self.is(State::TOMBSTONE);
+        }
+        !self.is(State::TOMBSTONE)
+            && !self.shape().contains(Shape::FRESHNESS)
+            && self.wake().unwrap_or(Millis::MAX) >= moment
+    }
+
+    /// What it adds to the counts if it is live.
+    #[inline(always)]
+    pub(crate) fn counts(&self) -> Counts {
+        Counts { keys: 1, expiring: self.shape().contains(Shape::DEADLINE).into() }
     }
 
     #[inline(always)]
@@ -348,12 +359,10 @@ impl Entry {
         offset + length
     }
 
-    /// Starts loading the entry, without touching it.
+    /// For prefetching. Asking does not touch the entry.
     #[inline(always)]
-    pub(super) fn prefetch(&self) {
-        let start = self.0.addr().get();
-        prefetch(start);
-        prefetch(start + 64);
+    pub(crate) fn address(&self) -> usize {
+        self.0.addr().get()
     }
 }
 
@@ -377,19 +386,19 @@ impl Entry {
     }
 
     /// The earliest moment after which the key, or a part of its value, has expired.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn wake(&self) -> Option<Millis> {
+        if !self.shape().intersects(Shape::DEADLINE | Shape::OBJECT) {
+            return None;
+        }
         let parts = self.object().and_then(Value::next_deadline);
-        self.deadline().into_iter().chain(parts).min()
+        self.deadline().map_or(parts, |own| Some(parts.map_or(own, |parts| parts.min(own))))
     }
 
     /// The memory it takes, with the allocator's rounding.
     #[inline]
     pub(crate) fn footprint(&self) -> usize {
-        let size = self.allocated_bytes();
-        // Allocators keep about four size classes for each doubling.
-        let step = (size.next_power_of_two() / 8).max(16);
-        ((size + step - 1) & !(step - 1)) + self.object().map_or(0, Value::heap_bytes)
+        allocation_size(self.allocated_bytes()) + self.object().map_or(0, Value::heap_bytes)
     }
 
     /// Recent uses, from 0 to 3.
@@ -407,10 +416,11 @@ impl Entry {
     /// Records a use. A hot entry is not written to, so other cores keep their copy of it.
     #[inline(always)]
     pub(crate) fn touch(&mut self, seconds: u32) {
-        if self.uses() < 3 {
-            self.set_uses(self.uses() + 1);
+        let (uses, clock) = (self.uses(), self.clock());
+        if uses < 3 {
+            self.set_uses(uses + 1);
         }
-        if self.clock() != seconds & CLOCK_MASK {
+        if clock != seconds & CLOCK_MASK {
             self.set_clock(seconds);
         }
     }

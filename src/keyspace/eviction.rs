@@ -1,15 +1,25 @@
 //! Chooses what leaves memory: S3-FIFO, with the main queue replaced by a clock over the table.
 //!
-//! A newcomer waits in a short queue and leaves at its end unless it was used meanwhile, so a
-//! scan passes through without disturbing the rest. One that comes back soon after is recognised
-//! by its ghost and skips the queue. Until the first eviction none of this costs anything.
+//! A newcomer waits in a queue and leaves at its end unless it was used meanwhile, so a scan
+//! passes through without disturbing the rest. One that comes back is recognised by its ghost and
+//! skips the queue. As in ARC, ghosts also set the queue's length: it grows when newcomers were
+//! let go too early, and shrinks when residents were. Until the first eviction none of this costs
+//! anything.
 
 use std::collections::VecDeque;
 
 use super::{Entry, Meta, Slot, State, table::Table};
 
-/// The queue of newcomers is served first while it holds more than one entry in this many.
-const PROBATION_SHARE: usize = 10;
+/// The share of the table that the queue of newcomers starts with and stays within.
+const FIRST_PROBATION_SHARE: f64 = 0.1;
+const PROBATION_SHARES: [f64; 2] = [0.02, 0.9];
+/// An era ends when so small a part of the table has left by one way.
+const ERAS_PER_TURNOVER: usize = 16;
+/// A key that is back within this many eras would have stayed, had its way out been a bit longer.
+const NEAR_MISS_ERAS: u8 = 3;
+/// How many entries such a key moves the queue's length by, and how many a later one does.
+const NEAR_MISS_STEP: f64 = 1.0;
+const FAR_MISS_STEP: f64 = 1.0 / 32.0;
 /// A prime. The hand jumps by it, because sweeping in order would crowd one end of the table.
 const HAND_STRIDE: usize = 2_147_483_647;
 const DEADLINE_SAMPLES: usize = 16;
@@ -44,11 +54,35 @@ impl Victims {
     }
 }
 
+/// How an entry left.
+#[derive(Clone, Copy, Default)]
+enum Exit {
+    #[default]
+    Probation,
+    Clock,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Ghost {
+    /// Zero for none.
+    fingerprint: u16,
+    exit: Exit,
+    era: u8,
+}
+
+fn fingerprint(hash: u64) -> u16 {
+    ((hash >> 32) as u16 ^ hash as u16).max(1)
+}
+
 #[derive(Default)]
 pub(super) struct Policy {
     probation: VecDeque<u64>,
-    /// Fingerprints of keys that left probation unused. Empty until the first eviction.
-    ghosts: Vec<u16>,
+    /// The queue is served first while it is longer than this.
+    probation_length: f64,
+    /// Empty until the first eviction.
+    ghosts: Vec<Ghost>,
+    /// By [`Exit`].
+    departures: [usize; 2],
     hand: usize,
     /// How many entries of its bucket the hand has passed.
     skip: usize,
@@ -59,9 +93,18 @@ impl Policy {
         self.probation.capacity() * size_of::<u64>() + size_of_val(self.ghosts.as_slice())
     }
 
-    fn ghost(&mut self, hash: u64) -> (&mut u16, u16) {
+    fn ghost(&mut self, hash: u64) -> &mut Ghost {
         let at = (((hash >> 8 & 0xff_ffff) * self.ghosts.len() as u64) >> 24) as usize;
-        (&mut self.ghosts[at], ((hash >> 32) as u16 ^ hash as u16).max(1))
+        &mut self.ghosts[at]
+    }
+
+    fn era(&self, exit: Exit) -> u8 {
+        (self.departures[exit as usize] * ERAS_PER_TURNOVER / self.ghosts.len()) as u8
+    }
+
+    fn leave_ghost(&mut self, hash: u64, exit: Exit) {
+        self.departures[exit as usize] += 1;
+        *self.ghost(hash) = Ghost { fingerprint: fingerprint(hash), exit, era: self.era(exit) };
     }
 
     #[inline]
@@ -69,13 +112,15 @@ impl Policy {
         if self.ghosts.is_empty() {
             return;
         }
-        let (ghost, fingerprint) = self.ghost(hash);
-        if *ghost == fingerprint {
-            *ghost = 0;
-            return;
+        if self.ghost(hash).fingerprint == fingerprint(hash) {
+            let Ghost { exit, era, .. } = std::mem::take(self.ghost(hash));
+            let is_near = self.era(exit).wrapping_sub(era) <= NEAR_MISS_ERAS;
+            let step = if is_near { NEAR_MISS_STEP } else { FAR_MISS_STEP };
+            self.probation_length += if matches!(exit, Exit::Probation) { step } else { -step };
+            return entry.set_uses(1);
         }
         // With memory to spare nothing drains the queue, so its oldest just stay.
-        if self.probation.len() > table.len() / 2 + 8 {
+        if self.probation.len() > table.len() {
             self.end_probation(table);
         }
         self.probation.push_back(hash);
@@ -85,7 +130,7 @@ impl Policy {
     /// Takes the oldest newcomer off the queue, and returns it if it is still in the table.
     fn end_probation(&mut self, table: &mut Table) -> Option<(u64, Slot)> {
         let hash = self.probation.pop_front()?;
-        let slot =
+        let (slot, _) =
             table.find(hash, |entry| entry.is(State::PROBATION) && table.hash_of(entry) == hash)?;
         table.get_mut(slot).state_mut().remove(State::PROBATION);
         Some((hash, slot))
@@ -102,8 +147,11 @@ impl Policy {
         if !(table.len() * 2 / 3..=table.len() * 2 + 8).contains(&self.ghosts.len())
             || self.ghosts.is_empty()
         {
-            self.ghosts = vec![0; table.len() + 8];
+            self.ghosts = vec![Ghost::default(); table.len() + 8];
+            self.probation_length = table.len() as f64 * FIRST_PROBATION_SHARE;
         }
+        let [shortest, longest] = PROBATION_SHARES.map(|share| table.len() as f64 * share);
+        self.probation_length = self.probation_length.clamp(shortest, longest);
         if victims == Victims::SoonestExpiring {
             let sample = || {
                 let slot = self.sweep(table, &allowed)?;
@@ -113,25 +161,27 @@ impl Policy {
             let samples = std::iter::from_fn(sample).take(DEADLINE_SAMPLES);
             return samples.min_by_key(|(deadline, _)| *deadline).map(|(_, slot)| slot);
         }
-        self.unused_newcomer(table, table.len() / PROBATION_SHARE, &allowed)
-            .or_else(|| self.sweep(table, &allowed))
+        self.unused_newcomer(table, &allowed).or_else(|| {
+            let slot = self.sweep(table, &allowed)?;
+            self.leave_ghost(table.hash_of(table.get(slot)), Exit::Clock);
+            Some(slot)
+        })
     }
 
     fn unused_newcomer(
         &mut self,
         table: &mut Table,
-        keep: usize,
         allowed: &impl Fn(&Entry) -> bool,
     ) -> Option<Slot> {
-        while self.probation.len() > keep {
+        while self.probation.len() as f64 > self.probation_length {
             let Some((hash, slot)) = self.end_probation(table) else { continue };
             let entry = table.get_mut(slot);
             if entry.uses() == 0 && allowed(entry) {
-                let (ghost, fingerprint) = self.ghost(hash);
-                *ghost = fingerprint;
+                self.leave_ghost(hash, Exit::Probation);
                 return Some(slot);
             }
-            entry.set_uses(entry.uses().saturating_sub(1));
+            // Uses in quick succession say little, but the hand may be about to pass.
+            entry.set_uses(entry.uses().min(1));
         }
         None
     }

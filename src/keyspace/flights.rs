@@ -21,6 +21,11 @@ fn is_held(flight: &Arc<Flight>) -> bool {
 }
 
 impl Flights {
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_key.is_empty()
+    }
+
     #[inline]
     pub(crate) fn get(&self, key: &[u8]) -> Option<&Arc<Flight>> {
         if self.by_key.is_empty() {
@@ -52,11 +57,8 @@ impl Flights {
     }
 
     /// Displaces the flight of `key`, whose waiters look again at once.
-    #[inline]
     pub(crate) fn void(&mut self, key: &[u8]) {
-        if !self.by_key.is_empty()
-            && let Some(flight) = self.by_key.remove(key)
-        {
+        if let Some(flight) = self.by_key.remove(key) {
             flight.land(|| Outcome::LookAgain);
         }
     }

@@ -59,6 +59,9 @@ impl Counts {
 
     #[inline]
     pub(crate) fn replace(&mut self, before: Self, after: Self) {
+        if before == after {
+            return;
+        }
         self.keys = (self.keys + after.keys).saturating_sub(before.keys);
         self.expiring = (self.expiring + after.expiring).saturating_sub(before.expiring);
     }

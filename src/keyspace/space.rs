@@ -13,7 +13,7 @@ use super::{
     table::Table,
 };
 use crate::{
-    base::{KeyHasher, Millis, prefetch_start, same_bytes},
+    base::{KeyHasher, Millis, prefetch, same_bytes},
     bloom::CountingFilter,
     value::Value,
 };
@@ -31,6 +31,7 @@ pub(crate) enum Unsaved<'a> {
     Deletion,
 }
 
+/// What every command reads comes first.
 #[repr(C)]
 pub(crate) struct Space {
     table: Table,
@@ -102,7 +103,25 @@ impl Space {
     /// The entry or tombstone of `key`.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64, key: &[u8]) -> Option<Slot> {
-        self.table.find(hash, |entry| same_bytes(entry.key(), key))
+        self.find_entry(hash, key).map(|(slot, _)| slot)
+    }
+
+    #[inline(always)]
+    pub(crate) fn find_entry(&self, hash: u64, key: &[u8]) -> Option<(Slot, &Entry)> {
+        self.table.find(
+            hash,
+            #[inline(always)]
+            |entry| {
+                prefetch(entry.address() + 64);
+                same_bytes(entry.key(), key)
+            },
+        )
+    }
+
+    /// Most likely the entry of the key with this hash, found without touching it.
+    #[inline(always)]
+    pub(crate) fn candidate(&self, hash: u64) -> Option<&Entry> {
+        self.table.find(hash, |_| true).map(|(_, entry)| entry)
     }
 
     #[inline(always)]
@@ -119,27 +138,6 @@ impl Space {
     #[inline(always)]
     pub(crate) fn table_address(&self) -> super::TableAddress {
         self.table.address()
-    }
-
-    #[inline(always)]
-    pub(crate) fn prefetch_bucket(&self, hash: u64) {
-        self.table.prefetch_bucket(hash);
-    }
-
-    #[inline(always)]
-    pub(crate) fn prefetch_entry(&self, hash: u64) {
-        self.table.prefetch_entry(hash);
-    }
-
-    #[inline(always)]
-    pub(crate) fn prefetch_value(&self, hash: u64) {
-        self.table.find(hash, |entry| {
-            match entry.object() {
-                Some(object) => object.prefetch(),
-                None => prefetch_start(entry.text().unwrap_or_default()),
-            }
-            true
-        });
     }
 
     pub(crate) fn resident(&self) -> u64 {
@@ -182,7 +180,9 @@ impl Space {
     /// A write or an invalidation: whatever a load found or will find for `key` is out of date.
     #[inline(always)]
     pub(crate) fn void_loads(&mut self, key: &[u8]) {
-        self.flights.void(key);
+        if !self.flights.is_empty() {
+            self.flights.void(key);
+        }
         if !self.nulls.is_empty() {
             self.change_nulls(|nulls| nulls.remove(key));
         }

@@ -6,10 +6,10 @@
 use std::{num::NonZeroUsize, ops::RangeInclusive, sync::Arc};
 
 use super::Entry;
-use crate::base::{KeyHasher, Millis, prefetch};
+use crate::base::{KeyHasher, Millis, prefetch_pair};
 
 const SLOTS: usize = 7;
-/// The table grows by half when buckets average this many entries.
+/// The table grows when buckets average about this many entries.
 const MAX_MEAN_LOAD: usize = 6;
 /// Buckets that share one earliest deadline.
 const BUCKETS_PER_ZONE: usize = 16;
@@ -70,7 +70,7 @@ impl Bucket {
     }
 
     fn prefetch_entries(&self) {
-        self.entries.iter().flatten().for_each(Entry::prefetch);
+        self.entries.iter().flatten().for_each(|entry| prefetch_pair(entry.address()));
     }
 }
 
@@ -103,18 +103,22 @@ impl Slot {
 /// Where a table is in memory: enough to prefetch from it, but not to read it.
 #[derive(Clone, Copy)]
 pub(crate) struct TableAddress {
-    pub(crate) table: usize,
     pub(crate) buckets: usize,
     pub(crate) bucket_count: usize,
 }
 
 impl TableAddress {
     #[inline(always)]
-    pub(crate) fn prefetch_bucket(self, spread: Spread, hash: u64) {
-        let home = self.buckets + spread.place(hash, self.bucket_count) * size_of::<Bucket>();
-        prefetch(home);
-        prefetch(home + size_of::<Bucket>());
+    pub(crate) fn of_bucket(self, spread: Spread, hash: u64) -> usize {
+        self.buckets + spread.place(hash, self.bucket_count) * size_of::<Bucket>()
     }
+}
+
+/// The least size of table with so many buckets. With the one more that aligning them takes, it
+/// is a power of two or three quarters of one, which allocators hand out with no waste.
+fn size_for(buckets: usize) -> usize {
+    let power = (buckets + 1).next_power_of_two();
+    if buckets < power / 4 * 3 { power / 4 * 3 - 1 } else { power - 1 }
 }
 
 #[repr(C)]
@@ -122,6 +126,8 @@ pub(super) struct Table {
     buckets: Box<[Bucket]>,
     spread: Spread,
     len: usize,
+    /// The length at which it grows.
+    capacity: usize,
     /// For each zone, a moment before which nothing in it expires.
     wakes: Box<[Millis]>,
     earliest_wake: Millis,
@@ -131,7 +137,7 @@ pub(super) struct Table {
 impl Table {
     pub(super) fn new(spread: Spread, hasher: Arc<KeyHasher>) -> Self {
         let (buckets, wakes) = Default::default();
-        Self { buckets, spread, len: 0, wakes, earliest_wake: Millis::MAX, hasher }
+        Self { buckets, spread, len: 0, capacity: 0, wakes, earliest_wake: Millis::MAX, hasher }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -162,14 +168,20 @@ impl Table {
 
     /// The first entry that may have this hash and that `accept`s.
     #[inline(always)]
-    pub(super) fn find(&self, hash: u64, accept: impl Fn(&Entry) -> bool) -> Option<Slot> {
+    pub(super) fn find(
+        &self,
+        hash: u64,
+        accept: impl Fn(&Entry) -> bool,
+    ) -> Option<(Slot, &Entry)> {
         let home = self.home(hash);
         let mut at = home;
         loop {
             let bucket = self.buckets.get(at)?;
             for index in bucket.tagged(tag(hash)) {
-                if bucket.entries[index].as_ref().is_some_and(&accept) {
-                    return Some(Slot::new(at, index));
+                if let Some(entry) = &bucket.entries[index]
+                    && accept(entry)
+                {
+                    return Some((Slot::new(at, index), entry));
                 }
             }
             at = self.after(at);
@@ -181,21 +193,7 @@ impl Table {
 
     #[inline(always)]
     pub(super) fn address(&self) -> TableAddress {
-        let (table, buckets) = ((&raw const *self).addr(), self.buckets.as_ptr().addr());
-        TableAddress { table, buckets, bucket_count: self.buckets.len() }
-    }
-
-    #[inline(always)]
-    pub(super) fn prefetch_bucket(&self, hash: u64) {
-        self.address().prefetch_bucket(self.spread, hash);
-    }
-
-    #[inline(always)]
-    pub(super) fn prefetch_entry(&self, hash: u64) {
-        self.find(hash, |entry| {
-            entry.prefetch();
-            true
-        });
+        TableAddress { buckets: self.buckets.as_ptr().addr(), bucket_count: self.buckets.len() }
     }
 
     #[inline(always)]
@@ -212,10 +210,15 @@ impl Table {
 
     /// Adds an entry whose key is not in the table.
     pub(super) fn insert(&mut self, hash: u64, entry: Entry) -> Slot {
-        if self.len >= self.buckets.len() * MAX_MEAN_LOAD {
-            self.resize(self.buckets.len() * 3 / 2 + 1);
+        if self.len >= self.capacity {
+            self.resize(self.buckets.len() + 1);
         }
         self.len += 1;
+        self.place(hash, entry)
+    }
+
+    #[inline(always)]
+    fn place(&mut self, hash: u64, entry: Entry) -> Slot {
         let mut at = self.home(hash);
         loop {
             let bucket = &mut self.buckets[at];
@@ -250,15 +253,17 @@ impl Table {
         }
     }
 
-    fn resize(&mut self, buckets: usize) {
+    fn resize(&mut self, least_buckets: usize) {
+        let buckets = size_for(least_buckets);
         let fresh = std::iter::repeat_with(Bucket::default).take(buckets).collect();
         let mut old = std::mem::replace(&mut self.buckets, fresh);
         self.wakes = vec![Millis::MAX; buckets.div_ceil(BUCKETS_PER_ZONE)].into();
-        self.len = 0;
+        // At random, so that shards do not all grow at once.
+        self.capacity = buckets * MAX_MEAN_LOAD + fastrand::usize(..=buckets / 4);
         for at in 0..old.len() {
-            old.get(at + 2).inspect(|ahead| ahead.prefetch_entries());
+            old.get(at + 4).inspect(|ahead| ahead.prefetch_entries());
             for entry in std::mem::take(&mut old[at].entries).into_iter().flatten() {
-                self.insert(self.hash_of(&entry), entry);
+                self.place(self.hash_of(&entry), entry);
             }
         }
     }
@@ -340,7 +345,7 @@ mod tests {
         for round in 0..rounds {
             let key = random.u32(..rounds / 20).to_le_bytes();
             let hash = hasher.hash(&key);
-            let slot = table.find(hash, |entry| entry.key() == key);
+            let slot = table.find(hash, |entry| entry.key() == key).map(|(slot, _)| slot);
             assert_eq!(slot.is_some(), model.contains(&hash));
             match slot {
                 Some(slot) if round > rounds / 2 || random.bool() => {

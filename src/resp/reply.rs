@@ -67,6 +67,9 @@ impl Reply {
 
     #[inline]
     pub(crate) fn int(&mut self, value: i64) {
+        if let Ok(count) = value.try_into() {
+            return self.count(count);
+        }
         self.raw(b":");
         self.raw(itoa::Buffer::new().format(value).as_bytes());
         self.raw(b"\r\n");
@@ -207,7 +210,7 @@ impl Reply {
     }
 
     /// Bytes that are already encoded.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn raw(&mut self, encoded: &[u8]) {
         if encoded.len() <= self.encoded.capacity() - self.encoded.len() {
             self.encoded.extend_from_slice(encoded);

@@ -57,50 +57,71 @@ pub(crate) struct Parser {
 struct Progress {
     offset: usize,
     arguments_left: usize,
+    /// The length of the argument at `offset`, if that has arrived and the argument has not.
+    awaited_bytes: usize,
 }
 
 impl Parser {
     /// Reads the request at the start of `input`. After `Ok(None)`, call again with the same
     /// bytes and more behind them. `arguments` only grows when a request is complete.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn parse<'a>(
         &mut self,
         input: &'a [u8],
         limits: Limits,
         arguments: &mut Vec<&'a [u8]>,
     ) -> Result<Option<Request>, ProtocolError> {
-        match input.first() {
-            None => return Ok(None),
-            Some(b'*') => {}
-            Some(_) => return parse_inline(input),
+        if input.first() != Some(&b'*') {
+            return parse_inline(input);
         }
-        if let Some(progress) = &mut self.checked {
-            if !read_bulks(input, progress, limits, |_| ())? {
-                return Ok(None);
-            }
-            self.checked = None;
-        }
-        let (too_big, invalid) = (ProtocolError::CountLineTooBig, ProtocolError::InvalidCount);
-        let Some((count, offset)) = read_number(input, 1, too_big, invalid)? else {
+        if self.checked.is_some() && !self.has_completed(input, limits)? {
             return Ok(None);
+        }
+        let Some((count, mut rest)) = read_number(input, b'*')? else { return Ok(None) };
+        if count > MAX_ARGUMENTS_BEFORE_AUTH {
+            if count > MAX_ARGUMENTS {
+                return Err(ProtocolError::InvalidCount);
+            } else if !limits.authenticated {
+                return Err(ProtocolError::UnauthenticatedCount);
+            }
+        }
+        for read in 0..count {
+            match read_bulk(&mut rest, limits) {
+                Ok(Bulk::Whole(bulk)) => arguments.push(bulk),
+                unfinished => {
+                    arguments.truncate(arguments.len() - read);
+                    self.pause(input.len() - rest.len(), count - read, unfinished?);
+                    return Ok(None);
+                }
+            }
+        }
+        Ok(Some(Request::InPlace { wire_bytes: input.len() - rest.len() }))
+    }
+
+    /// Checks what has arrived of an incomplete request since the last call.
+    #[cold]
+    fn has_completed(&mut self, input: &[u8], limits: Limits) -> Result<bool, ProtocolError> {
+        let Some(Progress { offset, arguments_left, .. }) = self.checked.take() else {
+            return Ok(true);
         };
-        let arguments_left = usize::try_from(count).unwrap_or(0);
-        if arguments_left > MAX_ARGUMENTS {
-            return Err(invalid);
+        let mut rest = &input[offset..];
+        for left in (1..=arguments_left).rev() {
+            if let unfinished @ Bulk::Arriving(_) = read_bulk(&mut rest, limits)? {
+                self.pause(input.len() - rest.len(), left, unfinished);
+                return Ok(false);
+            }
         }
-        if arguments_left > MAX_ARGUMENTS_BEFORE_AUTH && !limits.authenticated {
-            return Err(ProtocolError::UnauthenticatedCount);
-        }
-        let mut progress = Progress { offset, arguments_left };
-        let before = arguments.len();
-        let outcome = read_bulks(input, &mut progress, limits, |bulk| arguments.push(bulk));
-        if outcome == Ok(true) {
-            return Ok(Some(Request::InPlace { wire_bytes: progress.offset }));
-        }
-        arguments.truncate(before);
-        outcome?;
-        self.checked = Some(progress);
-        Ok(None)
+        Ok(true)
+    }
+
+    fn pause(&mut self, offset: usize, arguments_left: usize, bulk: Bulk<'_>) {
+        let awaited_bytes = if let Bulk::Arriving(length) = bulk { length } else { 0 };
+        self.checked = Some(Progress { offset, arguments_left, awaited_bytes });
+    }
+
+    /// Of an incomplete request: the bytes before the argument that is arriving, and its length.
+    pub(crate) fn arriving(&self) -> (usize, usize) {
+        self.checked.map_or((0, 0), |progress| (progress.offset, progress.awaited_bytes))
     }
 
     /// Forgets an incomplete request, for a caller that will go back to an earlier one.
@@ -109,64 +130,69 @@ impl Parser {
     }
 }
 
-/// Advances over whole bulk strings, and says whether the last one was among them.
-#[inline]
-fn read_bulks<'a>(
-    input: &'a [u8],
-    progress: &mut Progress,
-    limits: Limits,
-    mut found: impl FnMut(&'a [u8]),
-) -> Result<bool, ProtocolError> {
-    let (too_big, invalid) = (ProtocolError::LengthLineTooBig, ProtocolError::InvalidLength);
-    while progress.arguments_left > 0 {
-        match input.get(progress.offset) {
-            None => return Ok(false),
-            Some(b'$') => {}
-            Some(&other) => return Err(ProtocolError::ExpectedBulk(other)),
-        }
-        let Some((length, start)) = read_number(input, progress.offset + 1, too_big, invalid)?
-        else {
-            return Ok(false);
-        };
-        let length = usize::try_from(length).map_err(|_| invalid)?;
-        if length > limits.max_bulk_bytes {
-            return Err(invalid);
-        }
-        if length > MAX_BULK_BYTES_BEFORE_AUTH && !limits.authenticated {
-            return Err(ProtocolError::UnauthenticatedLength);
-        }
-        // Like Redis, skip the two bytes that end a bulk string without looking at them.
-        let Some([bulk @ .., _, _]) = input.get(start..start + length + 2) else {
-            return Ok(false);
-        };
-        found(bulk);
-        progress.offset = start + length + 2;
-        progress.arguments_left -= 1;
-    }
-    Ok(true)
+enum Bulk<'a> {
+    Whole(&'a [u8]),
+    /// Its length, or 0 if that is still to come too.
+    Arriving(usize),
 }
 
-/// The number on the line at `at`, and the offset of the next line.
+/// Advances over a bulk string if all of it is there.
 #[inline(always)]
-fn read_number(
-    input: &[u8],
-    at: usize,
-    too_big: ProtocolError,
-    invalid: ProtocolError,
-) -> Result<Option<(i64, usize)>, ProtocolError> {
-    let digit = |byte: u8| i64::from(byte - b'0');
-    match input[at..] {
-        [ones @ b'0'..=b'9', b'\r', _, ..] => Ok(Some((digit(ones), at + 3))),
-        [tens @ b'1'..=b'9', ones @ b'0'..=b'9', b'\r', _, ..] => {
-            Ok(Some((digit(tens) * 10 + digit(ones), at + 4)))
-        }
-        ref rest => match find_within_line_limit(b'\r', rest, too_big)? {
-            Some(end) if end + 1 < rest.len() => {
-                Ok(Some((parse_int(&rest[..end]).ok_or(invalid)?, at + end + 2)))
-            }
-            _ => Ok(None),
-        },
+fn read_bulk<'a>(input: &mut &'a [u8], limits: Limits) -> Result<Bulk<'a>, ProtocolError> {
+    let Some((length, body)) = read_number(input, b'$')? else { return Ok(Bulk::Arriving(0)) };
+    if length > limits.max_bulk_bytes {
+        return Err(ProtocolError::InvalidLength);
     }
+    if length > MAX_BULK_BYTES_BEFORE_AUTH && !limits.authenticated {
+        return Err(ProtocolError::UnauthenticatedLength);
+    }
+    // Like Redis, skip the two bytes that end a bulk string without looking at them.
+    let Some((bulk, [_, _, rest @ ..])) = body.split_at_checked(length) else {
+        return Ok(Bulk::Arriving(length));
+    };
+    *input = rest;
+    Ok(Bulk::Whole(bulk))
+}
+
+/// The number on a line that starts with `kind`, and what follows the line.
+#[inline(always)]
+fn read_number(input: &[u8], kind: u8) -> Result<Option<(usize, &[u8])>, ProtocolError> {
+    let digit = |byte: u8| usize::from(byte - b'0');
+    match *input {
+        [first, ones @ b'0'..=b'9', b'\r', _, ref rest @ ..] if first == kind => {
+            Ok(Some((digit(ones), rest)))
+        }
+        [first, tens @ b'1'..=b'9', ones @ b'0'..=b'9', b'\r', _, ref rest @ ..]
+            if first == kind =>
+        {
+            Ok(Some((digit(tens) * 10 + digit(ones), rest)))
+        }
+        _ => {
+            let read = read_long_number(input, kind)?;
+            Ok(read.map(|(number, line_bytes)| (number, &input[line_bytes..])))
+        }
+    }
+}
+
+#[inline(never)]
+fn read_long_number(input: &[u8], kind: u8) -> Result<Option<(usize, usize)>, ProtocolError> {
+    let is_count = kind == b'*';
+    let (too_big, invalid) = if is_count {
+        (ProtocolError::CountLineTooBig, ProtocolError::InvalidCount)
+    } else {
+        (ProtocolError::LengthLineTooBig, ProtocolError::InvalidLength)
+    };
+    let line = match *input {
+        [] => return Ok(None),
+        [first, ..] if first != kind => return Err(ProtocolError::ExpectedBulk(first)),
+        [_, ref line @ ..] => line,
+    };
+    let end = find_within_line_limit(b'\r', line, too_big)?.filter(|end| end + 1 < line.len());
+    let Some(end) = end else { return Ok(None) };
+    let number = parse_int(&line[..end]).ok_or(invalid)?;
+    // A negative count is an empty request.
+    let number = usize::try_from(number).ok().or(is_count.then_some(0)).ok_or(invalid)?;
+    Ok(Some((number, end + 3)))
 }
 
 fn find_within_line_limit(
@@ -180,6 +206,7 @@ fn find_within_line_limit(
     }
 }
 
+#[cold]
 fn parse_inline(input: &[u8]) -> Result<Option<Request>, ProtocolError> {
     let Some(end) = find_within_line_limit(b'\n', input, ProtocolError::InlineTooBig)? else {
         return Ok(None);

@@ -1,17 +1,64 @@
-//! The one option of mimalloc that we set, which its crate does not offer.
+//! The program's allocator: mimalloc, with what its crate does not offer.
+//!
+//! Safety argument: every block comes from mimalloc and goes back to it. `mi_malloc` aligns a block
+//! to at least a word, and larger alignments are left to the crate.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_long};
+use std::{
+    alloc::{GlobalAlloc, Layout},
+    ffi::{c_int, c_long, c_void},
+};
 
-// Links the function below into programs that use another allocator, too.
-use mimalloc as _;
+use mimalloc::MiMalloc;
 
 /// `mi_option_purge_delay`, whose number is the same in mimalloc 2 and 3.
 const PURGE_DELAY: c_int = 15;
 
-// SAFETY: this is its declaration in `mimalloc.h`. It checks the option's number and stores one word.
+// SAFETY: these are their declarations in `mimalloc.h`, and they accept any arguments.
 unsafe extern "C" {
+    safe fn mi_malloc(size: usize) -> *mut c_void;
+    safe fn mi_collect(force: bool);
     safe fn mi_option_set(option: c_int, value: c_long);
+}
+
+/// `MiMalloc` asks for an aligned block every time, and mimalloc 3.3 then pads the request. A block
+/// that would just fill its size class lands in the next, by a slow path: 16 more bytes a key.
+pub struct Allocator;
+
+// SAFETY: see the head of this file.
+unsafe impl GlobalAlloc for Allocator {
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.align() <= size_of::<usize>() {
+            return mi_malloc(layout.size()).cast();
+        }
+        // SAFETY: the caller's promises are the same.
+        unsafe { MiMalloc.alloc(layout) }
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as above.
+        unsafe { MiMalloc.alloc_zeroed(layout) }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: as above.
+        unsafe { MiMalloc.realloc(block, layout, size) }
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { MiMalloc.dealloc(block, layout) }
+    }
+}
+
+/// Gives the system the pages that have been free for a while, which mimalloc otherwise does only
+/// when it next frees one.
+pub(super) fn return_unused_memory() {
+    mi_collect(false);
 }
 
 /// By default freed pages stay resident for a second, in which a checkpoint frees some 70 MB.

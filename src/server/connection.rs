@@ -11,24 +11,25 @@ use std::{
     time::Duration,
 };
 
-use bytes::{Buf, BytesMut};
 use smallvec::SmallVec;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::timeout,
 };
 
+use super::input::Input;
 use crate::{
     command::{Event, Next, Pipeline, Session, Shared, Stop, Traffic},
     engine::Waits,
     resp::Reply,
 };
 
-const MIN_READ_BYTES: usize = 4 << 10;
-/// The input buffer grows towards this for as long as reads fill it.
-const MAX_READ_BYTES: usize = 64 << 10;
-/// Buffers that grew beyond this are given back once they are empty.
+/// Replies of this size count against the client's limits, and are not held back for more.
+const LARGE_REPLY_BYTES: usize = 64 << 10;
+/// A reply buffer that grew beyond this is given back once it is empty.
 const KEPT_BUFFER_BYTES: usize = 2 << 20;
+/// Less waiting input than this is neither published nor held against a limit.
+const NOTABLE_INPUT_BYTES: usize = 64 << 10;
 
 /// The most input that a client may have waiting before it has logged in.
 const UNAUTHENTICATED_INPUT_BYTES: u64 = 1 << 20;
@@ -51,10 +52,7 @@ impl From<io::Error> for Closed {
 struct Connection<S> {
     stream: S,
     session: Session,
-    input: BytesMut,
-    /// The size of its allocation, which `BytesMut` forgets as it is read.
-    input_bytes: usize,
-    read_bytes: usize,
+    input: Input,
     /// Input has come since requests were last run.
     has_new_input: bool,
     /// The client has closed its sending side; what it sent before is still answered.
@@ -70,9 +68,7 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(stream: S, session:
     let mut connection = Connection {
         stream,
         session,
-        input: BytesMut::new(),
-        input_bytes: 0,
-        read_bytes: MIN_READ_BYTES,
+        input: Input::default(),
         has_new_input: false,
         input_ended: false,
         reply: Reply::default(),
@@ -94,9 +90,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             self.has_new_input = false;
             // What happened before a request was read is reported before its reply.
             self.session.take_pushes(&mut self.reply);
-            let mut rest = &self.input[..];
-            let stop = pipeline.run(&mut self.session, &mut rest, &mut self.reply);
-            self.input.advance(self.input.len() - rest.len());
+            let stop = self
+                .input
+                .lend(|input| pipeline.run((&shared, &mut self.session), input, &mut self.reply));
+            self.input.expect(pipeline.parser.arriving());
             if stop == Stop::Waiting {
                 Box::pin(self.wait(&shared, &mut pipeline.waits)).await?;
                 continue;
@@ -110,7 +107,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                     round.cancelled().await;
                 }
                 self.session.next = None;
-                if self.reply.len() < MAX_READ_BYTES {
+                if self.reply.len() < LARGE_REPLY_BYTES {
                     continue;
                 }
             }
@@ -165,13 +162,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         if self.has_new_input || self.session.client.mailbox.has_pushes() {
             return Poll::Ready(Ok(()));
         }
-        if self.session.client.should_shrink() && self.input.len() < MIN_READ_BYTES {
-            (self.input, self.input_bytes, self.read_bytes) =
-                (self.input[..].into(), 0, MIN_READ_BYTES);
+        if self.session.client.should_shrink() && self.input.shrink() {
             self.reply.clear(0);
             self.publish(0);
-        } else if self.input.is_empty() && self.input_bytes > KEPT_BUFFER_BYTES {
-            (self.input, self.input_bytes) = (BytesMut::new(), 0);
+        } else if self.input.shrink_if_huge() {
             self.publish(0);
         }
         ready!(self.poll_read(context))?;
@@ -179,22 +173,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     }
 
     fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Closed>> {
-        self.input.reserve(self.read_bytes);
-        self.input_bytes = self.input_bytes.max(self.input.capacity());
-        let read = ready!(tokio_util::io::poll_read_buf(
-            Pin::new(&mut self.stream),
-            context,
-            &mut self.input
-        ))?;
+        let read = ready!(self.input.poll_fill(Pin::new(&mut self.stream), context))?;
         self.input_ended = read == 0;
         self.has_new_input |= read > 0;
         self.received += read;
         let shared = &self.session.shared;
         shared.observed.statistics.transferred(Event::Read, Event::InputByte, read);
-        if read >= self.read_bytes {
-            self.read_bytes = (self.read_bytes * 2).min(MAX_READ_BYTES);
-        }
-        if self.input.len() > MAX_READ_BYTES {
+        if self.input.len() > NOTABLE_INPUT_BYTES {
             self.publish(self.reply.len());
             let limit = if self.session.authenticated {
                 shared.config.load().client_query_buffer_limit
@@ -291,7 +276,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         self.publish(0);
         let shared = &self.session.shared;
         shared.observed.statistics.transferred(Event::Write, Event::OutputByte, self.reply.len());
-        let was_large = self.reply.len() > MAX_READ_BYTES;
+        let was_large = self.reply.len() > LARGE_REPLY_BYTES;
         if was_large && !self.session.client.check_output(self.reply.len(), shared) {
             return Err(Closed);
         }
@@ -316,7 +301,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
     fn publish(&self, unsent: usize) {
         let (received, sent, held) =
-            (self.received, self.sent, self.input_bytes + self.reply.capacity());
+            (self.received, self.sent, self.input.allocated_bytes() + self.reply.capacity());
         self.session.publish(Traffic { unread: self.input.len(), unsent, held, received, sent });
     }
 

@@ -6,6 +6,7 @@ mod connection;
 mod continuity;
 mod embedded;
 mod http;
+mod input;
 mod listener;
 mod logging;
 mod process;
@@ -24,6 +25,8 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 use tracing::{debug, info, warn};
 
+#[doc(hidden)]
+pub use allocator::Allocator;
 pub use embedded::Server;
 #[doc(hidden)]
 pub use program::main;

@@ -166,6 +166,9 @@ fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
     let failed = |cause| Error::io("cannot start", cause);
     process::spare_a_small_budget(&config);
     let mut builder = tokio::runtime::Builder::new_multi_thread();
+    // A worker takes on fewer ready sockets than it serves before it looks again. Otherwise its
+    // queue overflows into the shared one, where a client waits ten times as long as the others.
+    builder.event_interval(127).max_io_events_per_tick(48);
     if config.worker_threads > 0 {
         builder.worker_threads(config.worker_threads);
     }
@@ -232,8 +235,11 @@ impl Signals {
                 flags.iter().find(|flag| matches!(flag, ShutdownFlag::Save | ShutdownFlag::NoSave));
             shared.stop(wish.map(|flag| *flag == ShutdownFlag::Save));
         };
+        let mut seconds = tokio::time::interval(Duration::from_secs(1));
         loop {
             tokio::select! {
+                // Here, because it also walks the heap of the calling thread, and this one's is tiny.
+                _ = seconds.tick() => super::allocator::return_unused_memory(),
                 _ = self.terminate.recv() => stop("SIGTERM", &shared.config.load().shutdown_on_sigterm),
                 _ = self.interrupt.recv() => stop("SIGINT", &shared.config.load().shutdown_on_sigint),
                 _ = self.hangup.recv() => reload(shared).await,

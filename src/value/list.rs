@@ -401,10 +401,8 @@ impl Object for List {
         Ok(())
     }
 
-    fn prefetch(&self) {
-        if let Form::One(packed) = &self.0 {
-            packed.prefetch();
-        }
+    fn packed_bytes(&self) -> &[u8] {
+        if let Form::One(packed) = &self.0 { packed.as_bytes() } else { &[] }
     }
 
     #[inline]

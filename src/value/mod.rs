@@ -56,8 +56,10 @@ pub(crate) trait Object: Sized + Clone + Send {
     /// What `OBJECT ENCODING` answers.
     fn encoding(&self) -> &'static str;
 
-    /// Starts loading the memory that most commands will read.
-    fn prefetch(&self) {}
+    /// The memory that most commands will read, if it is in one piece, for prefetching.
+    fn packed_bytes(&self) -> &[u8] {
+        &[]
+    }
 
     /// The earliest moment after which a part, such as a hash field, has expired. Constant time.
     fn next_deadline(&self) -> Option<Millis> {
@@ -128,15 +130,17 @@ macro_rules! objects {
                 })
             }
 
+            #[inline]
             pub(crate) fn heap_bytes(&self) -> usize {
                 match self { $(Self::$variant(object) => object.heap_bytes(),)+ }
             }
 
             #[inline]
-            pub(crate) fn prefetch(&self) {
-                match self { $(Self::$variant(object) => object.prefetch(),)+ }
+            pub(crate) fn packed_bytes(&self) -> &[u8] {
+                match self { $(Self::$variant(object) => object.packed_bytes(),)+ }
             }
 
+            #[inline]
             pub(crate) fn ends_key(&self) -> bool {
                 match self { $(Self::$variant(object) => object.ends_key(),)+ }
             }

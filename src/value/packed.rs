@@ -16,6 +16,7 @@
 use std::ops::Deref;
 
 use crate::base::{
+    allocation_size,
     codec::{Reader, Write},
     number::parse_int,
 };
@@ -85,8 +86,8 @@ pub(crate) struct Packed<const TWO_WAY: bool = false> {
 
 impl<const TWO_WAY: bool> Packed<TWO_WAY> {
     #[inline]
-    pub(crate) fn prefetch(&self) {
-        crate::base::prefetch_start(&self.buffer[..self.used as usize]);
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        &self.buffer[..self.used_bytes()]
     }
 
     pub(crate) fn with_capacity(bytes: usize) -> Self {
@@ -281,12 +282,6 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
             }
         }
     }
-}
-
-/// What allocators hand out for `bytes`: four sizes to each doubling, and whole pages beyond.
-#[inline]
-pub(crate) fn allocation_size(bytes: usize) -> usize {
-    bytes.next_multiple_of((bytes.next_power_of_two() / 8).clamp(8, 4096))
 }
 
 #[inline]

@@ -8,7 +8,10 @@ use super::{
     Object, Operand, Operation, Patch,
     hyperloglog::{self, SketchError},
 };
-use crate::base::codec::{Corrupt, Reader};
+use crate::base::{
+    codec::{Corrupt, Reader},
+    fills,
+};
 
 const SET_RANGE: u8 = 0;
 const ADD_TO_SKETCH: u8 = 1;
@@ -30,6 +33,13 @@ struct Buffer {
 impl LongString {
     pub(crate) fn copy_of(bytes: &[u8]) -> Self {
         Self(Box::new(Buffer { bytes: Bytes::copy_from_slice(bytes), capacity: bytes.len() }))
+    }
+
+    /// `text` where it lies, if that is in `buffer` and wastes next to none of it.
+    pub(crate) fn within(buffer: &Bytes, text: &[u8]) -> Option<Self> {
+        (buffer.as_ptr_range().contains(&text.as_ptr()) && fills(text.len(), buffer.len())).then(
+            || Self(Box::new(Buffer { bytes: buffer.slice_ref(text), capacity: buffer.len() })),
+        )
     }
 
     pub(crate) fn shared(&self) -> &Bytes {

@@ -121,6 +121,22 @@ async fn a_bounded_cache_keeps_what_is_used_through_a_scan_or_else_refuses() {
     assert_eq!(strict.set("c", "").await.unwrap_err().kind(), ErrorKind::Full);
 }
 
+#[tokio::test]
+async fn a_bounded_cache_learns_to_keep_newcomers_that_are_used_once_more() {
+    let cache = Cache::builder().max_entries(200).open().await.unwrap();
+    let mut late_hits = 0;
+    for round in 0..12_000u32 {
+        cache.set(round.to_le_bytes(), "").await.unwrap();
+        let again = round.wrapping_sub(70).to_le_bytes();
+        if cache.get(again).await.unwrap().is_none() {
+            cache.set(again, "").await.unwrap();
+        } else if round >= 11_000 {
+            late_hits += 1;
+        }
+    }
+    assert!(late_hits > 900, "{late_hits} of 1000, where LRU has all");
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn callers_share_one_loader_which_outlives_the_one_who_started_it() {
     let cache = Cache::in_memory().await.unwrap();

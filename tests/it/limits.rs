@@ -63,7 +63,7 @@ fn a_reply_of_gigabytes_is_refused_without_being_built() {
         assert_refused(&mut client, &request, "SORT would need more than client-reply-limit");
     }
     assert_eq!(client.call(&request("HMGET h", "f", 10)).items().len(), 10);
-    let grown = server.memory("VmHWM") - before;
+    let grown = server.memory("VmHWM").saturating_sub(before);
     assert!(grown < 100 << 20, "it took {grown} bytes");
 }
 

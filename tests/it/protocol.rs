@@ -116,6 +116,34 @@ fn a_pipeline_cut_at_random_gives_the_same_replies() {
 }
 
 #[test]
+fn large_values_stay_whole_whatever_arrives_around_them() {
+    let mut rng = seeded_rng();
+    for args in [&[][..], &["--save", ""]] {
+        let server = Server::seawall(args);
+        let mut client = server.client();
+        let values = [300_000, 262_144, 3_000_000, 262_143, 300_000, 9].map(|length| {
+            let mut value = vec![0; length];
+            rng.fill(&mut value);
+            value
+        });
+        let mut requests = Vec::new();
+        for (key, value) in (b'a'..).zip(&values) {
+            encode(&mut requests, &[b"SET", &[key][..], value, b"EX", b"1000"]);
+            encode(&mut requests, &[b"APPEND", &[key][..], b"tail"]);
+        }
+        let mut rest = &requests[..];
+        while let Some(piece) = rest.split_off(..rng.usize(1..200_000).min(rest.len().max(1))) {
+            client.send_raw(piece);
+        }
+        (0..2 * values.len()).for_each(|_| drop(client.read()));
+        for (key, value) in (b'a'..).zip(&values) {
+            let stored = client.call(&[b"GET", &[key][..]]);
+            assert!(stored.bytes() == [value, &b"tail"[..]].concat(), "key {}", char::from(key));
+        }
+    }
+}
+
+#[test]
 fn a_slow_reader_costs_little_memory_and_delays_nobody() {
     const REQUESTS: usize = 2000;
     let server = Server::seawall(&[]);
@@ -128,7 +156,7 @@ fn a_slow_reader_costs_little_memory_and_delays_nobody() {
     let mut other = server.client();
     (1..=500).for_each(|count| assert_eq!(other.run("INCR n"), count));
     (0..REQUESTS).for_each(|_| assert!(slow.read().bytes() == value));
-    let grown = server.memory("VmHWM") - before;
+    let grown = server.memory("VmHWM").saturating_sub(before);
     assert!(grown < 150 << 20, "500 MB of replies took {grown} bytes of memory");
 }
 

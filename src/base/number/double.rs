@@ -12,6 +12,9 @@ use super::long_double::{parse_hex, split};
 /// A double, decimal or hexadecimal. Infinities may be spelt out; NaN and numbers that overflow or
 /// underflow are refused.
 pub(crate) fn parse_float(text: &[u8]) -> Option<f64> {
+    if let Some(integer) = super::parse_int(text) {
+        return Some(integer as f64);
+    }
     let text = str::from_utf8(text).ok()?;
     let Ok(value) = text.parse::<f64>() else {
         return parse_hex::<Double>(text).map(|value| f64::from_bits(value.to_bits() as u64));

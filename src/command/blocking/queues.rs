@@ -173,6 +173,11 @@ impl Blocking {
         keys.collect::<hashbrown::HashSet<_>>().len()
     }
 
+    #[inline(always)]
+    pub(crate) fn has_rounds(&self) -> bool {
+        self.busy.load(Relaxed)
+    }
+
     /// The end of the last round that a client's writes have led to.
     #[inline]
     pub(crate) fn round_caused_by(&self, client: ClientId) -> Option<CancellationToken> {
@@ -193,7 +198,7 @@ impl Blocking {
 
     #[inline]
     fn last_round(&self, wanted: impl Fn(&Round) -> bool) -> Option<CancellationToken> {
-        if !self.busy.load(Relaxed) {
+        if !self.has_rounds() {
             return None;
         }
         self.state

@@ -20,7 +20,7 @@ pub(super) use slowlog::ROW as SLOWLOG;
 pub(crate) use statistics::{Event, Statistics};
 
 use super::{
-    CommandError, Flags, Outcome, Session,
+    CommandError, Flags, Session,
     dispatch::Call,
     table::{SPECS, Spec},
 };
@@ -117,7 +117,7 @@ impl Session {
 
     /// Returns when the command started, unless it is to be timed together with its neighbours.
     #[inline(always)]
-    pub(super) fn observe_start(&mut self, call: Call<'_>, is_nested: bool) -> Option<u64> {
+    pub(super) fn observe_start(&mut self, call: &Call<'_>, is_nested: bool) -> Option<u64> {
         if !is_nested {
             self.trace.latest = Some(call.spec);
             if self.trace.shares_time
@@ -133,20 +133,27 @@ impl Session {
             self.start_timing();
         }
         if self.view.is_monitored {
-            monitor::before(self, call);
+            monitor::before(self, *call);
         }
         Some(self.trace.tick)
     }
 
-    #[inline(always)]
-    pub(super) fn observe_end(&mut self, call: Call<'_>, started: Option<u64>, outcome: &Outcome) {
-        if let Err(error) = outcome {
-            match error {
-                CommandError::Wait => return monitor::postponed(self, call),
-                CommandError::WouldBlock => {}
-                _ => self.count_failure(call.spec, error),
-            }
+    pub(super) fn observe_failure(
+        &mut self,
+        call: Call<'_>,
+        started: Option<u64>,
+        error: &CommandError,
+    ) {
+        match error {
+            CommandError::Wait => return monitor::postponed(self, call),
+            CommandError::WouldBlock => {}
+            _ => self.count_failure(call.spec, error),
         }
+        self.observe_end(&call, started);
+    }
+
+    #[inline(always)]
+    pub(super) fn observe_end(&mut self, call: &Call<'_>, started: Option<u64>) {
         self.trace.commands += 1;
         let Some(started) = started else { return self.trace.untimed.push(call.spec.id as u16) };
         self.start_timing();
@@ -154,7 +161,7 @@ impl Session {
         let nanos = observed.clock.delta_as_nanos(started, self.trace.tick);
         observed.statistics.ran(call.spec.id, 1, nanos);
         if nanos >= self.view.notable_nanos {
-            self.note(call, nanos / 1000);
+            self.note(*call, nanos / 1000);
         }
     }
 

@@ -77,7 +77,7 @@ impl Tx<'_> {
         found: impl FnOnce(&crate::keyspace::Entry) -> R,
     ) -> Result<(Leased, Option<R>), TxError> {
         let place = self.locate(key, Purpose::Use)?;
-        let Some(entry) = self.use_entry(key, place, true) else {
+        let Some(entry) = self.use_entry(key, place, !self.no_touch) else {
             return Ok((self.lease_absent(key, place), None));
         };
         if entry.text().is_none() {

@@ -45,6 +45,18 @@ pub(super) struct Place {
 
 impl Place {
     #[inline(always)]
+    fn new(
+        lock: usize,
+        hash: u64,
+        found: Option<(Slot, &Entry)>,
+        namespace: Option<usize>,
+    ) -> Self {
+        let exists = found.is_some_and(|(_, entry)| !entry.is(State::TOMBSTONE));
+        let (slot, namespace) = (found.map(|(slot, _)| slot), namespace.map(|at| at as u16));
+        Self { lock, hash, slot, exists, namespace, stands_in: false }
+    }
+
+    #[inline(always)]
     pub(super) fn live(self) -> Option<Slot> {
         self.slot.filter(|_| self.exists)
     }
@@ -59,17 +71,21 @@ impl Tx<'_> {
 
     #[inline(always)]
     fn locate_hashed(&mut self, key: &[u8], hash: u64, purpose: Purpose) -> Result<Place, TxError> {
-        let place = self.place_in_memory(key, hash);
-        let is_plain =
-            |slot| self.locks[place.lock].1.spaces[self.db.index()].entry(slot).is_plain();
-        if place.namespace.is_none() && place.slot.is_some_and(is_plain) {
-            return Ok(place);
+        let (lock, db, soon) = (self.lock_of(hash), self.db, self.soon);
+        let shard = self.shard(lock);
+        let found = shard.spaces[db.index()].find_entry(hash, key);
+        let namespace = shard.namespace_of(db, key);
+        if let (None, Some((slot, entry))) = (namespace, found)
+            && entry.needs_no_care_before(soon)
+        {
+            let slot = Some(slot);
+            return Ok(Place { lock, hash, slot, exists: true, namespace: None, stands_in: false });
         }
-        // Through a copy, so that the plain case's `place` can stay in registers.
-        let mut resolved = Place { ..place };
-        self.locate_with_care(key, &mut resolved, purpose)?;
-        let Place { slot, exists, stands_in, .. } = resolved;
-        Ok(Place { slot, exists, stands_in, ..place })
+        // Only this one is in memory, so that the plain case's place can stay in registers.
+        let mut place = Place::new(lock, hash, found, namespace);
+        self.locate_with_care(key, &mut place, purpose)?;
+        let Place { slot, exists, stands_in, namespace, .. } = place;
+        Ok(Place { lock, hash, slot, exists, namespace, stands_in })
     }
 
     #[inline(never)]
@@ -87,15 +103,11 @@ impl Tx<'_> {
     }
 
     /// What memory has for the key, whether or not it is due to go.
-    #[inline(always)]
     pub(super) fn place_in_memory(&mut self, key: &[u8], hash: u64) -> Place {
-        let lock = self.lock_of(hash);
-        let shard = &self.locks[lock].1;
-        let space = &shard.spaces[self.db.index()];
-        let slot = space.find(hash, key);
-        let exists = slot.is_some_and(|slot| !space.entry(slot).is(State::TOMBSTONE));
-        let namespace = shard.namespace_of(self.db, key).map(|at| at as u16);
-        Place { lock, hash, slot, exists, namespace, stands_in: false }
+        let (lock, db) = (self.lock_of(hash), self.db);
+        let shard = self.shard(lock);
+        let found = shard.spaces[db.index()].find_entry(hash, key);
+        Place::new(lock, hash, found, shard.namespace_of(db, key))
     }
 
     /// Adds what the store has to a place in memory, and takes away what has expired or is void.
@@ -123,7 +135,7 @@ impl Tx<'_> {
             );
         }
         match wake {
-            Some(wake) if wake < self.now() => self.expire(key, place, slot),
+            Some(wake) if wake < self.soon && wake < self.now() => self.expire(key, place, slot),
             _ => Ok(place),
         }
     }
@@ -137,14 +149,6 @@ impl Tx<'_> {
     pub(super) fn count_read(&mut self, place: Place, purpose: Purpose, counter: Counter) {
         if purpose == Purpose::Use && self.intent == Intent::Read {
             self.count(place, counter);
-        }
-    }
-
-    #[inline(always)]
-    fn sample(&mut self, key: &[u8], place: Place, found: bool) {
-        let db = self.db;
-        if let Some(samplers) = &mut self.shard(place.lock).samplers {
-            samplers.offer(db, key, found);
         }
     }
 
@@ -236,12 +240,17 @@ impl Tx<'_> {
     /// The key's entry, as a use of it.
     #[inline(always)]
     pub(crate) fn get(&mut self, key: &[u8]) -> Result<Option<&Entry>, TxError> {
-        self.fetch(key, self.touches)
+        self.fetch(key, !self.no_touch)
     }
 
     /// The key's entry, without making it any less likely to be evicted.
     pub(crate) fn peek(&mut self, key: &[u8]) -> Result<Option<&Entry>, TxError> {
         self.fetch(key, false)
+    }
+
+    /// Counts a use of the key even for a client whose reads do not. Says whether it exists.
+    pub(crate) fn touch(&mut self, key: &[u8]) -> Result<bool, TxError> {
+        Ok(self.fetch(key, true)?.is_some())
     }
 
     #[inline(always)]
@@ -253,20 +262,19 @@ impl Tx<'_> {
     /// The entry at `place`, counted as a hit or a miss.
     #[inline(always)]
     pub(super) fn use_entry(&mut self, key: &[u8], place: Place, touch: bool) -> Option<&Entry> {
+        let (db, is_read, seconds) = (self.db, self.intent == Intent::Read, self.engine.seconds());
         let Some(slot) = place.live() else {
-            if self.intent == Intent::Read {
-                self.count(place, Counter::Misses);
-                self.sample(key, place, false);
+            if is_read {
+                self.shard(place.lock).count_read(db, key, place.namespace, false);
                 self.note(place.lock, key, KEY_MISS, false);
             }
             return self.stand_in.as_ref().filter(|_| place.stands_in);
         };
-        if self.intent == Intent::Read {
-            self.count(place, Counter::Hits);
-            self.sample(key, place, true);
+        let shard = self.shard(place.lock);
+        if is_read {
+            shard.count_read(db, key, place.namespace, true);
         }
-        let (seconds, touch) = (self.engine.seconds(), touch && !self.no_touch);
-        let entry = self.space(place.lock).entry_mut(slot);
+        let entry = shard.spaces[db.index()].entry_mut(slot);
         if touch {
             entry.touch(seconds);
         }
@@ -301,9 +309,9 @@ impl Tx<'_> {
     /// The entry of a key that this command has already looked up. Several can be held at once.
     pub(crate) fn found(&self, key: &[u8]) -> Option<&Entry> {
         let hash = self.hash(key);
-        let lock = self.find_lock(self.engine.spread.shard(hash)).ok()?;
+        let lock = self.locks.find(self.engine.spread.shard(hash)).ok()?;
         let space = &self.locks[lock].1.spaces[self.db.index()];
-        let entry = space.entry(space.find(hash, key)?);
+        let (_, entry) = space.find_entry(hash, key)?;
         (!entry.is(State::TOMBSTONE)).then_some(entry)
     }
 

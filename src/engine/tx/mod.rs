@@ -10,6 +10,7 @@ mod copies;
 mod databases;
 mod landing;
 mod lease;
+mod locks;
 mod lookup;
 mod miss;
 mod obey;
@@ -19,6 +20,7 @@ mod write;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use smallvec::SmallVec;
 
 pub(crate) use lease::{Fill, FillLifetimes, LEASE_MILLIS, Lease, Leased};
@@ -29,7 +31,7 @@ use super::{Engine, Event, Notice, Waits, Watcher, shard::Shard};
 use crate::{
     base::{Error, ErrorKind, Millis},
     keyspace::{Db, Entry, Space},
-    sync::{MutexGuard, lock_unless},
+    sync::lock_unless,
 };
 
 /// For so few, prefetching again what a pipeline has prefetched costs more than it ever saves.
@@ -90,10 +92,9 @@ pub(crate) struct Tx<'e> {
     pub(crate) requester: u64,
     /// Reads do not count as uses of their keys.
     pub(crate) no_touch: bool,
-    /// Whether reads count as uses of their key.
-    pub(crate) touches: bool,
-    /// In ascending order of shard.
-    locks: SmallVec<[(usize, MutexGuard<'e, Shard>); 2]>,
+    /// The buffer that the commands lie in. A value that fills it is kept there, and not copied.
+    pub(crate) input: Option<&'e Bytes>,
+    locks: locks::Locks<'e>,
     exclusive: bool,
     /// Inside a script or a `MULTI`.
     nested: bool,
@@ -103,6 +104,8 @@ pub(crate) struct Tx<'e> {
     changed: bool,
     /// Read when first needed. 0 is not yet.
     now: Millis,
+    /// A moment that `now` will not pass. Most deadlines are later, and so need no exact time.
+    soon: Millis,
     /// The address and length of a key of the current command, and its hash.
     hashed: (usize, usize, u64),
     /// Its commands come from a primary or a file, which has already decided what expires.
@@ -117,7 +120,7 @@ pub(crate) struct Tx<'e> {
 }
 
 impl<'e> Tx<'e> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(engine: &'e Engine, db: Db, waits: &'e mut Waits) -> Self {
         Self {
             engine,
@@ -127,14 +130,15 @@ impl<'e> Tx<'e> {
             requester: 0,
             stand_in: None,
             no_touch: false,
-            touches: true,
-            locks: SmallVec::new(),
+            input: None,
+            locks: Default::default(),
             exclusive: false,
             nested: false,
             may_block: false,
             intent: Intent::Read,
             changed: false,
             now: 0,
+            soon: engine.clock.soon(),
             hashed: (0, 0, 0),
             obeying: false,
             veiled: None,
@@ -157,14 +161,14 @@ impl<'e> Tx<'e> {
     #[inline]
     pub(crate) fn now(&mut self) -> Millis {
         if self.now == 0 {
-            self.now = self.engine.now();
+            self.now = self.engine.now().min(self.soon);
         }
         self.now
     }
 
     #[inline]
     pub(crate) fn forget_time(&mut self) {
-        self.now = 0;
+        (self.now, self.soon) = (0, self.engine.clock.soon());
     }
 
     /// Starts a command on one key, whose hash the caller has already worked out. The key's bytes
@@ -189,19 +193,15 @@ impl<'e> Tx<'e> {
         self.start(intent)?;
         let hashes: SmallVec<[u64; 16]> = keys.iter().map(|key| self.engine.hash(key)).collect();
         if !self.exclusive {
+            if keys.len() > MAX_KEYS_WITHOUT_PREFETCH {
+                self.engine.prefetch(self.db, &hashes, false);
+            }
             let spread = self.engine.spread;
             let mut shards: SmallVec<[usize; 16]> =
                 hashes.iter().map(|&h| spread.shard(h)).collect();
             shards.sort_unstable();
             shards.dedup();
             self.lock_shards(&shards)?;
-            let steps = [Space::prefetch_bucket, Space::prefetch_entry];
-            for prefetch in steps.into_iter().filter(|_| keys.len() > MAX_KEYS_WITHOUT_PREFETCH) {
-                for &hash in &hashes {
-                    let lock = self.lock_of(hash);
-                    prefetch(self.space(lock), hash);
-                }
-            }
         }
         let hashed = keys.iter().copied().zip(hashes.iter().copied());
         if intent == Intent::Grow && self.engine.shield.is_in_use() {
@@ -213,7 +213,7 @@ impl<'e> Tx<'e> {
 
     #[inline(always)]
     fn start(&mut self, intent: Intent) -> Result<(), TxError> {
-        debug_assert!(self.locks.is_empty());
+        debug_assert_eq!(self.locks.len(), 0);
         self.intent = intent;
         if intent != Intent::Read && self.engine.memory.is_tight() {
             // A transaction that has begun to write is let finish.
@@ -245,18 +245,21 @@ impl<'e> Tx<'e> {
 
     #[inline(never)]
     fn lock_shards(&mut self, ascending: &[usize]) -> Result<(), TxError> {
-        let gate = &self.engine.gate;
-        // The wait may be long.
-        self.forget_time();
+        let (gate, mut has_waited) = (&self.engine.gate, false);
         // The second try is for a gate that opened soon. If it has closed again, queue up.
         for _ in 0..2 {
             // An exclusive transaction locks in any order, so we must not wait for it while
             // holding what it may want next.
             let lock = |&shard: &usize| {
-                lock_unless(&self.engine.shards[shard], || gate.is_closed()).map(|it| (shard, it))
+                let (mutex, give_up) = (&self.engine.shards[shard], || gate.is_closed());
+                let waited = || lock_unless(mutex, give_up).inspect(|_| has_waited = true);
+                mutex.try_lock().or_else(waited).map(|guard| (shard, guard))
             };
-            self.locks.extend(ascending.iter().map_while(lock));
+            ascending.iter().map_while(lock).for_each(|held| self.locks.push(held));
             if self.locks.len() == ascending.len() && (ascending.is_empty() || !gate.is_closed()) {
+                if has_waited {
+                    self.forget_time();
+                }
                 return Ok(());
             }
             self.locks.clear();
@@ -353,7 +356,7 @@ impl<'e> Tx<'e> {
         if !self.notices.is_empty() {
             self.deliver_notices();
         }
-        while self.locks.pop().is_some() {}
+        self.locks.clear();
     }
 
     /// Lets go of the shards between the steps of a long command. An ordinary transaction also
@@ -387,18 +390,14 @@ impl<'e> Tx<'e> {
     #[inline(always)]
     fn lock_of(&mut self, hash: u64) -> usize {
         let shard = self.engine.spread.shard(hash);
-        match self.locks.first() {
-            Some((first, _)) if *first == shard => 0,
-            _ => self.find_lock(shard).unwrap_or_else(|place| {
-                assert!(self.exclusive, "a command used a key that its row does not declare");
-                self.locks.insert(place, (shard, self.engine.shards[shard].lock()));
-                place
-            }),
-        }
+        self.locks.find(shard).unwrap_or_else(|place| self.lock_undeclared(shard, place))
     }
 
-    fn find_lock(&self, shard: usize) -> Result<usize, usize> {
-        self.locks.binary_search_by_key(&shard, |(shard, _)| *shard)
+    #[inline(never)]
+    fn lock_undeclared(&mut self, shard: usize, place: usize) -> usize {
+        assert!(self.exclusive, "a command used a key that its row does not declare");
+        self.locks.insert(place, (shard, self.engine.shards[shard].lock()));
+        place
     }
 
     #[inline(always)]
@@ -436,7 +435,7 @@ impl<'e> Tx<'e> {
     fn deliver_notices(&mut self) {
         for PendingNotice { shard, db, key, event, changed } in std::mem::take(&mut self.notices) {
             let notice = Notice { db, key: &key, event, changed, client: self.client };
-            if changed && let Ok(lock) = self.find_lock(shard) {
+            if changed && let Ok(lock) = self.locks.find(shard) {
                 self.locks[lock].1.watchers.tell(&notice);
             }
             if let Some(observer) = self.engine.observer().filter(|_| db != Db::SYSTEM) {
@@ -454,7 +453,7 @@ impl<'e> Tx<'e> {
 
 impl Drop for Tx<'_> {
     /// Also after a panic, what changed in memory must reach the journal and the gate must open.
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.nested = false;
         self.finish();

@@ -94,6 +94,11 @@ impl Tx<'_> {
         if ttl != Ttl::Keep && self.engine.observer().is_some() {
             self.note_overwrite(key, place, &body);
         }
+        let body = match (body, self.input) {
+            (Body::Text(text), Some(input)) => LongString::within(input, text)
+                .map_or(Body::Text(text), |it| Body::Object(it.into())),
+            (body, _) => body,
+        };
         self.put_at(key, place, body, meta, event);
         Ok(())
     }
@@ -120,7 +125,7 @@ impl Tx<'_> {
         self.before_change(key, place);
         let (db, seconds, logging) = (self.db, self.engine.seconds(), self.engine.is_logging());
         let space = &mut self.locks[place.lock].1.spaces[db.index()];
-        let before = Counts::of(place.live().map(|slot| space.entry(slot).meta()));
+        let before = place.live().map_or(Counts::default(), |slot| space.entry(slot).counts());
         let (slot, replaced) = space.put((place.hash, key, place.slot), body, meta, false);
         space.counts.replace(before, Counts::of(Some(meta)));
         let entry = space.entry_mut(slot);
@@ -159,8 +164,9 @@ impl Tx<'_> {
     #[inline(always)]
     pub(super) fn after_change(&mut self, key: &[u8], place: Place, event: Event) {
         self.changed = true;
-        self.space(place.lock).void_loads(key);
-        self.count(place, Counter::Changes);
+        let (db, shard) = (self.db, self.shard(place.lock));
+        shard.counters_of(place.namespace.map(usize::from)).add(Counter::Changes);
+        shard.spaces[db.index()].void_loads(key);
         self.note(place.lock, key, event, true);
     }
 

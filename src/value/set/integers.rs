@@ -1,4 +1,7 @@
-use crate::value::packed::{allocation_size, integer_bytes, read_integer};
+use crate::{
+    base::allocation_size,
+    value::packed::{integer_bytes, read_integer},
+};
 
 /// Integers in ascending order: a byte that gives their common width, then each in that width.
 #[derive(Clone, Default)]

@@ -190,10 +190,8 @@ impl Object for Set {
         Ok(())
     }
 
-    fn prefetch(&self) {
-        if let Form::Packed(packed) = &self.0 {
-            packed.prefetch();
-        }
+    fn packed_bytes(&self) -> &[u8] {
+        if let Form::Packed(packed) = &self.0 { packed.as_bytes() } else { &[] }
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 use std::{cmp::Ordering, sync::Arc};
 
-use crate::value::{packed::allocation_size, table::Keyed};
+use crate::{base::allocation_size, value::table::Keyed};
 
 const MAX_INLINE_BYTES: usize = 22;
 

@@ -333,10 +333,8 @@ impl Object for SortedSet {
         Ok(())
     }
 
-    fn prefetch(&self) {
-        if let Form::Small(Small(packed)) = &self.0 {
-            packed.prefetch();
-        }
+    fn packed_bytes(&self) -> &[u8] {
+        if let Form::Small(Small(packed)) = &self.0 { packed.as_bytes() } else { &[] }
     }
 
     fn heap_bytes(&self) -> usize {

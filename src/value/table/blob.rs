@@ -1,7 +1,7 @@
 use std::ops::{Deref, DerefMut};
 
 use super::Keyed;
-use crate::value::packed::allocation_size;
+use crate::base::allocation_size;
 
 const MAX_INLINE_BYTES: usize = 22;
 

@@ -67,7 +67,7 @@ fn a_stalled_replica_is_dropped_before_it_takes_much_memory() {
     let value = "v".repeat(100_000);
     primary.client().pipeline((0..3000).map(|_| ["SET", "k", &value]));
     assert_eq!(primary.client().info("replication").int("connected_slaves"), 0);
-    let grown = primary.memory("VmHWM") - before;
+    let grown = primary.memory("VmHWM").saturating_sub(before);
     assert!(grown < 64 << 20, "300 MB of writes took {grown} bytes");
     replica.signal(Signal::CONT);
     assert_converges(&primary, &replica);
