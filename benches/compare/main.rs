@@ -5,6 +5,7 @@ pub mod support;
 
 mod contender;
 mod drill;
+mod growth;
 mod latency;
 #[cfg(feature = "bench-peers")]
 mod library;
@@ -61,6 +62,7 @@ fn main() -> ExitCode {
             Measure::Library | Measure::Traces => {
                 println!("\nSkipped: this needs `cargo bench --features bench-peers`.");
             }
+            Measure::Growth => growth::measure(&options),
             Measure::Drill => drill_chart = Some(drill::run(&options)),
         }
         report.close();

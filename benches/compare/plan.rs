@@ -43,6 +43,7 @@ pub enum Measure {
     Restart,
     Library,
     Traces,
+    Growth,
     Drill,
 }
 
