@@ -93,6 +93,9 @@ impl Server {
                 self.clock.fetch_add(millis.clamp(0, 1 << 32) as u64, SeqCst);
                 continue;
             }
+            if makes_a_vast_string(&words) {
+                continue;
+            }
             let mut request = Reply::default();
             request.bulks(&words);
             let shared = session.shared.clone();
@@ -133,6 +136,13 @@ fn expand(word: Vec<u8>) -> Vec<Vec<u8>> {
         }
         _ => vec![word.clone()],
     }
+}
+
+/// Strings of up to 512 MB are allowed, but would use up the fuzzer's time and memory.
+fn makes_a_vast_string(words: &[Vec<u8>]) -> bool {
+    let pads = |word: &Vec<u8>| matches!(&*word.to_ascii_lowercase(), b"setbit" | b"setrange" | b"bitfield");
+    let mut numbers = words.iter().filter_map(|word| parse_int(word.strip_prefix(b"#").unwrap_or(word)));
+    words.iter().any(pads) && numbers.any(|number| (1 << 17..1 << 32).contains(&number))
 }
 
 /// Panics unless `rest` starts with a whole reply.
