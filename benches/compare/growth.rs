@@ -40,7 +40,9 @@ const CASES: &[(&str, &str, &str)] = &[
 ];
 
 pub fn measure(options: &Options) {
-    println!("\n| Input | CPU ms | at 10x | Growth | Peak MB | at 10x |\n|---|--:|--:|--:|--:|--:|");
+    println!(
+        "\n| Input | CPU ms | at 10x | Growth | Peak MB | at 10x |\n|---|--:|--:|--:|--:|--:|"
+    );
     for (name, preparation, work) in CASES {
         let usual = options.scaled(USUAL_SIZE);
         let [(time, memory), (more_time, more_memory)] =
@@ -81,7 +83,11 @@ fn run(client: &mut Client, template: &str, size: u64, dump: &[u8]) -> Vec<u8> {
     });
     let mut commands: Vec<_> = text.split(';').map(split_words).collect();
     commands.retain(|words| !words.is_empty());
-    commands.iter_mut().flatten().filter(|word| *word == b"<dump>").for_each(|it| *it = dump.into());
+    commands
+        .iter_mut()
+        .flatten()
+        .filter(|word| *word == b"<dump>")
+        .for_each(|it| *it = dump.into());
     let replies = client.pipeline(&commands);
     assert!(!replies.iter().any(|reply| reply.is_error("")), "{template} failed");
     let dumped = replies.last().filter(|_| template.ends_with("DUMP k"));

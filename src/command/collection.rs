@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Args, CommandError, Outcome, key::ScanOptions};
+use super::{Args, CommandError, Outcome};
 use crate::resp::Reply;
 
 /// A sample with repeats has no other bound than the count that the client chose.
@@ -101,20 +101,6 @@ impl Sample {
                 .for_each(|index| write(index, reply));
         }
         Ok(())
-    }
-}
-
-impl ScanOptions<'_> {
-    /// Writes the reply of a collection's scan. `visit` writes the elements, and gives the next
-    /// cursor and how many it wrote.
-    pub(super) fn write(reply: &mut Reply, visit: impl FnOnce(&mut Reply) -> (u64, usize)) {
-        let start = reply.mark();
-        let (cursor, written) = visit(reply);
-        reply.insert_at(start, |reply| {
-            reply.array(2);
-            reply.bulk(itoa::Buffer::new().format(cursor));
-            reply.array(written);
-        });
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{
     Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, args::pattern,
-    database::db_argument,
+    database::db_argument, scan::ScanOptions,
 };
 use crate::{
     base::{glob, number::parse_int},
@@ -182,57 +182,6 @@ fn keys(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let pattern = pattern(args.bytes()?)?;
     tx.exclusive()?;
     list_keys(tx, (0, usize::MAX), reply, |found| glob::matches(pattern, found.key)).map(drop)
-}
-
-/// The cursor and options that `SCAN` shares with `HSCAN`, `SSCAN` and `ZSCAN`.
-pub(super) struct ScanOptions<'a> {
-    pub(super) cursor: u64,
-    pub(super) count: usize,
-    pattern: Option<&'a [u8]>,
-}
-
-impl<'a> ScanOptions<'a> {
-    pub(super) fn cursor(args: &mut Args<'a>) -> Result<Self, CommandError> {
-        // Redis also takes leading spaces and "-0".
-        let text = str::from_utf8(args.bytes()?.trim_ascii_start()).ok();
-        let cursor = text.and_then(|text| text.parse::<i128>().ok()?.try_into().ok());
-        Ok(Self {
-            cursor: cursor.ok_or(CommandError::err("invalid cursor"))?,
-            count: 10,
-            pattern: None,
-        })
-    }
-
-    /// Reads the options. `other` takes any that only this command has, and says whether it did.
-    pub(super) fn options(
-        mut self,
-        args: &mut Args<'a>,
-        mut other: impl FnMut(&mut Args<'a>) -> Result<bool, CommandError>,
-    ) -> Result<Self, CommandError> {
-        while !args.is_empty() {
-            if args.eat("match") {
-                self.pattern = Some(pattern(args.bytes()?)?);
-            } else if args.eat("count") {
-                self.count = args
-                    .int()?
-                    .try_into()
-                    .ok()
-                    .filter(|&count| count > 0)
-                    .ok_or(CommandError::Syntax)?;
-            } else if !other(args)? {
-                return Err(if args.eat("novalues") {
-                    CommandError::err("NOVALUES option can only be used in HSCAN")
-                } else {
-                    CommandError::Syntax
-                });
-            }
-        }
-        Ok(self)
-    }
-
-    pub(super) fn matches(&self, name: &[u8]) -> bool {
-        self.pattern.is_none_or(|pattern| glob::matches(pattern, name))
-    }
 }
 
 fn scan(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {

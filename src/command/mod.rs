@@ -29,6 +29,7 @@ mod reference;
 mod replay;
 mod replication;
 mod row;
+mod scan;
 mod scripting;
 mod session;
 mod set;

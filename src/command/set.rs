@@ -5,7 +5,7 @@ use super::{
     Arity::*,
     Command, CommandError, Family, Keys, Outcome,
     collection::{Sample, pop_count, signed_count},
-    key::ScanOptions,
+    scan::ScanOptions,
 };
 use crate::{
     engine::{Event, EventClass, Ttl, Tx},

@@ -8,7 +8,11 @@ use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
 
-use super::{Model, Target, check_value, encoded, halves, requests};
+use super::{
+    Target, halves,
+    model::{Model, check_value, encoded},
+    requests,
+};
 use crate::{
     base::{Clock, Millis, number::parse_int, words},
     command::{Peer, Pipeline, Session, Shared, Stop},
@@ -140,8 +144,11 @@ fn expand(word: Vec<u8>) -> Vec<Vec<u8>> {
 
 /// Strings of up to 512 MB are allowed, but would use up the fuzzer's time and memory.
 fn makes_a_vast_string(words: &[Vec<u8>]) -> bool {
-    let pads = |word: &Vec<u8>| matches!(&*word.to_ascii_lowercase(), b"setbit" | b"setrange" | b"bitfield");
-    let mut numbers = words.iter().filter_map(|word| parse_int(word.strip_prefix(b"#").unwrap_or(word)));
+    let pads = |word: &Vec<u8>| {
+        matches!(&*word.to_ascii_lowercase(), b"setbit" | b"setrange" | b"bitfield")
+    };
+    let mut numbers =
+        words.iter().filter_map(|word| parse_int(word.strip_prefix(b"#").unwrap_or(word)));
     words.iter().any(pads) && numbers.any(|number| (1 << 17..1 << 32).contains(&number))
 }
 
@@ -162,7 +169,7 @@ fn skip_reply(rest: &mut &[u8]) {
 }
 
 /// What a made-up session journals, from which the targets of stored formats get their inputs.
-pub(crate) fn sample_effects(random: &mut Rng) -> Vec<u8> {
+pub(super) fn sample_effects(random: &mut Rng) -> Vec<u8> {
     SERVER.with(|server| {
         server.run(&requests::session(random));
         server.take_effects()

@@ -1,8 +1,8 @@
-//! The targets of the fuzzers in `fuzz/`, which need the crate's insides. Those of private formats
-//! lie beside them, as `fuzzing.rs`.
+//! The targets of the fuzzers in `fuzz/`, which need the crate's insides.
 
 mod commands;
 mod configuration;
+mod formats;
 mod glob;
 mod journal;
 mod lua;
@@ -12,28 +12,21 @@ mod requests;
 mod resp;
 
 pub use commands::COMMANDS;
-pub(crate) use commands::sample_effects;
 pub use configuration::CONFIGURATION;
 use fastrand::Rng;
+pub use formats::{BINLOG, PAGES, PGOUTPUT, RDB};
 pub use glob::GLOB;
 pub use journal::JOURNAL;
 pub use lua::{CJSON, CMSGPACK, LUA_PATTERNS};
-pub(crate) use model::{Model, check_value, encoded};
 pub use namespaces::NAMESPACES;
 pub use resp::RESP;
-
-pub use crate::{
-    rdb::fuzzing::RDB,
-    source::{mysql::fuzzing::BINLOG, postgres::fuzzing::PGOUTPUT},
-    store::fuzzing::PAGES,
-};
 
 /// Something that reads untrusted bytes.
 pub struct Target {
     /// Panics on a fault.
     pub check: fn(&[u8]),
     /// Makes a likely input, which takes the place of a corpus and a dictionary.
-    pub(crate) generate: fn(&mut Rng) -> Vec<u8>,
+    generate: fn(&mut Rng) -> Vec<u8>,
 }
 
 impl Target {
@@ -44,12 +37,12 @@ impl Target {
 }
 
 /// For a target that reads its input as a series of choices.
-pub(crate) fn noise(random: &mut Rng) -> Vec<u8> {
+fn noise(random: &mut Rng) -> Vec<u8> {
     (0..random.usize(..400)).map(|_| random.u8(..)).collect()
 }
 
 /// One of the words that spaces divide `pool` into.
-pub(crate) fn pick(random: &mut Rng, pool: &'static str) -> &'static str {
+fn pick(random: &mut Rng, pool: &'static str) -> &'static str {
     random.choice(pool.split(' ').collect::<Vec<_>>()).expect("a split is never empty")
 }
 

@@ -14,10 +14,10 @@ use crate::{
 const MAX_VALUE_BYTES: usize = 2 << 20;
 
 #[derive(Default)]
-pub(crate) struct Model(pub(super) BTreeMap<(Db, Vec<u8>), (Meta, Value)>);
+pub(super) struct Model(pub(super) BTreeMap<(Db, Vec<u8>), (Meta, Value)>);
 
 impl Model {
-    pub(crate) fn apply(&mut self, encoded: &[u8]) -> Result<(), Corrupt> {
+    pub(super) fn apply(&mut self, encoded: &[u8]) -> Result<(), Corrupt> {
         const ABSENT: Corrupt = Corrupt("an effect changes a key that is not there");
         for effect in effects(encoded) {
             match effect?.1 {
@@ -63,20 +63,20 @@ impl Model {
         if kind == Kind::String && operands.any(is_far) { Err(Corrupt("too long")) } else { Ok(()) }
     }
 
-    pub(crate) fn entries(&self) -> impl Iterator<Item = Entry> {
+    pub(super) fn entries(&self) -> impl Iterator<Item = Entry> {
         let small = self.0.iter().filter(|(_, (_, value))| value.heap_bytes() <= MAX_VALUE_BYTES);
         small.map(|((_, key), (meta, value))| Entry::new(key, Body::Object(value.clone()), *meta))
     }
 }
 
-pub(crate) fn encoded(entry: &Entry) -> Vec<u8> {
+pub(super) fn encoded(entry: &Entry) -> Vec<u8> {
     let mut bytes = Vec::new();
     entry.encode_value(&mut bytes);
     bytes
 }
 
 /// A value that a client could make survives the store, and `DUMP` and `RESTORE`.
-pub(crate) fn check_value(entry: &Entry) {
+pub(super) fn check_value(entry: &Entry) {
     let stored = encoded(entry);
     let loaded = Value::decode(entry.kind(), &stored).unwrap();
     let loaded = Entry::new(entry.key(), Body::Object(loaded), entry.meta());

@@ -1,4 +1,4 @@
-//! The fuzzer's target for Redis's formats.
+//! Files and payloads for the fuzzer, without their checksums.
 
 use fastrand::Rng;
 
@@ -8,14 +8,7 @@ use super::{
     payload::seal,
     restore, restore_libraries,
 };
-use crate::{
-    fuzzing::{Model, Target, check_value, sample_effects},
-    keyspace::Meta,
-};
-
-/// An RDB file, or else the body of a `RESTORE` payload, each without its checksum. It is refused,
-/// or gives values that survive the store and being dumped again.
-pub const RDB: Target = Target { check, generate };
+use crate::keyspace::{Entry, Meta};
 
 /// Bodies that Redis 8.8 and Valkey 9.1 dumped: hashes with field expiry, a list, and a stream
 /// with a group and a released entry.
@@ -44,12 +37,9 @@ const OTHER_BODIES: [&[u8]; 8] = [
 
 const CHECKSUM_BYTES: usize = 8;
 
-fn generate(random: &mut Rng) -> Vec<u8> {
-    let mut model = Model::default();
-    model.apply(&sample_effects(random)).unwrap();
-    let entries: Vec<_> = model.entries().collect();
+pub(crate) fn generate(random: &mut Rng, entries: &[Entry]) -> Vec<u8> {
     let dialect = random.choice([Dialect::Redis, Dialect::Valkey]).unwrap();
-    match (random.u8(..5), random.choice(&entries)) {
+    match (random.u8(..5), random.choice(entries)) {
         (0, _) => random.choice(REAL_BODIES).unwrap().0.into(),
         (1, _) | (_, None) => random.choice(OTHER_BODIES).unwrap().into(),
         (2, _) => {
@@ -67,13 +57,14 @@ fn generate(random: &mut Rng) -> Vec<u8> {
     }
 }
 
-fn check(data: &[u8]) {
+/// Reads `data` in every way that it could be meant, and shows each value that results.
+pub(crate) fn read(data: &[u8], visit: fn(&Entry)) {
     // A checksum of zero is not checked.
     let file = [data, &[0; CHECKSUM_BYTES]].concat();
     if let Ok(mut reader) = FileReader::open(&file[..]) {
         while let Ok(Some(item)) = reader.next() {
             if let Item::Key { entry, .. } = item {
-                check_value(&entry);
+                visit(&entry);
             }
         }
     }
@@ -81,7 +72,7 @@ fn check(data: &[u8]) {
         let payload = seal(data.to_vec(), version);
         let _either = restore_libraries(&payload);
         if let Ok(entry) = restore(&payload, b"k", Meta::default()) {
-            check_value(&entry);
+            visit(&entry);
         }
     }
 }

@@ -8,7 +8,7 @@ use super::{
     Command, CommandError, Family, Outcome,
     collection::{Sample, signed_count},
     expire::TimeForm,
-    key::ScanOptions,
+    scan::ScanOptions,
 };
 use crate::{
     base::number::{FloatError, add_floats, parse_float, parse_int},

@@ -10,7 +10,7 @@ use super::{
     Arity::*,
     Command, CommandError, Family, Flags, Keys, Outcome,
     collection::{Sample, signed_count},
-    key::ScanOptions,
+    scan::ScanOptions,
 };
 use crate::{
     base::number::write_float,
@@ -286,10 +286,7 @@ fn zscan(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         ScanOptions::write(reply, |_| (0, 0));
         return Ok(());
     };
-    let scan = scan.options(&mut args, |args| match args.eat("novalues") {
-        true => Err(CommandError::err("NOVALUES option can only be used in HSCAN")),
-        false => Ok(false),
-    })?;
+    let scan = scan.options(&mut args, |_| Ok(false))?;
     ScanOptions::write(reply, |reply| {
         let (mut written, mut text) = (0, Vec::new());
         let next = set.scan(scan.cursor, scan.count, |member, score| {

@@ -11,17 +11,10 @@ use mysql_async::{
 };
 
 use super::binlog::{Decoder, Followed, KeyReader};
-use crate::{
-    fuzzing::{Target, noise},
-    source::sql::{
-        feed::{Batch, Notice},
-        key::{Key, KeyColumn, KeyKind},
-    },
+use crate::source::sql::{
+    feed::{Batch, Notice},
+    key::{Key, KeyColumn, KeyKind},
 };
-
-/// Whatever the types of the column and of its reader, each row of a followed table is reported at
-/// its commit and not before, as its id or as a reset.
-pub const BINLOG: Target = Target { check, generate: noise };
 
 /// The table's number, and flags.
 const TABLE: [u8; 8] = [7, 0, 0, 0, 0, 0, 0, 0];
@@ -48,7 +41,7 @@ fn reader(choice: u8, detail: u8) -> KeyReader {
     }
 }
 
-fn check(data: &[u8]) {
+pub(crate) fn check(data: &[u8]) {
     let [column, reading, detail, steps @ ..] = data else { return };
     // A type, its metadata, and the size of a value unless it has a length in front.
     let (kind, metadata, size): (u8, &[u8], _) = [

@@ -3,12 +3,8 @@
 use fastrand::Rng;
 
 use super::pgoutput::{Cell, Image, Message, decode};
-use crate::fuzzing::Target;
 
-/// A message is refused, or says exactly what its bytes do, and is refused when cut any shorter.
-pub const PGOUTPUT: Target = Target { check, generate };
-
-fn generate(random: &mut Rng) -> Vec<u8> {
+pub(crate) fn generate(random: &mut Rng) -> Vec<u8> {
     let count = random.u8(..4);
     let mut some = |pieces: &[&[u8]]| -> Vec<u8> {
         (0..count).flat_map(|_| random.choice(pieces).unwrap().to_vec()).collect()
@@ -25,7 +21,7 @@ fn generate(random: &mut Rng) -> Vec<u8> {
     random.choice(messages).unwrap()
 }
 
-fn check(data: &[u8]) {
+pub(crate) fn check(data: &[u8]) {
     let (start, rest) = match decode(data) {
         Some(Message::Row { oid, old, new }) => {
             assert_eq!(data[1..5], oid.to_be_bytes());
