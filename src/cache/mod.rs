@@ -173,7 +173,7 @@ impl Cache {
             for step in keys[values.len()..].chunks(KEYS_PER_STEP) {
                 let hashes: SmallVec<[u64; KEYS_PER_STEP]> =
                     step.iter().map(|key| engine.hash(key)).collect();
-                engine.prefetch(self.db, &hashes, false);
+                engine.prefetch(self.db, &hashes);
                 for (key, hash) in step.iter().zip(hashes) {
                     let value = tx
                         .begin_one(Intent::Read, key, hash)

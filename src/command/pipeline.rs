@@ -58,6 +58,8 @@ struct Window {
     requests: Vec<Parsed>,
     /// Of their keys.
     hashes: Vec<u64>,
+    /// For each hash, the word that may name a member of its collection.
+    members: Vec<usize>,
     /// Their values are worth prefetching too.
     opens_values: bool,
 }
@@ -143,6 +145,7 @@ impl Window {
     fn clear(&mut self, opens_values: bool) {
         self.requests.clear();
         self.hashes.clear();
+        self.members.clear();
         self.opens_values = opens_values;
     }
 
@@ -193,6 +196,7 @@ impl Window {
             if let Some(key) = spec.only_key(words) {
                 hash = engine.hash(key);
                 self.hashes.push(hash);
+                self.members.push(if spec.ends_in_member { all.len() - 1 } else { first + 2 });
             } else if spec.row.keys[0].is_some() {
                 self.add_keys(engine, spec, words);
             }
@@ -204,12 +208,13 @@ impl Window {
     fn add_keys(&mut self, engine: &Engine, spec: &Spec, words: &[&[u8]]) {
         if words.len() + self.hashes.len() < MAX_PREFETCHED {
             self.hashes.extend(spec.row.keys_in(words).iter().map(|key| engine.hash(key)));
+            self.members.resize(self.hashes.len(), usize::MAX);
         }
     }
 }
 
 fn execute(
-    Window { requests: window, hashes, opens_values }: &Window,
+    Window { requests: window, hashes, members, opens_values }: &Window,
     words: &[&[u8]],
     session: &mut Session,
     tx: &mut Tx<'_>,
@@ -219,7 +224,12 @@ fn execute(
     match hashes[..] {
         [] => {}
         [hash] => tx.engine().prefetch_bucket(session.db, hash),
-        _ => tx.engine().prefetch(session.db, hashes, *opens_values),
+        _ => tx.engine().prefetch(session.db, hashes),
+    }
+    if *opens_values && hashes.len() > 1 {
+        let member = |at: &usize| words.get(*at).copied().unwrap_or_default();
+        let wanted = hashes.iter().copied().zip(members.iter().map(member));
+        tx.engine().prefetch_values(session.db, wanted);
     }
     session.begin_window(window.len());
     for (at, parsed) in window.iter().enumerate() {

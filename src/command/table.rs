@@ -25,6 +25,8 @@ pub(crate) struct Spec {
     only_key: Option<(usize, usize)>,
     /// It reads into a value that lies outside its entry.
     pub(crate) opens_value: bool,
+    /// A member that it names is its last word, and not the one after its key. For prefetching.
+    pub(crate) ends_in_member: bool,
     /// It is expected to take well under a microsecond.
     pub(crate) is_quick: bool,
     /// Its reply may be the only place left of what it removes.
@@ -84,7 +86,7 @@ impl Spec {
             row.keys[0].is_some() && !acl.intersects(Acl::STRING | Acl::KEYSPACE | Acl::SCRIPTING);
         let depth = name.split('|').count();
         let is_quick =
-            row.flags.contains(Flags::FAST) || matches!(&*name, "set" | "setex" | "psetex");
+            row.flags.contains(Flags::FAST) || matches!(&*name, "set" | "setex" | "psetex" | "del");
         Self {
             id,
             name,
@@ -97,6 +99,7 @@ impl Spec {
             intent,
             only_key,
             opens_value,
+            ends_in_member: intent == Intent::Grow && acl.intersects(Acl::SORTEDSET | Acl::GEO),
         }
     }
 

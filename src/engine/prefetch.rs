@@ -10,7 +10,7 @@ use super::{Engine, shard::Shard};
 use crate::{
     base::{prefetch, prefetch_pair, prefetch_start, prefetch_to_write},
     keyspace::{Db, Space, Spread, TableAddress},
-    value::Value,
+    value::Depth,
 };
 
 /// Databases that have hints of their own. Others share them, and only prefetch less well.
@@ -69,28 +69,43 @@ impl Engine {
         prefetch(shard + FIRST_TABLE_OFFSET);
     }
 
-    pub(crate) fn prefetch(&self, db: Db, hashes: &[u64], values_too: bool) {
+    /// The buckets, and then the entries.
+    pub(crate) fn prefetch(&self, db: Db, hashes: &[u64]) {
         hashes.iter().for_each(|&hash| self.prefetch_bucket(db, hash));
-        self.in_each_space(db, hashes, |space, hash| {
-            self.hint(db, self.spread.shard(hash)).update(space);
-            space.candidate(hash).inspect(|entry| prefetch_pair(entry.address()));
-        });
-        if values_too {
-            self.in_each_space(db, hashes, |space, hash| {
-                let Some(entry) = space.candidate(hash) else { return };
-                let packed = || entry.object().map(Value::packed_bytes);
-                prefetch_start(entry.text().or_else(packed).unwrap_or_default());
+        for &hash in hashes {
+            self.in_space(db, hash, |space| {
+                self.hint(db, self.spread.shard(hash)).update(space);
+                space.candidate(hash).inspect(|entry| prefetch_pair(entry.address()));
             });
+        }
+    }
+
+    /// Follows [`prefetch`](Self::prefetch). With each hash comes the member that is wanted.
+    pub(crate) fn prefetch_values<'a>(
+        &self,
+        db: Db,
+        wanted: impl Iterator<Item = (u64, &'a [u8])> + Clone,
+    ) {
+        for depth in [Depth::First, Depth::Second] {
+            let mut goes_deeper = false;
+            for (hash, member) in wanted.clone() {
+                self.in_space(db, hash, |space| {
+                    let Some(entry) = space.candidate(hash) else { return };
+                    entry.text().inspect(|text| prefetch_start(text));
+                    goes_deeper |= entry.object().is_some_and(|it| it.prefetch(member, depth));
+                });
+            }
+            if !goes_deeper {
+                return;
+            }
         }
     }
 
     /// Skips a shard that is busy.
     #[inline(always)]
-    fn in_each_space(&self, db: Db, hashes: &[u64], step: impl Fn(&Space, u64)) {
-        for &hash in hashes {
-            if let Some(shard) = self.shards[self.spread.shard(hash)].try_lock() {
-                step(&shard.spaces[db.index()], hash);
-            }
+    fn in_space(&self, db: Db, hash: u64, step: impl FnOnce(&Space)) {
+        if let Some(shard) = self.shards[self.spread.shard(hash)].try_lock() {
+            step(&shard.spaces[db.index()]);
         }
     }
 }

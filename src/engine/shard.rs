@@ -51,6 +51,9 @@ impl Shard {
     /// The place in `namespaces` of the one that holds `key`.
     #[inline(always)]
     pub(super) fn namespace_of(&self, db: Db, key: &[u8]) -> Option<usize> {
+        if self.namespaces.is_empty() {
+            return None;
+        }
         self.namespaces.iter().position(|held| held.active.covers(db, key))
     }
 

@@ -20,6 +20,8 @@ pub(crate) struct Reply {
     /// Large values, each with the offset in `encoded` at which it belongs.
     shared: Vec<(usize, Bytes)>,
     shared_bytes: usize,
+    /// Where a double is written until its length is known.
+    digits: Vec<u8>,
     /// Past this length the buffer drops what it would have to grow for. So nothing is missing from
     /// one that [is within it](Self::is_over_limit), even after a rewind.
     pub(crate) limit_bytes: usize,
@@ -38,8 +40,8 @@ pub(crate) struct Mark(usize);
 
 impl Reply {
     pub(crate) fn new(protocol: Protocol) -> Self {
-        let (encoded, shared) = Default::default();
-        Self { encoded, shared, shared_bytes: 0, limit_bytes: usize::MAX, protocol }
+        let (encoded, shared, digits) = Default::default();
+        Self { encoded, shared, shared_bytes: 0, digits, limit_bytes: usize::MAX, protocol }
     }
 
     #[inline(always)]
@@ -97,7 +99,12 @@ impl Reply {
 
     #[inline(always)]
     pub(crate) fn bulk(&mut self, bytes: impl AsRef<[u8]>) {
-        let bytes = bytes.as_ref();
+        self.bulk_of(bytes.as_ref());
+    }
+
+    /// Out of line, so that the loops that call it are small enough to be inlined.
+    #[inline(never)]
+    fn bulk_of(&mut self, bytes: &[u8]) {
         self.header(b'$', bytes.len());
         self.raw(bytes);
         self.raw(b"\r\n");
@@ -132,16 +139,15 @@ impl Reply {
 
     /// A RESP3 double, or its text as a bulk string.
     pub(crate) fn double(&mut self, value: f64) {
-        if self.is_over_limit() {
-            return;
+        let mut text = std::mem::take(&mut self.digits);
+        text.clear();
+        write_float(&mut text, value);
+        match self.protocol {
+            Protocol::Resp2 => self.header(b'$', text.len()),
+            Protocol::Resp3 => self.raw(b","),
         }
-        let start = self.mark();
-        write_float(&mut self.encoded, value);
-        let length = self.encoded.len() - start.0;
-        self.insert_at(start, |reply| match reply.protocol {
-            Protocol::Resp2 => reply.header(b'$', length),
-            Protocol::Resp3 => reply.raw(b","),
-        });
+        self.raw(&text);
+        self.digits = text;
         self.raw(b"\r\n");
     }
 
@@ -309,12 +315,15 @@ impl Reply {
                 let (tens, ones) = (length as u8 / 10, length as u8 % 10);
                 self.raw(&[kind, b'0' + tens, b'0' + ones, b'\r', b'\n']);
             }
-            _ => {
-                self.raw(&[kind]);
-                self.raw(itoa::Buffer::new().format(length).as_bytes());
-                self.raw(b"\r\n");
-            }
+            _ => self.long_header(kind, length),
         }
+    }
+
+    #[inline(never)]
+    fn long_header(&mut self, kind: u8, length: usize) {
+        self.raw(&[kind]);
+        self.raw(itoa::Buffer::new().format(length).as_bytes());
+        self.raw(b"\r\n");
     }
 
     fn line(&mut self, kind: u8, text: &[u8]) {

@@ -5,7 +5,7 @@
 use std::{collections::VecDeque, ops::Range};
 
 use super::{
-    Element, Object, Operand, Operation, Patch,
+    Depth, Element, Object, Operand, Operation, Patch,
     packed::{Packed, Position, encode_elements},
 };
 use crate::base::codec::{Corrupt, Reader};
@@ -401,8 +401,11 @@ impl Object for List {
         Ok(())
     }
 
-    fn packed_bytes(&self) -> &[u8] {
-        if let Form::One(packed) = &self.0 { packed.as_bytes() } else { &[] }
+    fn prefetch(&self, _: &[u8], _: Depth) -> bool {
+        if let Form::One(packed) = &self.0 {
+            packed.prefetch();
+        }
+        false
     }
 
     #[inline]

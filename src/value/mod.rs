@@ -31,6 +31,13 @@ pub(crate) use sorted_set::SortedSet;
 pub(crate) use stream::Stream;
 pub(crate) use string::LongString;
 
+/// A step of prefetching. The second reads what the first has loaded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Depth {
+    First,
+    Second,
+}
+
 /// A type of value. Every method that changes one takes a [`Patch`] and records the outcome in it.
 pub(crate) trait Object: Sized + Clone + Send {
     /// What `TYPE` answers.
@@ -56,9 +63,10 @@ pub(crate) trait Object: Sized + Clone + Send {
     /// What `OBJECT ENCODING` answers.
     fn encoding(&self) -> &'static str;
 
-    /// The memory that most commands will read, if it is in one piece, for prefetching.
-    fn packed_bytes(&self) -> &[u8] {
-        &[]
+    /// Starts loading what a command on `member` will read, and says whether a second step would
+    /// load more.
+    fn prefetch(&self, _member: &[u8], _depth: Depth) -> bool {
+        false
     }
 
     /// The earliest moment after which a part, such as a hash field, has expired. Constant time.
@@ -136,8 +144,8 @@ macro_rules! objects {
             }
 
             #[inline]
-            pub(crate) fn packed_bytes(&self) -> &[u8] {
-                match self { $(Self::$variant(object) => object.packed_bytes(),)+ }
+            pub(crate) fn prefetch(&self, member: &[u8], depth: Depth) -> bool {
+                match self { $(Self::$variant(object) => object.prefetch(member, depth),)+ }
             }
 
             #[inline]

@@ -19,6 +19,7 @@ use crate::base::{
     allocation_size,
     codec::{Reader, Write},
     number::parse_int,
+    same_bytes,
 };
 
 const SHORT: u8 = 128;
@@ -86,8 +87,8 @@ pub(crate) struct Packed<const TWO_WAY: bool = false> {
 
 impl<const TWO_WAY: bool> Packed<TWO_WAY> {
     #[inline]
-    pub(crate) fn as_bytes(&self) -> &[u8] {
-        &self.buffer[..self.used_bytes()]
+    pub(crate) fn prefetch(&self) {
+        crate::base::prefetch_start(&self.buffer[..self.used_bytes()]);
     }
 
     pub(crate) fn with_capacity(bytes: usize) -> Self {
@@ -120,15 +121,19 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
     }
 
     /// The element at `at`, which is not the end.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, at: Position) -> Element<'_> {
         let body = &self.buffer[at.0 + 1..];
         match self.buffer[at.0] {
-            tag @ ..SHORT => i64::from(tag).into(),
             tag @ SHORT..INTEGER => Element::Bytes(&body[..usize::from(tag - SHORT)]),
-            tag @ INTEGER..LONG => read_integer(&body[..=usize::from(tag - INTEGER)]).into(),
             LONG => Element::Bytes(read_long(body).0),
+            _ => self.digits(at),
         }
+    }
+
+    #[inline(never)]
+    fn digits(&self, at: Position) -> Element<'_> {
+        self.integer(at).unwrap_or_default().into()
     }
 
     /// The element at `at`, if it is an integer.
@@ -144,11 +149,14 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
     }
 
     /// The position after the element at `at`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn after(&self, at: Position) -> Position {
         let length = match self.buffer[at.0] {
+            // Its trailer, if any, is one byte.
+            tag @ SHORT..INTEGER => {
+                return Position(at.0 + usize::from(tag - SHORT) + 1 + usize::from(TWO_WAY));
+            }
             ..SHORT => 1,
-            tag @ SHORT..INTEGER => 1 + usize::from(tag - SHORT),
             tag @ INTEGER..LONG => 2 + usize::from(tag - INTEGER),
             LONG => 1 + read_long(&self.buffer[at.0 + 1..]).1,
         };
@@ -303,6 +311,7 @@ pub(super) fn read_integer(bytes: &[u8]) -> i64 {
 }
 
 /// A long element's bytes, and how much of `body` they and their length take.
+#[inline(never)]
 fn read_long(body: &[u8]) -> (&[u8], usize) {
     let mut input = Reader::new(body);
     let bytes = input.counted().expect("`Encoded` wrote this element");
@@ -317,7 +326,7 @@ struct Encoded<'a> {
 }
 
 impl<'a> Encoded<'a> {
-    #[inline]
+    #[inline(always)]
     fn of(element: &'a [u8]) -> Self {
         let mut head = [0; 9];
         let (head_bytes, body) = match parse_int(element) {
@@ -358,7 +367,7 @@ impl<'a> Encoded<'a> {
         encoded[0] == self.head[0]
             && encoded.get(self.len() - 1) == Some(last)
             && (1..self.head_bytes).all(|at| encoded[at] == self.head[at])
-            && encoded[self.head_bytes..].starts_with(self.body)
+            && same_bytes(&encoded[self.head_bytes..self.len()], self.body)
     }
 
     /// Fills `slot`, giving what the element leaves of it to the trailer.
@@ -392,12 +401,11 @@ pub(crate) struct Elements<'a, const TWO_WAY: bool = false> {
 impl<'a, const TWO_WAY: bool> Iterator for Elements<'a, TWO_WAY> {
     type Item = Element<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Element<'a>> {
         self.left = self.left.checked_sub(1)?;
-        let element = self.packed.get(self.front);
-        self.front = self.packed.after(self.front);
-        Some(element)
+        let after = self.packed.after(self.front);
+        Some(self.packed.get(std::mem::replace(&mut self.front, after)))
     }
 
     fn nth(&mut self, skipped: usize) -> Option<Element<'a>> {

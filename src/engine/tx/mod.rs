@@ -194,7 +194,7 @@ impl<'e> Tx<'e> {
         let hashes: SmallVec<[u64; 16]> = keys.iter().map(|key| self.engine.hash(key)).collect();
         if !self.exclusive {
             if keys.len() > MAX_KEYS_WITHOUT_PREFETCH {
-                self.engine.prefetch(self.db, &hashes, false);
+                self.engine.prefetch(self.db, &hashes);
             }
             let spread = self.engine.spread;
             let mut shards: SmallVec<[usize; 16]> =

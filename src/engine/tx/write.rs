@@ -125,7 +125,10 @@ impl Tx<'_> {
         self.before_change(key, place);
         let (db, seconds, logging) = (self.db, self.engine.seconds(), self.engine.is_logging());
         let space = &mut self.locks[place.lock].1.spaces[db.index()];
-        let before = place.live().map_or(Counts::default(), |slot| space.entry(slot).counts());
+        let before = match place.live() {
+            Some(slot) => space.entry(slot).counts(),
+            None => Counts::default(),
+        };
         let (slot, replaced) = space.put((place.hash, key, place.slot), body, meta, false);
         space.counts.replace(before, Counts::of(Some(meta)));
         let entry = space.entry_mut(slot);

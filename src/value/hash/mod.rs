@@ -10,7 +10,9 @@
 mod large;
 mod small;
 
-use super::{Element, Object, Operand, Operands, Operation, Patch, packed::Position, table::Blob};
+use super::{
+    Depth, Element, Object, Operand, Operands, Operation, Patch, packed::Position, table::Blob,
+};
 use crate::base::{
     Millis,
     codec::{Corrupt, Reader, Write},
@@ -82,14 +84,17 @@ impl Hash {
 
     pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = Field<'_>> {
         let mut next = Position::START;
-        (0..self.len()).map(move |index| match &self.0 {
-            Form::Small(small) => {
-                let at = next;
-                next = small.after(at);
-                small.field(at)
-            }
-            Form::Large(large) => large.table[index].field(),
-        })
+        (0..self.len()).map(
+            #[inline(always)]
+            move |index| match &self.0 {
+                Form::Small(small) => {
+                    let at = next;
+                    next = small.after(at);
+                    small.field(at)
+                }
+                Form::Large(large) => large.table[index].field(),
+            },
+        )
     }
 
     /// One step of `HSCAN`, giving the next cursor. A small hash is visited whole.
@@ -261,8 +266,12 @@ impl Object for Hash {
         Ok(())
     }
 
-    fn packed_bytes(&self) -> &[u8] {
-        if let Form::Small(Small(packed)) = &self.0 { packed.as_bytes() } else { &[] }
+    fn prefetch(&self, member: &[u8], depth: Depth) -> bool {
+        match &self.0 {
+            Form::Small(Small(packed)) => packed.prefetch(),
+            Form::Large(large) => large.table.prefetch(member, depth),
+        }
+        matches!(self.0, Form::Large(_))
     }
 
     #[inline]

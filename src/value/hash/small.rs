@@ -48,10 +48,11 @@ impl Small {
 
     #[inline]
     pub(super) fn after(&self, at: Position) -> Position {
-        self.0.skip(at, self.stride())
+        let after_value = self.0.after(self.0.after(at));
+        if self.0.marked { self.0.after(after_value) } else { after_value }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn field(&self, at: Position) -> Field<'_> {
         Field {
             name: self.0.get(at),

@@ -5,7 +5,7 @@
 mod integers;
 
 use super::{
-    Element, Object, Operand, Operation, Patch,
+    Depth, Element, Object, Operand, Operation, Patch,
     packed::{Packed, Position, encode_elements},
     table::{Blob, Table},
 };
@@ -72,14 +72,17 @@ impl Set {
 
     pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = Element<'_>> {
         let mut next = Position::START;
-        (0..self.len()).map(move |index| match &self.0 {
-            Form::Packed(packed) => {
-                let at = next;
-                next = packed.after(at);
-                packed.get(at)
-            }
-            _ => self.at(index),
-        })
+        (0..self.len()).map(
+            #[inline(always)]
+            move |index| match &self.0 {
+                Form::Packed(packed) => {
+                    let at = next;
+                    next = packed.after(at);
+                    packed.get(at)
+                }
+                _ => self.at(index),
+            },
+        )
     }
 
     /// One step of `SSCAN`, giving the next cursor. A small set is visited whole.
@@ -190,8 +193,13 @@ impl Object for Set {
         Ok(())
     }
 
-    fn packed_bytes(&self) -> &[u8] {
-        if let Form::Packed(packed) = &self.0 { packed.as_bytes() } else { &[] }
+    fn prefetch(&self, member: &[u8], depth: Depth) -> bool {
+        match &self.0 {
+            Form::Integers(_) => {}
+            Form::Packed(packed) => packed.prefetch(),
+            Form::Table(table) => table.prefetch(member, depth),
+        }
+        matches!(self.0, Form::Table(_))
     }
 
     #[inline]

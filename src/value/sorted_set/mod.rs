@@ -17,7 +17,7 @@ mod tests;
 use std::ops::{ControlFlow, Range};
 
 use super::{
-    Object,
+    Depth, Object,
     Operand::{Bytes, Float, Int},
     Operation, Patch,
     table::{Table, Vacancy},
@@ -333,8 +333,12 @@ impl Object for SortedSet {
         Ok(())
     }
 
-    fn packed_bytes(&self) -> &[u8] {
-        if let Form::Small(Small(packed)) = &self.0 { packed.as_bytes() } else { &[] }
+    fn prefetch(&self, member: &[u8], depth: Depth) -> bool {
+        match &self.0 {
+            Form::Small(Small(packed)) => packed.prefetch(),
+            Form::Large(large) => large.table.prefetch(member, depth),
+        }
+        matches!(self.0, Form::Large(_))
     }
 
     fn heap_bytes(&self) -> usize {

@@ -28,14 +28,14 @@ impl Small {
         Some((at, self.score_at(at)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn score_at(&self, member_at: Position) -> f64 {
         let bytes = self.0.get(self.0.after(member_at));
         let leading = bytes.iter().fold(0, |bits, byte| bits << 8 | u64::from(*byte));
         f64::from_bits(leading.unbounded_shl(64 - 8 * bytes.len() as u32))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(&self, at: Position) -> (Element<'_>, f64) {
         (self.0.get(at), self.score_at(at))
     }

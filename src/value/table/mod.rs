@@ -12,7 +12,8 @@ mod paged;
 
 use std::{ops::Index, sync::LazyLock};
 
-use crate::base::KeyHasher;
+use super::Depth;
+use crate::base::{KeyHasher, prefetch, same_bytes};
 pub(crate) use blob::Blob;
 use paged::Paged;
 
@@ -69,9 +70,24 @@ impl<T: Keyed> Table<T> {
         let hash = hash_of(key);
         let mut slots = self.buckets[self.bucket_of(hash)].slots().iter();
         slots
-            .find(|slot| slot.hash == hash && self.entries[slot.index as usize].key() == key)
+            .find(|slot| {
+                slot.hash == hash && same_bytes(self.entries[slot.index as usize].key(), key)
+            })
             .map(|slot| slot.index as usize)
             .ok_or(Vacancy(hash))
+    }
+
+    /// First the bucket of `key`, and then its entry.
+    #[inline]
+    pub(crate) fn prefetch(&self, key: &[u8], depth: Depth) {
+        let hash = hash_of(key);
+        let bucket = &self.buckets[self.bucket_of(hash)];
+        if depth == Depth::First {
+            prefetch(std::ptr::from_ref(bucket).addr());
+        } else if let Some(slot) = bucket.slots().iter().find(|slot| slot.hash == hash) {
+            let entry = std::ptr::from_ref(&self.entries[slot.index as usize]).addr();
+            [entry, entry + size_of::<T>() - 1].into_iter().for_each(prefetch);
+        }
     }
 
     /// Adds the entry that `find` missed, at the last index.
