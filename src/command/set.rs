@@ -95,7 +95,7 @@ fn smismember(tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
 
 fn write_members(set: Option<&Set>, reply: &mut Reply) {
     reply.set(set.map_or(0, Set::len));
-    set.into_iter().flat_map(Set::iter).for_each(|member| reply.bulk(member));
+    set.inspect(|set| set.for_each(|member| reply.bulk(member)));
 }
 
 fn smembers(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {

@@ -219,12 +219,12 @@ fn sort(tx: &mut Tx, mut args: Args, reply: &mut Reply, may_store: bool) -> Outc
     let must_be_repeatable = options.destination.is_some() || tx.is_nested();
     match tx.get(key)?.map(|entry| entry.object()) {
         None => {}
-        Some(Some(Value::List(list))) => list.iter().for_each(|element| add(&element)),
+        Some(Some(Value::List(list))) => list.for_each(0..list.len(), add),
         Some(Some(Value::SortedSet(set))) => {
             set.for_each(0..set.len(), false, |member, _| add(member))
         }
         Some(Some(Value::Set(set))) => {
-            set.iter().for_each(|member| add(&member));
+            set.for_each(add);
             // A set has no order of its own to keep or to reverse.
             match options.by {
                 Pattern::Nothing if must_be_repeatable => {

@@ -30,11 +30,11 @@ pub(super) fn value(out: &mut Vec<u8>, entry: &Entry, tag: u8) {
         None | Some(Value::String(_)) => out.string(entry.text().unwrap_or_default()),
         Some(Value::List(list)) => {
             out.length(list.len());
-            list.iter().for_each(|element| out.string(&element));
+            list.for_each(0..list.len(), |element| out.string(element));
         }
         Some(Value::Set(set)) => {
             out.length(set.len());
-            set.iter().for_each(|member| out.string(&member));
+            set.for_each(|member| out.string(member));
         }
         Some(Value::SortedSet(set)) => {
             out.length(set.len());

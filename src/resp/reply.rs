@@ -309,12 +309,14 @@ impl Reply {
 
     #[inline(always)]
     fn header(&mut self, kind: u8, length: usize) {
+        // Put together in a register: copying bytes that were just stored one by one would stall.
+        let line = |digits: u64, count: usize| {
+            (u64::from(kind) | digits << 8 | 0x0a0d << (8 + 8 * count)).to_le_bytes()
+        };
+        let digit = |value: usize| u64::from(b'0') + value as u64;
         match length {
-            0..10 => self.raw(&[kind, b'0' + length as u8, b'\r', b'\n']),
-            10..100 => {
-                let (tens, ones) = (length as u8 / 10, length as u8 % 10);
-                self.raw(&[kind, b'0' + tens, b'0' + ones, b'\r', b'\n']);
-            }
+            0..10 => self.raw(&line(digit(length), 1)[..4]),
+            10..100 => self.raw(&line(digit(length / 10) | digit(length % 10) << 8, 2)[..5]),
             _ => self.long_header(kind, length),
         }
     }

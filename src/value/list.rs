@@ -71,11 +71,15 @@ impl List {
         (0..self.chunk_count()).flat_map(|chunk| self.chunk(chunk).iter())
     }
 
-    /// The elements at the indexes in `range`, which lies within the list.
-    pub(crate) fn range(&self, range: Range<usize>) -> impl Iterator<Item = Element<'_>> {
-        let (first, offset) = self.locate(range.start);
-        let later = (first + 1..self.chunk_count()).flat_map(|chunk| self.chunk(chunk).iter());
-        self.chunk(first).iter().skip(offset).chain(later).take(range.len())
+    /// Visits the elements at the indexes in `range`, which lies within the list.
+    #[inline]
+    pub(crate) fn for_each(&self, range: Range<usize>, mut visit: impl FnMut(&[u8])) {
+        let ((mut chunk, mut start), mut left) = (self.locate(range.start), range.len());
+        while left > 0 {
+            let end = self.chunk(chunk).len().min(start + left);
+            self.chunk(chunk).for_each(start..end, &mut visit);
+            (left, chunk, start) = (left - (end - start), chunk + 1, 0);
+        }
     }
 
     /// The element at `index`, which is within the list.
@@ -476,7 +480,9 @@ mod tests {
                 }
             }
             let window = index.min(model.len())..(index + 3).min(model.len());
-            assert!(list.range(window.clone()).map(|one| one.to_vec()).eq(model[window].to_vec()));
+            let mut seen = Vec::new();
+            list.for_each(window.clone(), |element| seen.push(element.to_vec()));
+            assert_eq!(seen, model[window]);
         });
         assert!(list.iter().rev().map(|one| one.to_vec()).eq(model.iter().rev().cloned()));
         assert!(list.heap_bytes() < model.concat().len() * 3 / 2);

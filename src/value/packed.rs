@@ -13,7 +13,7 @@
 //! equal elements have equal encodings. A two-way sequence follows each element with its encoded
 //! length, as a varint that reads backwards. The layout is never stored.
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 
 use crate::base::{
     allocation_size,
@@ -195,6 +195,16 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
     #[inline]
     pub(crate) fn iter(&self) -> Elements<'_, TWO_WAY> {
         Elements { packed: self, front: Position::START, back: self.end(), left: self.len() }
+    }
+
+    /// Twice as fast as an iterator, which has to move each element.
+    #[inline]
+    pub(crate) fn for_each(&self, indexes: Range<usize>, mut visit: impl FnMut(&[u8])) {
+        let mut at = self.position(indexes.start);
+        for _ in indexes {
+            visit(&self.get(at));
+            at = self.after(at);
+        }
     }
 
     /// The elements two at a time.

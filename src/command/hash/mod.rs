@@ -38,11 +38,11 @@ pub(super) static FAMILY: Family = Family::new("hash", Acl::HASH, &[
         .docs("3.2.0", "O(1)", "key field", "Gives the length of a field's value."),
     Command::new("hexists", Exactly(3), hexists).key(Access::Inspect).reads().fast()
         .docs("2.0.0", "O(1)", "key field", "Says whether a field exists."),
-    Command::new("hkeys", Exactly(2), |tx, args, reply| list(tx, args, reply, Reply::array, |field, reply| reply.bulk(field.name)))
+    Command::new("hkeys", Exactly(2), |tx, args, reply| list(tx, args, reply, Reply::array, |[name, _], reply| reply.bulk(name)))
         .key(Access::Read).reads().docs("2.0.0", "O(hash)", "key", "Lists the names of all fields."),
-    Command::new("hvals", Exactly(2), |tx, args, reply| list(tx, args, reply, Reply::array, |field, reply| reply.bulk(field.value)))
+    Command::new("hvals", Exactly(2), |tx, args, reply| list(tx, args, reply, Reply::array, |[_, value], reply| reply.bulk(value)))
         .key(Access::Read).reads().docs("2.0.0", "O(hash)", "key", "Lists the values of all fields."),
-    Command::new("hgetall", Exactly(2), |tx, args, reply| list(tx, args, reply, Reply::map, write_field))
+    Command::new("hgetall", Exactly(2), |tx, args, reply| list(tx, args, reply, Reply::map, |both, reply| both.iter().for_each(|one| reply.bulk(one))))
         .key(Access::Read).reads().docs("2.0.0", "O(hash)", "key", "Reads all fields with their values."),
     Command::new("hincrby", Exactly(4), hincrby).key(Access::ReadUpdate).grows().fast()
         .docs("2.0.0", "O(1)", "key field increment", "Adds to a field's integer; absent means zero."),
@@ -150,11 +150,11 @@ fn list(
     mut args: Args,
     reply: &mut Reply,
     header: fn(&mut Reply, usize),
-    write: impl Fn(Field, &mut Reply),
+    write: impl Fn([&[u8]; 2], &mut Reply),
 ) -> Outcome {
     let hash = tx.read::<Hash>(args.key()?)?;
     header(reply, hash.map_or(0, Hash::len));
-    hash.into_iter().flat_map(Hash::iter).for_each(|field| write(field, reply));
+    hash.inspect(|hash| hash.for_each(|name, value| write([name, value], reply)));
     Ok(())
 }
 

@@ -123,7 +123,7 @@ fn lrange(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let range = index_range(start, stop, list.map_or(0, List::len));
     reply.array(range.len());
     if let Some(list) = list {
-        list.range(range).for_each(|element| reply.bulk(element));
+        list.for_each(range, |element| reply.bulk(element));
     }
     Ok(())
 }

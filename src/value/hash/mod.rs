@@ -97,6 +97,15 @@ impl Hash {
         )
     }
 
+    /// Visits each name and value.
+    #[inline]
+    pub(crate) fn for_each(&self, mut visit: impl FnMut(&[u8], &[u8])) {
+        match &self.0 {
+            Form::Small(small) => small.for_each(visit),
+            Form::Large(_) => self.iter().for_each(|field| visit(&field.name, &field.value)),
+        }
+    }
+
     /// One step of `HSCAN`, giving the next cursor. A small hash is visited whole.
     pub(crate) fn scan(&self, cursor: u64, count: usize, mut visit: impl FnMut(Field<'_>)) -> u64 {
         if let Form::Large(large) = &self.0 {

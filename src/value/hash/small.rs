@@ -62,6 +62,15 @@ impl Small {
     }
 
     #[inline]
+    pub(super) fn for_each(&self, mut visit: impl FnMut(&[u8], &[u8])) {
+        let mut at = Position::START;
+        while at < self.0.end() {
+            visit(&self.0.get(at), &self.0.get(self.0.after(at)));
+            at = self.after(at);
+        }
+    }
+
+    #[inline]
     pub(super) fn deadline(&self, at: Position) -> Option<Millis> {
         if !self.0.marked || at == self.0.end() {
             return None;

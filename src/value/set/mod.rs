@@ -85,12 +85,20 @@ impl Set {
         )
     }
 
+    #[inline]
+    pub(crate) fn for_each(&self, mut visit: impl FnMut(&[u8])) {
+        match &self.0 {
+            Form::Packed(packed) => packed.for_each(0..packed.len(), visit),
+            _ => (0..self.len()).for_each(|index| visit(&self.at(index))),
+        }
+    }
+
     /// One step of `SSCAN`, giving the next cursor. A small set is visited whole.
     pub(crate) fn scan(&self, cursor: u64, count: usize, mut visit: impl FnMut(&[u8])) -> u64 {
         if let Form::Table(table) = &self.0 {
             return table.scan(cursor, count, |member| visit(member));
         }
-        self.iter().for_each(|member| visit(&member));
+        self.for_each(visit);
         0
     }
 
