@@ -72,7 +72,7 @@ fn run(mut arguments: Vec<String>) -> Result<ExitCode, Error> {
     let mut config = Config::from_args(&arguments)?;
     check(&config)?;
     if only_checks {
-        return check_namespaces(&config);
+        return try_sources(&read_namespaces(&config)?);
     }
 
     let mut process = Process::new(&config);
@@ -127,19 +127,23 @@ fn check(config: &Config) -> Result<(), Error> {
             folder.display()
         )));
     }
+    read_namespaces(config)?;
     Shared::check(config)
 }
 
-/// Reads the namespaces file and tries each namespace against its source.
-fn check_namespaces(config: &Config) -> Result<ExitCode, Error> {
+fn read_namespaces(config: &Config) -> Result<Vec<Arc<Namespace>>, Error> {
     let file = config.namespaces.as_ref().map(|file| NamespacesFile::read(file, u64::MAX));
     let namespaces: Vec<_> =
         file.transpose()?.iter().flat_map(NamespacesFile::namespaces).collect();
     Namespace::validate_together(&namespaces, config.databases)?;
+    Ok(namespaces)
+}
+
+fn try_sources(namespaces: &[Arc<Namespace>]) -> Result<ExitCode, Error> {
     let runtime =
         tokio::runtime::Runtime::new().map_err(|cause| Error::io("cannot start", cause))?;
     let mut failures = 0;
-    for namespace in &namespaces {
+    for namespace in namespaces {
         let outcome = runtime.block_on(trial::run(namespace));
         failures += usize::from(outcome.is_err());
         let finding = outcome.unwrap_or_else(|reason| format!("failed: {reason}"));

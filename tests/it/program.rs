@@ -54,6 +54,15 @@ fn a_promise_that_it_cannot_keep_stops_the_start() {
 }
 
 #[test]
+fn a_bad_namespaces_file_stops_the_start_before_the_store_is_touched() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("n.toml"), "[[namespaces]]\nprefx = 'a'").unwrap();
+    let log = Builder::seawall().in_dir(folder.path()).args(&["--namespaces", "n.toml"]).refused();
+    assert!(log.contains("n.toml, line 2: unknown field `prefx`"), "{log}");
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+}
+
+#[test]
 fn check_changes_nothing_and_names_what_is_wrong() {
     let folder = TempDir::new().unwrap();
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/seawall.conf");

@@ -57,9 +57,8 @@ fn describe(watch: &Watch, visitor: &Visitor, focus: Focus) -> Value {
         "resident_keys": history.resident_keys,
         "memory": { "used": memory.used_bytes, "limit": memory.limit_bytes },
         "disk": store.map(|it| json!({
-            "used": it.live_bytes,
-            "files": it.file_bytes + it.journal_bytes,
-            "limit": it.max_disk_bytes,
+            "used": it.file_bytes + it.journal_bytes,
+            "share": it.max_disk_bytes.map(|limit| it.live_bytes as f64 / limit as f64),
             "refuses_writes": it.refusal.is_some(),
             "damaged": it.damage.is_some(),
         })),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    layers::{Answers, Splitter},
+    layers::{Answers, Splitter, reads},
     ranking::Ranking,
     verdict::{self, Evidence, Finding, Pattern},
 };
@@ -83,13 +83,13 @@ impl Ticks {
         })
     }
 
-    /// The median rate of refills before the recent ticks.
-    fn usual_refills(&self) -> f64 {
-        let earlier = self.0.iter().rev().skip(RECENT_TICKS);
+    /// The median rate of refills in the earlier ticks that had reads, if there are enough.
+    fn usual_refills(&self) -> Option<f64> {
+        let earlier = self.0.iter().rev().skip(RECENT_TICKS).filter(|it| reads(&it.counts) > 0);
         let mut rates: Vec<_> =
             earlier.map(|tick| verdict::refills(&tick.counts) as f64 / tick.seconds).collect();
         rates.sort_by(f64::total_cmp);
-        rates.get(rates.len() / 2).copied().unwrap_or_default()
+        (rates.len() >= RECENT_TICKS).then(|| rates[rates.len() / 2])
     }
 }
 
@@ -131,7 +131,8 @@ impl Trail {
             has_source: source.is_some(),
             breaker_is_open: source.is_some_and(|it| it.breaker != BreakerState::Closed),
         });
-        self.findings.retain(|_, (_, seen)| now - *seen < FINDING_LIFE);
+        self.findings
+            .retain(|_, (finding, seen)| !finding.is_routine && now - *seen < FINDING_LIFE);
         self.findings.extend(findings.map(|finding| (finding.pattern, (finding, now))));
         tick
     }

@@ -43,6 +43,9 @@ pub(super) struct Finding {
     pub(super) pattern: Pattern,
     /// Neither the source nor the readers feel much of it.
     held: bool,
+    /// It is what any start looks like, and not worth remembering.
+    #[serde(skip)]
+    pub(super) is_routine: bool,
     text: String,
 }
 
@@ -50,8 +53,8 @@ pub(super) struct Finding {
 pub(super) struct Evidence {
     pub(super) counts: Counters,
     pub(super) seconds: f64,
-    /// The rate of [`refills`] before that.
-    pub(super) usual_refills: f64,
+    /// The rate of [`refills`] before that. `None` if there were hardly any reads.
+    pub(super) usual_refills: Option<f64>,
     pub(super) has_source: bool,
     pub(super) breaker_is_open: bool,
 }
@@ -67,7 +70,8 @@ pub(super) fn judge(evidence: &Evidence) -> impl Iterator<Item = Finding> + use<
 }
 
 fn percent(part: u64, whole: u64) -> String {
-    format!("{}%", (100 * part / whole.max(1)).min(100))
+    let rounded = (100.0 * part as f64 / whole.max(1) as f64).round();
+    format!("{}%", rounded.min(if part < whole { 99.0 } else { 100.0 }))
 }
 
 impl Evidence {
@@ -116,6 +120,7 @@ impl Evidence {
         };
         Some(Finding {
             pattern: Pattern::Penetration,
+            is_routine: false,
             held: (self.has_source || through > 0) && (through + shed) * 10 <= absent,
             text: format!(
                 "{:.0} reads a second, {} of all, ask for keys that do not exist.{stopped} {outcome}",
@@ -132,6 +137,7 @@ impl Evidence {
         let is_crowd = waited + stale >= MIN_CROWD.max(loads * CROWD_PER_LOAD);
         (is_crowd && !self.breaker_is_open).then(|| Finding {
             pattern: Pattern::Breakdown,
+            is_routine: false,
             held: counts[UnavailableReads] == 0,
             text: format!(
                 "{} reads wanted hot keys that were expired or not loaded yet: {waited} shared a \
@@ -146,30 +152,48 @@ impl Evidence {
         let counts = &self.counts;
         let shed = if self.sheds_absent_keys() { 0 } else { counts[LimiterSheds] };
         let wanted = self.rate(refills(counts) + shed);
+        let surge = MIN_RATE.max(self.usual_refills.unwrap_or(0.0) * SURGE);
+        let is_cold = self.usual_refills.is_none()
+            && self.rate(counts[Expired] + counts[SourceReloads]) < wanted / 2.0;
         let cause = if self.breaker_is_open {
             "The source is failing, and the circuit breaker keeps loads away from it.".into()
-        } else if wanted >= MIN_RATE.max(self.usual_refills * SURGE) || self.rate(shed) >= MIN_RATE
-        {
-            let usual = self.usual_refills;
-            format!("{wanted:.0} keys a second need loading at once, where {usual:.0} is usual.")
-        } else {
+        } else if wanted < surge && self.rate(shed) < MIN_RATE {
             return None;
+        } else if is_cold {
+            format!("The cache is cold: {wanted:.0} keys a second need loading.")
+        } else {
+            let usual = self.usual_refills.map(|usual| format!(", where {usual:.0} is usual"));
+            format!("{wanted:.0} keys a second need loading at once{}.", usual.unwrap_or_default())
         };
         let is_shielded = self.has_source || counts[SourceLoads] > 0;
         let outcome = match is_shielded {
-            true => format!(
-                "Each second {:.0} reads get a stale copy, {:.0} the fallback and {:.0} an error.",
-                self.rate(counts[StaleServed]),
-                self.rate(counts[FallbacksServed]),
-                self.rate(counts[UnavailableReads]),
-            ),
+            true => self.what_readers_get(),
             false => "Their TTLs ended together; ttl_jitter would spread them.".into(),
         };
+        let held = is_shielded && !self.breaker_is_open && shed + counts[UnavailableReads] == 0;
         Some(Finding {
             pattern: Pattern::Avalanche,
-            held: is_shielded && !self.breaker_is_open && shed + counts[UnavailableReads] == 0,
+            held,
+            is_routine: held && is_cold,
             text: format!("{cause} {outcome}"),
         })
+    }
+
+    fn what_readers_get(&self) -> String {
+        let degraded = [
+            (StaleServed, "a stale copy"),
+            (FallbacksServed, "the fallback"),
+            (UnavailableReads, "an error"),
+        ];
+        let parts: Vec<_> = (degraded.iter().filter(|(counter, _)| self.counts[*counter] > 0))
+            .map(|(counter, what)| {
+                format!("{:.0} get {what}", self.rate(self.counts[*counter]).ceil())
+            })
+            .collect();
+        match parts.is_empty() {
+            true => "Every read gets a fresh answer.".into(),
+            false => format!("Of each second's reads, {}.", parts.join(" and ")),
+        }
     }
 }
 
@@ -182,7 +206,7 @@ mod tests {
         Evidence {
             counts: counts.iter().copied().collect(),
             seconds: 1.0,
-            usual_refills: 20.0,
+            usual_refills: Some(20.0),
             has_source: true,
             breaker_is_open: false,
         }
@@ -203,7 +227,7 @@ mod tests {
             second(&[]),
             second(&[(Misses, 20), (NullHits, 20)]),
             second(&[(Hits, 9000), (Misses, 900), (FilterRejects, 900), (SourceLoads, 30)]),
-            Evidence { usual_refills: 800.0, ..busy },
+            Evidence { usual_refills: Some(800.0), ..busy },
             without_source(&[(Misses, 5000), (FilterRejects, 5000), (Changes, 5000)]),
             without_source(&[(Hits, 100), (Expired, 5000)]),
         ] {
@@ -224,7 +248,7 @@ mod tests {
         assert_eq!(
             held.penetration().unwrap().text,
             "4000 reads a second, 80% of all, ask for keys that do not exist. Stopped: 75% by the \
-             filter, 24% by null entries. 4 a second reach the source."
+             filter, 25% by null entries. 4 a second reach the source."
         );
         assert_eq!(verdict(held), [(Penetration, true)]);
         let loads = [(Misses, 900), (SourceLoads, 900), (SourceAbsences, 900)];
@@ -242,10 +266,27 @@ mod tests {
     }
 
     #[test]
+    fn a_cold_start_is_named_and_routine_unless_it_hurts() {
+        let first = |counts: &[_]| {
+            let loads = [counts, &[(Hits, 900), (SourceLoads, 900)]].concat();
+            let finding = Evidence { usual_refills: None, ..second(&loads) }.avalanche().unwrap();
+            (finding.is_routine, finding.text)
+        };
+        let cold = "The cache is cold: 900 keys a second need loading.";
+        assert_eq!(first(&[]), (true, format!("{cold} Every read gets a fresh answer.")));
+        let failing = format!("{cold} Of each second's reads, 7 get an error.");
+        assert_eq!(first(&[(UnavailableReads, 7)]), (false, failing));
+        assert!(!first(&[(Expired, 900)]).0);
+    }
+
+    #[test]
     fn avalanche_is_a_surge_of_refills_or_a_failing_source() {
         assert_eq!(verdict(second(&[(Hits, 900), (SourceLoads, 900)])), [(Avalanche, true)]);
         let shedding = second(&[(SourceLoads, 900), (LimiterSheds, 900), (UnavailableReads, 900)]);
-        assert_eq!(verdict(Evidence { usual_refills: 900.0, ..shedding }), [(Avalanche, false)]);
+        assert_eq!(
+            verdict(Evidence { usual_refills: Some(900.0), ..shedding }),
+            [(Avalanche, false)]
+        );
         let outage = second(&[(Hits, 900), (StaleServed, 900)]);
         assert_eq!(verdict(Evidence { breaker_is_open: true, ..outage }), [(Avalanche, false)]);
         let expiry = without_source(&[(Expired, 900), (Misses, 900), (Changes, 1800)]);

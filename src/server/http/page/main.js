@@ -79,15 +79,17 @@ function showTiles({ now, ticks, memory, disk }) {
   const tile = (name, value, ...rest) => element("div", "card tile", element("h2", "", name), element("strong", "", value), ...rest);
   const trend = (name, field, format, colour, top) =>
     tile(name, format(now[field]), sparkline(colour, ticks.map((tick) => tick[field]), top));
-  const gauge = (name, colour, { used, limit }, more = "") =>
-    tile(name, bytes(used), limit && bar([[colour, used / limit]]), element("small", "", limit ? `of ${bytes(limit)}` : "no limit", more));
+  const gauge = (name, colour, used, share, note) =>
+    tile(name, bytes(used), share !== null && bar([[colour, share]]), element("small", "", note));
   fill("tiles", [
     trend("Reads a second", "reads", count, "accent"),
     trend("Hit ratio", "hit_ratio", percent, "good", 1),
     trend("Source loads a second", "loads", count, "source"),
     trend("Source latency", "latency", millis, "source"),
-    gauge("Memory", "memory", memory),
-    disk ? gauge("Stored", "disk", disk, ` · ${bytes(disk.files)} of files`) : tile("Stored", "–", element("small", "", "memory-only")),
+    gauge("Memory", "memory", memory.used, memory.used / memory.limit, `of ${bytes(memory.limit)}`),
+    disk
+      ? gauge("Disk", "disk", disk.used, disk.share, disk.share === null ? "no limit" : `${percent(disk.share)} of maxdisk is live`)
+      : tile("Disk", "–", element("small", "", "memory-only")),
   ]);
 }
 
@@ -109,7 +111,7 @@ function showLayers() {
     const passedOn = parts.slice(index + 1).reduce((sum, share) => sum + share, 0);
     return element("li", answers[index] ? "" : "idle",
       Object.assign(element("span", "", tinted(layer, element("i", "dot")), title(layer)), { title: MEANINGS[layer] }),
-      bar([[layer, parts[index]], ["line", passedOn]]),
+      bar([[layer, parts[index]], ["line", passedOn >= 0.01 ? passedOn : 0]]),
       element("span", "", `${count(answers[index])}/s`),
       element("small", "", percent(parts[index])));
   }));
