@@ -113,3 +113,18 @@ fn the_manual_has_a_row_for_every_directive() {
         );
     }
 }
+
+#[test]
+fn the_example_file_shows_true_defaults_and_valid_suggestions() {
+    let (defaults, mut shown) = (Config::default(), 0);
+    for line in include_str!("../../deploy/seawall.conf").lines() {
+        let Some(directive) = line.strip_prefix("# ") else { continue };
+        let name = directive.split_whitespace().next().unwrap_or_default();
+        let Some(setting) = Setting::find(name.as_bytes()) else { continue };
+        let config = load(directive, &[]).1.unwrap();
+        let is_suggestion = directive.starts_with(' ');
+        assert!(is_suggestion || config.get(setting) == defaults.get(setting), "{line}");
+        shown += 1;
+    }
+    assert!(shown > 10);
+}

@@ -128,7 +128,7 @@ fn info_counts_what_happened() {
     assert!(info.text("cmdstat_get").ends_with("rejected_calls=1,failed_calls=0"));
     assert!(info.text("cmdstat_incr").ends_with("rejected_calls=0,failed_calls=1"));
     assert_eq!(info.text("errorstat_ERR"), "count=3");
-    assert_eq!(info.text("db0"), "keys=1,expires=1,avg_ttl=0");
+    assert!(info.text("db0").starts_with("keys=1,expires=1,avg_ttl="));
     assert_eq!((info.int("keyspace_hits"), info.int("keyspace_misses")), (1, 1));
     assert_eq!(info.int("total_commands_processed"), 5);
     assert_eq!(info.int("process_id"), i64::from(server.pid()));
@@ -200,7 +200,7 @@ fn commands_in_an_http_request_are_not_run() {
 fn info_estimates_the_mean_ttl() {
     let server = Server::seawall(&[]);
     let client = &mut server.client();
-    let mean = |client: &mut crate::support::Client| -> u64 {
+    let mean = |client: &mut Client| -> u64 {
         client.info("keyspace").text("db0").split_once("avg_ttl=").unwrap().1.parse().unwrap()
     };
     client.ok("SET lasting v");
