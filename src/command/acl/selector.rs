@@ -1,5 +1,7 @@
 //! One set of permissions: commands, keys and channels. A user has one or more.
 
+use indexmap::{IndexMap, IndexSet};
+
 use super::{category, user::RuleError};
 use crate::{
     base::glob,
@@ -23,8 +25,8 @@ pub(super) struct Selector {
     first_arguments: Vec<(usize, Vec<u8>)>,
     /// The rules since the last `+@all` or `-@all`, which is the first of them.
     command_rules: Vec<Vec<u8>>,
-    keys: Vec<(KeyUse, Vec<u8>)>,
-    channels: Vec<Vec<u8>>,
+    keys: IndexMap<Vec<u8>, KeyUse>,
+    channels: IndexSet<Vec<u8>>,
 }
 
 impl Selector {
@@ -33,16 +35,16 @@ impl Selector {
             allowed: vec![false; SPECS.len()],
             first_arguments: Vec::new(),
             command_rules: vec![b"-@all".into()],
-            keys: Vec::new(),
-            channels: if all_channels { vec![b"*".into()] } else { Vec::new() },
+            keys: IndexMap::new(),
+            channels: all_channels.then(|| b"*".into()).into_iter().collect(),
         }
     }
 
     pub(super) fn apply(&mut self, rule: &[u8]) -> Result<(), RuleError> {
         match (&rule.to_ascii_lowercase()[..], rule) {
-            (b"allkeys" | b"~*", _) => self.keys = vec![(KeyUse::all(), b"*".into())],
+            (b"allkeys" | b"~*", _) => self.keys = [(b"*".into(), KeyUse::all())].into(),
             (b"resetkeys", _) => self.keys.clear(),
-            (b"allchannels" | b"&*", _) => self.channels = vec![b"*".into()],
+            (b"allchannels" | b"&*", _) => self.channels = [b"*".into()].into(),
             (b"resetchannels", _) => self.channels.clear(),
             (b"allcommands" | b"+@all", _) => self.reset_commands(true),
             (b"nocommands" | b"-@all", _) => self.reset_commands(false),
@@ -61,9 +63,7 @@ impl Selector {
                 if self.has_all_channels() {
                     return Err(RuleError::AfterAllChannels);
                 }
-                if !self.channels.iter().any(|known| known == pattern) {
-                    self.channels.push(one_word(pattern)?.into());
-                }
+                self.channels.insert(one_word(pattern)?.into());
             }
             (rule @ [b'+' | b'-', ..], _) => self.change_commands(rule)?,
             _ => return Err(RuleError::Syntax),
@@ -75,13 +75,10 @@ impl Selector {
         if self.has_all_keys() {
             return Err(RuleError::AfterAllKeys);
         }
-        match self.keys.iter_mut().find(|(_, known)| known == pattern) {
-            Some((known_uses, _)) => *known_uses |= uses,
-            None => self.keys.push((uses, one_word(pattern)?.into())),
-        }
+        *self.keys.entry(one_word(pattern)?.into()).or_insert(uses) |= uses;
         // Otherwise the description would hold patterns after `~*`, and not load again.
         if self.has_all_keys() {
-            self.keys.retain(|(_, known)| known == b"*");
+            self.keys.retain(|known, _| known == b"*");
         }
         Ok(())
     }
@@ -126,11 +123,11 @@ impl Selector {
     }
 
     fn has_all_keys(&self) -> bool {
-        self.keys.iter().any(|(uses, pattern)| uses.is_all() && pattern == b"*")
+        self.allows_every_key(KeyUse::all())
     }
 
     fn has_all_channels(&self) -> bool {
-        self.channels == [b"*"]
+        self.channels.len() == 1 && self.channels[0] == b"*"
     }
 
     pub(super) fn is_unrestricted(&self) -> bool {
@@ -146,11 +143,11 @@ impl Selector {
 
     pub(super) fn allows_key(&self, key: &[u8], needed: KeyUse) -> bool {
         (self.keys.iter())
-            .any(|(uses, pattern)| uses.contains(needed) && glob::matches(pattern, key))
+            .any(|(pattern, uses)| uses.contains(needed) && glob::matches(pattern, key))
     }
 
     pub(super) fn allows_every_key(&self, needed: KeyUse) -> bool {
-        self.keys.iter().any(|(uses, pattern)| uses.contains(needed) && pattern == b"*")
+        self.keys.get(&b"*"[..]).is_some_and(|uses| uses.contains(needed))
     }
 
     /// A pattern subscription must be one of the allowed patterns, letter for letter.
@@ -166,7 +163,7 @@ impl Selector {
     }
 
     pub(super) fn key_rules(&self) -> Vec<u8> {
-        let rules = self.keys.iter().map(|(uses, pattern)| {
+        let rules = self.keys.iter().map(|(pattern, uses)| {
             let prefix: &[u8] = match *uses {
                 KeyUse::READ => b"%R~",
                 KeyUse::WRITE => b"%W~",
