@@ -117,7 +117,23 @@ impl Contender {
             round.elapsed += outcome.elapsed;
         }
         self.await_replica();
-        Round { cpu_seconds: self.bill(), ..round }
+        let cpu_seconds = self.bill() + if scene.settle { self.await_idleness() } else { 0.0 };
+        Round { cpu_seconds, ..round }
+    }
+
+    /// Returns the CPU seconds that it used meanwhile.
+    fn await_idleness(&mut self) -> f64 {
+        /// Longer than the lull after which Seawall saves what is left.
+        const QUIET_SECONDS: u32 = 7;
+        const IDLE_CPU_SHARE: f64 = 0.03;
+        let (mut used, mut quiet_seconds) = (0.0, 0);
+        while quiet_seconds < QUIET_SECONDS {
+            std::thread::sleep(Duration::from_secs(1));
+            let share = self.bill();
+            (used, quiet_seconds) =
+                if share > IDLE_CPU_SHARE { (used + share, 0) } else { (used, quiet_seconds + 1) };
+        }
+        used
     }
 
     /// Freezes it between its rounds, so that its background work falls in its own time.

@@ -58,6 +58,8 @@ pub struct Scene {
     pub tls: bool,
     /// Whether each server feeds a replica of its own kind, which runs on the generator's core.
     pub replica: bool,
+    /// Whether the fill lasts until the server is idle, so that it pays for its own merges.
+    pub settle: bool,
     pub keys: u64,
     pub elements: u64,
     pub value_bytes: usize,
@@ -78,6 +80,7 @@ impl Default for Scene {
             cores: 1,
             tls: false,
             replica: false,
+            settle: false,
             keys: 1_000_000,
             elements: 1,
             value_bytes: 64,

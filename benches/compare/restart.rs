@@ -11,13 +11,21 @@ use crate::support::{Kind, Server};
 pub fn measure(suite: &Suite, options: &Options, report: &mut Report) {
     for scene in &suite.scenes {
         let times = |&kind| {
-            let mut contender = Contender::start(kind, scene, options);
-            contender.fill(scene);
-            if kind != Kind::Seawall {
-                // A snapshot is the fastest thing that a peer can load.
-                contender.server.client().ok("SAVE");
-            }
-            let restart = |workload| seconds_to_first_reply(&mut contender.server, workload);
+            let filled = || {
+                let mut contender = Contender::start(kind, scene, options);
+                contender.fill(scene);
+                if kind != Kind::Seawall {
+                    // A snapshot is the fastest thing that a peer can load.
+                    contender.server.client().ok("SAVE");
+                }
+                contender
+            };
+            let mut contender = None;
+            let restart = |workload| {
+                // One start of Seawall does work that the next is spared.
+                contender.take_if(|_| kind == Kind::Seawall);
+                seconds_to_first_reply(&mut contender.get_or_insert_with(filled).server, workload)
+            };
             scene.workloads.iter().map(restart).collect::<Vec<_>>()
         };
         let times: Vec<_> = scene.servers.keys().map(times).collect();

@@ -3,6 +3,8 @@
 
 use std::f64::consts::LN_2;
 
+use crate::base::prefetch;
+
 /// More probes than this in one block crowd it and raise the false-positive rate.
 const MAX_PROBES_PER_BLOCK: u32 = 6;
 /// What blocking costs in counters over an ideal Bloom filter at the same rate.
@@ -68,6 +70,13 @@ impl<const COUNTER_BITS: u32> Filter<COUNTER_BITS> {
             let block = &self.blocks[block].0;
             counters.all(|(byte, shift)| (block[byte] >> shift) & Self::STUCK != 0)
         })
+    }
+
+    /// Starts loading the block that rules out nearly every absent key.
+    #[inline]
+    pub(crate) fn prefetch(&self, hash: u64) {
+        let first = self.probes(hash).take(1);
+        first.for_each(|(block, _)| prefetch((&raw const self.blocks[block]).addr()));
     }
 
     /// No fewer than the times `hash` was added, unless its counters are stuck.

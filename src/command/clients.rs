@@ -3,7 +3,10 @@
 use std::{
     collections::BTreeMap,
     net::IpAddr,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -20,10 +23,13 @@ use crate::{
 const SHRINK_AFTER: Duration = Duration::from_secs(2);
 const IDLE_BUFFER_BYTES: usize = 16 << 10;
 
-/// Without `maxmemory-clients`, buffers may take as much as `maxmemory`, and at least this.
-const LEAST_DEFAULT_CLIENT_BYTES: u64 = 64 << 20;
 /// By default clients may hold one part in this many of `maxmemory`. Keys spill to make room.
 const DEFAULT_CLIENT_SHARE: u64 = 4;
+const LEAST_DEFAULT_CLIENT_BYTES: u64 = 64 << 20;
+/// Clients are policed on a timer, and besides whenever their buffers have grown by this much.
+const POLICED_GROWTH_BYTES: usize = 8 << 20;
+/// A client that we have stopped reading from, and that reads nothing for this long, never will.
+const DEADLOCK_AFTER: Duration = Duration::from_secs(5);
 
 /// The two ends of a connection.
 #[derive(Clone, Default)]
@@ -246,7 +252,11 @@ impl Session {
         if traffic.unread > state.traffic.unread || traffic.unsent < state.traffic.unsent {
             state.active_tick = self.shared.observed.clock.raw();
         }
-        state.traffic = traffic;
+        let held_before = std::mem::replace(&mut state.traffic, traffic).held;
+        drop(state);
+        if traffic.held > held_before {
+            self.shared.count_buffer_growth(traffic.held - held_before);
+        }
     }
 
     #[inline]
@@ -280,7 +290,10 @@ impl Session {
 }
 
 #[derive(Default)]
-pub(crate) struct Clients(Mutex<BTreeMap<u64, Arc<Client>>>);
+pub(crate) struct Clients {
+    by_id: Mutex<BTreeMap<u64, Arc<Client>>>,
+    unpoliced_bytes: AtomicUsize,
+}
 
 impl Clients {
     /// Lists the client, unless there are `limit` already.
@@ -288,34 +301,62 @@ impl Clients {
         let mut state = client.state.lock();
         (state.created_tick, state.active_tick) = (tick, tick);
         drop(state);
-        let mut clients = self.0.lock();
+        let mut clients = self.by_id.lock();
         clients.len() < limit && clients.insert(client.id, client.clone()).is_none()
     }
 
     pub(super) fn remove(&self, id: u64) {
-        self.0.lock().remove(&id);
+        self.by_id.lock().remove(&id);
     }
 
     pub(crate) fn get(&self, id: u64) -> Option<Arc<Client>> {
-        self.0.lock().get(&id).filter(|client| !client.is_killed()).cloned()
+        self.by_id.lock().get(&id).filter(|client| !client.is_killed()).cloned()
     }
 
     /// In the order in which they connected.
     pub(crate) fn all(&self) -> Vec<Arc<Client>> {
-        self.0.lock().values().filter(|client| !client.is_killed()).cloned().collect()
+        self.by_id.lock().values().filter(|client| !client.is_killed()).cloned().collect()
     }
 }
 
 impl Shared {
+    /// To be called with no client's lock held.
+    #[cold]
+    pub(super) fn count_buffer_growth(&self, bytes: usize) {
+        if self.clients.unpoliced_bytes.fetch_add(bytes, Relaxed) + bytes >= POLICED_GROWTH_BYTES {
+            self.police_clients();
+        }
+    }
+
+    /// How many bytes of requests are taken in from a client that is not reading its replies.
+    pub(crate) fn read_ahead_bytes(&self) -> usize {
+        let (shared, _) = self.client_allowance();
+        shared.try_into().unwrap_or(usize::MAX)
+    }
+
+    /// What all clients may hold, and whether the largest comes on top of that.
+    fn client_allowance(&self) -> (u64, bool) {
+        let memory = self.engine.memory_report().limit_bytes;
+        match self.config.load().maxmemory_clients {
+            // Any one client is bounded by its own limits, so a lone big request is let through.
+            Share::Bytes(0) | Share::Percent(0) => {
+                ((memory / DEFAULT_CLIENT_SHARE).max(LEAST_DEFAULT_CLIENT_BYTES), true)
+            }
+            Share::Bytes(bytes) => (bytes, false),
+            Share::Percent(percent) => (memory / 100 * percent, false),
+        }
+    }
+
     /// Closes clients that are idle or hold too much memory, and returns the bytes that the rest hold.
     pub(crate) fn police_clients(&self) -> u64 {
         let (config, clock) = (self.config.load(), &self.observed.clock);
         let may_time_out = config.timeout > 0 && !self.pause.is_on();
-        let (mut total, mut evictable) = (0, Vec::new());
+        let (mut total, mut evictable, read_ahead) = (0, Vec::new(), self.read_ahead_bytes());
+        self.clients.unpoliced_bytes.store(0, Relaxed);
         for client in self.clients.all() {
             let pushed = client.mailbox.bytes();
             let state = client.state.lock();
-            let (Traffic { unsent, held, .. }, class) = (state.traffic, state.class());
+            let (Traffic { unread, unsent, held, .. }, class) = (state.traffic, state.class());
             let idle = clock.delta(state.active_tick, clock.raw());
             let is_waiting = class != Role::Normal || state.is_blocked() || state.is_monitor;
             let is_evictable = !state.no_evict && matches!(class, Role::Normal | Role::Pubsub);
@@ -324,6 +365,8 @@ impl Shared {
             if may_time_out && !is_waiting && idle.as_secs() >= config.timeout {
                 tracing::debug!("closing idle client {}", client.id);
                 client.kill();
+            } else if unsent > 0 && unread >= read_ahead && idle >= DEADLOCK_AFTER {
+                client.expel(Event::EvictedClient, "maxmemory-clients", self);
             } else if idle >= SHRINK_AFTER && held > IDLE_BUFFER_BYTES {
                 client.ask_to_shrink();
             }
@@ -334,16 +377,9 @@ impl Shared {
     }
 
     fn evict_largest(&self, mut clients: Vec<(u64, Arc<Client>)>, mut total: u64) -> u64 {
-        let memory = self.engine.memory_report().limit_bytes;
-        let allowed = match self.config.load().maxmemory_clients {
-            // Any one client is bounded by its own limits, so a lone big request is let through.
-            Share::Bytes(0) | Share::Percent(0) => {
-                (memory / DEFAULT_CLIENT_SHARE).max(LEAST_DEFAULT_CLIENT_BYTES)
-                    + clients.iter().map(|it| it.0).max().unwrap_or(0)
-            }
-            Share::Bytes(bytes) => bytes,
-            Share::Percent(percent) => memory / 100 * percent,
-        };
+        let (allowed, spares_largest) = self.client_allowance();
+        let largest = clients.iter().map(|it| it.0).max().filter(|_| spares_largest);
+        let allowed = allowed + largest.unwrap_or(0);
         if total > allowed {
             clients.sort_by_key(|(bytes, _)| *bytes);
         }

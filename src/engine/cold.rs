@@ -1,8 +1,10 @@
 //! Reads from the built-in store, on threads of their own so that no network thread waits.
 
+use std::time::{Duration, Instant};
+
 use crossbeam::channel::{self, Receiver, Sender};
 
-use super::{Counter, Engine, shard::Shard, shield::null_entry};
+use super::{Counter, Engine, shard::Shard, shield::null_entry, wait::Bell};
 use crate::{
     base::{Error, Millis},
     flight::{Outcome, Pilot},
@@ -12,6 +14,8 @@ use crate::{
 
 /// Reads that may be queued. Beyond it a command reads its key itself.
 const MAX_QUEUED: usize = if cfg!(feature = "loom") { 4 } else { 16 * 1024 };
+/// A read that took this long waited for the disk, and so another reader is worth waking.
+const SLOW_READ: Duration = Duration::from_micros(80);
 /// Lets a shard hold a few null entries under any budget.
 const MIN_NULL_BYTES_PER_SHARD: usize = 128;
 
@@ -22,16 +26,23 @@ pub(super) struct ColdRead {
     pub(super) pilot: Pilot,
 }
 
-pub(super) struct Queue(Sender<ColdRead>, pub(super) Receiver<ColdRead>);
+pub(super) struct Queue(Sender<ColdRead>, pub(super) Receiver<ColdRead>, Bell);
 
 impl Queue {
     pub(super) fn new() -> Self {
         let (sender, receiver) = channel::bounded(MAX_QUEUED);
-        Self(sender, receiver)
+        Self(sender, receiver, Bell::new())
     }
 
+    /// Wakes nobody, so that a pipeline's reads cost one switch of threads between them.
     pub(super) fn offer(&self, read: ColdRead) -> bool {
         self.0.try_send(read).is_ok()
+    }
+
+    pub(super) fn wake_reader(&self) {
+        if !self.0.is_empty() {
+            self.2.ring();
+        }
     }
 }
 
@@ -47,15 +58,18 @@ impl Engine {
     }
 
     pub(super) fn serve_cold_reads(&self) {
-        loop {
-            let read = channel::select_biased! {
-                recv(self.cold_reads.1) -> read => read,
-                recv(self.stop.receiver) -> _ => return,
-            };
-            let Ok(read) = read else { return };
-            let found = self.read_stored(read.space, read.hash, &read.key);
-            self.land_cold_read(read, found);
-            self.make_room();
+        let (queue, mut goes_on) = (&self.cold_reads, true);
+        while goes_on {
+            goes_on = queue.2.sleep(Duration::MAX, &self.stop);
+            for read in queue.1.try_iter() {
+                let started = Instant::now();
+                let found = self.read_stored(read.space, read.hash, &read.key);
+                if started.elapsed() > SLOW_READ {
+                    queue.wake_reader();
+                }
+                self.land_cold_read(read, found);
+                self.make_room();
+            }
         }
     }
 

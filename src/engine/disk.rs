@@ -56,8 +56,9 @@ impl Engine {
     pub(super) fn review_disk(&self) {
         let Some(storage) = &self.storage else { return };
         let _one_at_a_time = storage.reviewing.lock();
-        let (folder, report) = (&storage.folder, storage.report());
-        let dirty_bytes = self.memory.totals.dirty_bytes() + report.saving_bytes;
+        // In this order, bytes on their way to the store may be counted twice but are not missed.
+        let (dirty_bytes, report) = (self.memory.totals.dirty_bytes(), storage.report());
+        let (dirty_bytes, folder) = (dirty_bytes + report.saving_bytes, &storage.folder);
         // If the disk cannot be measured, the writes themselves will say what is wrong.
         let room = folder.room().unwrap_or(u64::MAX / 2);
         let full = match room >= FULL_BELOW_BYTES {

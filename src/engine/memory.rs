@@ -14,22 +14,27 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use super::{Counter, Engine, Tx, TxError, Waits};
 use crate::{
     base::{Error, ErrorKind},
-    keyspace::{Db, Entry, Space, Totals, Victims},
+    keyspace::{Db, Entry, Slot, Space, Totals, Victims},
     value::Kind,
 };
 
 /// What a process with a store needs beyond its entries: sled's buffers and cache, a
 /// checkpoint's batches, the journal's buffers and its own code.
-const STORE_RESERVE_BYTES: u64 = 144 << 20;
+const STORE_RESERVE_BYTES: u64 = 80 << 20;
 /// One part in this many of `maxmemory` is left for the allocator's slack.
 const SLACK_SHARE: u64 = 16;
-const SLED_BYTES_PER_PAGE: u64 = 40;
 /// Entries keep this share of `maxmemory` even where the reserve would take it all.
 const MIN_ENTRY_SHARE: u64 = 4;
 /// Below this much unsaved data, slowing a writer down would free nothing worth having.
 const MIN_DIRTY_BYTES_TO_WAIT: u64 = 1 << 20;
 /// Shards that a command or a reader tries in vain before leaving the rest to the janitor.
 const INLINE_ATTEMPTS: usize = 4;
+/// A writer tries more, since the shards that the keeper is about to reach have nothing to give.
+const WRITER_ATTEMPTS: usize = 16;
+/// Odd, so that it visits every shard, and large, so that neighbours are not tried in a row.
+const SHARD_STRIDE: usize = 97;
+/// While much is unsaved, writers wait rather than push out a key with more uses than this.
+const MAX_USES_SPILLED_FOR_WRITERS: u8 = 1;
 const ROOM_POLL: Duration = Duration::from_millis(20);
 /// A collection this large a share of the budget stays for as long as it is in use.
 const HUGE_SHARE: u64 = 8;
@@ -104,7 +109,11 @@ impl Memory {
     }
 
     fn must_slow_writers(&self) -> bool {
-        self.is_over() && self.is_unsaved_over(self.budget() / 4)
+        self.is_over() && self.is_much_unsaved()
+    }
+
+    fn is_much_unsaved(&self) -> bool {
+        self.is_unsaved_over(self.budget() / 4)
     }
 
     fn is_unsaved_over(&self, bytes: u64) -> bool {
@@ -139,7 +148,7 @@ impl Engine {
         let budget = self.storage.as_ref().map_or(limit, |storage| {
             let reserve = STORE_RESERVE_BYTES
                 + limit / SLACK_SHARE
-                + storage.report().pages * SLED_BYTES_PER_PAGE
+                + storage.report().index_bytes
                 + self.memory.outside_bytes.load(Relaxed);
             limit.saturating_sub(reserve).max(limit / MIN_ENTRY_SHARE)
         });
@@ -166,7 +175,7 @@ impl Engine {
         // Spilling for a writer that is far ahead would only empty memory of the keys in use.
         let far_ahead = self.memory.is_unsaved_over(self.memory.budget() / 4 * 3);
         if !far_ahead {
-            self.spill(INLINE_ATTEMPTS);
+            self.spill(WRITER_ATTEMPTS);
         }
         if behind || far_ahead || self.memory.must_slow_writers() {
             storage.request_checkpoint();
@@ -180,6 +189,9 @@ impl Engine {
     #[cold]
     pub(super) fn admit_any_write(&self) -> Result<(), Error> {
         let Some(storage) = &self.storage else { return Ok(()) };
+        if storage.is_review_due() {
+            self.review_disk();
+        }
         let report = storage.report.lock();
         report.refusal.clone().filter(|_| report.pressure.read_only).map_or(Ok(()), Err)
     }
@@ -196,7 +208,7 @@ impl Engine {
     /// Called, with no lock held, after something was loaded.
     pub(super) fn make_room(&self) {
         if self.storage.is_some() {
-            self.spill(INLINE_ATTEMPTS);
+            self.spill_up_to(u8::MAX, INLINE_ATTEMPTS);
         } else if self.memory.is_over() {
             let _left_to_the_next_write =
                 self.drop_keys_to_fit(&mut Tx::new(self, Db::FIRST, &mut Waits::default()));
@@ -204,11 +216,16 @@ impl Engine {
     }
 
     fn next_shard(&self) -> usize {
-        self.memory.next_shard.fetch_add(1, Relaxed) % self.shards.len()
+        self.memory.next_shard.fetch_add(SHARD_STRIDE, Relaxed) % self.shards.len()
     }
 
     /// Takes saved entries out of memory until it fits, or `attempts` shards in a row had none.
     pub(super) fn spill(&self, attempts: usize) {
+        let for_writers = self.memory.is_much_unsaved();
+        self.spill_up_to(if for_writers { MAX_USES_SPILLED_FOR_WRITERS } else { u8::MAX }, attempts);
+    }
+
+    fn spill_up_to(&self, max_uses: u8, attempts: usize) {
         let huge_bytes = (self.memory.budget() / HUGE_SHARE).max(MIN_HUGE_BYTES) as usize;
         let seconds = self.seconds();
         let may_leave = |entry: &Entry| {
@@ -220,7 +237,7 @@ impl Engine {
         while self.memory.is_over() && failures < attempts {
             // A shard that is busy may be so for long, and any other will do.
             let spilled = self.shards[self.next_shard()].try_lock().and_then(|mut shard| {
-                let (db, hash, slot) = choose(&mut shard.spaces, Victims::Saved, may_leave)?;
+                let (db, hash, slot) = choose(&mut shard.spaces, |_, space| space.victim_to_spill(max_uses, may_leave))?;
                 shard.counters.add(Counter::Spilled);
                 Some(shard.spaces[db.index()].evict(hash, slot))
             });
@@ -236,12 +253,13 @@ impl Engine {
         let bounded =
             (limits.max_memory.is_some() || limits.max_entries.is_some()) && !self.is_following();
         let victims = if bounded { limits.eviction.victims() } else { Victims::Copies };
+        let droppable = |db, space: &mut Space| space.victim(victims, |_| db != Db::SYSTEM);
         let attempts = if bounded { self.shards.len() } else { INLINE_ATTEMPTS };
         let mut failures = 0;
         while self.memory.is_over() && failures < attempts {
             let shard = tx.turn_to(self.next_shard())?;
             failures += 1;
-            if let Some((db, hash, slot)) = choose(&mut shard.spaces, victims, |_| true) {
+            if let Some((db, hash, slot)) = choose(&mut shard.spaces, droppable) {
                 tx.in_db(db, |tx| tx.evict(hash, slot));
                 failures = 0;
             }
@@ -257,17 +275,15 @@ impl Engine {
 /// A victim from one of a shard's spaces, each as likely as it has entries.
 fn choose(
     spaces: &mut super::spaces::Spaces,
-    victims: Victims,
-    allowed: impl Fn(&Entry) -> bool,
-) -> Option<(Db, u64, crate::keyspace::Slot)> {
+    victim: impl Fn(Db, &mut Space) -> Option<(u64, Slot)>,
+) -> Option<(Db, u64, Slot)> {
     let mut ticket = fastrand::u64(0..=spaces.iter().map(Space::resident).sum::<u64>());
     let first = spaces.iter().position(|space| {
         ticket = ticket.saturating_sub(space.resident());
         ticket == 0 && space.resident() > 0
     })?;
-    let droppable = |index: &usize| victims == Victims::Saved || *index != Db::SYSTEM.index();
-    (first..spaces.len()).chain(0..first).filter(droppable).find_map(|index| {
-        let (hash, slot) = spaces[index].victim(victims, &allowed)?;
-        Some((Db(index as u16), hash, slot))
+    (first..spaces.len()).chain(0..first).find_map(|index| {
+        let db = Db(index as u16);
+        victim(db, &mut spaces[index]).map(|(hash, slot)| (db, hash, slot))
     })
 }

@@ -57,6 +57,7 @@ pub(crate) struct StorageReport {
     pub(crate) refusal: Option<Error>,
     /// The first damage that the keeper came across.
     pub(crate) damage: Option<Error>,
+    pub(super) index_bytes: u64,
     pub(super) checkpoint: Lsn,
     pub(super) pressure: Pressure,
     pub(super) keeper_failure: Option<Error>,
@@ -99,6 +100,11 @@ impl Storage {
         let (journal_bytes, unsynced_bytes) = (end - report.checkpoint, end - synced);
         let compaction_running = report.compaction_running || self.compaction_wanted.load(Relaxed);
         StorageReport { journal_bytes, unsynced_bytes, compaction_running, ..report }
+    }
+
+    #[inline]
+    pub(super) fn is_review_due(&self) -> bool {
+        self.journal.appended() >= self.review_at.load(Relaxed)
     }
 
     pub(super) fn request_checkpoint(&self) {
@@ -146,6 +152,10 @@ impl Engine {
     pub(super) fn log(&self, effects: &[u8]) {
         if let Some(storage) = &self.storage {
             storage.journal.append(effects);
+            if storage.is_review_due() {
+                // The next write sees to it, however long the pipeline that it is in.
+                self.memory.disk_is_tight.store(true, Relaxed);
+            }
         }
         if let Some(feed) = self.feed() {
             feed.take(effects);
@@ -178,9 +188,6 @@ impl Engine {
         let end = storage.journal.appended();
         if storage.journal.synced() >= end {
             return Ok(());
-        }
-        if end >= storage.review_at.load(Relaxed) {
-            self.review_disk();
         }
         if self.limits.load().fsync == Fsync::Always {
             return storage.sync_through(end).await;

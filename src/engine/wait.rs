@@ -51,10 +51,12 @@ pub(crate) fn closed() -> Error {
 impl Engine {
     /// May be cancelled and called again.
     pub(crate) async fn wait(&self, waits: &mut Waits) {
-        while let Some(flight) = waits.flights.get(waits.landed) {
+        self.cold_reads.wake_reader();
+        // They mostly land in order, so waiting for the last one first takes a single wake-up.
+        for flight in waits.flights[waits.landed..].iter().rev() {
             flight.landed().await;
-            waits.landed += 1;
         }
+        waits.landed = waits.flights.len();
         if std::mem::take(&mut waits.room) {
             self.wait_for_room().await;
         }

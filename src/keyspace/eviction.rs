@@ -23,6 +23,8 @@ const FAR_MISS_STEP: f64 = 1.0 / 32.0;
 /// A prime. The hand jumps by it, because sweeping in order would crowd one end of the table.
 const HAND_STRIDE: usize = 2_147_483_647;
 const DEADLINE_SAMPLES: usize = 16;
+/// The hand settles for a newcomer after this many buckets with nothing better.
+const PATIENCE_BUCKETS: usize = 16;
 
 /// Which entries may be chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -194,7 +196,7 @@ impl Policy {
     ) -> Option<Slot> {
         let buckets = table.bucket_count();
         let (mut newcomer, mut idle_steps) = (None, 0);
-        while buckets > 0 && idle_steps <= buckets {
+        while buckets > 0 && idle_steps <= newcomer.map_or(buckets, |_| PATIENCE_BUCKETS) {
             let at = self.hand % buckets;
             for (passed, slot) in table.slots_in(at).enumerate().skip(self.skip) {
                 let entry = table.get_mut(slot);

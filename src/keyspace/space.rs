@@ -24,6 +24,9 @@ const MIN_PATCHED_BYTES: usize = 8 * 1024;
 /// one must not, and so counts for no more than this.
 const MAX_PATCHED_DIRTY_BYTES: i64 = 256 * 1024;
 
+/// A smaller table is searched in vain quickly.
+const MIN_REMEMBERED_SEARCH_ENTRIES: usize = 64;
+
 /// What a checkpoint has to give the store for one key.
 pub(crate) enum Unsaved<'a> {
     Whole,
@@ -55,6 +58,8 @@ pub(crate) struct Space {
     patches: KeyMap<Vec<u8>>,
     /// The part of `counts` that is [transient](Self::put_transient).
     transient: Counts,
+    /// No entry with at most so many uses could be spilled, and none has been saved or loaded since.
+    unspillable_uses: Option<u8>,
 }
 
 /// An entry's part in the space's sums.
@@ -97,6 +102,7 @@ impl Space {
             filter: None,
             patches: KeyMap::default(),
             transient: Counts::default(),
+            unspillable_uses: None,
         }
     }
 
@@ -191,6 +197,9 @@ impl Space {
     /// Adds an entry, as the store has it, for a key that is not in the table.
     pub(crate) fn install(&mut self, hash: u64, mut entry: Entry) -> Slot {
         let overhead = self.overhead();
+        if self.durable && !entry.is(State::DIRTY) {
+            self.unspillable_uses = None;
+        }
         self.policy.admit(hash, &mut entry, &mut self.table);
         self.shares.charge(entry.key(), usage(&entry).bytes);
         self.account(Usage::default(), usage(&entry));
@@ -384,8 +393,8 @@ impl Space {
         self.table.bytes() + self.policy.bytes()
     }
 
-    pub(crate) fn is_dirty(&self) -> bool {
-        self.meter.usage.dirty_bytes > 0
+    pub(crate) fn dirty_bytes(&self) -> usize {
+        self.meter.usage.dirty_bytes.max(0) as usize
     }
 
     /// Hands every dirty entry to `save` and marks it clean. Nothing is evicted until `end_saving`.
@@ -438,7 +447,23 @@ impl Space {
     }
 
     pub(crate) fn end_saving(&mut self) {
-        self.saving = false;
+        (self.saving, self.unspillable_uses) = (false, None);
+    }
+
+    /// The saved entry that should leave memory next, of those with at most `max_uses`.
+    pub(crate) fn victim_to_spill(
+        &mut self,
+        max_uses: u8,
+        allowed: impl Fn(&Entry) -> bool,
+    ) -> Option<(u64, Slot)> {
+        if self.unspillable_uses >= Some(max_uses) {
+            return None;
+        }
+        let found = self.victim(Victims::Saved, |entry| entry.uses() <= max_uses && allowed(entry));
+        if found.is_none() && self.table.len() >= MIN_REMEMBERED_SEARCH_ENTRIES {
+            self.unspillable_uses = Some(max_uses);
+        }
+        found
     }
 
     /// The entry that should leave memory next, with its hash.
@@ -518,6 +543,7 @@ impl Space {
         self.meter.replace_overhead(overhead, self.overhead());
         self.change_nulls(|nulls| nulls.drop_expired(now));
         self.flights.purge();
+        self.unspillable_uses = None;
         self.meter.publish();
     }
 

@@ -198,9 +198,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         Poll::Ready(Ok(()))
     }
 
-    /// Takes in whatever input there is.
-    fn read_ahead(&mut self, context: &mut Context<'_>) -> Result<(), Closed> {
-        while !self.input_ended && self.poll_read(context)?.is_ready() {}
+    /// Takes in whatever input there is, until `bytes` are waiting.
+    fn read_ahead(&mut self, context: &mut Context<'_>, bytes: usize) -> Result<(), Closed> {
+        while !self.input_ended && self.input.len() < bytes && self.poll_read(context)?.is_ready() {
+            if self.session.client.is_killed() {
+                return Err(Closed);
+            }
+        }
         Ok(())
     }
 
@@ -211,7 +215,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     ) -> Result<T, Closed> {
         loop {
             let answered = poll_fn(|context| {
-                self.read_ahead(context)?;
+                self.read_ahead(context, usize::MAX)?;
                 match Pin::new(&mut answer).poll(context) {
                     Poll::Ready(answer) => Poll::Ready(Ok(Some(answer))),
                     Poll::Pending if self.input_ended => Poll::Ready(Err(Closed)),
@@ -232,7 +236,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     async fn while_blocked(&mut self) -> Result<(), Closed> {
         loop {
             let woken = poll_fn(|context| {
-                self.read_ahead(context)?;
+                self.read_ahead(context, usize::MAX)?;
                 match &mut self.session.blocked {
                     _ if self.input_ended => Poll::Ready(Err(Closed)),
                     _ if self.session.client.mailbox.has_pushes() => Poll::Ready(Ok(false)),
@@ -284,7 +288,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         poll_fn(|context| {
             let written = self.poll_write(context, &mut sent);
             if written.is_pending() {
-                self.read_ahead(context)?;
+                self.read_ahead(context, self.session.shared.read_ahead_bytes())?;
                 self.publish(self.reply.len() - sent);
                 has_stalled = true;
                 self.session.blocked.iter().for_each(|blocked| blocked.step_aside());

@@ -66,10 +66,10 @@ impl Records {
         let mut runs = HashMap::new();
         for id in in_use.iter().map(|&space| RunId { space, shard }) {
             let (source, run) = self.current(id)?;
-            if run.pages > 0 {
-                self.folder.claim(WORKING_BYTES + 2 * (run.page_bytes + run.blob_bytes))?;
+            if run.revision > 0 {
+                self.folder.claim(WORKING_BYTES + 2 * run.live_bytes())?;
                 // Under a new id, since a step that was cut short may have left pages of the old.
-                let copy = run.copy(&source, target, self.new_id())?;
+                let copy = run.copy((&source, target), self.spread, &|| self.new_id())?;
                 target.insert(id.key(), &copy.encode())?;
                 runs.insert(id.space, Held::sound(copy));
             }

@@ -14,7 +14,8 @@ use crate::{
 };
 
 const MAGIC: &[u8] = b"seawall\n";
-const FORMAT_VERSION: u64 = 1;
+/// Version 1 is version 2 with one layer a run, so it is read as it is.
+const FORMAT_VERSION: u64 = 2;
 
 #[derive(Clone)]
 pub(crate) struct Manifest {

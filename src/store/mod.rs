@@ -10,6 +10,7 @@ mod folder;
 #[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
 pub(crate) mod fuzzing;
 mod journal;
+mod layer;
 mod manifest;
 mod record;
 mod records;

@@ -77,6 +77,20 @@ pub(super) fn raw_records(mut page: &[u8]) -> impl Iterator<Item = Result<Raw<'_
     })
 }
 
+pub(super) fn find_record<'a>(
+    page: &'a [u8],
+    hash: u64,
+    key: &[u8],
+) -> Result<Option<Record<'a>>, Corrupt> {
+    for raw in raw_records(page) {
+        let raw = raw?;
+        if raw.hash == hash && raw.parse()?.key == key {
+            return raw.parse().map(Some);
+        }
+    }
+    Ok(None)
+}
+
 impl<'a> Raw<'a> {
     #[inline]
     pub(super) fn parse(self) -> Result<Record<'a>, Corrupt> {
@@ -163,14 +177,23 @@ impl Record<'_> {
 #[derive(Default)]
 pub(crate) struct Batch {
     encoded: Vec<u8>,
-    records: Vec<(u64, Range<usize>)>,
-    deletions: Vec<(u64, Range<usize>)>,
+    /// Of keys that the store has never been given, and of the others.
+    new: Vec<Located>,
+    changed: Vec<Located>,
+    deletions: Vec<Located>,
     /// The page bytes that all its records will take, and that those of new keys will.
     pub(super) page_bytes: u64,
     pub(super) new_page_bytes: u64,
 }
 
+/// A record's hash, and its place in a batch.
+type Located = (u64, Range<usize>);
+
 impl Batch {
+    pub(crate) fn with_capacity(bytes: usize) -> Self {
+        Self { encoded: Vec::with_capacity(bytes), ..Self::default() }
+    }
+
     #[inline]
     pub(crate) fn push(&mut self, hash: u64, entry: &Entry, unsaved: Unsaved<'_>, stamp: Lsn) {
         let start = self.encoded.len();
@@ -196,25 +219,28 @@ impl Batch {
             self.page_bytes += in_page as u64;
             self.new_page_bytes += if entry.is(State::NEW) { in_page as u64 } else { 0 };
         }
-        self.records.push((hash, place));
+        if entry.is(State::NEW) { &mut self.new } else { &mut self.changed }.push((hash, place));
     }
 
     pub(crate) fn bytes(&self) -> usize {
         self.encoded.len()
     }
 
-    fn raw<'a>(&'a self, records: &'a [(u64, Range<usize>)]) -> impl Iterator<Item = Raw<'a>> {
+    fn raw<'a>(&'a self, records: &'a [Located]) -> impl Iterator<Item = Raw<'a>> {
         records.iter().map(|(hash, place)| Raw { hash: *hash, bytes: &self.encoded[place.clone()] })
     }
 
-    pub(super) fn sorted(&self) -> Vec<Raw<'_>> {
-        let mut sorted: Vec<_> = self.raw(&self.records).collect();
-        sorted.sort_unstable_by_key(|raw| raw.hash);
-        sorted
+    /// The records of new keys and those of the others, each in hash order.
+    pub(super) fn sorted(&self) -> [Vec<Raw<'_>>; 2] {
+        [&self.new, &self.changed].map(|records| {
+            let mut sorted: Vec<_> = self.raw(records).collect();
+            sorted.sort_unstable_by_key(|raw| raw.hash);
+            sorted
+        })
     }
 
     pub(crate) fn records(&self) -> impl Iterator<Item = Record<'_>> {
-        self.raw(&self.records).flat_map(Raw::parse)
+        self.raw(&self.new).chain(self.raw(&self.changed)).flat_map(Raw::parse)
     }
 
     pub(crate) fn deletions(&self) -> impl Iterator<Item = Record<'_>> {

@@ -21,6 +21,7 @@ use parking_lot::RwLock;
 use super::{
     Applied, Batch, Folder, Loaded, Manifest, Record,
     blob::CHUNK_BYTES,
+    layer::visit_in_order,
     record::raw_records,
     run::{self, Run},
     tree::{Tree, TreeKey, WORKING_BYTES, guarded},
@@ -32,6 +33,7 @@ use crate::{
 };
 
 const RUN_CLASS: u8 = b'R';
+const SLED_BYTES_PER_PAGE: u64 = 40;
 /// Ids of one epoch. No process lives long enough to use them up.
 const EPOCH_SHIFT: u32 = 40;
 
@@ -47,34 +49,42 @@ impl RunId {
     }
 }
 
-/// A run, and whether its pages have been found to be what it says.
+/// A run as sled states it, and as its pages have been found to be.
 pub(super) struct Held {
-    run: Run,
-    verdict: OnceLock<Result<(), Error>>,
+    stated: Run,
+    verdict: OnceLock<Result<Run, Error>>,
 }
 
 impl Held {
     pub(super) fn sound(run: Run) -> Self {
-        Self { run, verdict: Ok(()).into() }
+        Self { stated: run.clone(), verdict: Ok(run).into() }
+    }
+
+    /// The best that is known of it.
+    fn run(&self) -> &Run {
+        self.verdict.get().and_then(|verdict| verdict.as_ref().ok()).unwrap_or(&self.stated)
     }
 
     fn verified(&self, tree: &Tree) -> Result<&Run, Error> {
         match self.verdict.get() {
-            Some(verdict) => verdict.clone()?,
-            None => drop(self.survey(tree, |_| ())?),
+            Some(verdict) => verdict.as_ref().map_err(Error::clone),
+            None => self.survey(tree, |_| ()).map(|_| self.run()),
         }
-        Ok(&self.run)
     }
 
     /// See [`Run::survey`].
     fn survey(&self, tree: &Tree, visit: impl FnMut(&Record<'_>)) -> Result<Run, Error> {
-        self.verdict.get().cloned().transpose()?;
-        let surveyed = self.run.survey(tree, visit);
+        self.damage().map_or(Ok(()), Err)?;
+        let surveyed = self.run().survey(tree, visit);
         // Another error may pass.
         if !surveyed.as_ref().is_err_and(|error| error.kind() != ErrorKind::Corrupt) {
-            self.verdict.get_or_init(|| surveyed.clone().map(drop));
+            self.verdict.get_or_init(|| surveyed.clone());
         }
         surveyed
+    }
+
+    fn damage(&self) -> Option<Error> {
+        self.verdict.get()?.as_ref().err().cloned()
     }
 }
 
@@ -95,13 +105,15 @@ impl ShardRuns {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Volume {
     pub(crate) live_bytes: u64,
-    /// Values in sled, each of which costs it some memory.
+    /// Values in sled.
     pub(crate) pages: u64,
+    /// The memory that it takes to find them.
+    pub(crate) index_bytes: u64,
 }
 
 pub(crate) struct Records {
     pub(super) folder: Arc<Folder>,
-    spread: Spread,
+    pub(super) spread: Spread,
     pub(super) shards: Box<[RwLock<ShardRuns>]>,
     next_id: AtomicU64,
 }
@@ -131,7 +143,7 @@ fn load_generation(
         let number = key.index() as usize;
         let shard = shards.get_mut(number).ok_or(Corrupt("a run has no shard"))?;
         if manifest.generation_of(number) == generation {
-            let held = Held { run: Run::decode(&encoded)?, verdict: OnceLock::new() };
+            let held = Held { stated: Run::decode(&encoded)?, verdict: OnceLock::new() };
             shard.runs.insert(SpaceId(key.id()), held);
         }
     }
@@ -155,10 +167,11 @@ fn load_shards(folder: &Arc<Folder>, manifest: &Manifest) -> Vec<ShardRuns> {
     }
     for database in &manifest.databases {
         for (shard, &revision) in shards.iter_mut().zip(&database.revisions) {
-            let run = shard.runs.get(&database.space).map(|held| held.run).unwrap_or_default();
-            if run.revision < revision {
-                let verdict = Err(out_of_date(folder)).into();
-                shard.runs.insert(database.space, Held { run, verdict });
+            let stated = shard.runs.get(&database.space).map(|held| &held.stated);
+            if stated.map_or(0, |run| run.revision) < revision {
+                let (stated, verdict) =
+                    (stated.cloned().unwrap_or_default(), Err(out_of_date(folder)).into());
+                shard.runs.insert(database.space, Held { stated, verdict });
             }
         }
     }
@@ -187,8 +200,7 @@ impl Records {
     fn known_damage(&self) -> Option<Error> {
         self.shards.iter().find_map(|shard| {
             let shard = shard.read();
-            let mut verdicts = shard.runs.values().filter_map(|held| held.verdict.get());
-            shard.tree.clone().err().or_else(|| verdicts.find_map(|it| it.clone().err()))
+            shard.tree.clone().err().or_else(|| shard.runs.values().find_map(Held::damage))
         })
     }
 
@@ -218,14 +230,7 @@ impl Records {
     ) -> Result<Option<Loaded>, Error> {
         let shard = self.shards[self.spread.shard(hash)].read();
         let Some((tree, run)) = shard.run(space)? else { return Ok(None) };
-        let Some(page) = run.page(tree, run.index(self.spread, hash))? else { return Ok(None) };
-        for raw in raw_records(&page) {
-            let raw = raw?;
-            if raw.hash == hash && raw.parse()?.key == key {
-                return guarded(|| run::load(tree, &raw.parse()?, &[])).map(Some);
-            }
-        }
-        Ok(None)
+        run.read(tree, self.spread, (hash, key))
     }
 
     /// Visits, in hash order, the records within `hashes`, which lie in one shard. The visitor
@@ -238,20 +243,10 @@ impl Records {
     ) -> Result<(), Error> {
         let shard = self.shards[self.spread.shard(*hashes.start())].read();
         let Some((tree, run)) = shard.run(space)? else { return Ok(()) };
-        let [first, last] =
-            [hashes.start(), hashes.end()].map(|&hash| run.index(self.spread, hash));
-        for found in run.pages_in(tree, first..=last) {
-            for raw in raw_records(&found?.1) {
-                let raw = raw?;
-                if hashes.contains(&raw.hash) {
-                    let record = raw.parse()?;
-                    if visit(&record, &|| run::load(tree, &record, &[])).is_break() {
-                        return Ok(());
-                    }
-                }
-            }
-        }
-        Ok(())
+        visit_in_order(&run.layers, tree, self.spread, hashes, |raw| {
+            let record = raw.parse()?;
+            Ok(visit(&record, &|| run::load(tree, &record, &[])))
+        })
     }
 
     /// Visits every record of a run. For the writer only.
@@ -271,10 +266,10 @@ impl Records {
         if let Err(error) = shard.run(id.space) {
             found(Err(error));
         }
-        let (Ok(tree), Some(Held { run, .. })) = (&shard.tree, shard.runs.get(&id.space)) else {
-            return;
-        };
-        for page in (0..run.pages).filter_map(|index| run.page(tree, index).transpose()) {
+        let (Ok(tree), Some(held)) = (&shard.tree, shard.runs.get(&id.space)) else { return };
+        let layers = held.run().layers.iter();
+        let places = layers.flat_map(|layer| (0..layer.pages).map(move |index| (layer, index)));
+        for page in places.filter_map(|(layer, index)| layer.page(tree, index).transpose()) {
             match page {
                 Ok(page) => raw_records(&page)
                     .for_each(|raw| found(guarded(|| run::load(tree, &raw?.parse()?, &[])))),
@@ -286,7 +281,7 @@ impl Records {
     /// A run as the writer needs it: verified, and with its sums right.
     pub(super) fn current(&self, id: RunId) -> Result<(Arc<Tree>, Run), Error> {
         let shard = self.shards[id.shard].read();
-        let run = shard.run(id.space)?.map(|(_, run)| *run).unwrap_or_default();
+        let run = shard.run(id.space)?.map(|(_, run)| run.clone()).unwrap_or_default();
         let tree = shard.tree.clone()?;
         let run = if run.changing { run.survey(&tree, |_| ())? } else { run };
         Ok((tree, run))
@@ -309,29 +304,45 @@ impl Records {
 
     /// How often a run has been written.
     pub(crate) fn revision(&self, id: RunId) -> u64 {
-        self.shards[id.shard].read().runs.get(&id.space).map_or(0, |held| held.run.revision)
+        self.shards[id.shard].read().runs.get(&id.space).map_or(0, |held| held.stated.revision)
     }
 
     pub(crate) fn apply(&self, id: RunId, batch: &Batch) -> Result<Applied, Error> {
         self.folder.claim(WORKING_BYTES + 2 * batch.bytes() as u64)?;
         let (tree, run) = self.current(id)?;
-        let (new_id, (applied, garbage)) = (&|| self.new_id(), Default::default());
-        let mut writer = Writer { tree: &tree, spread: self.spread, new_id, run, applied, garbage };
-        let expected_bytes = (run.page_bytes + batch.new_page_bytes).max(batch.page_bytes);
-        if run.suits(expected_bytes) {
-            self.record(id, &tree, Run { changing: true, ..run })?;
-            writer.update_in_place(&batch.sorted())?;
-            self.switch(id, &mut writer, None)?;
-        } else {
-            writer.rewrite(&batch.sorted(), expected_bytes)?;
-            self.switch(id, &mut writer, Some(run))?;
-        }
-        let run = writer.run;
-        if !run.suits(run.page_bytes) {
-            writer.rewrite(&[], run.page_bytes)?;
-            self.switch(id, &mut writer, Some(run))?;
+        let (new_id, spread) = (&|| self.new_id(), self.spread);
+        let (applied, unused_blobs, unused_layers) = Default::default();
+        let mut writer =
+            Writer { tree: &tree, spread, new_id, run, applied, unused_blobs, unused_layers };
+        self.write_batch(id, &mut writer, batch)?;
+        self.switch(id, &mut writer)?;
+        while let Some(layers) = writer.run.misshapen(id.shard) {
+            writer.rewrite(layers.clone(), &[], writer.run.page_bytes(layers))?;
+            self.switch(id, &mut writer)?;
         }
         Ok(writer.applied)
+    }
+
+    fn write_batch(&self, id: RunId, writer: &mut Writer<'_>, batch: &Batch) -> Result<(), Error> {
+        let ([mut new, mut changed], layers) = (batch.sorted(), writer.run.all_layers());
+        // If most pages are written anyway, nothing is gained by keeping any keys apart.
+        if changed.len() as u64 >= writer.run.pages() {
+            changed.append(&mut new);
+            changed.sort_by_key(|raw| raw.hash);
+            let grown_bytes = writer.run.page_bytes(layers.clone()) + batch.new_page_bytes;
+            let page_bytes = grown_bytes.max(batch.page_bytes);
+            if !matches!(&writer.run.layers[..], [only] if only.suits(page_bytes)) {
+                return writer.rewrite(layers, &changed, page_bytes);
+            }
+        }
+        if !changed.is_empty() {
+            self.record(id, writer.tree, Run { changing: true, ..writer.run.clone() })?;
+            writer.update_in_place(changed)?;
+        }
+        if !new.is_empty() {
+            writer.rewrite(layers.end..layers.end, &new, batch.new_page_bytes)?;
+        }
+        Ok(())
     }
 
     fn record(&self, id: RunId, tree: &Tree, run: Run) -> Result<(), Error> {
@@ -341,16 +352,12 @@ impl Records {
     }
 
     /// Publishes the writer's run, and then deletes what no reader can reach any more.
-    fn switch(
-        &self,
-        id: RunId,
-        writer: &mut Writer<'_>,
-        replaced: Option<Run>,
-    ) -> Result<(), Error> {
+    fn switch(&self, id: RunId, writer: &mut Writer<'_>) -> Result<(), Error> {
         writer.run.revision += 1;
-        self.record(id, writer.tree, writer.run)?;
-        writer.garbage.drain(..).try_for_each(|blob| blob.delete(writer.tree))?;
-        replaced.filter(|run| run.pages > 0).map_or(Ok(()), |run| run.delete_pages(writer.tree))
+        writer.run.drop_empty_layers();
+        self.record(id, writer.tree, writer.run.clone())?;
+        writer.unused_blobs.drain(..).try_for_each(|blob| blob.delete(writer.tree))?;
+        writer.unused_layers.drain(..).try_for_each(|layer| layer.delete_pages(writer.tree))
     }
 
     /// The one generation, or during a compaction the new one and the old.
@@ -387,9 +394,14 @@ impl Records {
         let mut volume = Volume::default();
         for shard in &self.shards {
             let shard = shard.read();
-            for (_, Held { run, .. }) in shard.runs.iter().filter(|(id, _)| in_use.contains(id)) {
-                volume.live_bytes += run.page_bytes + run.blob_bytes;
-                volume.pages += u64::from(run.pages) + run.blob_bytes / CHUNK_BYTES as u64;
+            for (_, held) in shard.runs.iter().filter(|(id, _)| in_use.contains(id)) {
+                let run = held.run();
+                let pages = run.pages() + run.blob_bytes / CHUNK_BYTES as u64;
+                let filters = run.layers.iter().flat_map(|layer| &layer.members);
+                volume.live_bytes += run.live_bytes();
+                volume.pages += pages;
+                volume.index_bytes += pages * SLED_BYTES_PER_PAGE
+                    + filters.map(|filter| filter.bytes() as u64).sum::<u64>();
             }
         }
         volume

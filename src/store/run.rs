@@ -1,17 +1,15 @@
-//! A run: the stored keys of one database in one shard, in pages that split its hashes evenly.
+//! A run: the stored keys of one database in one shard, each in exactly one of its layers.
 //!
-//! Pages never split. When their mean size leaves its range, the run is written again under a
-//! new id and one insert switches to it. Every other change is one insert of a whole page, after
-//! the blobs that it refers to, so a crash at any point leaves each key either old or new.
+//! A key is changed and deleted where it lies. New keys would land on a different page each, so a
+//! checkpoint writes them together as a new layer, and layers are merged when there are many.
+//! One insert switches a run to layers that have been written whole.
 
-use std::ops::{Deref, RangeInclusive};
-
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use std::ops::{ControlFlow, Range, RangeInclusive};
 
 use super::{
-    blob::Blob,
-    record::{Loaded, Payload, Record, raw_records},
-    tree::{Stored, Tree, TreeKey},
+    layer::{Layer, LayerWriter, filter_of, visit_in_order},
+    record::{Loaded, Payload, Record, find_record, raw_records},
+    tree::{Tree, guarded},
 };
 use crate::{
     base::{
@@ -21,177 +19,151 @@ use crate::{
     keyspace::Spread,
 };
 
-const PAGE_CLASS: u8 = b'P';
-/// A page is this tag and its records, or, if those are too long, the other tag and their blob.
-pub(super) const WHOLE_PAGE: u8 = 0;
-pub(super) const PAGE_IN_BLOB: u8 = 1;
+/// The most layers that a run keeps. It varies with the shard, so that they do not all merge in
+/// the same checkpoint.
+const MAX_LAYERS: Range<usize> = 12..20;
 
-const MEAN_PAGE_BYTES: RangeInclusive<u64> = 256..=3072;
+/// Every hash of whichever shard a layer is in.
+pub(super) const ALL_HASHES: RangeInclusive<u64> = 0..=u64::MAX;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Default)]
 pub(super) struct Run {
-    pub(super) id: u64,
-    pub(super) pages: u32,
+    /// The oldest first. Only that one ever gains keys, and so it has no filter.
+    pub(super) layers: Vec<Layer>,
     /// How often it has been written.
     pub(super) revision: u64,
-    /// Its pages are being changed in place, so the three sums that follow lag behind them.
+    /// Its pages are being changed in place, so its sums and those of its layers lag behind them.
     pub(super) changing: bool,
-    pub(super) page_bytes: u64,
     pub(super) blob_bytes: u64,
-    /// The sum of the pages' hashes.
-    pub(super) digest: u64,
-}
-
-fn page_hash(index: u32, records: &[u8]) -> u64 {
-    if records.is_empty() { 0 } else { xxh3_64_with_seed(records, index.into()) }
-}
-
-pub(super) enum Page {
-    Whole(Stored),
-    InBlob(Blob, Vec<u8>),
-}
-
-impl Page {
-    fn read(tree: &Tree, stored: Stored) -> Result<Self, Error> {
-        match &*stored {
-            [WHOLE_PAGE, ..] => Ok(Self::Whole(stored)),
-            [PAGE_IN_BLOB, reference @ ..] => {
-                let blob = Blob::decode(&mut Reader::new(reference))?;
-                Ok(Self::InBlob(blob, blob.read(tree)?))
-            }
-            _ => Err(Corrupt("a page has an unknown form").into()),
-        }
-    }
-
-    pub(super) fn blob(&self) -> Option<Blob> {
-        if let Self::InBlob(blob, _) = self { Some(*blob) } else { None }
-    }
-}
-
-impl Deref for Page {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Whole(stored) => &stored[1..],
-            Self::InBlob(_, records) => records,
-        }
-    }
 }
 
 impl Run {
     pub(super) fn encode(&self) -> Vec<u8> {
-        let mut out = Vec::new();
-        let Self { id, pages, revision, changing, page_bytes, blob_bytes, digest } = *self;
+        let (mut out, none) = (Vec::new(), Layer::default());
+        let (first, later) = self.layers.split_first().unwrap_or((&none, &[]));
+        let Self { revision, changing, blob_bytes, .. } = *self;
+        let Layer { id, pages, page_bytes, digest, .. } = *first;
         for number in [id, pages.into(), revision, changing.into(), page_bytes, blob_bytes] {
             out.varint(number);
         }
         out.word(digest);
+        for &Layer { id, pages, page_bytes, digest, .. } in later {
+            [id, pages.into(), page_bytes].into_iter().for_each(|number| out.varint(number));
+            out.word(digest);
+        }
         out
     }
 
     pub(super) fn decode(encoded: &[u8]) -> Result<Self, Corrupt> {
         let input = &mut Reader::new(encoded);
-        Ok(Self {
-            id: input.varint()?,
-            pages: input.narrow()?,
-            revision: input.varint()?,
-            changing: input.varint()? != 0,
-            page_bytes: input.varint()?,
-            blob_bytes: input.varint()?,
-            digest: input.word()?,
-        })
+        let (id, pages) = (input.varint()?, input.narrow()?);
+        let (revision, changing) = (input.varint()?, input.varint()? != 0);
+        let (page_bytes, blob_bytes, digest) = (input.varint()?, input.varint()?, input.word()?);
+        let mut layers = vec![Layer { id, pages, page_bytes, digest, members: None }];
+        while !input.is_empty() {
+            let (id, pages, page_bytes) = (input.varint()?, input.narrow()?, input.varint()?);
+            layers.push(Layer { id, pages, page_bytes, digest: input.word()?, members: None });
+        }
+        layers.retain(|layer| layer.pages > 0);
+        Ok(Self { layers, revision, changing, blob_bytes })
     }
 
-    pub(super) fn count_page(&mut self, index: u32, records: &[u8]) {
-        self.page_bytes += records.len() as u64;
-        self.digest = self.digest.wrapping_add(page_hash(index, records));
+    pub(super) fn pages(&self) -> u64 {
+        self.layers.iter().map(|layer| u64::from(layer.pages)).sum()
     }
 
-    pub(super) fn discount_page(&mut self, index: u32, records: &[u8]) {
-        self.page_bytes = self.page_bytes.saturating_sub(records.len() as u64);
-        self.digest = self.digest.wrapping_sub(page_hash(index, records));
+    pub(super) fn page_bytes(&self, layers: Range<usize>) -> u64 {
+        self.layers[layers].iter().map(|layer| layer.page_bytes).sum()
     }
 
-    /// Visits every record, and returns the run with its sums right. Fails unless they were.
+    pub(super) fn all_layers(&self) -> Range<usize> {
+        0..self.layers.len()
+    }
+
+    pub(super) fn live_bytes(&self) -> u64 {
+        self.page_bytes(self.all_layers()) + self.blob_bytes
+    }
+
+    pub(super) fn drop_empty_layers(&mut self) {
+        self.layers.retain(|layer| layer.page_bytes > 0);
+        self.layers.iter_mut().take(1).for_each(|first| first.members = None);
+    }
+
+    /// Layers that should be written again as one.
+    pub(super) fn misshapen(&self, shard: usize) -> Option<Range<usize>> {
+        let count = self.layers.len();
+        if count > MAX_LAYERS.start + shard % MAX_LAYERS.len() {
+            // The newest ones, back to the layer that grows most by it: then few are merged often.
+            let growth = |&first: &usize| {
+                self.page_bytes(first..count) * 256 / self.layers[first].page_bytes.max(1)
+            };
+            return (0..count - 1).max_by_key(growth).map(|first| first..count);
+        }
+        self.layers.iter().position(|layer| !layer.suits(layer.page_bytes)).map(|at| at..at + 1)
+    }
+
+    pub(super) fn read(
+        &self,
+        tree: &Tree,
+        spread: Spread,
+        (hash, key): (u64, &[u8]),
+    ) -> Result<Option<Loaded>, Error> {
+        for layer in self.layers.iter().rev().filter(|layer| layer.may_hold(hash)) {
+            if let Some(page) = layer.page(tree, layer.index(spread, hash))?
+                && let Some(record) = find_record(&page, hash, key)?
+            {
+                return guarded(|| load(tree, &record, &[])).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Visits every record, and returns the run with its filters built and its sums right. Fails
+    /// unless those were.
     pub(super) fn survey(
         &self,
         tree: &Tree,
         mut visit: impl FnMut(&Record<'_>),
     ) -> Result<Self, Error> {
-        let mut counted =
-            Self { changing: false, page_bytes: 0, blob_bytes: 0, digest: 0, ..*self };
-        for found in self.pages_in(tree, 0..=u32::MAX) {
-            let (index, page) = found?;
-            counted.count_page(index, &page);
-            for raw in raw_records(&page) {
-                let record = raw?.parse()?;
-                counted.blob_bytes += record.blob().map_or(0, |blob| blob.bytes);
-                visit(&record);
+        let mut counted = Self { changing: false, blob_bytes: 0, ..self.clone() };
+        let (mut as_stated, mut hashes) = (true, Vec::new());
+        for (at, layer) in counted.layers.iter_mut().enumerate() {
+            let stated = (std::mem::take(&mut layer.page_bytes), std::mem::take(&mut layer.digest));
+            let lacks_filter = at > 0 && layer.members.is_none();
+            for found in layer.pages_in(tree, 0..=u32::MAX) {
+                let (index, page) = found?;
+                layer.count_page(index, &page);
+                for raw in raw_records(&page) {
+                    let record = raw?.parse()?;
+                    counted.blob_bytes += record.blob().map_or(0, |blob| blob.bytes);
+                    hashes.extend(lacks_filter.then_some(record.hash));
+                    visit(&record);
+                }
+            }
+            as_stated &= stated == (layer.page_bytes, layer.digest);
+            if lacks_filter {
+                layer.members = Some(filter_of(&std::mem::take(&mut hashes)));
             }
         }
-        if !self.changing && counted != *self {
-            return Err(Corrupt("pages are missing or out of date; see `seawall check`").into());
+        if self.changing || (as_stated && counted.blob_bytes == self.blob_bytes) {
+            return Ok(counted);
         }
-        Ok(counted)
+        Err(Corrupt("pages are missing or out of date; see `seawall check`").into())
     }
 
-    pub(super) fn key(&self, index: u32) -> TreeKey {
-        TreeKey::new(PAGE_CLASS, self.id, index)
-    }
-
-    pub(super) fn index(&self, spread: Spread, hash: u64) -> u32 {
-        spread.place(hash, self.pages as usize) as u32
-    }
-
-    pub(super) fn page(&self, tree: &Tree, index: u32) -> Result<Option<Page>, Error> {
-        tree.get(self.key(index))?.map(|stored| Page::read(tree, stored)).transpose()
-    }
-
-    /// The pages among `indices` that hold anything.
-    pub(super) fn pages_in<'t>(
+    /// Copies the run, as one new layer, and its blobs into another generation.
+    pub(super) fn copy(
         &self,
-        tree: &'t Tree,
-        indices: RangeInclusive<u32>,
-    ) -> impl Iterator<Item = Result<(u32, Page), Error>> + use<'t> {
-        tree.range(self.key(*indices.start())..=self.key(*indices.end())).map(|found| {
-            let (key, stored) = found?;
-            Ok((key.index(), Page::read(tree, stored)?))
-        })
-    }
-
-    /// Whether `page_bytes` would be spread well over this run's pages.
-    pub(super) fn suits(&self, page_bytes: u64) -> bool {
-        match u64::from(self.pages) {
-            0 => false,
-            1 => page_bytes <= *MEAN_PAGE_BYTES.end(),
-            pages => MEAN_PAGE_BYTES.contains(&(page_bytes / pages)),
-        }
-    }
-
-    /// Deletes the pages, but not the values that their records keep in blobs.
-    pub(super) fn delete_pages(&self, tree: &Tree) -> Result<(), Error> {
-        for found in self.pages_in(tree, 0..=u32::MAX) {
-            let (index, page) = found?;
-            tree.remove(self.key(index))?;
-            page.blob().map_or(Ok(()), |blob| blob.delete(tree))?;
-        }
-        Ok(())
-    }
-
-    /// Copies the run, under the id `id`, and its blobs into another generation.
-    pub(super) fn copy(&self, from: &Tree, to: &Tree, id: u64) -> Result<Self, Error> {
-        let copy = Self { id, ..*self };
-        for found in from.range(self.key(0)..=self.key(u32::MAX)) {
-            let (key, stored) = found?;
-            to.insert(copy.key(key.index()), &stored)?;
-            let page = Page::read(from, stored)?;
-            page.blob().map_or(Ok(()), |blob| blob.copy(from, to))?;
-            for raw in raw_records(&page) {
-                raw?.parse()?.blob().map_or(Ok(()), |blob| blob.copy(from, to))?;
-            }
-        }
-        Ok(copy)
+        (from, to): (&Tree, &Tree),
+        spread: Spread,
+        new_id: &dyn Fn() -> u64,
+    ) -> Result<Self, Error> {
+        let mut writer = LayerWriter::new(to, spread, new_id, self.page_bytes(self.all_layers()));
+        visit_in_order(&self.layers, from, spread, &ALL_HASHES, |raw| {
+            raw.parse()?.blob().map_or(Ok(()), |blob| blob.copy(from, to))?;
+            writer.push(raw).map(ControlFlow::Continue)
+        })?;
+        Ok(Self { layers: vec![writer.finish()?.0], ..*self })
     }
 }
 

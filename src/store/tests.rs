@@ -1,13 +1,13 @@
 //! What the store makes of files that are not as it left them.
 
-use std::{fs, sync::Arc};
+use std::{collections::BTreeMap, fs, ops::ControlFlow, sync::Arc, time::Duration};
 
 use tempfile::TempDir;
 
 use super::{Batch, Effect, Folder, Journal, Manifest, Records, RunId, StoredDb};
 use crate::{
     base::{Error, ErrorKind, KeyHasher},
-    keyspace::{Body, Db, Entry, Meta, SpaceId, Spread, Unsaved},
+    keyspace::{Body, Db, Entry, Meta, Space, SpaceId, Spread, Unsaved},
 };
 
 const RUN: RunId = RunId { space: SpaceId(0), shard: 0 };
@@ -99,7 +99,7 @@ fn a_page_that_sled_brings_back_old_is_never_served() {
     save(&records, &manifest, b"old");
     let (tree, run) = records.current(RUN).unwrap();
     let hash = manifest.hasher.hash(&[7]);
-    let page = run.key(run.index(manifest.spread, hash));
+    let page = run.layers[0].key(run.layers[0].index(manifest.spread, hash));
     let old_page = tree.get(page).unwrap().unwrap();
     save(&records, &manifest, b"new");
     tree.insert(page, &old_page).unwrap();
@@ -123,4 +123,72 @@ fn a_store_whose_sled_has_lost_its_tail_does_not_open() {
     fs::File::options().write(true).open(file).unwrap().set_len(length).unwrap();
     let error = Records::open(folder, &manifest).err().unwrap();
     assert!(error.to_string().contains("lost saved changes"), "{error}");
+}
+
+/// Saves `changes` as a checkpoint would, where `None` deletes a key, and notes them in `model`.
+fn save_changes(
+    (records, manifest): (&Records, &Manifest),
+    model: &mut BTreeMap<[u8; 4], Vec<u8>>,
+    changes: BTreeMap<[u8; 4], Option<Vec<u8>>>,
+) {
+    let hasher = Arc::new(manifest.hasher.clone());
+    let mut space = Space::new(RUN.space, true, manifest.spread, hasher, Arc::default());
+    for (key, value) in changes {
+        let (hash, stored) = (manifest.hasher.hash(&key), model.remove(&key).is_some());
+        let body = Body::Text(value.as_deref().unwrap_or_default());
+        // After a crash, a key that the store lacks is not known to be new.
+        let may_be_stored = stored || hash.is_multiple_of(16);
+        let (slot, _) = space.put((hash, &key, None), body, Meta::default(), may_be_stored);
+        match value {
+            Some(value) => drop(model.insert(key, value)),
+            None => drop(space.delete(hash, slot)),
+        }
+    }
+    let mut batch = Batch::default();
+    space.begin_saving(|hash, entry, unsaved| batch.push(hash, entry, unsaved, 0));
+    records.apply(RUN, &batch).and_then(|_| records.flush()).unwrap();
+}
+
+#[test]
+fn each_key_is_in_one_layer_through_merges_restarts_and_compactions() {
+    const KEYS_PER_ROUND: u32 = 40;
+    let (_dir, folder, mut manifest) = new_store();
+    let mut records = Records::open(folder.clone(), &manifest).unwrap();
+    let (mut model, mut rng, mut most_layers) = (BTreeMap::new(), fastrand::Rng::with_seed(1), 0);
+    for round in 1..=60 {
+        let end = round * KEYS_PER_ROUND;
+        let older = if round == 35 { 2000 } else { 8 };
+        let mut keys: Vec<_> = (0..older).map(|_| rng.u32(..end)).collect();
+        keys.extend(end - KEYS_PER_ROUND..end);
+        let changes = keys.iter().map(|key| {
+            let bytes = [0, 30, 300, 2900, 5000][rng.usize(..5)];
+            (key.to_be_bytes(), (bytes > 0).then(|| vec![rng.u8(..); bytes]))
+        });
+        save_changes((&records, &manifest), &mut model, changes.collect());
+        most_layers = records.current(RUN).unwrap().1.layers.len().max(most_layers);
+        if round == 50 {
+            records.compact_some(&mut manifest, &[RUN.space], Duration::ZERO).unwrap();
+        } else if round.is_multiple_of(9) {
+            drop(records);
+            manifest.epoch += 1;
+            records = Records::open(folder.clone(), &manifest).unwrap();
+        }
+
+        for key in (0..end).map(u32::to_be_bytes) {
+            let found = records.read(RUN.space, manifest.hasher.hash(&key), &key).unwrap();
+            let text = found.as_ref().and_then(|found| found.entry.text());
+            assert!(text == model.get(&key).map(Vec::as_slice), "round {round}, {key:?}");
+        }
+        let (mut scanned, hashes) = (Vec::new(), rng.u64(..1 << 63)..=rng.u64(1 << 63..));
+        let note = |record: &super::Record<'_>, _: &dyn Fn() -> _| {
+            scanned.push(record.hash);
+            ControlFlow::Continue(())
+        };
+        records.scan(RUN.space, &hashes, note).unwrap();
+        let mut expected: Vec<_> = model.keys().map(|key| manifest.hasher.hash(key)).collect();
+        expected.retain(|hash| hashes.contains(hash));
+        expected.sort_unstable();
+        assert_eq!(scanned, expected, "round {round}");
+    }
+    assert_eq!(most_layers, 12);
 }

@@ -17,17 +17,22 @@ use crate::base::{Error, ErrorKind, codec::Corrupt};
 
 /// A leaf above a quarter of this goes to a file of its own that sled never syncs. With values
 /// of at most [`MAX_VALUE_BYTES`], none comes close.
-const SEGMENT_BYTES: usize = 8 << 20;
-pub(super) const MAX_VALUE_BYTES: usize = 32 << 10;
+const SEGMENT_BYTES: usize = 1 << 20;
+pub(super) const MAX_VALUE_BYTES: usize = 10 << 10;
+/// A generation keeps the size that it began with, and format 1 had this one.
+const FORMAT_1_SEGMENT_BYTES: usize = 8 << 20;
+/// sled takes writes without limit while the disk is behind, each about four times over.
+const MAX_UNFLUSHED_BYTES: u64 = 3 << 20;
 /// Hot data is in our own memory, and sled holds several times what it is allowed.
-const CACHE_BYTES: u64 = 4 << 20;
+const CACHE_BYTES: u64 = 2 << 20;
 /// The free space that sled needs for anything at all: a segment, and some to spare.
 pub(super) const WORKING_BYTES: u64 = 10 << 20;
-/// Some 8,000 accesses wait to be noticed, so this keeps about 24 MB in the cache.
-const BYTES_PER_ACCESS: usize = 3 << 10;
+/// Some 4,000 lookups wait to be noticed, so this keeps about 24 MB in the cache.
+const BYTES_PER_ACCESS: usize = 6 << 10;
 const ACCESSES_PER_EVICTION: usize = 64;
 const USUAL_VALUES_PER_LEAF: usize = 10;
 const DATA_FILE: &str = "db";
+const SETTINGS_FILE: &str = "conf";
 const CLEANING_INTERVAL_BYTES: u64 = 1 << 20;
 const SCRATCH_TREE: &str = "scratch";
 /// sled rewrites a leaf at every tenth write to it.
@@ -75,6 +80,7 @@ pub(super) struct Tree {
     broken: AtomicBool,
     /// Written or removed since the last cleaning.
     uncleaned_bytes: AtomicU64,
+    unflushed_bytes: AtomicU64,
 }
 
 /// Runs `work`, which reads stored bytes. sled meets some kinds of damage with a panic.
@@ -117,6 +123,12 @@ fn delete_unfinished_snapshots(path: &Path) -> Result<(), Error> {
         .try_for_each(|draft| fs::remove_file(&draft).map_err(at("delete", &draft)))
 }
 
+fn segment_bytes(path: &Path) -> usize {
+    let old = format!("segment_size: {FORMAT_1_SEGMENT_BYTES}\n");
+    let is_old = fs::read(path.join(SETTINGS_FILE)).is_ok_and(|it| it.starts_with(old.as_bytes()));
+    if is_old { FORMAT_1_SEGMENT_BYTES } else { SEGMENT_BYTES }
+}
+
 impl Tree {
     pub(super) fn open(folder: Arc<Folder>, generation: u64) -> Result<Self, Error> {
         let path = folder.generation(generation);
@@ -127,7 +139,7 @@ impl Tree {
         delete_unfinished_snapshots(&path)?;
         let config = sled::Config::new()
             .path(&path)
-            .segment_size(SEGMENT_BYTES)
+            .segment_size(segment_bytes(&path))
             .cache_capacity(CACHE_BYTES)
             .flush_every_ms(None);
         let open = || ask(&path, || config.open());
@@ -154,6 +166,7 @@ impl Tree {
             path,
             broken: AtomicBool::new(false),
             uncleaned_bytes: AtomicU64::new(0),
+            unflushed_bytes: AtomicU64::new(0),
         })
     }
 
@@ -183,25 +196,30 @@ impl Tree {
     /// their size, and so would hold hundreds of megabytes. Looking a key up again, in proportion
     /// to the bytes that it brought in, bounds that.
     fn weigh(&self, key: TreeKey, bytes: usize) {
-        for _ in 0..(bytes / BYTES_PER_ACCESS).min(ACCESSES_PER_EVICTION) {
+        let accesses = (bytes + fastrand::usize(..BYTES_PER_ACCESS)) / BYTES_PER_ACCESS;
+        for _ in 0..accesses.min(ACCESSES_PER_EVICTION) {
             let _only_the_access_counts = ask(&self.path, || self.db.contains_key(key.0));
         }
     }
 
     pub(super) fn insert(&self, key: TreeKey, value: &[u8]) -> Result<(), Error> {
         debug_assert!(value.len() <= MAX_VALUE_BYTES);
-        self.uncleaned_bytes.fetch_add(value.len() as u64, Relaxed);
         self.change(|| self.db.insert(key.0, value))?;
         self.weigh(key, value.len());
-        Ok(())
+        self.count_change(value.len())
     }
 
     pub(super) fn remove(&self, key: TreeKey) -> Result<(), Error> {
         let removed = self.change(|| self.db.remove(key.0))?;
         let bytes = removed.map_or(0, |value| value.len());
+        self.weigh(key, bytes);
+        self.count_change(bytes)
+    }
+
+    fn count_change(&self, bytes: usize) -> Result<(), Error> {
         self.uncleaned_bytes.fetch_add(bytes as u64, Relaxed);
-        self.weigh(key, bytes * USUAL_VALUES_PER_LEAF);
-        Ok(())
+        let unflushed = self.unflushed_bytes.fetch_add(bytes as u64, Relaxed);
+        if unflushed < MAX_UNFLUSHED_BYTES { Ok(()) } else { self.flush() }
     }
 
     pub(super) fn range(
@@ -214,13 +232,15 @@ impl Tree {
             let (key, value) = pair?;
             let foreign = |_| Corrupt("sled holds a key that is not ours");
             let key = TreeKey(key.as_ref().try_into().map_err(foreign)?);
-            self.weigh(key, value.len().next_multiple_of(BYTES_PER_ACCESS));
+            // In a scan the lookups pass through few inner nodes, whose accesses count for little.
+            self.weigh(key, 2 * value.len());
             Ok((key, Stored(value)))
         })
     }
 
     /// Hands all changes to the kernel, so that they outlive this process and a failed write.
     pub(super) fn flush(&self) -> Result<(), Error> {
+        self.unflushed_bytes.store(0, Relaxed);
         self.change(|| self.db.flush()).map(drop)
     }
 

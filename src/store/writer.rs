@@ -1,18 +1,21 @@
 //! Changes the pages of a run.
 
+use std::ops::{ControlFlow, Range};
+
 use super::{
     blob::{Blob, CHUNK_BYTES},
-    record::{MAX_INLINE_BYTES, Payload, Raw, Record, raw_records},
-    run::{PAGE_IN_BLOB, Page, Run, WHOLE_PAGE, load},
-    tree::{MAX_VALUE_BYTES, Tree},
+    layer::{Layer, LayerWriter, Page, WHOLE_PAGE, filter_of, visit_in_order},
+    record::{MAX_INLINE_BYTES, Payload, Raw, Record, find_record, raw_records},
+    run::{ALL_HASHES, Run, load},
+    tree::Tree,
 };
 use crate::{
     base::{Error, Millis, codec::Corrupt},
     keyspace::Spread,
 };
 
-/// sled costs much the same for any value up to 2 KB, and keeps some memory for each.
-const NEW_PAGE_BYTES: u64 = 1536;
+/// Old records are merged with their changes in pieces of this size.
+const PIECE_BYTES: usize = 16 << 10;
 /// Patches are folded into their value when they outgrow it, or take this many more chunks.
 const MAX_EXTRA_CHUNKS: u64 = 64;
 
@@ -32,73 +35,89 @@ pub(super) struct Writer<'a> {
     pub(super) new_id: &'a dyn Fn() -> u64,
     pub(super) run: Run,
     pub(super) applied: Applied,
-    /// Blobs that nothing refers to any more, but that a reader may still be on its way to.
-    pub(super) garbage: Vec<Blob>,
+    /// What nothing refers to any more, but that a reader may still be on its way to.
+    pub(super) unused_blobs: Vec<Blob>,
+    pub(super) unused_layers: Vec<Layer>,
 }
 
 impl Writer<'_> {
-    pub(super) fn update_in_place(&mut self, changes: &[Raw<'_>]) -> Result<(), Error> {
-        let (run, spread) = (self.run, self.spread);
-        let index = |raw: &Raw<'_>| run.index(spread, raw.hash);
-        let mut merged = Vec::new();
-        for changes in changes.chunk_by(|first, second| index(first) == index(second)) {
-            let old = run.page(self.tree, index(&changes[0]))?;
-            merged.clear();
-            merged.push(WHOLE_PAGE);
-            self.merge(old.as_deref().unwrap_or_default(), changes, &mut merged)?;
-            self.write_page(index(&changes[0]), &merged)?;
-            self.run.discount_page(index(&changes[0]), old.as_deref().unwrap_or_default());
-            self.garbage.extend(old.as_ref().and_then(Page::blob));
+    /// Changes each key in the layer that has it, or else in the first.
+    pub(super) fn update_in_place(&mut self, mut changes: Vec<Raw<'_>>) -> Result<(), Error> {
+        for at in self.run.all_layers().rev() {
+            let layer = &self.run.layers[at];
+            let likely: Vec<_> = changes.extract_if(.., |raw| layer.may_hold(raw.hash)).collect();
+            let elsewhere = self.update_layer(at, &likely)?;
+            if !elsewhere.is_empty() {
+                changes.extend(elsewhere);
+                changes.sort_by_key(|raw| raw.hash);
+            }
         }
         Ok(())
     }
 
-    /// Writes the run afresh, with pages to suit `page_bytes`. The caller switches to it.
+    /// Returns the changes that belong to another layer.
+    fn update_layer<'c>(&mut self, at: usize, changes: &[Raw<'c>]) -> Result<Vec<Raw<'c>>, Error> {
+        let (mut layer, spread) = (self.run.layers[at].clone(), self.spread);
+        let pages = layer.pages as usize;
+        let index = |raw: &Raw<'_>| spread.place(raw.hash, pages) as u32;
+        let (mut merged, mut here, mut elsewhere) = (Vec::new(), Vec::new(), Vec::new());
+        for changes in changes.chunk_by(|first, second| index(first) == index(second)) {
+            let index = index(&changes[0]);
+            let page = layer.page(self.tree, index)?;
+            let old = page.as_deref().unwrap_or_default();
+            here.clear();
+            for &raw in changes {
+                let belongs = at == 0 || find_record(old, raw.hash, raw.parse()?.key)?.is_some();
+                if belongs { here.push(raw) } else { elsewhere.push(raw) }
+            }
+            if here.is_empty() {
+                continue;
+            }
+            merged.clear();
+            merged.push(WHOLE_PAGE);
+            self.merge(old, &here, &mut merged)?;
+            layer.write_page(self.tree, self.new_id, index, &merged)?;
+            layer.discount_page(index, old);
+            self.unused_blobs.extend(page.as_ref().and_then(Page::blob));
+        }
+        self.run.layers[at] = layer;
+        Ok(elsewhere)
+    }
+
+    /// Writes one layer in place of `layers`, with pages to suit `page_bytes`. No other layer may
+    /// have a key of `changes`. The caller switches to it.
     pub(super) fn rewrite(
         &mut self,
+        layers: Range<usize>,
         mut changes: &[Raw<'_>],
         page_bytes: u64,
     ) -> Result<(), Error> {
-        let (old, spread) = (self.run, self.spread);
-        let pages = page_bytes.div_ceil(NEW_PAGE_BYTES).clamp(1, u32::MAX.into()) as u32;
-        self.run = Run { id: (self.new_id)(), pages, page_bytes: 0, digest: 0, ..old };
-        let (mut merged, mut page, mut page_index) = (Vec::new(), vec![WHOLE_PAGE], 0);
-        let mut old_pages = old.pages_in(self.tree, 0..=u32::MAX).take(old.pages as usize);
-        loop {
-            let next = old_pages.next().transpose()?;
-            let (index, records) =
-                next.as_ref().map_or((u32::MAX, &[][..]), |(at, page)| (*at, page));
-            let due = changes.partition_point(|raw| old.index(spread, raw.hash) <= index);
+        let (tree, spread) = (self.tree, self.spread);
+        let old: Vec<_> = self.run.layers.drain(layers.clone()).collect();
+        let mut writer = LayerWriter::new(tree, spread, self.new_id, page_bytes);
+        let mut merged = Vec::new();
+        let mut write = |piece: &[u8], last_hash: u64| {
+            let due = changes.partition_point(|raw| raw.hash <= last_hash);
             merged.clear();
-            self.merge(records, changes.split_off(..due).unwrap_or_default(), &mut merged)?;
-            for raw in raw_records(&merged) {
-                let raw = raw?;
-                let index = self.run.index(spread, raw.hash);
-                if index != page_index && page.len() > 1 {
-                    self.write_page(page_index, &page)?;
-                    page.truncate(1);
-                }
-                page_index = index;
-                page.extend_from_slice(raw.bytes);
+            self.merge(piece, changes.split_off(..due).unwrap_or_default(), &mut merged)?;
+            raw_records(&merged).try_for_each(|raw| writer.push(raw?))
+        };
+        let (mut piece, mut last_hash) = (Vec::new(), 0);
+        visit_in_order(&old, tree, spread, &ALL_HASHES, |raw| {
+            if piece.len() >= PIECE_BYTES && raw.hash > last_hash {
+                write(&piece, last_hash)?;
+                piece.clear();
             }
-            if next.is_none() {
-                return self.write_page(page_index, &page);
-            }
-        }
-    }
-
-    fn write_page(&mut self, index: u32, tagged: &[u8]) -> Result<(), Error> {
-        let (key, records) = (self.run.key(index), &tagged[1..]);
-        self.run.count_page(index, records);
-        if records.is_empty() {
-            self.tree.remove(key)
-        } else if tagged.len() <= MAX_VALUE_BYTES {
-            self.tree.insert(key, tagged)
-        } else {
-            let mut reference = vec![PAGE_IN_BLOB];
-            Blob::write(self.tree, (self.new_id)(), records)?.encode(&mut reference);
-            self.tree.insert(key, &reference)
-        }
+            piece.extend_from_slice(raw.bytes);
+            last_hash = raw.hash;
+            Ok(ControlFlow::Continue(()))
+        })?;
+        write(&piece, u64::MAX)?;
+        let (layer, hashes) = writer.finish()?;
+        let members = (layers.start > 0).then(|| filter_of(&hashes));
+        self.run.layers.insert(layers.start, Layer { members, ..layer });
+        self.unused_layers.extend(old);
+        Ok(())
     }
 
     /// Appends to `out` the records of `old` with `changes` applied. Both are in hash order.
@@ -157,7 +176,7 @@ impl Writer<'_> {
             (Payload::Deletion, _) => {}
             _ => return Err(Corrupt("a patched value is missing from its page").into()),
         }
-        self.garbage.extend(unused_blob);
+        self.unused_blobs.extend(unused_blob);
         self.applied.wake = self.applied.wake.into_iter().chain(change.wake).min();
         match (old.is_some(), !matches!(change.payload, Payload::Deletion)) {
             (false, true) => self.applied.added.push(change.hash),

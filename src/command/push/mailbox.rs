@@ -125,6 +125,7 @@ impl Client {
         if waiting / LIMIT_CHECK_BYTES != (waiting - size) / LIMIT_CHECK_BYTES
             && let Some(shared) = self.server.upgrade()
         {
+            shared.count_buffer_growth(size.max(LIMIT_CHECK_BYTES));
             let unsent = self.state.lock().traffic.unsent;
             return self.check_output(unsent + waiting, &shared);
         }

@@ -14,11 +14,11 @@ use crate::{
 };
 
 /// Batches are gathered up to this size, to share one sync of the journal and one flush of sled.
-const GROUP_BYTES: usize = 8 << 20;
+const GROUP_BYTES: usize = 6 << 20;
 /// sled is made to reuse its file once that is this many times the live data, plus the slack, or
 /// the disk could not take half as much again.
-const CLEAN_FROM_FILE_PER_LIVE_BYTE: f64 = 2.5;
-const CLEAN_SLACK_BYTES: u64 = 32 << 20;
+const CLEAN_FROM_FILE_PER_LIVE_BYTE: f64 = 2.25;
+const CLEAN_SLACK_BYTES: u64 = 16 << 20;
 
 fn is_worth_cleaning(report: &StorageReport) -> bool {
     let usual = (report.live_bytes as f64 * CLEAN_FROM_FILE_PER_LIVE_BYTE) as u64;
@@ -86,8 +86,8 @@ impl Keeper<'_> {
             engine.run_blocking(Db::SYSTEM, |tx| {
                 let spaces = tx.turn_to(shard)?.spaces.iter_mut();
                 let stamp = storage.journal.appended();
-                for space in spaces.filter(|space| space.is_dirty() && space.id.0 < next_space) {
-                    let mut batch = Batch::default();
+                for space in spaces.filter(|space| space.dirty_bytes() > 0 && space.id.0 < next_space) {
+                    let mut batch = Batch::with_capacity(space.dirty_bytes());
                     space.begin_saving(|hash, entry, unsaved| {
                         batch.push(hash, entry, unsaved, stamp)
                     });
@@ -134,7 +134,7 @@ impl Keeper<'_> {
         let mut outgrown = Vec::new();
         for (((run, batch), applied), first_time) in group.into_iter().zip(applied).zip(first_time)
         {
-            let new_filter = first_time.then(|| self.new_filter(applied.added.len() as u64));
+            let new_filter = first_time.then(|| self.new_filter(applied.added.len() as u64, batch.bytes() as u64));
             self.with_space(run, |space| {
                 space.change_filter(|filter| {
                     *filter = new_filter.or(filter.take());

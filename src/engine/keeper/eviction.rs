@@ -8,8 +8,8 @@ use std::time::Instant;
 use super::{Keeper, POLL, survey::SWEEP_REST_FACTOR};
 use crate::{
     base::Error,
-    keyspace::{Db, Meta, Victims},
-    store::RunId,
+    keyspace::{Db, Meta, State, Victims},
+    store::{Lsn, RunId},
 };
 
 /// Eviction goes below the bound by one part in this many, so that it is not needed again at once.
@@ -18,16 +18,38 @@ const HEADROOM_SHARE: u64 = 16;
 const SAMPLE_FACTOR: u64 = 4;
 const MIN_SAMPLE_KEYS: usize = 4096;
 const MAX_SAMPLE_KEYS: usize = 128 * 1024;
+const MAX_TIMELINE_POINTS: usize = 4096;
 
 /// The least is dropped first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Worth {
     /// By deadline.
     Expiring(u64),
-    /// Memory has let it go for lack of use. By when it was last saved.
-    Cold(u64),
-    /// By recent uses, and then by when it was last saved.
-    Resident(u8, u64),
+    /// Not used lately. By where history stood when it was last written, or read in memory.
+    Idle(Lsn),
+    /// By recent uses, and then likewise.
+    InUse(u8, Lsn),
+}
+
+/// Where history stood in some past seconds, since stored records know only the one and entries
+/// only the other.
+#[derive(Default)]
+pub(super) struct Timeline(Vec<(u32, Lsn)>);
+
+impl Timeline {
+    pub(super) fn note(&mut self, seconds: u32, lsn: Lsn) {
+        if self.0.last().is_none_or(|last| last.0 != seconds && last.1 != lsn) {
+            if self.0.len() == MAX_TIMELINE_POINTS {
+                self.0 = self.0.iter().copied().step_by(2).collect();
+            }
+            self.0.push((seconds, lsn));
+        }
+    }
+
+    fn at(&self, seconds: u32) -> Lsn {
+        let passed = &self.0[..self.0.partition_point(|point| point.0 <= seconds)];
+        passed.last().map_or(0, |point| point.1)
+    }
 }
 
 struct Candidate {
@@ -124,19 +146,26 @@ impl Keeper<'_> {
                     Meta { deadline: Some(at), .. } if victims == Victims::SoonestExpiring => {
                         Worth::Expiring(at)
                     }
-                    _ => Worth::Cold(record.stamp),
+                    _ => Worth::Idle(record.stamp),
                 };
                 let (hash, key, bytes) = (record.hash, record.key.into(), record.stored_bytes());
                 found.push(Candidate { worth, run, hash, key, bytes });
             }
         })?;
+        let now = self.engine.seconds();
         self.with_space(run, |space| {
             found.retain_mut(|candidate| {
                 let Some(slot) = space.find(candidate.hash, &candidate.key) else { return true };
-                if let Worth::Cold(stamp) = candidate.worth {
-                    candidate.worth = Worth::Resident(space.entry(slot).uses(), stamp);
+                let entry = space.entry(slot);
+                if let Worth::Idle(stamp) = candidate.worth {
+                    let used = self.timeline.at(now.saturating_sub(entry.idle_seconds(now)));
+                    let latest = if entry.is(State::DIRTY) { Lsn::MAX } else { stamp.max(used) };
+                    candidate.worth = match entry.uses() {
+                        0 => Worth::Idle(latest),
+                        uses => Worth::InUse(uses, latest),
+                    };
                 }
-                victims.include(space.entry(slot))
+                victims.include(entry)
             });
         });
         Ok(found)

@@ -28,9 +28,14 @@ const MAX_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(300);
 const EVICTIONS_SAVED_WITHIN: Duration = Duration::from_secs(1);
 /// A store of some size also gets one when writes have paused this long.
 const LULL: Duration = Duration::from_secs(5);
+const SIZEABLE_BYTES: u64 = 16 << 20;
+/// New keys cost the same whenever they are saved, and until then they lengthen a recovery. They
+/// wait for this much journal, and for a share of the memory, all of which a checkpoint visits.
+const NEW_KEYS_JOURNAL_BYTES: u64 = 96 << 20;
+const NEW_KEYS_MEMORY_SHARE: u64 = 10;
 /// The data moves to a new file when the old exceeds this many times its size, plus the slack.
-const MAX_FILE_PER_LIVE_BYTE: f64 = 3.5;
-const FILE_SLACK_BYTES: u64 = 64 << 20;
+const MAX_FILE_PER_LIVE_BYTE: f64 = 3.0;
+const FILE_SLACK_BYTES: u64 = 32 << 20;
 const MIN_COMPACTION_STEP: Duration = Duration::from_millis(50);
 
 pub(super) struct Keeper<'e> {
@@ -50,6 +55,7 @@ pub(super) struct Keeper<'e> {
     next_eviction: Instant,
     /// Where the search for keys to evict goes on.
     eviction_shard: usize,
+    timeline: eviction::Timeline,
     next_compaction: Instant,
 }
 
@@ -68,6 +74,7 @@ impl<'e> Keeper<'e> {
             next_sweep: now,
             next_eviction: now,
             eviction_shard: 0,
+            timeline: eviction::Timeline::default(),
             next_compaction: now,
         }
     }
@@ -122,6 +129,7 @@ impl<'e> Keeper<'e> {
     /// Does a little of everything that is due, and says whether more is.
     pub(super) fn step(&mut self) -> Result<bool, Error> {
         self.storage.records.reopen_if_broken(&self.manifest)?;
+        self.timeline.note(self.engine.seconds(), self.storage.journal.appended());
         let flushed = self.storage.flushed.load(Relaxed);
         if flushed || self.storage.report.lock().file_bytes == 0 {
             self.storage.flushed.store(false, Relaxed);
@@ -153,17 +161,32 @@ impl<'e> Keeper<'e> {
             self.lull = (end, Instant::now());
         }
         let age = self.last_checkpoint.elapsed();
-        let sizeable = report.file_bytes + report.journal_bytes > FILE_SLACK_BYTES;
+        let sizeable = report.file_bytes + report.journal_bytes > SIZEABLE_BYTES;
         let pressed = report.pressure.near_bound || report.refusal.is_some();
         let worthwhile = report.pressure.journal_due
             || (sizeable && (flushed || self.lull.1.elapsed() > LULL))
             || (pressed && age > self.checkpoint_time.max(POLL))
             || (report.evicted_bytes > 0 && age > EVICTIONS_SAVED_WITHIN)
+            || self.has_many_new_keys(report.journal_bytes)
             || age > MAX_CHECKPOINT_INTERVAL;
         self.storage.checkpoint_wanted.load(Relaxed)
             || (self.storage.compaction_wanted.load(Relaxed) && age > RETRY_AFTER_FAILURE)
             || report.keeper_failure.is_some()
             || (report.journal_bytes > 0 && worthwhile)
+    }
+
+    fn has_many_new_keys(&self, journal_bytes: u64) -> bool {
+        let totals = &self.engine.memory.totals;
+        if journal_bytes < NEW_KEYS_JOURNAL_BYTES.max(totals.bytes() / NEW_KEYS_MEMORY_SHARE) {
+            return false;
+        }
+        let saved = self.manifest.databases.iter().flat_map(|db| &db.counts).map(|it| it.keys);
+        let in_shard = |shard: usize| -> u64 {
+            self.engine.shards[shard].lock().spaces.iter().map(|space| space.counts.keys).sum()
+        };
+        let keys: u64 = (0..self.engine.shards.len()).map(in_shard).sum();
+        let mean_bytes = totals.bytes() / totals.entries().max(1);
+        keys.saturating_sub(saved.sum()).saturating_mul(mean_bytes) > journal_bytes / 2
     }
 
     /// The spaces that the databases have now.
@@ -177,6 +200,7 @@ impl<'e> Keeper<'e> {
         let mut report = self.storage.report.lock();
         (report.live_bytes, report.pages, report.file_bytes) =
             (volume.live_bytes, volume.pages, file_bytes);
+        report.index_bytes = volume.index_bytes;
         drop(report);
         self.engine.update_budget();
         self.engine.review_disk();
@@ -241,7 +265,7 @@ impl<'e> Keeper<'e> {
 fn is_worth_compacting(report: &StorageReport) -> bool {
     let allowed = (report.live_bytes as f64 * MAX_FILE_PER_LIVE_BYTE) as u64;
     // Short of space, the slack is worth having too, and the reserve helps to get it.
-    let short = report.pressure.spare_bytes < FILE_SLACK_BYTES;
+    let short = report.pressure.spare_bytes < 2 * FILE_SLACK_BYTES;
     let slack = if short { FILE_SLACK_BYTES / 2 } else { FILE_SLACK_BYTES };
     let room = report.pressure.spare_bytes.max(RESERVE_BYTES / 2);
     report.file_bytes > allowed + slack && report.live_bytes * DISK_PER_SAVED_BYTE < room

@@ -15,6 +15,8 @@ use crate::{
 const FALSE_POSITIVE_RATES: [f64; 5] = [0.0008, 0.003, 0.01, 0.03, 0.1];
 const MIN_FILTER_BUDGET_BYTES: u64 = 32 << 20;
 const MIN_FILTER_KEYS: u64 = 32;
+/// A filter is rebuilt from all records, so where those are this large it gets more room to grow.
+const LARGE_RECORD_BYTES: u64 = 256;
 /// Keys expired from one reading of a run.
 const MAX_SWEEP_KEYS: usize = 16 * 1024;
 /// Looking for expired keys takes at most one part in this many of the keeper's time.
@@ -25,9 +27,10 @@ pub(super) fn is_ill_sized(filter: &CountingFilter) -> bool {
 }
 
 impl Keeper<'_> {
-    /// An empty filter for `keys` and some growth.
-    pub(super) fn new_filter(&self, keys: u64) -> CountingFilter {
-        let capacity = keys + keys / 3 + MIN_FILTER_KEYS;
+    /// An empty filter for `keys` that take `bytes`, and for some growth.
+    pub(super) fn new_filter(&self, keys: u64, bytes: u64) -> CountingFilter {
+        let growth = if bytes > keys * LARGE_RECORD_BYTES { keys } else { keys / 3 };
+        let capacity = keys + growth + MIN_FILTER_KEYS;
         let budget = (self.engine.memory.budget() / 2).max(MIN_FILTER_BUDGET_BYTES);
         let fits = |rate: &f64| {
             (CountingFilter::bytes_for(capacity, *rate) * self.engine.shards.len()) as u64 <= budget
@@ -44,14 +47,15 @@ impl Keeper<'_> {
         if self.with_space(run, |_| ()).is_none() {
             return Ok(());
         }
-        let (mut hashes, mut wake) = (Vec::new(), Millis::MAX);
+        let (mut hashes, mut bytes, mut wake) = (Vec::new(), 0, Millis::MAX);
         let surveyed = self.storage.records.survey(run, |record| {
             hashes.push(record.hash);
+            bytes += record.stored_bytes();
             wake = wake.min(record.wake.unwrap_or(Millis::MAX));
         });
         let Some(()) = self.tolerate_damage(surveyed)? else { return Ok(()) };
         self.note_wake(run, wake);
-        let mut rebuilt = self.new_filter(hashes.len() as u64);
+        let mut rebuilt = self.new_filter(hashes.len() as u64, bytes);
         hashes.into_iter().for_each(|hash| rebuilt.add(hash));
         self.with_space(run, |space| space.change_filter(|filter| *filter = Some(rebuilt)));
         Ok(())

@@ -206,6 +206,7 @@ impl Tx<'_> {
                 key: key.into(),
                 pilot,
             }) {
+                engine.cold_reads.wake_reader();
                 self.count(place, Counter::Refreshes);
             }
             self.count_read(place, purpose, Counter::StaleServed);

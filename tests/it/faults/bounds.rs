@@ -1,6 +1,6 @@
-//! `maxdisk`, the eviction policies, and disk use.
+//! `maxdisk`, the eviction policies, and giving disk space back.
 
-use super::{MIB, assert_kept, disk_use, fill, on_each, set_each, stored};
+use super::{MIB, assert_kept, disk_use, files_in, fill, key, on_each, set_each, stored};
 use crate::support::{Client, Server, seeded_rng, setting, wait_until};
 
 const MAX_DISK: u64 = 8 * MIB;
@@ -32,7 +32,7 @@ fn without_leave_to_drop_a_key_growth_is_refused_at_the_bound() {
         let mut client = server.client();
         let replies = set_each(&mut client, 0..2 * FITTING, VALUE_BYTES, &[]);
         let taken = replies.iter().take_while(|reply| !reply.is_error("")).count();
-        assert!((FITTING * 9 / 10..FITTING * 13 / 10).contains(&taken), "{policy} took {taken}");
+        assert!((FITTING * 9 / 10..FITTING * 11 / 10).contains(&taken), "{policy} took {taken}");
         assert!(replies[taken..].iter().all(|reply| reply.is_error("OOM")));
         assert!(client.run("EVAL \"redis.call('SET', 'k', 'v')\" 0").is_error("OOM"));
         assert_kept(&mut client, 0..taken, VALUE_BYTES);
@@ -49,15 +49,13 @@ fn without_leave_to_drop_a_key_growth_is_refused_at_the_bound() {
 fn allkeys_policies_drop_keys_that_are_not_in_use() {
     let mut server = bounded("allkeys-lru");
     let mut client = server.client();
-    // Only memory knows which keys are in use, so there must be room for them beside the writes.
-    client.ok("CONFIG SET maxmemory 256mb");
     for first in (0..3 * FITTING).step_by(100) {
         fill(&mut client, first..first + 100, VALUE_BYTES, &[]);
         on_each(&mut client, "GET", 0..20);
     }
     assert_settles_near_the_bound(&mut client);
     let [old, recent] = [20, 3 * FITTING - 500].map(|at| existing(&mut client, at..at + 500));
-    assert!(old < 150 && recent > 450, "it kept {old} old keys and {recent} recent ones");
+    assert!(old < 50 && recent > 450, "it kept {old} old keys and {recent} recent ones");
     assert!(existing(&mut client, 0..20) >= 15, "it dropped the keys in use");
     server.restart();
     assert_eq!(server.client().run("DBSIZE"), server.client().scan().len() as i64);
@@ -92,31 +90,50 @@ fn maxdisk_defaults_to_ten_times_maxmemory_under_a_policy_and_can_be_lowered() {
     assert_settles_near_the_bound(&mut client);
 }
 
-/// `SEAWALL_CHURN_MB` sets the live data, and `SEAWALL_CHURN_ROUNDS` how often it is replaced.
+/// `SEAWALL_CHURN_MB` sets the live data, `SEAWALL_CHURN_VALUE_BYTES` the size of a value, and
+/// `SEAWALL_CHURN_ROUNDS` how often all are replaced.
 #[test]
-fn disk_use_levels_off_under_churn() {
-    /// The journal's least bound, the slack in sled's file, and the reserve.
-    const FIXED_BYTES: u64 = (128 + 64 + 24) * MIB;
+fn disk_use_levels_off_under_churn_and_falls_when_keys_go() {
+    const RESERVE_BYTES: u64 = 24 * MIB;
+    const SLED_SLACK_BYTES: u64 = 32 * MIB;
     let (mut rng, live) = (seeded_rng(), setting("SEAWALL_CHURN_MB", 24) * MIB);
+    let value_bytes = setting("SEAWALL_CHURN_VALUE_BYTES", 8000) as usize;
     let server = Server::seawall(&["--maxmemory", "32mb"]);
-    let (mut client, keys) = (server.client(), live as usize / 8000);
-    fill(&mut client, 0..keys, 8000, &[]);
-    let (mut peak, mut peak_sled) = (0, 0);
-    for _ in 0..setting("SEAWALL_CHURN_ROUNDS", 2) * keys as u64 / 100 {
+    let (mut client, keys) = (server.client(), live as usize / value_bytes);
+    fill(&mut client, 0..keys, value_bytes, &[]);
+    // By how many generations of sled there were, of which a compaction has two.
+    let (mut peaks, mut peak_journal) = ([0; 2], 0);
+    for _ in 0..setting("SEAWALL_CHURN_ROUNDS", 5) * keys as u64 / 100 {
         let first = rng.usize(..keys - 100);
         on_each(&mut client, "DEL", first..first + 30);
-        fill(&mut client, first..first + 100, 8000, &[]);
-        peak = peak.max(disk_use(server.dir()));
-        peak_sled = peak_sled.max(stored(&mut client, "store_file_bytes"));
+        fill(&mut client, first..first + 100, value_bytes, &[]);
+        let files = files_in(server.dir());
+        let sized = |part: &'static str| {
+            let named = files.iter().filter(move |it| it.0.to_string_lossy().contains(part));
+            named.map(|(_, bytes)| bytes)
+        };
+        let peak = &mut peaks[usize::from(sized("/db").count() > 1)];
+        *peak = sized("/sled-").sum::<u64>().max(*peak);
+        peak_journal = sized("/journal-").sum::<u64>().max(peak_journal);
     }
     let compactions = stored(&mut client, "store_compactions");
+    let [live_mb, usual_mb, compacting_mb, journal_mb] =
+        [live, peaks[0], peaks[1], peak_journal].map(|bytes| bytes / MIB);
     println!(
-        "{} MB live: at most {} MB on disk, {} MB of it sled; {compactions} compactions",
-        live / MIB,
-        peak / MIB,
-        peak_sled / MIB
+        "{live_mb} MB live: at most {usual_mb} MB in sled, {compacting_mb} MB during \
+         {compactions} compactions, and {journal_mb} MB of journal"
     );
-    // A compaction needs room for another copy.
-    assert!(peak < 4 * live + FIXED_BYTES + compactions.min(1) * 3 * live);
-    assert_kept(&mut client, 0..keys, 8000);
+    let bound = (4 * live).max(3 * live + 2 * SLED_SLACK_BYTES);
+    // A fresh copy takes twice its data in sled.
+    assert!(peaks[0] <= bound && peaks[1] <= bound + 2 * live);
+    assert!(peak_journal <= (16 * live).clamp(128 * MIB, 2048 * MIB));
+    assert_kept(&mut client, 0..keys, value_bytes);
+
+    on_each(&mut client, "DEL", 10..keys / 2);
+    client.pipeline((keys / 2..keys).map(|at| ["PEXPIRE".to_owned(), key(at), "300".into()]));
+    wait_until("the space is given back", || {
+        stored(&mut client, "store_live_bytes") < MIB
+            && disk_use(server.dir()) < RESERVE_BYTES + SLED_SLACK_BYTES + MIB
+    });
+    assert_kept(&mut client, 0..10, value_bytes);
 }

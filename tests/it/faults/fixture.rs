@@ -4,10 +4,12 @@
 
 use std::{fs, path::Path, process::Command};
 
-use super::{STORE, compact, stored};
+use super::{STORE, assert_kept, compact, fill, stored};
 use crate::support::{Builder, Client, Server, wait_until};
 
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
+/// From version 2 on.
+const LAYERED_KEYS: usize = 600;
 const STORES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/it/faults/stores");
 const LIBRARY: &str =
     "#!lua name=kept\nredis.register_function('answer', function() return 42 end)";
@@ -89,6 +91,18 @@ fn verify(client: &mut Client, tag: &str) {
     }
 }
 
+/// Has checkpoints, and no compaction, save new keys beside others in database 2.
+fn save_in_layers(client: &mut Client) {
+    client.ok("SELECT 2");
+    for first in (0..LAYERED_KEYS).step_by(LAYERED_KEYS / 3) {
+        fill(client, first..first + LAYERED_KEYS / 3, 10, &[]);
+        client.ok("CONFIG SET maxmemory 1");
+        wait_until("all is saved", || stored(client, "aof_current_size") == 0);
+        client.ok("CONFIG SET maxmemory 0");
+    }
+    client.ok("SELECT 1");
+}
+
 /// Keys end in where their creation and their edits are: in sled, or still in the journal.
 fn record(archive: &Path) {
     let mut server = Server::seawall(&["--databases", "3"]);
@@ -100,6 +114,7 @@ fn record(archive: &Path) {
     compact(client);
     edit(client, ":sled");
     compact(client);
+    save_in_layers(client);
     edit(client, ":both");
     create(client, ":journal");
     edit(client, ":journal");
@@ -134,6 +149,8 @@ fn a_store_of_every_format_version_opens_with_all_its_types() {
             client.check("FCALL answer 0", "42");
             client.ok("SELECT 1");
             client.check("DBSIZE", "0");
+            client.ok("SELECT 2");
+            assert_kept(client, 0..if version > 1 { LAYERED_KEYS } else { 0 }, 10);
             server.stop();
             server.restart();
         }

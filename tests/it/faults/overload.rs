@@ -20,9 +20,8 @@ fn times(amount: usize) -> usize {
 #[track_caller]
 fn assert_within_budget(server: &Server, load: &str) {
     server.client().check("SET bystander served", "+OK");
-    // Without the program's own code, of which a debug build has three times as much.
-    let peak = server.memory("VmHWM") - server.memory("RssFile");
-    println!("{load}: at most {} MB resident, beside its code", peak / MIB);
+    let peak = server.memory("VmHWM");
+    println!("{load}: at most {} MB resident", peak / MIB);
     assert!(peak <= MAX_MEMORY, "{load} took {} MB", peak / MIB);
 }
 
@@ -58,24 +57,35 @@ fn ten_thousand_connections_are_all_served() {
     assert_within_budget(&server, "10,000 connections");
 }
 
-#[test]
-fn clients_that_never_read_are_cut_off() {
-    let server = start();
+/// Sends requests with long replies on each of `clients` connections, for as long as they are taken.
+fn send_without_reading(server: &Server, clients: usize, megabytes: usize) -> Vec<TcpStream> {
     fill(&mut server.client(), 0..1, 3000, &[]);
     let mut requests = Vec::new();
-    (0..40_000).for_each(|_| encode(&mut requests, &["GET", "key:0"]));
+    (0..42_000).for_each(|_| encode(&mut requests, &["GET", "key:0"]));
     let connect = |_| TcpStream::connect(server.addr()).unwrap();
-    let mut streams: Vec<_> = (0..40).map(connect).collect();
-    for _ in 0..times(10) {
+    let mut streams: Vec<_> = (0..clients).map(connect).collect();
+    for _ in 0..megabytes {
         streams.retain_mut(|stream| {
-            stream.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+            stream.set_write_timeout(Some(Duration::from_secs(30))).unwrap();
             stream.write_all(&requests).is_ok()
         });
     }
-    // Buffers are looked at five times a second, so the peak depends on how fast they fill.
     wait_until("some are cut off", || server.log().contains("maxmemory-clients"));
-    server.client().check("SET bystander served", "+OK");
-    println!("clients that never read: at most {} MB resident", server.memory("VmHWM") / MIB);
+    streams
+}
+
+#[test]
+fn clients_that_never_read_cannot_take_the_memory() {
+    let server = start();
+    let _still_open = send_without_reading(&server, 40, times(10));
+    assert_within_budget(&server, "clients that never read");
+}
+
+#[test]
+fn one_client_that_never_reads_cannot_take_the_memory_either() {
+    let server = start();
+    assert!(send_without_reading(&server, 1, 300).is_empty());
+    assert_within_budget(&server, "a client that never reads");
 }
 
 #[test]
@@ -115,4 +125,5 @@ fn a_flood_of_null_entries_pushes_out_no_key() {
     println!("{nulls} null entries are held, in {} MB", server.memory("VmHWM") / MIB);
     assert!(nulls > 0 && nulls * 2000 <= 128 * MIB as i64 / 20, "{nulls} null entries");
     assert_eq!(shield.int("store_reads"), 0);
+    assert!(server.memory("VmHWM") <= 128 * MIB);
 }
