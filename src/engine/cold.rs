@@ -1,6 +1,11 @@
 //! Reads from the built-in store, on threads of their own so that no network thread waits.
 
-use std::time::{Duration, Instant};
+use std::{
+    num::NonZeroUsize,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    time::{Duration, Instant},
+};
 
 use crossbeam::channel::{self, Receiver, Sender};
 
@@ -14,8 +19,11 @@ use crate::{
 
 /// Reads that may be queued. Beyond it a command reads its key itself.
 const MAX_QUEUED: usize = if cfg!(feature = "loom") { 4 } else { 16 * 1024 };
-/// A read that took this long waited for the disk, and so another reader is worth waking.
-const SLOW_READ: Duration = Duration::from_micros(80);
+/// Reads that take this long, so many in a row, are waiting for the disk.
+const SLOW_READ: Duration = Duration::from_micros(60);
+const SLOW_STREAK: u32 = 2;
+/// After so many quick reads in a row, a reader that is not needed goes to sleep.
+const QUICK_STREAK: u32 = 32;
 /// Lets a shard hold a few null entries under any budget.
 const MIN_NULL_BYTES_PER_SHARD: usize = 128;
 
@@ -26,22 +34,37 @@ pub(super) struct ColdRead {
     pub(super) pilot: Pilot,
 }
 
-pub(super) struct Queue(Sender<ColdRead>, pub(super) Receiver<ColdRead>, Bell);
+pub(super) struct Queue {
+    sender: Sender<ColdRead>,
+    pub(super) receiver: Receiver<ColdRead>,
+    bell: Bell,
+    awake: AtomicUsize,
+    /// While reads come from the kernel's cache, more readers than this only crowd the cores.
+    usual_readers: usize,
+}
 
 impl Queue {
     pub(super) fn new() -> Self {
         let (sender, receiver) = channel::bounded(MAX_QUEUED);
-        Self(sender, receiver, Bell::new())
+        let usual_readers = std::thread::available_parallelism().map_or(1, NonZeroUsize::get).div_ceil(2);
+        Self { sender, receiver, bell: Bell::new(), awake: AtomicUsize::new(0), usual_readers }
     }
 
     /// Wakes nobody, so that a pipeline's reads cost one switch of threads between them.
     pub(super) fn offer(&self, read: ColdRead) -> bool {
-        self.0.try_send(read).is_ok()
+        self.sender.try_send(read).is_ok()
     }
 
     pub(super) fn wake_reader(&self) {
-        if !self.0.is_empty() {
-            self.2.ring();
+        if !self.sender.is_empty() && self.awake.load(SeqCst) < self.usual_readers {
+            self.bell.ring();
+        }
+    }
+
+    /// For when the readers that are awake may be held up.
+    pub(super) fn wake_another_reader(&self) {
+        if !self.sender.is_empty() {
+            self.bell.ring();
         }
     }
 }
@@ -58,17 +81,33 @@ impl Engine {
     }
 
     pub(super) fn serve_cold_reads(&self) {
-        let (queue, mut goes_on) = (&self.cold_reads, true);
-        while goes_on {
-            goes_on = queue.2.sleep(Duration::MAX, &self.stop);
-            for read in queue.1.try_iter() {
-                let started = Instant::now();
-                let found = self.read_stored(read.space, read.hash, &read.key);
-                if started.elapsed() > SLOW_READ {
-                    queue.wake_reader();
-                }
-                self.land_cold_read(read, found);
-                self.make_room();
+        let queue = &self.cold_reads;
+        while queue.bell.sleep(Duration::MAX, &self.stop) {
+            queue.awake.fetch_add(1, SeqCst);
+            let served = catch_unwind(AssertUnwindSafe(|| self.read_while_needed()));
+            queue.awake.fetch_sub(1, SeqCst);
+            // A read may have been queued by one who still counted this reader as awake.
+            queue.wake_reader();
+            served.unwrap_or_else(|panic| resume_unwind(panic));
+        }
+        self.read_while_needed();
+    }
+
+    fn read_while_needed(&self) {
+        let (queue, mut slow_reads, mut quick_reads) = (&self.cold_reads, 0, 0);
+        for read in queue.receiver.try_iter() {
+            let started = Instant::now();
+            let found = self.read_stored(read.space, read.hash, &read.key);
+            let was_slow = started.elapsed() > SLOW_READ;
+            self.land_cold_read(read, found);
+            self.make_room();
+            (slow_reads, quick_reads) =
+                if was_slow { (slow_reads + 1, 0) } else { (0, QUICK_STREAK.min(quick_reads + 1)) };
+            if slow_reads == SLOW_STREAK {
+                slow_reads = 0;
+                queue.wake_another_reader();
+            } else if quick_reads == QUICK_STREAK && queue.awake.load(SeqCst) > queue.usual_readers {
+                return;
             }
         }
     }

@@ -83,8 +83,8 @@ impl Engine {
         self.enforce_quotas();
         match &self.storage {
             Some(storage) => {
-                // For reads whose caller left before it began to wait.
-                self.cold_reads.wake_reader();
+                // For reads behind a very long one, or whose caller left before it began to wait.
+                self.cold_reads.wake_another_reader();
                 self.review_disk();
                 self.spill(self.shards.len());
                 let stuck = self.memory.is_over() && self.memory.totals.dirty_bytes() > 0;

@@ -9,18 +9,23 @@ use std::{
 };
 
 use crossbeam::utils::CachePadded;
+use smallvec::SmallVec;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::{Counter, Engine, Tx, TxError, Waits};
 use crate::{
     base::{Error, ErrorKind},
     keyspace::{Db, Entry, Slot, Space, Totals, Victims},
+    store::MIN_CACHED_BYTES,
     value::Kind,
 };
 
-/// What a process with a store needs beyond its entries: sled's buffers and cache, a
+/// What a process with a store needs beyond its entries and sled's cache: sled's buffers, a
 /// checkpoint's batches, the journal's buffers and its own code.
-const STORE_RESERVE_BYTES: u64 = 80 << 20;
+const STORE_RESERVE_BYTES: u64 = 72 << 20;
+/// sled's cache gets one part in this many of `maxmemory`, up to what it has use for.
+const STORE_CACHE_SHARE: u64 = 10;
+const MAX_STORE_CACHE_BYTES: u64 = 256 << 20;
 /// One part in this many of `maxmemory` is left for the allocator's slack.
 const SLACK_SHARE: u64 = 16;
 /// Entries keep this share of `maxmemory` even where the reserve would take it all.
@@ -35,6 +40,9 @@ const WRITER_ATTEMPTS: usize = 16;
 const SHARD_STRIDE: usize = 97;
 /// While much is unsaved, writers wait rather than push out a key with more uses than this.
 const MAX_USES_SPILLED_FOR_WRITERS: u8 = 1;
+/// So many entries are spilled under one lock, while they are a small share of their space.
+const SPILL_BATCH: usize = 8;
+const SPILL_BATCH_SHARE: u64 = 64;
 const ROOM_POLL: Duration = Duration::from_millis(20);
 /// A collection this large a share of the budget stays for as long as it is in use.
 const HUGE_SHARE: u64 = 8;
@@ -143,10 +151,16 @@ impl Engine {
         }
     }
 
+    pub(super) fn store_cache_bytes(&self) -> u64 {
+        let share = self.memory_report().limit_bytes / STORE_CACHE_SHARE;
+        share.clamp(MIN_CACHED_BYTES, MAX_STORE_CACHE_BYTES)
+    }
+
     pub(super) fn update_budget(&self) {
         let limit = self.memory_report().limit_bytes;
         let budget = self.storage.as_ref().map_or(limit, |storage| {
             let reserve = STORE_RESERVE_BYTES
+                + self.store_cache_bytes()
                 + limit / SLACK_SHARE
                 + storage.report().index_bytes
                 + self.memory.outside_bytes.load(Relaxed);
@@ -233,15 +247,27 @@ impl Engine {
                 || entry.footprint() < huge_bytes
                 || entry.idle_seconds(seconds) > IN_USE_SECONDS
         };
+        let victim = |space: &mut Space| space.victim_to_spill(max_uses, may_leave);
         let mut failures = 0;
         while self.memory.is_over() && failures < attempts {
+            let mut spilled = SmallVec::<[Entry; SPILL_BATCH]>::new();
             // A shard that is busy may be so for long, and any other will do.
-            let spilled = self.shards[self.next_shard()].try_lock().and_then(|mut shard| {
-                let (db, hash, slot) = choose(&mut shard.spaces, |_, space| space.victim_to_spill(max_uses, may_leave))?;
-                shard.counters.add(Counter::Spilled);
-                Some(shard.spaces[db.index()].evict(hash, slot))
-            });
-            failures = if spilled.is_some() { 0 } else { failures + 1 };
+            if let Some(mut shard) = self.shards[self.next_shard()].try_lock()
+                && let Some((db, hash, slot)) = choose(&mut shard.spaces, |_, space| victim(space))
+            {
+                let space = &mut shard.spaces[db.index()];
+                let kept_bytes = space.bytes() - space.bytes() / SPILL_BATCH_SHARE;
+                spilled.push(space.evict(hash, slot));
+                while spilled.len() < SPILL_BATCH
+                    && space.bytes() > kept_bytes
+                    && self.memory.is_over()
+                    && let Some((hash, slot)) = victim(space)
+                {
+                    spilled.push(space.evict(hash, slot));
+                }
+                spilled.iter().for_each(|_| shard.counters.add(Counter::Spilled));
+            }
+            failures = if spilled.is_empty() { failures + 1 } else { 0 };
             spilled.into_iter().for_each(|entry| self.discard(entry));
         }
     }

@@ -85,7 +85,7 @@ fn race_with_load(change: fn(&Engine)) -> Option<Vec<u8>> {
     ));
     drop(tx);
     let reader = spawn(&engine, |engine| {
-        let read = engine.cold_reads.1.try_recv().unwrap();
+        let read = engine.cold_reads.receiver.try_recv().unwrap();
         engine.land_cold_read(read, Ok(Some(Entry::new(KEY, Body::Text(b"old"), Meta::default()))));
     });
     let writer = spawn(&engine, change);

@@ -11,8 +11,9 @@ use std::{
 
 use mimalloc::MiMalloc;
 
-/// `mi_option_purge_delay`, whose number is the same in mimalloc 2 and 3.
+/// `mi_option_purge_delay` and `mi_option_page_max_reclaim`, as mimalloc 3 numbers them.
 const PURGE_DELAY: c_int = 15;
+const PAGE_MAX_RECLAIM: c_int = 41;
 
 // SAFETY: these are their declarations in `mimalloc.h`, and they accept any arguments.
 unsafe extern "C" {
@@ -61,7 +62,16 @@ pub(super) fn return_unused_memory() {
     mi_collect(false);
 }
 
-/// By default freed pages stay resident for a second, in which a checkpoint frees some 70 MB.
-pub(super) fn return_freed_memory_at_once() {
-    mi_option_set(PURGE_DELAY, 0);
+/// By default freed pages stay resident for a second. With no delay at all, a checkpoint would spend
+/// a third of its time on page faults.
+pub(super) fn return_freed_memory_soon() {
+    const MILLISECONDS: c_long = 20;
+    mi_option_set(PURGE_DELAY, MILLISECONDS);
+}
+
+/// By default a thread that frees a block takes back its page, for itself alone. Readers then
+/// spill the entries on a worker's pages and cannot put theirs there, which doubles the memory.
+pub(super) fn share_sparse_pages() {
+    const KEPT_PAGES_PER_SIZE: c_long = 8;
+    mi_option_set(PAGE_MAX_RECLAIM, KEPT_PAGES_PER_SIZE);
 }

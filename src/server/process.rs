@@ -23,11 +23,14 @@ const IS_DAEMON: &str = "SEAWALL_IS_DAEMON";
 const RESERVED_FILES: u64 = 128;
 
 /// Below this, the allocator trades speed for memory.
-const SMALL_BUDGET_BYTES: u64 = 512 << 20;
+const SMALL_BUDGET_BYTES: u64 = 1 << 30;
 
-pub(super) fn spare_a_small_budget(config: &Config) {
+pub(super) fn tune_allocator(config: &Config) {
+    if config.is_durable() {
+        super::allocator::share_sparse_pages();
+    }
     if (1..SMALL_BUDGET_BYTES).contains(&config.maxmemory) {
-        super::allocator::return_freed_memory_at_once();
+        super::allocator::return_freed_memory_soon();
         // Huge pages make lookups faster, but the allocator's half-used ones take some 50 MB.
         #[cfg(target_os = "linux")]
         let _only_a_saving = rustix::thread::disable_transparent_huge_pages(true);

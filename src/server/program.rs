@@ -168,7 +168,7 @@ fn room_for_clients(config: &Config) -> usize {
 
 fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
     let failed = |cause| Error::io("cannot start", cause);
-    process::spare_a_small_budget(&config);
+    process::tune_allocator(&config);
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     // A worker takes on fewer ready sockets than it serves before it looks again. Otherwise its
     // queue overflows into the shared one, where a client waits ten times as long as the others.

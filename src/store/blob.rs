@@ -1,7 +1,7 @@
 //! Bytes too long for a page, in chunks. A blob can grow at its end, which is how a large value
 //! takes patches. Nothing refers to new chunks until one later insert does.
 
-use super::tree::{Tree, TreeKey};
+use super::tree::{Stored, Tree, TreeKey};
 use crate::base::{
     Error,
     codec::{Corrupt, Reader, Write},
@@ -32,13 +32,29 @@ impl Blob {
         Ok(self)
     }
 
+    fn visit(
+        self,
+        tree: &Tree,
+        mut visit: impl FnMut(TreeKey, Stored) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        // The first brings other values into sled's cache, which only `get` makes up for.
+        let mut later = tree.range(self.key(1)..=self.key(u32::MAX));
+        for key in (0..self.chunks).map(|index| self.key(index)) {
+            let chunk = match key.index() {
+                0 => tree.get(key)?,
+                _ => later.next().transpose()?.filter(|it| it.0 == key).map(|it| it.1),
+            };
+            visit(key, chunk.ok_or(Corrupt("a chunk of a value is missing"))?)?;
+        }
+        Ok(())
+    }
+
     pub(super) fn read(self, tree: &Tree) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
-        for index in 0..self.chunks {
-            let chunk =
-                tree.get(self.key(index))?.ok_or(Corrupt("a chunk of a value is missing"))?;
+        self.visit(tree, |_, chunk| {
             bytes.extend_from_slice(&chunk);
-        }
+            Ok(())
+        })?;
         if bytes.len() as u64 != self.bytes {
             return Err(Corrupt("a value has the wrong length").into());
         }
@@ -51,11 +67,7 @@ impl Blob {
 
     /// Copies the blob, under the same id, into another generation.
     pub(super) fn copy(self, from: &Tree, to: &Tree) -> Result<(), Error> {
-        (0..self.chunks).try_for_each(|index| {
-            let chunk =
-                from.get(self.key(index))?.ok_or(Corrupt("a chunk of a value is missing"))?;
-            to.insert(self.key(index), &chunk)
-        })
+        self.visit(from, |key, chunk| to.insert(key, &chunk))
     }
 
     pub(super) fn chunks(self) -> u32 {

@@ -29,4 +29,5 @@ pub(crate) use manifest::{Manifest, StoredDb};
 pub(crate) use record::{Batch, Loaded, Record};
 pub(crate) use records::{Records, RunId};
 pub(crate) use reserve::RESERVE_BYTES;
+pub(crate) use tree::MIN_CACHED_BYTES;
 pub(crate) use writer::Applied;

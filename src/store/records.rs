@@ -369,6 +369,13 @@ impl Records {
         Ok(trees)
     }
 
+    /// Lets sled keep about `bytes` of what it has read. With less, reading takes longer.
+    pub(crate) fn allow_cache(&self, bytes: u64) -> Result<(), Error> {
+        let trees = self.trees()?;
+        trees.iter().for_each(|tree| tree.cached_bytes.store(bytes / trees.len() as u64, Relaxed));
+        Ok(())
+    }
+
     /// See [`Tree::flush`].
     pub(crate) fn flush(&self) -> Result<(), Error> {
         self.trees()?.iter().try_for_each(|tree| tree.flush())

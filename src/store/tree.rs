@@ -27,13 +27,15 @@ const MAX_UNFLUSHED_BYTES: u64 = 3 << 20;
 const CACHE_BYTES: u64 = 2 << 20;
 /// The free space that sled needs for anything at all: a segment, and some to spare.
 pub(super) const WORKING_BYTES: u64 = 10 << 20;
-/// Some 4,000 lookups wait to be noticed, so this keeps about 24 MB in the cache.
-const BYTES_PER_ACCESS: usize = 6 << 10;
+/// About so many lookups wait for the cache to notice them, and their leaves stay meanwhile.
+const UNNOTICED_LOOKUPS: usize = 5000;
+pub(crate) const MIN_CACHED_BYTES: u64 = 16 << 20;
 const ACCESSES_PER_EVICTION: usize = 64;
-const USUAL_VALUES_PER_LEAF: usize = 10;
+const USUAL_VALUES_PER_LEAF: usize = 9;
 const DATA_FILE: &str = "db";
 const SETTINGS_FILE: &str = "conf";
-const CLEANING_INTERVAL_BYTES: u64 = 1 << 20;
+/// With much of its file free, sled can move the same leaves for ever.
+const MAX_CLEANED_BYTES: usize = 16 << 20;
 const SCRATCH_TREE: &str = "scratch";
 /// sled rewrites a leaf at every tenth write to it.
 const CLEANING_WRITES: usize = 256;
@@ -78,9 +80,11 @@ pub(super) struct Tree {
     path: PathBuf,
     /// After a failed write sled takes no more until it is opened again.
     broken: AtomicBool,
-    /// Written or removed since the last cleaning.
-    uncleaned_bytes: AtomicU64,
+    /// The length of its file after the last cleaning.
+    cleaned_file_bytes: AtomicU64,
     unflushed_bytes: AtomicU64,
+    /// About how much the cache is let hold in fact.
+    pub(super) cached_bytes: AtomicU64,
 }
 
 /// Runs `work`, which reads stored bytes. sled meets some kinds of damage with a panic.
@@ -165,8 +169,9 @@ impl Tree {
             folder,
             path,
             broken: AtomicBool::new(false),
-            uncleaned_bytes: AtomicU64::new(0),
+            cleaned_file_bytes: AtomicU64::new(0),
             unflushed_bytes: AtomicU64::new(0),
+            cached_bytes: AtomicU64::new(MIN_CACHED_BYTES),
         })
     }
 
@@ -188,15 +193,21 @@ impl Tree {
 
     pub(super) fn get(&self, key: TreeKey) -> Result<Option<Stored>, Error> {
         let found = ask(&self.path, || self.db.get(key.0))?;
-        self.weigh(key, found.as_ref().map_or(0, |value| value.len() * USUAL_VALUES_PER_LEAF));
+        let leaf_bytes = found.as_ref().map_or(0, |value| value.len() * USUAL_VALUES_PER_LEAF);
+        self.weigh(key, leaf_bytes.saturating_sub(self.bytes_per_lookup()));
         Ok(found.map(Stored))
+    }
+
+    fn bytes_per_lookup(&self) -> usize {
+        self.cached_bytes.load(Relaxed) as usize / UNNOTICED_LOOKUPS
     }
 
     /// sled's cache lets go of leaves only after every 64 accesses to one of its 256 parts, whatever
     /// their size, and so would hold hundreds of megabytes. Looking a key up again, in proportion
     /// to the bytes that it brought in, bounds that.
     fn weigh(&self, key: TreeKey, bytes: usize) {
-        let accesses = (bytes + fastrand::usize(..BYTES_PER_ACCESS)) / BYTES_PER_ACCESS;
+        let share = self.bytes_per_lookup();
+        let accesses = (bytes + fastrand::usize(..share)) / share;
         for _ in 0..accesses.min(ACCESSES_PER_EVICTION) {
             let _only_the_access_counts = ask(&self.path, || self.db.contains_key(key.0));
         }
@@ -217,7 +228,6 @@ impl Tree {
     }
 
     fn count_change(&self, bytes: usize) -> Result<(), Error> {
-        self.uncleaned_bytes.fetch_add(bytes as u64, Relaxed);
         let unflushed = self.unflushed_bytes.fetch_add(bytes as u64, Relaxed);
         if unflushed < MAX_UNFLUSHED_BYTES { Ok(()) } else { self.flush() }
     }
@@ -244,25 +254,28 @@ impl Tree {
         self.change(|| self.db.flush()).map(drop)
     }
 
-    /// Has sled clean out its sparse segments, so that it reuses them before its file grows.
+    /// If sled's file has grown, has it clean out some sparse segments, to use those instead.
     ///
     /// Without its timer thread, whose failures nobody would hear of, it only moves one leaf for
     /// each that it rewrites. So we have it rewrite a tiny one, until a flush shows no more than that.
     pub(super) fn clean(&self) -> Result<(), Error> {
-        if self.uncleaned_bytes.load(Relaxed) < CLEANING_INTERVAL_BYTES {
+        let file_bytes = self.file_bytes()?;
+        if file_bytes <= self.cleaned_file_bytes.swap(file_bytes, Relaxed) {
             return Ok(());
         }
-        self.uncleaned_bytes.store(0, Relaxed);
-        let scratch = self.change(|| self.db.open_tree(SCRATCH_TREE))?;
-        loop {
+        let (scratch, mut moved_bytes) = (self.change(|| self.db.open_tree(SCRATCH_TREE))?, 0);
+        while moved_bytes < MAX_CLEANED_BYTES {
             self.folder.claim(WORKING_BYTES)?;
             for number in 0..CLEANING_WRITES {
                 self.change(|| scratch.insert([], &number.to_le_bytes()))?;
             }
-            if self.change(|| self.db.flush())? < CLEANING_WRITES * BYTES_PER_IDLE_WRITE {
-                return Ok(());
+            match self.change(|| self.db.flush())? {
+                bytes if bytes < CLEANING_WRITES * BYTES_PER_IDLE_WRITE => break,
+                bytes => moved_bytes += bytes,
             }
         }
+        self.cleaned_file_bytes.store(self.file_bytes()?, Relaxed);
+        Ok(())
     }
 
     /// Makes all changes survive a power cut, which sled's own flush does not.

@@ -129,6 +129,7 @@ impl<'e> Keeper<'e> {
     /// Does a little of everything that is due, and says whether more is.
     pub(super) fn step(&mut self) -> Result<bool, Error> {
         self.storage.records.reopen_if_broken(&self.manifest)?;
+        self.storage.records.allow_cache(self.engine.store_cache_bytes())?;
         self.timeline.note(self.engine.seconds(), self.storage.journal.appended());
         let flushed = self.storage.flushed.load(Relaxed);
         if flushed || self.storage.report.lock().file_bytes == 0 {
