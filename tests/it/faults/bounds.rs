@@ -47,7 +47,11 @@ fn without_leave_to_drop_a_key_growth_is_refused_at_the_bound() {
 
 #[test]
 fn allkeys_policies_drop_keys_that_are_not_in_use() {
-    let mut server = bounded("allkeys-lru");
+    ["allkeys-lru", "allkeys-lfu", "allkeys-random"].into_iter().for_each(drops_keys_not_in_use);
+}
+
+fn drops_keys_not_in_use(policy: &str) {
+    let mut server = bounded(policy);
     let mut client = server.client();
     for first in (0..3 * FITTING).step_by(100) {
         fill(&mut client, first..first + 100, VALUE_BYTES, &[]);
@@ -55,15 +59,15 @@ fn allkeys_policies_drop_keys_that_are_not_in_use() {
     }
     assert_settles_near_the_bound(&mut client);
     let [old, recent] = [20, 3 * FITTING - 500].map(|at| existing(&mut client, at..at + 500));
-    assert!(old < 50 && recent > 450, "it kept {old} old keys and {recent} recent ones");
-    assert!(existing(&mut client, 0..20) >= 15, "it dropped the keys in use");
+    assert!(old < 50 && recent > 450, "{policy} kept {old} old keys and {recent} recent ones");
+    assert!(existing(&mut client, 0..20) >= 15, "{policy} dropped the keys in use");
     server.restart();
     assert_eq!(server.client().run("DBSIZE"), server.client().scan().len() as i64);
 }
 
 #[test]
 fn volatile_policies_drop_only_keys_with_a_ttl() {
-    for policy in ["volatile-lru", "volatile-ttl"] {
+    for policy in ["volatile-lru", "volatile-lfu", "volatile-random", "volatile-ttl"] {
         let server = bounded(policy);
         let mut client = server.client();
         fill(&mut client, 0..1000, VALUE_BYTES, &[]);

@@ -17,6 +17,8 @@ type Contents = BTreeMap<(u8, Vec<u8>), Vec<Value>>;
 /// The steps use the two before it.
 const NUMBER_DB: u8 = 2;
 const KEYS_PER_TYPE: u32 = 8;
+/// Besides, there are enough strings for shards to have several, which the store keeps in layers.
+const SPREAD_KEYS: u32 = 3000;
 const STEPS_IN_FLIGHT: usize = 6;
 /// In the year 2100.
 const FAR: u64 = 4_102_444_800_000;
@@ -81,7 +83,7 @@ impl History {
         let (n, m, few) = (rng.u32(..KEYS_PER_TYPE), rng.u32(..KEYS_PER_TYPE), rng.u32(..40));
         let any = ["s", "h", "l", "e", "z", "x"][rng.usize(..6)];
         let when = FAR + rng.u64(..1_000_000);
-        words(&match rng.u8(..35) {
+        words(&match rng.u8(..41) {
             0..3 => format!("SET s{n} {big}"),
             3 => format!("MSET s{n} {big} s{m} {word}"),
             4..6 => format!("APPEND s{n} {word}"),
@@ -106,6 +108,17 @@ impl History {
             31 => format!("RENAME {any}{n} {any}{m}"),
             32 => format!("PEXPIREAT {any}{n} {when}"),
             33 => format!("MOVE {any}{n} {}", few % 2),
+            34 => format!("PFADD p{n} {word} {few}"),
+            35 => format!("SETBIT s{n} {} 1", few * 999),
+            36 => format!("GEOADD z{n} {few} {m} m{few}"),
+            37..39 => {
+                let pair = |_| format!(" w{} {}", rng.u32(..SPREAD_KEYS), word.repeat(rng.usize(1..90)));
+                format!("MSET{}", (0..few + 1).map(pair).collect::<String>())
+            }
+            39 => {
+                let key = |_| format!(" w{}", rng.u32(..SPREAD_KEYS));
+                format!("DEL{}", (0..few + 1).map(key).collect::<String>())
+            }
             _ => {
                 let arguments = words(&format!("2 l{n} s{m} {word} h{m}"));
                 return [vec!["EVAL".to_owned(), SCRIPT.to_owned()], arguments].concat();
@@ -214,6 +227,7 @@ fn contents(client: &mut Client) -> Contents {
                 b'h' => &["HGETALL @", "HPEXPIRETIME @ FIELDS 1 count"],
                 b'l' => &["LRANGE @ 0 -1"],
                 b'e' => &["SMEMBERS @"],
+                b'p' => &["PFCOUNT @"],
                 b'z' => &["ZRANGE @ 0 -1 WITHSCORES"],
                 b'x' => &["XRANGE @ - +", "XPENDING @ g"],
                 _ => &["GET @"],
