@@ -22,7 +22,7 @@ use crate::{
 
 /// What a process with a store needs beyond its entries and sled's cache: sled's buffers, a
 /// checkpoint's batches, the journal's buffers and its own code.
-const STORE_RESERVE_BYTES: u64 = 72 << 20;
+const STORE_RESERVE_BYTES: u64 = 88 << 20;
 /// sled's cache gets one part in this many of `maxmemory`, up to what it has use for.
 const STORE_CACHE_SHARE: u64 = 10;
 const MAX_STORE_CACHE_BYTES: u64 = 256 << 20;

@@ -75,7 +75,7 @@ impl Engine {
         for &hash in hashes {
             self.in_space(db, hash, |space| {
                 self.hint(db, self.spread.shard(hash)).update(space);
-                space.candidate(hash).inspect(|entry| prefetch_pair(entry.address()));
+                match space.candidate(hash) { Some(entry) => prefetch_pair(entry.address()), None => space.prefetch_filter(hash), }
             });
         }
     }

@@ -163,7 +163,9 @@ impl Policy {
             let samples = std::iter::from_fn(sample).take(DEADLINE_SAMPLES);
             return samples.min_by_key(|(deadline, _)| *deadline).map(|(_, slot)| slot);
         }
-        self.unused_newcomer(table, &allowed).or_else(|| {
+        // The read that brought a key from the store is no sign that it will be read again.
+        let first_uses = u8::from(victims == Victims::Saved);
+        self.unused_newcomer(table, first_uses, &allowed).or_else(|| {
             let slot = self.sweep(table, &allowed)?;
             self.leave_ghost(table.hash_of(table.get(slot)), Exit::Clock);
             Some(slot)
@@ -173,12 +175,13 @@ impl Policy {
     fn unused_newcomer(
         &mut self,
         table: &mut Table,
+        first_uses: u8,
         allowed: &impl Fn(&Entry) -> bool,
     ) -> Option<Slot> {
         while self.probation.len() as f64 > self.probation_length {
             let Some((hash, slot)) = self.end_probation(table) else { continue };
             let entry = table.get_mut(slot);
-            if entry.uses() == 0 && allowed(entry) {
+            if entry.uses() <= first_uses && allowed(entry) {
                 self.leave_ghost(hash, Exit::Probation);
                 return Some(slot);
             }

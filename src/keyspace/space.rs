@@ -162,6 +162,13 @@ impl Space {
         self.has_cold_keys() && self.filter.as_ref().is_none_or(|filter| filter.may_contain(hash))
     }
 
+    #[inline]
+    pub(crate) fn prefetch_filter(&self, hash: u64) {
+        if self.has_cold_keys() {
+            self.filter().inspect(|filter| filter.prefetch(hash));
+        }
+    }
+
     pub(crate) fn filter(&self) -> Option<&CountingFilter> {
         self.filter.as_ref()
     }

@@ -12,13 +12,13 @@ use crate::keyspace::{Entry, Unsaved};
 pub(crate) fn page_of(random: &mut Rng, entries: &[Entry]) -> Vec<u8> {
     let mut batch = Batch::default();
     entries.iter().for_each(|entry| batch.push(random.u64(..), entry, Unsaved::Whole, 7));
-    batch.sorted().iter().flat_map(|raw| raw.bytes).copied().collect()
+    batch.sorted().iter().flatten().flat_map(|raw| raw.bytes).copied().collect()
 }
 
 /// Checks that each record is written back as it was read, and shows its value.
 pub(crate) fn read_page(bytes: &[u8], visit: fn(&Entry)) {
     if let Ok(run) = Run::decode(bytes) {
-        assert_eq!(Run::decode(&run.encode()), Ok(run));
+        assert_eq!(Run::decode(&run.encode()).map(|again| again.encode()), Ok(run.encode()));
     }
     for record in raw_records(bytes).flatten().flat_map(|raw| raw.parse()) {
         let mut page = Vec::new();

@@ -12,8 +12,10 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
+
 use super::{Folder, folder::at};
-use crate::base::{Error, ErrorKind, codec::Corrupt};
+use crate::base::{Courtesy, Error, ErrorKind, codec::Corrupt};
 
 /// A leaf above a quarter of this goes to a file of its own that sled never syncs. With values
 /// of at most [`MAX_VALUE_BYTES`], none comes close.
@@ -83,6 +85,8 @@ pub(super) struct Tree {
     /// The length of its file after the last cleaning.
     cleaned_file_bytes: AtomicU64,
     unflushed_bytes: AtomicU64,
+    /// The writer's, towards whoever shares its core.
+    courtesy: Mutex<Courtesy>,
     /// About how much the cache is let hold in fact.
     pub(super) cached_bytes: AtomicU64,
 }
@@ -171,6 +175,7 @@ impl Tree {
             broken: AtomicBool::new(false),
             cleaned_file_bytes: AtomicU64::new(0),
             unflushed_bytes: AtomicU64::new(0),
+            courtesy: Mutex::new(Courtesy::new()),
             cached_bytes: AtomicU64::new(MIN_CACHED_BYTES),
         })
     }
@@ -228,6 +233,7 @@ impl Tree {
     }
 
     fn count_change(&self, bytes: usize) -> Result<(), Error> {
+        self.courtesy.lock().step_aside();
         let unflushed = self.unflushed_bytes.fetch_add(bytes as u64, Relaxed);
         if unflushed < MAX_UNFLUSHED_BYTES { Ok(()) } else { self.flush() }
     }

@@ -7,7 +7,7 @@ use std::{sync::atomic::Ordering::Relaxed, time::Instant};
 
 use super::Keeper;
 use crate::{
-    base::Error,
+    base::{Courtesy, Error},
     engine::{StorageReport, Tx, TxError},
     keyspace::{Db, Space, SpaceId},
     store::{Applied, Batch, Manifest, RunId, StoredDb},
@@ -82,7 +82,9 @@ impl Keeper<'_> {
     pub(in crate::engine) fn save_changes(&mut self, next_space: u64) -> Result<(), Error> {
         let (engine, storage) = (self.engine, self.storage);
         let mut group: Vec<(RunId, Batch)> = Vec::new();
+        let mut courtesy = Courtesy::new();
         for shard in 0..engine.shards.len() {
+            courtesy.step_aside();
             engine.run_blocking(Db::SYSTEM, |tx| {
                 let spaces = tx.turn_to(shard)?.spaces.iter_mut();
                 let stamp = storage.journal.appended();
