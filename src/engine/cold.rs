@@ -46,7 +46,8 @@ pub(super) struct Queue {
 impl Queue {
     pub(super) fn new() -> Self {
         let (sender, receiver) = channel::bounded(MAX_QUEUED);
-        let usual_readers = std::thread::available_parallelism().map_or(1, NonZeroUsize::get).div_ceil(2);
+        let usual_readers =
+            std::thread::available_parallelism().map_or(1, NonZeroUsize::get).div_ceil(2);
         Self { sender, receiver, bell: Bell::new(), awake: AtomicUsize::new(0), usual_readers }
     }
 
@@ -106,7 +107,8 @@ impl Engine {
             if slow_reads == SLOW_STREAK {
                 slow_reads = 0;
                 queue.wake_another_reader();
-            } else if quick_reads == QUICK_STREAK && queue.awake.load(SeqCst) > queue.usual_readers {
+            } else if quick_reads == QUICK_STREAK && queue.awake.load(SeqCst) > queue.usual_readers
+            {
                 return;
             }
         }

@@ -236,7 +236,10 @@ impl Engine {
     /// Takes saved entries out of memory until it fits, or `attempts` shards in a row had none.
     pub(super) fn spill(&self, attempts: usize) {
         let for_writers = self.memory.is_much_unsaved();
-        self.spill_up_to(if for_writers { MAX_USES_SPILLED_FOR_WRITERS } else { u8::MAX }, attempts);
+        self.spill_up_to(
+            if for_writers { MAX_USES_SPILLED_FOR_WRITERS } else { u8::MAX },
+            attempts,
+        );
     }
 
     fn spill_up_to(&self, max_uses: u8, attempts: usize) {

@@ -75,7 +75,10 @@ impl Engine {
         for &hash in hashes {
             self.in_space(db, hash, |space| {
                 self.hint(db, self.spread.shard(hash)).update(space);
-                match space.candidate(hash) { Some(entry) => prefetch_pair(entry.address()), None => space.prefetch_filter(hash), }
+                match space.candidate(hash) {
+                    Some(entry) => prefetch_pair(entry.address()),
+                    None => space.prefetch_filter(hash),
+                }
             });
         }
     }

@@ -88,7 +88,9 @@ impl Keeper<'_> {
             engine.run_blocking(Db::SYSTEM, |tx| {
                 let spaces = tx.turn_to(shard)?.spaces.iter_mut();
                 let stamp = storage.journal.appended();
-                for space in spaces.filter(|space| space.dirty_bytes() > 0 && space.id.0 < next_space) {
+                for space in
+                    spaces.filter(|space| space.dirty_bytes() > 0 && space.id.0 < next_space)
+                {
                     let mut batch = Batch::with_capacity(space.dirty_bytes());
                     space.begin_saving(|hash, entry, unsaved| {
                         batch.push(hash, entry, unsaved, stamp)
@@ -136,7 +138,8 @@ impl Keeper<'_> {
         let mut outgrown = Vec::new();
         for (((run, batch), applied), first_time) in group.into_iter().zip(applied).zip(first_time)
         {
-            let new_filter = first_time.then(|| self.new_filter(applied.added.len() as u64, batch.bytes() as u64));
+            let new_filter = first_time
+                .then(|| self.new_filter(applied.added.len() as u64, batch.bytes() as u64));
             self.with_space(run, |space| {
                 space.change_filter(|filter| {
                     *filter = new_filter.or(filter.take());

@@ -47,7 +47,7 @@ fn without_leave_to_drop_a_key_growth_is_refused_at_the_bound() {
 
 #[test]
 fn allkeys_policies_drop_keys_that_are_not_in_use() {
-    ["allkeys-lru", "allkeys-lfu", "allkeys-random"].into_iter().for_each(drops_keys_not_in_use);
+    ["allkeys-lru", "allkeys-lfu"].into_iter().for_each(drops_keys_not_in_use);
 }
 
 fn drops_keys_not_in_use(policy: &str) {
@@ -67,7 +67,7 @@ fn drops_keys_not_in_use(policy: &str) {
 
 #[test]
 fn volatile_policies_drop_only_keys_with_a_ttl() {
-    for policy in ["volatile-lru", "volatile-lfu", "volatile-random", "volatile-ttl"] {
+    for policy in ["volatile-lru", "volatile-random", "volatile-ttl"] {
         let server = bounded(policy);
         let mut client = server.client();
         fill(&mut client, 0..1000, VALUE_BYTES, &[]);

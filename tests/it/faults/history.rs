@@ -112,7 +112,8 @@ impl History {
             35 => format!("SETBIT s{n} {} 1", few * 999),
             36 => format!("GEOADD z{n} {few} {m} m{few}"),
             37..39 => {
-                let pair = |_| format!(" w{} {}", rng.u32(..SPREAD_KEYS), word.repeat(rng.usize(1..90)));
+                let pair =
+                    |_| format!(" w{} {}", rng.u32(..SPREAD_KEYS), word.repeat(rng.usize(1..90)));
                 format!("MSET{}", (0..few + 1).map(pair).collect::<String>())
             }
             39 => {
