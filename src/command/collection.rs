@@ -74,11 +74,7 @@ impl Sample {
             reply.array(self.count * width);
             return (0..self.count).try_for_each(|_| {
                 write(random.usize(..length), reply);
-                match reply.len() {
-                    length if length > limit => Err(too_large()),
-                    _ if reply.is_over_limit() => Err(CommandError::ReplyTooLarge),
-                    _ => Ok(()),
-                }
+                if reply.len() > limit { Err(too_large()) } else { Ok(reply.check_limit()?) }
             });
         }
         let count = self.count.min(length);

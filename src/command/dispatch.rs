@@ -17,9 +17,6 @@ use crate::{
     resp::Reply,
 };
 
-/// So much may be answered even when earlier commands of a transaction have used up the limit.
-const SHORT_REPLY_BYTES: usize = 64;
-
 /// A request whose row has been found.
 #[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
@@ -177,12 +174,12 @@ pub(crate) fn run(
     let (start, started) = (reply.mark(), session.observe_start(&call, tx.is_nested()));
     if let Err(error) = handle(session, tx, call, reply) {
         tx.finish();
-        reply.limit_bytes = usize::MAX;
+        reply.end_limit();
         reply.rewind(start);
         return fail(session, call, started, error, reply);
     }
     tx.finish();
-    reply.limit_bytes = usize::MAX;
+    reply.end_limit();
     session.observe_end(&call, started);
     Ok(())
 }
@@ -190,14 +187,14 @@ pub(crate) fn run(
 /// Each `?` looks at the outcome where the handler left it. Moving it as a whole would stall.
 #[inline(always)]
 fn handle(session: &mut Session, tx: &mut Tx<'_>, call: Call<'_>, reply: &mut Reply) -> Outcome {
-    let (limit, before) = (session.view.reply_limit_bytes, reply.len());
-    // What a pop has removed must reach the client, so it is refused beforehand or not at all.
-    if !call.spec.pops {
-        reply.limit_bytes = limit.max(before + SHORT_REPLY_BYTES);
-    } else if before > limit {
-        return Err(CommandError::ReplyTooLarge);
-    } else {
-        reply.limit_bytes = usize::MAX;
+    if !tx.is_nested() || session.is_replaying {
+        // A primary has already applied what it sends.
+        let limit = if session.is_replaying { usize::MAX } else { session.view.reply_limit_bytes };
+        session.reply_end = reply.len().saturating_add(limit);
+    }
+    reply.limit_to(session.reply_end);
+    if call.spec.pops {
+        reply.waive_limit()?;
     }
     match call.spec.row.handler {
         Handler::Data(handler)
@@ -209,7 +206,7 @@ fn handle(session: &mut Session, tx: &mut Tx<'_>, call: Call<'_>, reply: &mut Re
         Handler::Session(handler) => handler(session, tx, Args::new(call.spec, call.words), reply)?,
         Handler::Container => return Err(CommandError::Arity(&call.spec.name)),
     }
-    if reply.is_over_limit() { Err(CommandError::ReplyTooLarge) } else { Ok(()) }
+    Ok(reply.check_limit()?)
 }
 
 #[cold]
@@ -253,7 +250,10 @@ pub(super) fn lock_keys(
 ) -> Result<(), TxError> {
     match spec.only_key(words) {
         Some(key) => tx.begin_one(spec.intent, key, hash),
-        None => tx.begin(spec.intent, &spec.row.keys_in(words)),
+        None => {
+            tx.begin(spec.intent, &spec.row.keys_in(words))?;
+            tx.check_room_for(spec.growing_keys(words))
+        }
     }
 }
 
@@ -263,13 +263,15 @@ fn run_elsewhere(session: &Session, handler: DataHandler, call: Call<'_>, reply:
     let (engine, db, protocol, spec) =
         (session.shared.engine.clone(), session.db, reply.protocol, call.spec);
     let words: Vec<Box<[u8]>> = call.words.iter().map(|&word| word.into()).collect();
+    let limit = session.view.reply_limit_bytes;
     let work = move || {
         let words: Vec<&[u8]> = words.iter().map(|word| &**word).collect();
         let outcome = engine.run_blocking(db, |tx| {
             let mut reply = Reply::new(protocol);
+            reply.limit_to(limit);
             match run_on_keys(handler, tx, Call::new(tx, spec, &words), &mut reply) {
                 Err(CommandError::Wait) => Err(TxError::Wait),
-                outcome => Ok(outcome.map(|()| reply)),
+                outcome => Ok(outcome.and_then(|()| Ok(reply.check_limit()?)).map(|()| reply)),
             }
         });
         outcome.unwrap_or_else(|error| Err(error.into()))

@@ -3,6 +3,7 @@ use std::borrow::Cow;
 use crate::{
     base::{Error, ErrorKind},
     engine::TxError,
+    resp::TooLarge,
 };
 
 /// Why a command gave no answer, in Redis's words. The connection carries on.
@@ -85,5 +86,11 @@ impl From<TxError> for CommandError {
 impl From<Error> for CommandError {
     fn from(error: Error) -> Self {
         Self::Engine(error)
+    }
+}
+
+impl From<TooLarge> for CommandError {
+    fn from(_: TooLarge) -> Self {
+        Self::ReplyTooLarge
     }
 }

@@ -222,6 +222,8 @@ pub(crate) struct Session {
     pub(super) view: View,
     pub(super) trace: Trace,
     pub(super) replies: Replies,
+    /// How far the reply to the current command, with all that it nests, may reach.
+    pub(super) reply_end: usize,
     pub(super) no_touch: bool,
     pub(crate) transaction: Transaction,
     pub(super) subscriptions: Subscriptions,
@@ -323,6 +325,7 @@ impl Session {
             user,
             trace: Trace::default(),
             replies: Replies::On,
+            reply_end: usize::MAX,
             no_touch: false,
             transaction: Transaction::default(),
             subscriptions: Subscriptions::default(),

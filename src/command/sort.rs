@@ -237,7 +237,7 @@ fn sort(tx: &mut Tx, mut args: Args, reply: &mut Reply, may_store: bool) -> Outc
         Some(_) => return Err(CommandError::WrongType),
     }
 
-    let [mut names, mut weights, mut stored] = [reply.limit_bytes; 3].map(Budget);
+    let [mut names, mut weights, mut stored] = [reply.limit_bytes(); 3].map(Budget);
     if !matches!(options.by, Pattern::Nothing) {
         options.by.fetch(tx, &items, &mut names)?;
         for item in &mut items {
@@ -257,7 +257,7 @@ fn sort(tx: &mut Tx, mut args: Args, reply: &mut Reply, may_store: bool) -> Outc
         reply.array(items.len() * options.gets.len());
         return wanted.try_for_each(|(get, element)| {
             reply.bulk_or_null(get.look_up(tx, element)?);
-            if reply.is_over_limit() { Err(CommandError::ReplyTooLarge) } else { Ok(()) }
+            Ok(reply.check_limit()?)
         });
     };
     let mut list = List::default();

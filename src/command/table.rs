@@ -91,7 +91,9 @@ impl Spec {
             id,
             name,
             is_quick,
-            pops: matches!(row.keys, [Some((_, Access::Take)), None, None]),
+            pops: matches!(row.keys, [Some((_, Access::Take)), ..])
+                && !acl.contains(Acl::KEYSPACE)
+                && row.name != "smove",
             row,
             group: family.group,
             acl,
@@ -143,6 +145,16 @@ impl Spec {
             let (name, parent) = (shown(name, 128), self.name.to_uppercase());
             CommandError::err(format!("unknown subcommand '{name}'. Try {parent} HELP."))
         })
+    }
+
+    /// The keys of a request to which it may add data.
+    pub(super) fn growing_keys<'a>(&self, words: &[&'a [u8]]) -> impl Iterator<Item = &'a [u8]> {
+        use Access::{Insert, Overwrite, ReadUpdate, Update};
+        let grows = self.intent == Intent::Grow;
+        let accesses = self.accesses(words).take(if grows { usize::MAX } else { 0 });
+        let growing =
+            accesses.filter(|(_, it)| matches!(it, Insert | Update | ReadUpdate | Overwrite));
+        growing.map(|(key, _)| key)
     }
 
     /// Each key of a request, with what the command does to it.

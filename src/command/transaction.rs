@@ -178,7 +178,8 @@ pub(super) fn enqueue(
         return Err(CommandError::err("Command not allowed inside a transaction"));
     }
     if spec.intent == Intent::Grow
-        && let Some(error) = lack_of_room(session, tx, &spec.row.keys_in(words))?
+        && let Some(error) =
+            lack_of_room(session, tx, &spec.growing_keys(words).collect::<SmallVec<[_; 8]>>())?
     {
         return Err(error);
     }
@@ -212,7 +213,7 @@ pub(super) fn lack_of_room(
     }
     match tx
         .begin(Intent::Grow, &[])
-        .and_then(|()| tx.check_room_for(keys))
+        .and_then(|()| tx.check_room_for(keys.iter().copied()))
         .map_err(CommandError::from)
     {
         Err(CommandError::Wait) => Err(CommandError::Wait),

@@ -31,6 +31,8 @@ const NODE_BYTES: usize = 4096;
 /// Entries share the names in their node's header, and we may hold a copy for each. No node of the
 /// usual hundred entries comes to this many times its size.
 const MAX_NODE_EXPANSION: usize = 256;
+/// Redis can be set to make vast nodes, so a stream may exceed that by as much as a string can take.
+const EXTRA_EXPANSION_BYTES: usize = 512 << 20;
 const MALFORMED: Corrupt = Corrupt("a stream's entries are malformed");
 const BAD_GROUP: Corrupt = Corrupt("a stream's consumer group contradicts itself");
 
@@ -55,9 +57,10 @@ fn write_id(out: &mut Vec<u8>, id: StreamId) {
 /// `version` is the value's tag: they grow with each version.
 pub(super) fn read(input: &mut impl Input, version: u8) -> Result<Stream> {
     let (mut stream, patch) = (Stream::default(), &mut Patch::discarding());
+    let mut room = EXTRA_EXPANSION_BYTES;
     for _ in 0..input.number()? {
         let base = raw_id(input.string()?.try_into().map_err(|_| MALFORMED)?);
-        read_node(&mut stream, base, &input.string()?)?;
+        read_node(&mut stream, base, &input.string()?, &mut room)?;
     }
     let length = input.number()?;
     if length != stream.entries().len() as u64 {
@@ -107,9 +110,10 @@ impl<'e, 'a> Node<'e, 'a> {
     }
 }
 
-fn read_node(stream: &mut Stream, base: StreamId, listpack: &[u8]) -> Result<()> {
+fn read_node(stream: &mut Stream, base: StreamId, listpack: &[u8], room: &mut usize) -> Result<()> {
     let elements = packed::listpack(listpack)?;
-    let (mut node, mut room) = (Node(&elements), listpack.len() * MAX_NODE_EXPANSION);
+    let mut node = Node(&elements);
+    *room = room.saturating_add(listpack.len() * MAX_NODE_EXPANSION);
     let _live_and_deleted_counts = node.take(2)?;
     let names = node.counted(1)?;
     node.int()?;
@@ -126,7 +130,7 @@ fn read_node(stream: &mut Stream, base: StreamId, listpack: &[u8]) -> Result<()>
         };
         node.int()?;
         let name_bytes = fields.iter().map(|(name, _)| name.len()).sum();
-        room = room.checked_sub(name_bytes).ok_or(Corrupt("a stream's node is too repetitive"))?;
+        *room = room.checked_sub(name_bytes).ok_or(Corrupt("a stream's node is too repetitive"))?;
         if flags & DELETED != 0 {
             continue;
         }

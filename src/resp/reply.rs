@@ -6,6 +6,10 @@ use crate::base::number::write_float;
 
 /// From this size on, a value is sent from where it is stored instead of being copied.
 const MIN_SHARED_BYTES: usize = 16 * 1024;
+const SHORT_REPLY_BYTES: usize = 64;
+
+/// A reply is past its limit.
+pub(crate) struct TooLarge;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Protocol {
@@ -24,7 +28,9 @@ pub(crate) struct Reply {
     digits: Vec<u8>,
     /// Past this length the buffer drops what it would have to grow for. So nothing is missing from
     /// one that [is within it](Self::is_over_limit), even after a rewind.
-    pub(crate) limit_bytes: usize,
+    limit_bytes: usize,
+    /// Earlier commands of a transaction have used up the limit.
+    is_spent: bool,
     pub(crate) protocol: Protocol,
 }
 
@@ -41,11 +47,46 @@ pub(crate) struct Mark(usize);
 impl Reply {
     pub(crate) fn new(protocol: Protocol) -> Self {
         let (encoded, shared, digits) = Default::default();
-        Self { encoded, shared, shared_bytes: 0, digits, limit_bytes: usize::MAX, protocol }
+        Self {
+            encoded,
+            shared,
+            shared_bytes: 0,
+            digits,
+            limit_bytes: usize::MAX,
+            is_spent: false,
+            protocol,
+        }
+    }
+
+    /// Lets the next command's reply reach `end`, and be a short one in any case.
+    #[inline(always)]
+    pub(crate) fn limit_to(&mut self, end: usize) {
+        (self.limit_bytes, self.is_spent) =
+            (end.max(self.len() + SHORT_REPLY_BYTES), self.len() > end);
     }
 
     #[inline(always)]
-    pub(crate) fn is_over_limit(&self) -> bool {
+    pub(crate) fn end_limit(&mut self) {
+        self.limit_bytes = usize::MAX;
+    }
+
+    pub(crate) fn limit_bytes(&self) -> usize {
+        self.limit_bytes
+    }
+
+    /// For a command about to change what it answers with: it is refused now, or not at all.
+    #[inline]
+    pub(crate) fn waive_limit(&mut self) -> Result<(), TooLarge> {
+        (!self.is_spent).then(|| self.end_limit()).ok_or(TooLarge)
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_limit(&self) -> Result<(), TooLarge> {
+        if self.is_over_limit() { Err(TooLarge) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn is_over_limit(&self) -> bool {
         self.len() > self.limit_bytes
     }
 

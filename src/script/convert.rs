@@ -147,7 +147,8 @@ impl Writer<'_> {
         if self.reply.len() > self.end {
             return Err(Failure::new("the script's reply is larger than script-memory-limit"));
         }
-        Ok(())
+        let too_large = |_| Failure::new("the reply would be larger than client-reply-limit");
+        self.reply.check_limit().map_err(too_large)
     }
 
     /// May leave values on the stack.

@@ -48,9 +48,10 @@ fn a_reply_of_gigabytes_is_refused_without_being_built() {
         streams("XREAD STREAMS"),
         streams("XREADGROUP GROUP g c STREAMS"),
         request("EVAL return(redis.call(unpack(ARGV))) 0 MGET", "k", 7000),
-        ["EVAL", "local v = redis.call('get', 'k') return {v,v,v,v,v,v,v,v,v,v,v,v}", "0"]
+        ["EVAL_RO", "local v = redis.call('get', 'k') return {v,v,v,v,v,v,v,v,v,v,v,v}", "0"]
             .map(String::from)
             .into(),
+        ["EVAL_RO", "local t = {} t[1] = t t[2] = t return t", "0"].map(String::from).into(),
     ] {
         assert_refused(&mut client, &request, TOO_LARGE);
     }
@@ -84,6 +85,26 @@ fn a_transaction_shares_one_limit_and_no_pop_loses_what_it_took() {
     let expected =
         [&["100000 bytes"; 10][..], &["refused"; 10], &["1", "14 values", "refused", "1"]];
     assert_eq!(outline.collect::<Vec<String>>(), expected.concat());
+}
+
+#[test]
+fn a_write_gives_what_it_took_and_earlier_replies_count_against_nothing() {
+    let (_server, mut client) = filled();
+    let value = "v".repeat(2 << 20);
+    client.ok("XGROUP CREATE stream g 0 MKSTREAM");
+    for (fill, take) in [
+        ("SET big", "GETSET big x"),
+        ("SET big", "SET big x GET"),
+        ("SET big", "GETEX big PXAT 1"),
+        ("RPUSH queue", "LMOVE queue work LEFT LEFT"),
+        ("RPUSH queue", "EVAL return(redis.call('lpop','queue')) 0"),
+        ("XADD stream * f", "XREADGROUP GROUP g c NOACK STREAMS stream >"),
+    ] {
+        client.call(&request(fill, &value, 1));
+        assert!(client.call(&request(take, "", 0)).to_string().contains(&value), "{take}");
+    }
+    let replies = client.pipeline([request("MGET", "k", 2), request("MGET", "k", 10)]);
+    assert_eq!(replies[1].items().len(), 10);
 }
 
 #[test]

@@ -74,6 +74,10 @@ impl<'a> Run<'a> {
         if session.view.is_paused && !tx.is_nested() {
             pause::hold_if(session, !is_read_only)?;
         }
+        if !is_read_only {
+            // Its result may be all that is left of what it removed, and its memory bounds that.
+            let _else_it_may_still_be_short = reply.waive_limit();
+        }
         let (db, memory_limit) = (session.db, super::memory_limit(session));
         let no_room = self.no_room.take();
         let (outcome, was_long) = tx.nest(|tx| {

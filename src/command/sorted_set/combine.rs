@@ -141,7 +141,9 @@ impl<'a> Combination<'a> {
         keys.iter().try_for_each(|key| tx.get(key).map(drop))?;
         let inputs = keys.iter().map(|key| Ok((Members::of(tx, key)?, 1.0)));
         let mut inputs = inputs.collect::<Result<Vec<_>, CommandError>>()?;
-        check_repeats(keys, &inputs)?;
+        if !tx.obeying {
+            check_repeats(keys, &inputs)?;
+        }
         let mut aggregate = Aggregate::Sum;
         while !args.is_empty() {
             if weighs && args.len() > inputs.len() && args.eat("weights") {

@@ -132,6 +132,7 @@ pub(super) fn xautoclaim(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outc
     /// How many pending entries are looked at for each one that was asked for.
     const EFFORT: usize = 10;
     let (key, member) = (args.key()?, Member { group: args.bytes()?, consumer: args.bytes()? });
+    reply.waive_limit()?;
     let min_idle = at_least_zero(args.int_in(.., "Invalid min-idle-time argument for XAUTOCLAIM")?);
     let (start, mut count, mut just_id) = (parse_start(args.bytes()?)?, 100, false);
     while !args.is_empty() {

@@ -1,8 +1,8 @@
 //! `XGROUP`: making and removing groups and consumers.
 
 use super::{
-    CONSUMER_CREATED, add::new_stream, check_new_name, edit_group, event, no_group_in, parse_edge,
-    parse_id, subcommand_syntax,
+    CONSUMER_CREATED, Member, add::new_stream, check_new_name, edit_group, event, find_group,
+    no_group_in, parse_edge, parse_id, subcommand_syntax,
 };
 use crate::{
     command::{Args, CommandError, Outcome},
@@ -66,7 +66,9 @@ impl<'a> Position<'a> {
 pub(super) fn create(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     const CREATED: Event = event("xgroup-create");
     let (key, name, position) = (args.key()?, args.bytes()?, Position::parse(&mut args, true)?);
-    check_new_name(tx, name)?;
+    if let Err(too_long) = check_new_name(tx, name) {
+        find_group(tx, key, name)?.ok_or(too_long)?;
+    }
     let create = |stream: &mut Stream, patch: &mut Patch<'_>| {
         let (id, entries_read) = position.resolve(stream.history(), parse_id)?;
         let taken = CommandError::coded("BUSYGROUP Consumer Group name already exists");
@@ -103,7 +105,7 @@ pub(super) fn destroy(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome
 pub(super) fn create_consumer(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let (key, name, consumer, now) = (args.key()?, args.bytes()?, args.bytes()?, tx.now());
     require(tx, key, name)?;
-    check_new_name(tx, consumer)?;
+    Member { group: name, consumer }.check_name(tx, key)?;
     let created = edit_group(tx, (key, name), CONSUMER_CREATED, |edit| {
         !edit.group().consumers().contains_key(consumer) && edit.see(consumer, now)
     })?;

@@ -196,6 +196,17 @@ fn check_new_name(tx: &Tx<'_>, name: &[u8]) -> Result<(), CommandError> {
 }
 
 impl Member<'_> {
+    /// A consumer that exists already may have any name.
+    fn check_name(self, tx: &mut Tx<'_>, key: &[u8]) -> Result<(), CommandError> {
+        let is_new = |group: &Group| !group.consumers().contains_key(self.consumer);
+        if self.consumer.len() > MAX_NAME_BYTES
+            && find_group(tx, key, self.group)?.is_some_and(is_new)
+        {
+            check_new_name(tx, self.consumer)?;
+        }
+        Ok(())
+    }
+
     /// Notes that the consumer was seen, and does `work` for it.
     fn act<R>(
         self,
@@ -214,12 +225,7 @@ impl Member<'_> {
         is_seen: impl FnOnce(&mut GroupEdit<'_, '_>, Millis) -> bool,
         work: impl FnOnce(&mut GroupEdit<'_, '_>, Millis) -> R,
     ) -> Result<R, CommandError> {
-        if self.consumer.len() > MAX_NAME_BYTES {
-            let group = find_group(tx, key, self.group)?;
-            if group.is_some_and(|group| !group.consumers().contains_key(self.consumer)) {
-                check_new_name(tx, self.consumer)?;
-            }
-        }
+        self.check_name(tx, key)?;
         let now = tx.now();
         let acted = edit_group(tx, (key, self.group), Event::SILENT, |edit| {
             (is_seen(edit, now) && edit.see(self.consumer, now), work(edit, now))

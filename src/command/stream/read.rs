@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use hashbrown::HashSet;
 use smallvec::SmallVec;
 
 use super::{
@@ -267,13 +268,19 @@ pub(super) fn xread(tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
     let request = Request::parse(tx, args)?;
     let starts = request.keys.iter().zip(request.ids).map(|(key, id)| request.start(tx, key, id));
     let starts: SmallVec<[Start; 4]> = starts.collect::<Result<_, _>>()?;
+    if let Some(member) = request.member {
+        request.keys.iter().try_for_each(|key| member.check_name(tx, key))?;
+    }
     let timeout = request.timeout.filter(|_| !tx.is_nested());
 
+    // Each stream gives at most what it holds. Only one that is named again could give more.
+    let is_distinct = || request.keys.iter().collect::<HashSet<_>>().len() == request.keys.len();
+    if request.member.is_some() && (request.keys.len() == 1 || is_distinct()) {
+        reply.waive_limit()?;
+    }
     let (all, mut served, mut next_claim) = (reply.mark(), 0, None::<u64>);
     for (key, start) in request.keys.iter().zip(&starts) {
-        if reply.is_over_limit() {
-            return Err(CommandError::ReplyTooLarge);
-        }
+        reply.check_limit()?;
         let this = reply.mark();
         if !reply.is_resp3() {
             reply.array(2);

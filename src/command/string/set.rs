@@ -148,6 +148,7 @@ pub(super) fn set(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let options = Options::parse(&mut args, Dialect::Set)?;
     let ttl = options.ttl(tx, &args)?;
     if options.get {
+        reply.waive_limit()?;
         reply_string(tx.get(key)?, reply)?;
     }
     let allowed = options.allow(tx, key)?;
@@ -170,6 +171,7 @@ pub(super) fn setex(tx: &mut Tx, mut args: Args, reply: &mut Reply, form: TimeFo
 
 pub(super) fn getset(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let key = args.key()?;
+    reply.waive_limit()?;
     reply_string(tx.get(key)?, reply)?;
     store(tx, key, args.bytes()?, Ttl::Clear)
 }
@@ -211,6 +213,7 @@ pub(super) fn msetex(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome 
 pub(super) fn getex(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let key = args.key()?;
     let options = Options::parse(&mut args, Dialect::Getex)?;
+    reply.waive_limit()?;
     let entry = tx.get(key)?;
     reply_string(entry, reply)?;
     let Some(had_deadline) = entry.map(|entry| entry.deadline().is_some()) else { return Ok(()) };

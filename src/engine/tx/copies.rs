@@ -107,7 +107,8 @@ impl Tx<'_> {
             return Err(namespace.refuse_change());
         } else if matches!(purpose, Purpose::Use | Purpose::Overwrite) {
             namespace.check_writable(key)?;
-            if self.intent == Intent::Grow {
+            // Of several keys, only the caller knows which grow.
+            if self.intent == Intent::Grow && self.has_one_key() {
                 self.heed_room(self.engine.room_in(namespace))?;
             }
         }
@@ -412,11 +413,14 @@ impl Tx<'_> {
 
     /// Fails if a namespace of these keys is at its `max_memory`. A script or a transaction asks
     /// before it begins, since it is not stopped halfway.
-    pub(crate) fn check_room_for(&mut self, keys: &[&[u8]]) -> Result<(), TxError> {
+    pub(crate) fn check_room_for<'k>(
+        &mut self,
+        keys: impl Iterator<Item = &'k [u8]>,
+    ) -> Result<(), TxError> {
         if !self.engine.shield.is_in_use() || self.engine.is_durable() {
             return Ok(());
         }
-        self.heed_room(self.engine.room_for(self.db, keys.iter().copied()))
+        self.heed_room(self.engine.room_for(self.db, keys))
     }
 
     #[inline]

@@ -206,7 +206,6 @@ impl<'e> Tx<'e> {
         let hashed = keys.iter().copied().zip(hashes.iter().copied());
         if intent == Intent::Grow && self.engine.shield.is_in_use() {
             self.check_all_writable(hashed.clone())?;
-            self.check_room_for(keys)?;
         }
         self.fetch_all(hashed)
     }
@@ -374,6 +373,11 @@ impl<'e> Tx<'e> {
             self.lock_shard(shard)?;
         }
         Ok(&mut self.locks[0].1)
+    }
+
+    /// Whether the command came by [`begin_one`](Self::begin_one).
+    fn has_one_key(&self) -> bool {
+        self.hashed.0 != 0
     }
 
     #[inline(always)]

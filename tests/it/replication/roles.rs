@@ -152,3 +152,17 @@ fn a_backlog_that_nobody_comes_back_for_is_freed() {
     replica.signal(Signal::CONT);
     assert_converges(&primary, &replica);
 }
+
+#[test]
+fn limits_on_clients_do_not_hold_against_a_primary() {
+    let Some(primary) = Server::redis(&["--repl-diskless-sync-delay", "0"]) else { return };
+    let replica = replica_of(&primary, &["--client-reply-limit", "1mb"]);
+    let (client, name) = (&mut primary.client(), "n".repeat(2000));
+    client.call(&["RPUSH", "list", &"v".repeat(2 << 20), "w"]);
+    client.ok("SORT list ALPHA STORE sorted");
+    let create = format!("XGROUP CREATE stream {name} 0 MKSTREAM");
+    client.ok(&create);
+    assert_converges(&primary, &replica);
+    replica.client().ok("REPLICAOF NO ONE");
+    assert!(replica.client().run(&create).is_error("BUSYGROUP"));
+}

@@ -439,6 +439,7 @@ fn without_a_store_a_full_namespace_refuses_growth_unless_it_may_drop_keys() {
         let sets = (0..500).map(|id| ["SET".into(), format!("own:{id}"), value.clone()]);
         client.pipeline(sets).iter().filter(|reply| reply.is_error("OOM")).count()
     };
+    client.ok("RPUSH own:queue a b");
     // Copies make way for owned keys.
     for id in 0..90 {
         let token = client.run(&format!("SW.GET own:copy{id}")).items()[2].text().to_owned();
@@ -453,6 +454,7 @@ fn without_a_store_a_full_namespace_refuses_growth_unless_it_may_drop_keys() {
     let replies = client.pipeline([&["MULTI"][..], &["SET", "own:a", "1"], &["EXEC"]]);
     assert!(replies[1].is_error("OOM") && replies[2].is_error("EXECABORT"));
     client.check("SET plain 2 NX", "+OK");
+    client.check("LMOVE own:queue work LEFT LEFT", r#""a""#);
     client.check("DEL own:0 own:1", "2");
     client.check("SET own:a 1", "+OK");
 
