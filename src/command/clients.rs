@@ -354,7 +354,7 @@ impl Shared {
         let (mut total, mut evictable, read_ahead) = (0, Vec::new(), self.read_ahead_bytes());
         self.clients.unpoliced_bytes.store(0, Relaxed);
         for client in self.clients.all() {
-            let pushed = client.mailbox.bytes();
+            let (pushed, own_pushed) = (client.mailbox.bytes(), client.mailbox.own_bytes());
             let state = client.state.lock();
             let (Traffic { unread, unsent, held, .. }, class) = (state.traffic, state.class());
             let idle = clock.delta(state.active_tick, clock.raw());
@@ -370,8 +370,8 @@ impl Shared {
             } else if idle >= SHRINK_AFTER && held > IDLE_BUFFER_BYTES {
                 client.ask_to_shrink();
             }
-            total += (held + pushed) as u64;
-            evictable.extend(is_evictable.then_some(((held + pushed) as u64, client)));
+            total += (held + own_pushed) as u64;
+            evictable.extend(is_evictable.then_some(((held + own_pushed) as u64, client)));
         }
         self.evict_largest(evictable, total)
     }

@@ -1,7 +1,7 @@
 //! One client's loop: read, run all complete requests, journal once, send once.
 //!
 //! While a client is not reading its replies, or a command waits, no further request is run.
-//! Input is still taken in, up to its limit: many clients write a whole pipeline before reading.
+//! Input is still taken in, up to a bound: many clients write a whole pipeline before reading.
 
 use std::{
     future::poll_fn,

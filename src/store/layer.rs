@@ -153,8 +153,7 @@ impl Layer {
     /// Whether `page_bytes` would be spread well over this layer's pages.
     pub(super) fn suits(&self, page_bytes: u64) -> bool {
         match u64::from(self.pages) {
-            0 => false,
-            1 => page_bytes <= *MEAN_PAGE_BYTES.end(),
+            ..=1 => page_bytes <= *MEAN_PAGE_BYTES.end(),
             pages => MEAN_PAGE_BYTES.contains(&(page_bytes / pages)),
         }
     }

@@ -316,11 +316,18 @@ impl Records {
             Writer { tree: &tree, spread, new_id, run, applied, unused_blobs, unused_layers };
         self.write_batch(id, &mut writer, batch)?;
         self.switch(id, &mut writer)?;
-        while let Some(layers) = writer.run.misshapen(id.shard) {
+        while let Some(layers) = writer.run.misshapen(id.shard)
+            && self.has_room_to_rewrite(writer.run.page_bytes(layers.clone()))?
+        {
             writer.rewrite(layers.clone(), &[], writer.run.page_bytes(layers))?;
             self.switch(id, &mut writer)?;
         }
         Ok(writer.applied)
+    }
+
+    /// Rewriting a layer only makes it faster to use, so on a full disk it waits.
+    fn has_room_to_rewrite(&self, page_bytes: u64) -> Result<bool, Error> {
+        Ok(self.folder.free_bytes()? >= WORKING_BYTES + 2 * page_bytes)
     }
 
     fn write_batch(&self, id: RunId, writer: &mut Writer<'_>, batch: &Batch) -> Result<(), Error> {
@@ -331,7 +338,8 @@ impl Records {
             changed.sort_by_key(|raw| raw.hash);
             let grown_bytes = writer.run.page_bytes(layers.clone()) + batch.new_page_bytes;
             let page_bytes = grown_bytes.max(batch.page_bytes);
-            if !matches!(&writer.run.layers[..], [only] if only.suits(page_bytes)) {
+            let is_in_shape = matches!(&writer.run.layers[..], [only] if only.suits(page_bytes));
+            if layers.is_empty() || (!is_in_shape && self.has_room_to_rewrite(page_bytes)?) {
                 return writer.rewrite(layers, &changed, page_bytes);
             }
         }

@@ -18,7 +18,7 @@ const JOURNAL_SHARE_BYTES: u64 = 6 << 20;
 const JOURNAL_STEP_BYTES: u64 = 256 << 10;
 
 impl Folder {
-    fn free_bytes(&self) -> Result<u64, Error> {
+    pub(super) fn free_bytes(&self) -> Result<u64, Error> {
         let disk =
             fstatvfs(self.handle()).map_err(|cause| at("measure", self.path())(cause.into()))?;
         // Some network file systems report no size at all.

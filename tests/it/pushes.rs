@@ -163,3 +163,15 @@ fn a_local_cache_always_catches_up_with_a_racing_writer() {
         }
     });
 }
+
+#[test]
+fn a_message_counts_once_against_the_memory_of_all_its_subscribers() {
+    let server = Server::seawall(&["--maxmemory-clients", "16mb", "--worker-threads", "1"]);
+    let mut subscribers: Vec<_> = (0..50).map(|_| server.client()).collect();
+    subscribers.iter_mut().for_each(|subscriber| _ = subscriber.ok("SUBSCRIBE news"));
+    let message = "m".repeat(1 << 20);
+    assert_eq!(server.client().call(&["PUBLISH", "news", &message]), 50);
+    for subscriber in &mut subscribers {
+        assert_eq!(subscriber.read().items()[2].bytes().len(), message.len());
+    }
+}

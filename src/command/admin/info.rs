@@ -128,7 +128,7 @@ fn memory(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     }
     let clients = shared.clients.all();
     let buffers =
-        clients.iter().map(|client| client.mailbox.bytes() + client.state.lock().traffic.held);
+        clients.iter().map(|client| client.mailbox.own_bytes() + client.state.lock().traffic.held);
     info.add("mem_clients_normal", buffers.sum::<usize>());
     info.add("used_memory_dirty", memory.dirty_bytes);
     info.bytes("maxmemory", config.maxmemory);

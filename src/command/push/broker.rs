@@ -71,7 +71,10 @@ impl Broker {
         let mut send = |subscribers: &Subscribers, elements: &[&[u8]]| {
             elements.iter().for_each(|element| scratch.bulk(element));
             let push = Push::Message(elements.len() as u8, scratch.take_bytes());
-            subscribers.values().filter(|client| client.push(push.clone())).count()
+            subscribers
+                .values()
+                .filter(|client| client.push_shared(push.clone(), subscribers.len()))
+                .count()
         };
         let kind: &[u8] = if scope == Scope::Shard { b"smessage" } else { b"message" };
         let mut deliveries = topics[scope as usize]

@@ -75,6 +75,8 @@ pub(crate) struct Mailbox {
 struct Queue {
     pushes: Vec<Push>,
     bytes: usize,
+    /// The same, with each push divided among all who hold it.
+    own_bytes: usize,
     is_closed: bool,
 }
 
@@ -88,10 +90,15 @@ impl Mailbox {
         self.queue.lock().bytes
     }
 
+    /// Its part of the memory that pushes take.
+    pub(in crate::command) fn own_bytes(&self) -> usize {
+        self.queue.lock().own_bytes
+    }
+
     pub(in crate::command) fn take(&self, is_subscriber: bool, reply: &mut Reply) {
         let mut queue = self.queue.lock();
         self.has_pushes.store(false, Relaxed);
-        queue.bytes = 0;
+        (queue.bytes, queue.own_bytes) = (0, 0);
         // The next batch is likely to be like this one.
         let next = Vec::with_capacity(queue.pushes.len().min(256));
         let pushes = std::mem::replace(&mut queue.pushes, next);
@@ -106,9 +113,13 @@ impl Mailbox {
 }
 
 impl Client {
-    /// Queues a push, and says whether the client is still there. One that lets more wait than
-    /// `client-output-buffer-limit` allows is closed.
     pub(in crate::command) fn push(&self, push: Push) -> bool {
+        self.push_shared(push, 1)
+    }
+
+    /// Queues a push that goes to so many `receivers`, and says whether the client is still there.
+    /// One that lets more wait than `client-output-buffer-limit` allows is closed.
+    pub(in crate::command) fn push_shared(&self, push: Push, receivers: usize) -> bool {
         let (mailbox, size) = (&self.mailbox, push.size());
         let mut queue = mailbox.queue.lock();
         if queue.is_closed || self.is_killed() {
@@ -116,6 +127,7 @@ impl Client {
         }
         queue.pushes.push(push);
         queue.bytes += size;
+        queue.own_bytes += size_of::<Push>() + (size - size_of::<Push>()) / receivers;
         let (waiting, was_empty) = (queue.bytes, !mailbox.has_pushes());
         mailbox.has_pushes.store(true, Relaxed);
         drop(queue);
@@ -125,7 +137,7 @@ impl Client {
         if waiting / LIMIT_CHECK_BYTES != (waiting - size) / LIMIT_CHECK_BYTES
             && let Some(shared) = self.server.upgrade()
         {
-            shared.count_buffer_growth(size.max(LIMIT_CHECK_BYTES));
+            shared.count_buffer_growth(size.max(LIMIT_CHECK_BYTES) / receivers);
             let unsent = self.state.lock().traffic.unsent;
             return self.check_output(unsent + waiting, &shared);
         }

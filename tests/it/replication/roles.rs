@@ -162,6 +162,8 @@ fn limits_on_clients_do_not_hold_against_a_primary() {
     client.ok("SORT list ALPHA STORE sorted");
     let create = format!("XGROUP CREATE stream {name} 0 MKSTREAM");
     client.ok(&create);
+    catch_up(&primary, &replica);
+    replica.client().ok("CONFIG SET client-reply-limit 1gb");
     assert_converges(&primary, &replica);
     replica.client().ok("REPLICAOF NO ONE");
     assert!(replica.client().run(&create).is_error("BUSYGROUP"));
