@@ -3,6 +3,8 @@
 //! A driver knows its server and nothing of the cache. Bounds, batching, the breaker and the
 //! filter belong to the engine, which sees every driver as a [`Backend`].
 
+// Only the SQL drivers have change feeds.
+#[cfg_attr(not(any(feature = "postgres", feature = "mysql")), allow(dead_code))]
 mod backend;
 mod connector;
 mod endpoint;

@@ -133,3 +133,18 @@ fn what_a_replica_loads_stays_out_of_its_store() {
     assert_eq!(reader.run("KEYS *").sorted().to_string(), r#"["page:expiring", "page:set"]"#);
     reader.check("DBSIZE", "2");
 }
+
+#[test]
+fn a_replica_keeps_its_primarys_keys_beyond_its_own_max_memory() {
+    let (source, primary) = (HttpMock::new(|_| (200, "row".into())), Server::seawall(&[]));
+    let bounded = "[[namespaces]]\nprefix = 'own:'\nmax_memory = 1";
+    let evicting = ["--save", "", "--maxmemory-policy", "allkeys-lru"];
+    let replica = shielding(&source, bounded).args(&evicting).start();
+    follow(&replica, primary.port());
+    primary.client().ok("MSET own:1 a own:2 b");
+    catch_up(&primary, &replica);
+    // Bounds are enforced after each load, and ten times a second.
+    replica.client().ok("GET page:1");
+    std::thread::sleep(std::time::Duration::from_millis(250));
+    replica.client().check("MGET own:1 own:2", r#"["a", "b"]"#);
+}
