@@ -135,6 +135,9 @@ fn work_that_a_request_would_multiply_is_refused_or_left_out() {
 #[test]
 fn sizes_that_an_argument_announces_are_bounded() {
     let (_server, mut client) = filled();
+    let long = "n".repeat(4097);
+    assert_refused(&mut client, &request("CLIENT SETNAME", &long, 1), "4096 bytes");
+    assert_refused(&mut client, &request("CLIENT TRACKING ON BCAST PREFIX", &long, 1), "1024");
     for (line, reason) in [
         ("SETRANGE k 536870912 x", "maximum allowed size"),
         ("SETBIT k 4294967296 1", "out of range"),
