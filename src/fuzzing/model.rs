@@ -91,5 +91,13 @@ pub(super) fn check_value(entry: &Entry) {
         (rdb::restore(&payload, b"", Meta::default()).unwrap(), bytes)
     };
     let (restored, first) = dump(entry);
-    assert!(dump(&restored).1 == first, "DUMP and RESTORE change the value");
+    if let (Some(Value::SortedSet(a)), Some(Value::SortedSet(b))) =
+        (entry.object(), restored.object())
+    {
+        // As in Redis, the small form turns a score of -0 into 0.
+        assert_eq!(a.len(), b.len());
+        a.for_each(0..a.len(), false, |member, score| assert_eq!(b.score(member), Some(score)));
+    } else {
+        assert!(dump(&restored).1 == first, "DUMP and RESTORE change the value");
+    }
 }

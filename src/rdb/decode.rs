@@ -142,8 +142,9 @@ fn add_scored(set: &mut SortedSet, member: &[u8], score: f64) -> Result<()> {
 }
 
 fn sorted_set(input: &mut impl Input, tag: u8) -> Result<SortedSet> {
-    let mut set = SortedSet::default();
-    for _ in 0..input.number()? {
+    let members = input.number()?;
+    let mut set = SortedSet::in_form_for(members);
+    for _ in 0..members {
         let member = input.string()?;
         let score = match tag {
             tag::ZSET => f64::from_le_bytes(input.array()?),

@@ -128,6 +128,19 @@ mod tests {
     }
 
     #[test]
+    fn a_large_sorted_set_keeps_the_sign_of_zero() {
+        let mut body = vec![tag::ZSET];
+        body.number(200);
+        for member in (0..200).rev() {
+            body.string(&[member]);
+            body.extend((-0.0f64).to_le_bytes());
+        }
+        let payload = seal(body, 9);
+        let entry = restore(&payload, b"", Meta::default()).unwrap();
+        assert_eq!(dump(&entry, Dialect::Redis), payload);
+    }
+
+    #[test]
     fn libraries_dumped_by_redis_and_by_us_are_restored() {
         let source = b"#!lua name=l\nredis.register_function('f',function() end)";
         let by_redis = [b"\xf58", &source[..], b"\x0e\x00\xf16A\x85\xb8r]\x0c"].concat();

@@ -238,6 +238,12 @@ impl SortedSet {
         }
     }
 
+    /// An empty set in the form that so many members need. The small one drops the sign of zero.
+    pub(crate) fn in_form_for(members: u64) -> Self {
+        let is_large = members > MAX_SMALL_MEMBERS as u64;
+        if is_large { Self(Form::Large(Box::default())) } else { Self::default() }
+    }
+
     fn enlarge(&mut self) -> &mut Large {
         if let Form::Small(_) = self.0 {
             let mut large = Box::<Large>::default();
