@@ -118,13 +118,14 @@ mod tests {
         use crate::rdb::packed::{Element::*, to_listpack};
         let stream_of = |entries: i64| {
             let mut elements = vec![Int(entries), Int(0), Int(1), Bytes(&[b'n'; 50_000]), Int(0)];
-            elements.extend((1..=entries).flat_map(|seq| [2, 0, seq, 7, 4].map(Int)));
+            // They are marked as deleted, which counts the same but takes no memory.
+            elements.extend((1..=entries).flat_map(|seq| [3, 0, seq, 7, 4].map(Int)));
             let mut body = vec![tag::STREAM_1, 1];
             [&[0; 16][..], &to_listpack(&elements)].iter().for_each(|part| body.string(part));
-            [entries as u64, 1, 0, 0].into_iter().for_each(|number| body.number(number));
+            [0, 1, 0, 0].into_iter().for_each(|number| body.number(number));
             restore(&seal(body, 9), b"", Meta::default()).err()
         };
-        assert_eq!([100, 5000].map(stream_of), [None, Some(PayloadError::Malformed)]);
+        assert_eq!([5000, 20_000].map(stream_of), [None, Some(PayloadError::Malformed)]);
     }
 
     #[test]
