@@ -26,6 +26,9 @@ static CORES: LazyLock<Vec<usize>> = LazyLock::new(|| {
     list.expect("a list of cores").trim().split(',').flat_map(range).collect()
 });
 
+/// Longer than the lull after which Seawall saves what is left.
+const SETTLING_SECONDS: u64 = 7;
+
 pub fn pin_the_generator() {
     pin_this_process(&CORES[CORES.len() - 1..]);
 }
@@ -57,6 +60,7 @@ pub struct Contender {
     /// The generator runs on a core that this server does not use.
     pub leaves_a_core: bool,
     cpu_seconds_billed: f64,
+    settling_seconds: u64,
 }
 
 /// What a server did in one round.
@@ -101,6 +105,7 @@ impl Contender {
             replica,
             leaves_a_core: scene.cores < CORES.len() && !scene.replica,
             cpu_seconds_billed: 0.0,
+            settling_seconds: if scene.settle { options.scaled(SETTLING_SECONDS) } else { 0 },
         }
     }
 
@@ -117,17 +122,15 @@ impl Contender {
             round.elapsed += outcome.elapsed;
         }
         self.await_replica();
-        let cpu_seconds = self.bill() + if scene.settle { self.await_idleness() } else { 0.0 };
+        let cpu_seconds = self.bill() + self.settle();
         Round { cpu_seconds, ..round }
     }
 
-    /// Returns the CPU seconds that it used meanwhile.
-    fn await_idleness(&mut self) -> f64 {
-        /// Longer than the lull after which Seawall saves what is left.
-        const QUIET_SECONDS: u32 = 7;
+    /// Waits until it is idle, if its scene says so, and returns the CPU seconds that took.
+    pub fn settle(&mut self) -> f64 {
         const IDLE_CPU_SHARE: f64 = 0.03;
         let (mut used, mut quiet_seconds) = (0.0, 0);
-        while quiet_seconds < QUIET_SECONDS {
+        while quiet_seconds < self.settling_seconds {
             std::thread::sleep(Duration::from_secs(1));
             let share = self.bill();
             (used, quiet_seconds) =

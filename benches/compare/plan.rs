@@ -58,7 +58,8 @@ pub struct Scene {
     pub tls: bool,
     /// Whether each server feeds a replica of its own kind, which runs on the generator's core.
     pub replica: bool,
-    /// Whether the fill lasts until the server is idle, so that it pays for its own merges.
+    /// Whether the fill and sustained workloads last until the server is idle, so that they pay
+    /// for their own checkpoints and merges.
     pub settle: bool,
     pub keys: u64,
     pub elements: u64,

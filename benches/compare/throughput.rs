@@ -91,18 +91,19 @@ fn compete(
     };
     let mut tallies: Vec<_> = contenders.iter_mut().map(warm_up).collect();
 
-    for _ in 0..rounds {
+    for left in (0..rounds).rev() {
         for (contender, (load, rounds, latency)) in contenders.iter_mut().zip(&mut tallies) {
             contender.resume();
             let outcome = load.run(&requests, pace);
             contender.await_replica();
+            let settling = if left == 0 && workload.sustain > 1 { contender.settle() } else { 0.0 };
             contender.pause();
             if workload.sustain == 1 || rounds.is_empty() {
                 rounds.push(Round::default());
             }
             let round = rounds.last_mut().expect("just pushed");
             round.commands += outcome.commands as f64;
-            round.cpu_seconds += contender.bill();
+            round.cpu_seconds += settling + contender.bill();
             round.elapsed += outcome.elapsed;
             latency.add(outcome.latency).expect("the histogram grows");
         }
