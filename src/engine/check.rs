@@ -71,9 +71,11 @@ impl Engine {
         let mut findings = Findings::default();
         let records = Records::open_despite_damage(folder.clone(), manifest);
         let mut replay = Replay::new(self, &records);
-        let ending = Journal::read(&folder, manifest, |lsn, effect| {
-            findings.journal_effects += 1;
-            replay.apply(lsn, effect).unwrap_or_else(|error| findings.note(error));
+        let ending = Journal::read(&folder, manifest, |effects| {
+            for &(lsn, effect) in effects {
+                findings.journal_effects += 1;
+                replay.apply(lsn, effect).unwrap_or_else(|error| findings.note(error));
+            }
             Ok(())
         });
         match ending {

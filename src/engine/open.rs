@@ -145,7 +145,7 @@ impl Engine {
         let records = Records::open(folder.clone(), &manifest)?;
         let mut replay = Replay::new(&engine, &records);
         let journal =
-            Journal::recover(folder.clone(), &manifest, |lsn, effect| replay.apply(lsn, effect))?;
+            Journal::recover(folder.clone(), &manifest, |effects| replay.apply_all(effects))?;
         drop(replay);
         engine.fit_databases(&mut manifest)?;
         manifest.epoch += 1;

@@ -5,6 +5,7 @@
 //! record's stamp shows that it is in there already.
 
 use hashbrown::HashMap;
+use smallvec::SmallVec;
 
 use super::{Engine, shard::Shard};
 use crate::{
@@ -30,6 +31,20 @@ fn space_of(shard: &mut Shard, db: Db) -> Result<&mut Space, Corrupt> {
 impl<'a> Replay<'a> {
     pub(super) fn new(engine: &'a Engine, records: &'a Records) -> Self {
         Self { engine, records, stamps: HashMap::new() }
+    }
+
+    /// Overlaps the cache misses of those in the first one's database.
+    pub(super) fn apply_all(&mut self, effects: &[(Lsn, Effect<'_>)]) -> Result<(), Error> {
+        let keys = effects.iter().filter_map(|(_, effect)| match *effect {
+            Effect::Key { db, key, .. } => Some((db, key)),
+            _ => None,
+        });
+        let is_known = |(db, _): &(Db, _)| db.index() < self.engine.shards[0].lock().spaces.len();
+        if let Some((db, _)) = keys.clone().next().filter(is_known) {
+            let hashes: SmallVec<[u64; 32]> = keys.map(|(_, key)| self.engine.hash(key)).collect();
+            self.engine.prefetch(db, &hashes);
+        }
+        effects.iter().try_for_each(|&(lsn, effect)| self.apply(lsn, effect))
     }
 
     pub(super) fn apply(&mut self, lsn: Lsn, effect: Effect<'_>) -> Result<(), Error> {

@@ -106,9 +106,11 @@ enum Fate {
 /// The journal, and all the effects that it replayed.
 fn recover(folder: &Arc<Folder>, manifest: &Manifest) -> Result<(Journal, Vec<u8>), Error> {
     let mut history = Vec::new();
-    let journal = Journal::recover(folder.clone(), manifest, |lsn, effect| {
-        assert_eq!(lsn, history.len() as u64);
-        effect.encode(&mut history);
+    let journal = Journal::recover(folder.clone(), manifest, |effects| {
+        for (lsn, effect) in effects {
+            assert_eq!(*lsn, history.len() as u64);
+            effect.encode(&mut history);
+        }
         Ok(())
     })?;
     assert_eq!(journal.appended(), history.len() as u64);

@@ -21,6 +21,8 @@ use super::{
 };
 use crate::base::{Error, ErrorKind};
 
+/// As many as a replay can prefetch for.
+const EFFECTS_PER_STEP: usize = 32;
 const READ_BUFFER_BYTES: usize = 1 << 20;
 
 struct Segment {
@@ -106,11 +108,12 @@ impl Ending {
 }
 
 impl Journal {
-    /// Gives `replay` every effect since the manifest's checkpoint, and continues from there.
+    /// Gives `replay` every effect since the manifest's checkpoint, a few at a time, and continues
+    /// from there.
     pub(crate) fn recover(
         folder: Arc<Folder>,
         manifest: &Manifest,
-        replay: impl FnMut(Lsn, Effect<'_>) -> Result<(), Error>,
+        replay: impl FnMut(&[(Lsn, Effect<'_>)]) -> Result<(), Error>,
     ) -> Result<Self, Error> {
         let Ending { end, segments } = Self::read(&folder, manifest, replay)?;
         for (number, segment) in segments.iter().enumerate().rev() {
@@ -134,7 +137,7 @@ impl Journal {
     pub(crate) fn read(
         folder: &Folder,
         manifest: &Manifest,
-        mut replay: impl FnMut(Lsn, Effect<'_>) -> Result<(), Error>,
+        mut replay: impl FnMut(&[(Lsn, Effect<'_>)]) -> Result<(), Error>,
     ) -> Result<Ending, Error> {
         let (seed, checkpoint) = (checksum_seed(&manifest.hasher), manifest.checkpoint);
         let starts = folder.segments()?;
@@ -159,13 +162,17 @@ impl Journal {
                 && let Some(frame) = segment.read_frame(offset).map_err(at("read", &path))?
                 && frame.start == end
             {
+                let mut step = Vec::with_capacity(EFFECTS_PER_STEP);
                 for effect in effects(&segment.frame[HEADER_BYTES..]) {
                     let (within, effect) = effect?;
                     let lsn = end + within as u64;
-                    if lsn >= checkpoint {
-                        replay(lsn, effect)?;
+                    step.extend((lsn >= checkpoint).then_some((lsn, effect)));
+                    if step.len() == EFFECTS_PER_STEP {
+                        replay(&step)?;
+                        step.clear();
                     }
                 }
+                replay(&step)?;
                 end += frame.length;
                 offset += segment.frame.len() as u64;
                 proven = proven.max(frame.synced);

@@ -39,8 +39,8 @@ fn write_effects(journal: &Journal, count: u16) {
 
 fn recovered_effects(folder: &Arc<Folder>, manifest: &Manifest) -> Result<usize, Error> {
     let mut count = 0;
-    Journal::recover(folder.clone(), manifest, |_, _| {
-        count += 1;
+    Journal::recover(folder.clone(), manifest, |effects| {
+        count += effects.len();
         Ok(())
     })?;
     Ok(count)
@@ -52,7 +52,7 @@ const FRAME_BYTES: usize = 43;
 #[test]
 fn a_journal_cut_anywhere_keeps_its_whole_frames() {
     let (_dir, folder, manifest) = new_store();
-    write_effects(&Journal::recover(folder.clone(), &manifest, |_, _| Ok(())).unwrap(), 3);
+    write_effects(&Journal::recover(folder.clone(), &manifest, |_| Ok(())).unwrap(), 3);
     let whole = fs::read(folder.segment(0)).unwrap();
     for cut in 0..=whole.len() {
         folder
@@ -70,7 +70,7 @@ fn a_journal_cut_anywhere_keeps_its_whole_frames() {
 #[test]
 fn damage_to_any_synced_byte_of_the_journal_is_reported_and_left_alone() {
     let (_dir, folder, manifest) = new_store();
-    let journal = Journal::recover(folder.clone(), &manifest, |_, _| Ok(())).unwrap();
+    let journal = Journal::recover(folder.clone(), &manifest, |_| Ok(())).unwrap();
     write_effects(&journal, 3);
     journal.sync().and_then(|()| journal.attest()).unwrap();
     let sound = fs::read(folder.segment(0)).unwrap();
