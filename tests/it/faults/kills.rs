@@ -5,8 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{STORE, assert_kept, fill, history::History};
-use crate::support::{Builder, Server, seeded_rng, setting};
+use super::{STORE, assert_kept, fill, history::History, stored};
+use crate::support::{Builder, Server, seeded_rng, setting, wait_until};
+
+fn generations(server: &Server) -> usize {
+    let names = fs::read_dir(server.dir().join(STORE)).unwrap().flatten();
+    names.filter(|it| it.file_name().to_string_lossy().starts_with("sled")).count()
+}
 
 #[test]
 fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
@@ -24,14 +29,18 @@ fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
             thread::sleep(Duration::from_millis(rng.u64(..150)));
             if rng.bool() {
                 admin.ok("BGREWRITEAOF");
+                // It begins with a checkpoint, which on a busy machine outlasts any fixed pause.
+                if rng.bool() {
+                    wait_until("it is compacting", || {
+                        generations(&server) > 1 || stored(&mut admin, "aof_rewrite_in_progress") == 0
+                    });
+                }
                 thread::sleep(Duration::from_millis(rng.u64(..200)));
             }
             in_checkpoint += admin.info("persistence").int("store_checkpoint_in_progress");
             server.kill();
         });
-        let names = fs::read_dir(server.dir().join(STORE)).unwrap().flatten();
-        let generations = names.filter(|it| it.file_name().to_string_lossy().starts_with("sled"));
-        in_compaction += generations.count() - 1;
+        in_compaction += generations(&server) - 1;
         kills += 1;
         while rng.u8(..4) == 0 {
             server.respawn();
