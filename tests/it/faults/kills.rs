@@ -32,7 +32,8 @@ fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
                 // It begins with a checkpoint, which on a busy machine outlasts any fixed pause.
                 if rng.bool() {
                     wait_until("it is compacting", || {
-                        generations(&server) > 1 || stored(&mut admin, "aof_rewrite_in_progress") == 0
+                        generations(&server) > 1
+                            || stored(&mut admin, "aof_rewrite_in_progress") == 0
                     });
                 }
                 thread::sleep(Duration::from_millis(rng.u64(..200)));
