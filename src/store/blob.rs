@@ -7,6 +7,8 @@ use crate::base::{
     codec::{Corrupt, Reader, Write},
 };
 
+/// Far more than memory holds of one value, and little enough that sums of lengths cannot overflow.
+const MAX_BYTES: u64 = 1 << 40;
 const CLASS: u8 = b'B';
 /// sled reads and caches a chunk together with some ten others.
 pub(super) const CHUNK_BYTES: usize = 8 << 10;
@@ -83,6 +85,17 @@ impl Blob {
     }
 
     pub(super) fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
-        Ok(Self { id: input.varint()?, chunks: input.narrow()?, bytes: input.varint()? })
+        let blob = Self { id: input.varint()?, chunks: input.narrow()?, bytes: input.varint()? };
+        if blob.bytes <= MAX_BYTES { Ok(blob) } else { Err(Corrupt("a blob is impossibly long")) }
+    }
+}
+
+#[test]
+fn a_length_that_would_overflow_a_sum_is_damage() {
+    for (bytes, is_sound) in [(MAX_BYTES, true), (u64::MAX, false)] {
+        let (mut blob, mut encoded) = (Blob::decode(&mut Reader::new(&[0; 16])).unwrap(), vec![]);
+        blob.bytes = bytes;
+        blob.encode(&mut encoded);
+        assert_eq!(Blob::decode(&mut Reader::new(&encoded)).is_ok(), is_sound);
     }
 }
