@@ -8,17 +8,17 @@
 
 mod copies;
 mod databases;
+mod held;
 mod landing;
 mod lease;
-mod locks;
+mod locking;
 mod lookup;
 mod miss;
+mod notices;
 mod obey;
 mod scan;
 mod transient;
 mod write;
-
-use std::sync::Arc;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -27,11 +27,10 @@ pub(crate) use lease::{Fill, FillLifetimes, LEASE_MILLIS, Lease, Leased};
 pub(crate) use scan::Listed;
 pub(crate) use write::Ttl;
 
-use super::{Engine, Event, Notice, Waits, Watcher, shard::Shard};
+use super::{Engine, Waits, shard::Shard};
 use crate::{
     base::{Error, ErrorKind, Millis},
     keyspace::{Db, Entry, Space},
-    sync::lock_unless,
 };
 
 /// For so few, prefetching again what a pipeline has prefetched costs more than it ever saves.
@@ -74,14 +73,6 @@ pub(crate) enum Intent {
     Grow,
 }
 
-struct PendingNotice {
-    shard: usize,
-    db: Db,
-    key: Box<[u8]>,
-    event: Event,
-    changed: bool,
-}
-
 pub(crate) struct Tx<'e> {
     engine: &'e Engine,
     waits: &'e mut Waits,
@@ -94,7 +85,7 @@ pub(crate) struct Tx<'e> {
     pub(crate) no_touch: bool,
     /// The buffer that the commands lie in. A value that fills it is kept there, and not copied.
     pub(crate) input: Option<&'e Bytes>,
-    locks: locks::Locks<'e>,
+    locks: held::Locks<'e>,
     exclusive: bool,
     /// Inside a script or a `MULTI`.
     nested: bool,
@@ -114,7 +105,7 @@ pub(crate) struct Tx<'e> {
     veiled: Option<Box<crate::value::Value>>,
     effects: Vec<u8>,
     patch: Vec<u8>,
-    notices: Vec<PendingNotice>,
+    notices: Vec<notices::PendingNotice>,
     /// The fallback value of the latest lookup that needed one.
     stand_in: Option<Entry>,
 }
@@ -226,83 +217,6 @@ impl<'e> Tx<'e> {
         Ok(())
     }
 
-    /// Locks one shard of an ordinary transaction.
-    #[inline(always)]
-    pub(super) fn lock_shard(&mut self, shard: usize) -> Result<(), TxError> {
-        let guard = self.engine.shards[shard].try_lock();
-        match guard {
-            Some(guard) if !self.engine.gate.is_closed() => {
-                self.locks.push((shard, guard));
-                Ok(())
-            }
-            guard => {
-                drop(guard);
-                self.lock_shards(&[shard])
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn lock_shards(&mut self, ascending: &[usize]) -> Result<(), TxError> {
-        let (gate, mut has_waited) = (&self.engine.gate, false);
-        // The second try is for a gate that opened soon. If it has closed again, queue up.
-        for _ in 0..2 {
-            // An exclusive transaction locks in any order, so we must not wait for it while
-            // holding what it may want next.
-            let lock = |&shard: &usize| {
-                let (mutex, give_up) = (&self.engine.shards[shard], || gate.is_closed());
-                let waited = || lock_unless(mutex, give_up).inspect(|_| has_waited = true);
-                mutex.try_lock().or_else(waited).map(|guard| (shard, guard))
-            };
-            ascending.iter().map_while(lock).for_each(|held| self.locks.push(held));
-            if self.locks.len() == ascending.len() && (ascending.is_empty() || !gate.is_closed()) {
-                if has_waited {
-                    self.forget_time();
-                }
-                return Ok(());
-            }
-            self.locks.clear();
-            if !gate.opens_soon() {
-                break;
-            }
-        }
-        self.waits.gate = true;
-        Err(TxError::Wait)
-    }
-
-    /// Makes the rest of the command atomic over every key, declared or not. Call it before
-    /// changing anything, and look keys up afterwards.
-    pub(crate) fn exclusive(&mut self) -> Result<(), TxError> {
-        if self.exclusive {
-            return Ok(());
-        }
-        debug_assert!(!self.changed);
-        self.commit();
-        let gate = &self.engine.gate;
-        gate.give_back(self.waits.pass.take());
-        for _ in 0..2 {
-            if gate.has_passes_out(&self.engine.clock) {
-                self.waits.turn = true;
-                return Err(TxError::Wait);
-            }
-            self.exclusive = gate.try_close();
-            if self.exclusive {
-                return Ok(());
-            }
-            if !gate.opens_soon() {
-                break;
-            }
-        }
-        self.waits.gate = true;
-        Err(TxError::Wait)
-    }
-
-    /// For an exclusive transaction: lets a command on `key` that began before it finish.
-    pub(crate) fn await_writers_of(&mut self, key: &[u8]) {
-        self.lock_of(self.hash(key));
-        self.release();
-    }
-
     /// Runs commands inside an [`exclusive`](Self::exclusive) one. Each has its own `begin` and
     /// `finish`, none is asked to wait, and all are journalled together. The database is restored.
     pub(crate) fn nest<R>(&mut self, commands: impl FnOnce(&mut Self) -> R) -> R {
@@ -364,17 +278,6 @@ impl<'e> Tx<'e> {
         if self.exclusive { self.release() } else { self.commit() }
     }
 
-    /// Moves on to holding just `shard`, and returns it.
-    pub(super) fn turn_to(&mut self, shard: usize) -> Result<&mut Shard, TxError> {
-        self.pause();
-        if self.exclusive {
-            self.locks.push((shard, self.engine.shards[shard].lock()));
-        } else {
-            self.lock_shard(shard)?;
-        }
-        Ok(&mut self.locks[0].1)
-    }
-
     /// Whether the command came by [`begin_one`](Self::begin_one).
     fn has_one_key(&self) -> bool {
         self.hashed.0 != 0
@@ -390,20 +293,6 @@ impl<'e> Tx<'e> {
         }
     }
 
-    /// The place in `locks` of the shard of `hash`, valid until another shard is locked.
-    #[inline(always)]
-    fn lock_of(&mut self, hash: u64) -> usize {
-        let shard = self.engine.spread.shard(hash);
-        self.locks.find(shard).unwrap_or_else(|place| self.lock_undeclared(shard, place))
-    }
-
-    #[inline(never)]
-    fn lock_undeclared(&mut self, shard: usize, place: usize) -> usize {
-        assert!(self.exclusive, "a command used a key that its row does not declare");
-        self.locks.insert(place, (shard, self.engine.shards[shard].lock()));
-        place
-    }
-
     #[inline(always)]
     fn shard(&mut self, lock: usize) -> &mut Shard {
         &mut self.locks[lock].1
@@ -412,40 +301,6 @@ impl<'e> Tx<'e> {
     #[inline(always)]
     fn space(&mut self, lock: usize) -> &mut Space {
         &mut self.locks[lock].1.spaces[self.db.index()]
-    }
-
-    /// Has `watcher` told of every later change to a key of this command.
-    pub(crate) fn watch(&mut self, key: &[u8], watcher: Arc<dyn Watcher>) {
-        let (db, lock) = (self.db, self.lock_of(self.hash(key)));
-        self.shard(lock).watchers.add(db, key, watcher);
-    }
-
-    /// Announces one more event for a key of this command, beside the one that came with a change.
-    pub(crate) fn announce(&mut self, key: &[u8], event: Event) {
-        let lock = self.lock_of(self.hash(key));
-        self.note(lock, key, event, false);
-    }
-
-    #[inline(always)]
-    fn note(&mut self, lock: usize, key: &[u8], event: Event, changed: bool) {
-        let (shard, guard) = &self.locks[lock];
-        if self.engine.observer().is_some() || (changed && guard.watchers.cover(key)) {
-            let (shard, db, key) = (*shard, self.db, key.into());
-            self.notices.push(PendingNotice { shard, db, key, event, changed });
-        }
-    }
-
-    #[cold]
-    fn deliver_notices(&mut self) {
-        for PendingNotice { shard, db, key, event, changed } in std::mem::take(&mut self.notices) {
-            let notice = Notice { db, key: &key, event, changed, client: self.client };
-            if changed && let Ok(lock) = self.locks.find(shard) {
-                self.locks[lock].1.watchers.tell(&notice);
-            }
-            if let Some(observer) = self.engine.observer().filter(|_| db != Db::SYSTEM) {
-                observer.notice(&notice);
-            }
-        }
     }
 
     /// Lets go of the flights that earlier attempts waited for.

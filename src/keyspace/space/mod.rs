@@ -1,15 +1,20 @@
 //! One database's part of one shard. Every change to an entry passes through here, so the
 //! memory meter, the dirty marks and the expiry zones cannot fall out of step.
 
+mod saving;
+mod victims;
+
 use std::{ops::RangeInclusive, sync::Arc};
 
+pub(crate) use saving::Unsaved;
+
 use super::{
-    Body, Counts, Entry, KeyMap, Meta, Slot, SpaceId, Spread, State, Totals, Victims,
+    Body, Counts, Entry, KeyMap, Meta, Slot, SpaceId, Spread, State, Totals,
     eviction::Policy,
     flights::Flights,
     meter::{Meter, Usage},
     nulls::Nulls,
-    quota::{Quota, Shares},
+    quota::Shares,
     table::Table,
 };
 use crate::{
@@ -18,21 +23,9 @@ use crate::{
     value::Value,
 };
 
-/// A smaller value is saved whole, which is no dearer than keeping patches for it.
-const MIN_PATCHED_BYTES: usize = 8 * 1024;
 /// A patched value cannot leave memory, so many of them must bring on a checkpoint. One huge
 /// one must not, and so counts for no more than this.
 const MAX_PATCHED_DIRTY_BYTES: i64 = 256 * 1024;
-
-/// A smaller table is searched in vain quickly.
-const MIN_REMEMBERED_SEARCH_ENTRIES: usize = 64;
-
-/// What a checkpoint has to give the store for one key.
-pub(crate) enum Unsaved<'a> {
-    Whole,
-    Patches(&'a [u8]),
-    Deletion,
-}
 
 /// What every command reads comes first.
 #[repr(C)]
@@ -73,10 +66,6 @@ fn usage(entry: &Entry) -> Usage {
     };
     let entries = (!entry.is(State::TOMBSTONE)).into();
     Usage { bytes, dirty_bytes, entries }
-}
-
-fn patch_usage(patches: &[u8]) -> Usage {
-    Usage { bytes: patches.len() as i64, dirty_bytes: patches.len() as i64 + 1, entries: 0 }
 }
 
 impl Space {
@@ -342,40 +331,6 @@ impl Space {
         self.table.get_mut(slot).state_mut().set(State::PINNED, pinned);
     }
 
-    /// Marks the entry dirty. For a large value it keeps `patch`, so that only that is saved.
-    #[inline]
-    pub(crate) fn record_patch(&mut self, slot: Slot, patch: &[u8]) {
-        let entry = self.table.get(slot);
-        if !self.durable || (entry.is(State::DIRTY) && !entry.is(State::PATCHED)) {
-            return;
-        }
-        let value_bytes = entry.footprint();
-        let (before, pending) = match self.patches.get_mut(entry.key()) {
-            Some(pending) => (patch_usage(pending), pending),
-            None => (Usage::default(), self.patches.entry(entry.key().into()).or_default()),
-        };
-        pending.extend_from_slice(patch);
-        let worthwhile = value_bytes >= MIN_PATCHED_BYTES && pending.len() < value_bytes;
-        self.meter.replace(before, patch_usage(pending));
-        if !self.entry(slot).is(State::PATCHED) {
-            self.change(slot, |entry| entry.state_mut().insert(State::DIRTY | State::PATCHED));
-        }
-        if !worthwhile {
-            self.drop_patches(slot);
-        }
-    }
-
-    /// Makes a patched entry one that is saved whole.
-    #[inline]
-    fn drop_patches(&mut self, slot: Slot) {
-        let entry = self.table.get(slot);
-        if entry.is(State::PATCHED) {
-            let patches = self.patches.remove(entry.key()).unwrap_or_default();
-            self.meter.replace(patch_usage(&patches), Usage::default());
-            self.change(slot, |entry| entry.state_mut().remove(State::PATCHED));
-        }
-    }
-
     #[inline(always)]
     fn change<R>(&mut self, slot: Slot, change: impl FnOnce(&mut Entry) -> R) -> R {
         let entry = self.table.get_mut(slot);
@@ -398,136 +353,6 @@ impl Space {
 
     fn overhead(&self) -> usize {
         self.table.bytes() + self.policy.bytes()
-    }
-
-    pub(crate) fn dirty_bytes(&self) -> usize {
-        self.meter.usage.dirty_bytes.max(0) as usize
-    }
-
-    /// Hands every dirty entry to `save` and marks it clean. Nothing is evicted until `end_saving`.
-    pub(crate) fn begin_saving(&mut self, mut save: impl FnMut(u64, &Entry, Unsaved<'_>)) {
-        self.saving = true;
-        let patches = std::mem::take(&mut self.patches);
-        patches.values().for_each(|patch| self.meter.replace(patch_usage(patch), Usage::default()));
-        for bucket in 0..self.table.bucket_count() {
-            self.table.prefetch_entries_in(bucket + 2);
-            for slot in self.table.slots_in(bucket) {
-                let entry = self.table.get(slot);
-                if !entry.is(State::DIRTY) {
-                    continue;
-                }
-                let unsaved = if entry.is(State::TOMBSTONE) {
-                    Unsaved::Deletion
-                } else if entry.is(State::PATCHED) {
-                    Unsaved::Patches(&patches[entry.key()])
-                } else {
-                    Unsaved::Whole
-                };
-                save(self.table.hash_of(entry), entry, unsaved);
-                let state = self.table.get_mut(slot).state_mut();
-                state.remove(State::DIRTY | State::PATCHED | State::NEW);
-            }
-        }
-        let before = self.meter.usage;
-        self.meter.replace(before, Usage { dirty_bytes: 0, ..before });
-        self.meter.publish();
-    }
-
-    /// The store has the deletion of `key`, so a tombstone that is still that one can go.
-    pub(crate) fn forget_deleted(&mut self, hash: u64, key: &[u8]) {
-        let saved = |entry: &Entry| entry.is(State::TOMBSTONE) && !entry.is(State::DIRTY);
-        if let Some(slot) = self.find(hash, key).filter(|&slot| saved(self.entry(slot))) {
-            self.evict(hash, slot);
-        }
-    }
-
-    /// The store did not take `key` after all.
-    pub(crate) fn mark_unsaved(&mut self, hash: u64, key: &[u8]) {
-        if let Some(slot) = self.find(hash, key) {
-            self.drop_patches(slot);
-            self.change(slot, |entry| entry.state_mut().insert(State::DIRTY));
-        }
-    }
-
-    pub(crate) fn is_saving(&self) -> bool {
-        self.saving
-    }
-
-    pub(crate) fn end_saving(&mut self) {
-        (self.saving, self.unspillable_uses) = (false, None);
-    }
-
-    /// The saved entry that should leave memory next, of those with at most `max_uses`.
-    pub(crate) fn victim_to_spill(
-        &mut self,
-        max_uses: u8,
-        allowed: impl Fn(&Entry) -> bool,
-    ) -> Option<(u64, Slot)> {
-        if self.unspillable_uses >= Some(max_uses) {
-            return None;
-        }
-        let found = self.victim(Victims::Saved, |entry| entry.uses() <= max_uses && allowed(entry));
-        if found.is_none() && self.table.len() >= MIN_REMEMBERED_SEARCH_ENTRIES {
-            self.unspillable_uses = Some(max_uses);
-        }
-        found
-    }
-
-    /// The entry that should leave memory next, with its hash.
-    pub(crate) fn victim(
-        &mut self,
-        victims: Victims,
-        allowed: impl Fn(&Entry) -> bool,
-    ) -> Option<(u64, Slot)> {
-        let none_qualify = match victims {
-            Victims::Saved => self.saving,
-            Victims::Any => false,
-            Victims::Expiring | Victims::SoonestExpiring | Victims::Copies => {
-                self.counts.expiring == 0
-            }
-        };
-        if none_qualify || self.resident == 0 {
-            return None;
-        }
-        let (overhead, flights) = (self.overhead(), &self.flights);
-        let allowed = |entry: &Entry| flights.get(entry.key()).is_none() && allowed(entry);
-        let slot = self.policy.victim(&mut self.table, victims, allowed);
-        self.meter.replace_overhead(overhead, self.overhead());
-        slot.map(|slot| (self.table.hash_of(self.entry(slot)), slot))
-    }
-
-    /// The same among the keys of one quota, which leaves the others' standing alone.
-    pub(crate) fn victim_under(
-        &mut self,
-        quota: &Arc<Quota>,
-        victims: Victims,
-    ) -> Option<(u64, Slot)> {
-        if self.shares.of(quota) == 0 || (victims == Victims::Saved && self.saving) {
-            return None;
-        }
-        let allowed = |entry: &Entry| {
-            victims.include(entry)
-                && self.shares.is_under(quota, entry.key())
-                && self.flights.get(entry.key()).is_none()
-        };
-        let slot = self.policy.sweep(&mut self.table, &allowed)?;
-        Some((self.table.hash_of(self.entry(slot)), slot))
-    }
-
-    /// Starts accounting under these prefixes, longest first.
-    pub(crate) fn set_quotas(&mut self, quotas: impl Iterator<Item = Arc<Quota>>) {
-        self.shares = Shares::new(quotas);
-        if !self.shares.is_empty() {
-            let slots =
-                (0..self.table.bucket_count()).flat_map(|bucket| self.table.slots_in(bucket));
-            slots
-                .map(|slot| self.table.get(slot))
-                .for_each(|entry| self.shares.charge(entry.key(), usage(entry).bytes));
-        }
-    }
-
-    pub(crate) fn bytes_under(&self, quota: &Arc<Quota>) -> u64 {
-        self.shares.of(quota)
     }
 
     /// See [`Table::due`].

@@ -1,0 +1,53 @@
+//! Notices of what a transaction did, for watchers and the observer. They go out before its locks do.
+
+use std::sync::Arc;
+
+use super::Tx;
+use crate::{
+    engine::{Event, Notice, Watcher},
+    keyspace::Db,
+};
+
+pub(super) struct PendingNotice {
+    shard: usize,
+    db: Db,
+    key: Box<[u8]>,
+    event: Event,
+    changed: bool,
+}
+
+impl Tx<'_> {
+    /// Has `watcher` told of every later change to a key of this command.
+    pub(crate) fn watch(&mut self, key: &[u8], watcher: Arc<dyn Watcher>) {
+        let (db, lock) = (self.db, self.lock_of(self.hash(key)));
+        self.shard(lock).watchers.add(db, key, watcher);
+    }
+
+    /// Announces one more event for a key of this command, beside the one that came with a change.
+    pub(crate) fn announce(&mut self, key: &[u8], event: Event) {
+        let lock = self.lock_of(self.hash(key));
+        self.note(lock, key, event, false);
+    }
+
+    #[inline(always)]
+    pub(super) fn note(&mut self, lock: usize, key: &[u8], event: Event, changed: bool) {
+        let (shard, guard) = &self.locks[lock];
+        if self.engine.observer().is_some() || (changed && guard.watchers.cover(key)) {
+            let (shard, db, key) = (*shard, self.db, key.into());
+            self.notices.push(PendingNotice { shard, db, key, event, changed });
+        }
+    }
+
+    #[cold]
+    pub(super) fn deliver_notices(&mut self) {
+        for PendingNotice { shard, db, key, event, changed } in std::mem::take(&mut self.notices) {
+            let notice = Notice { db, key: &key, event, changed, client: self.client };
+            if changed && let Ok(lock) = self.locks.find(shard) {
+                self.locks[lock].1.watchers.tell(&notice);
+            }
+            if let Some(observer) = self.engine.observer().filter(|_| db != Db::SYSTEM) {
+                observer.notice(&notice);
+            }
+        }
+    }
+}
