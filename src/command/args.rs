@@ -37,11 +37,7 @@ impl<'a> Args<'a> {
 
     /// What some subcommands say when they are given too many arguments.
     pub(crate) fn unknown_subcommand(&self) -> CommandError {
-        let (parent, name) = self.command().split_once('|').unwrap_or_default();
-        let parent = parent.to_uppercase();
-        CommandError::err(format!(
-            "unknown subcommand or wrong number of arguments for '{name}'. Try {parent} HELP."
-        ))
+        CommandError::misused_subcommand(self.command())
     }
 
     pub(crate) fn wrong_arity(&self) -> CommandError {

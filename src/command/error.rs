@@ -70,6 +70,15 @@ impl CommandError {
     pub(crate) fn coded(message: impl Into<Cow<'static, str>>) -> Self {
         Self::Coded(message.into())
     }
+
+    /// `full_name` is like `config|get`.
+    pub(super) fn misused_subcommand(full_name: &str) -> Self {
+        let (parent, name) = full_name.split_once('|').unwrap_or_default();
+        let parent = parent.to_uppercase();
+        Self::err(format!(
+            "unknown subcommand or wrong number of arguments for '{name}'. Try {parent} HELP."
+        ))
+    }
 }
 
 impl From<TxError> for CommandError {

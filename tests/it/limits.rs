@@ -98,11 +98,15 @@ fn a_write_gives_what_it_took_and_earlier_replies_count_against_nothing() {
         ("SET big", "GETEX big PXAT 1"),
         ("RPUSH queue", "LMOVE queue work LEFT LEFT"),
         ("RPUSH queue", "EVAL return(redis.call('lpop','queue')) 0"),
+        ("HSET fields f", "HGETEX fields PXAT 1 FIELDS 1 f"),
+        ("XADD stream 1-1 f", "XCLAIM stream g c 0 1-1 FORCE"),
         ("XADD stream * f", "XREADGROUP GROUP g c NOACK STREAMS stream >"),
     ] {
         client.call(&request(fill, &value, 1));
         assert!(client.call(&request(take, "", 0)).to_string().contains(&value), "{take}");
     }
+    assert_refused(&mut client, &request("HGETEX h EX 100 FIELDS 20", "f", 20), TOO_LARGE);
+    assert_eq!(client.run("HTTL h FIELDS 1 f").items(), [Value::Int(-1)]);
     let replies = client.pipeline([request("MGET", "k", 2), request("MGET", "k", 10)]);
     assert_eq!(replies[1].items().len(), 10);
 }

@@ -233,15 +233,27 @@ fn read_and_apply(
 ) -> Outcome {
     reply.array(names.len());
     let found = tx.update(key, lifetime.event(), |hash: &mut Hash, patch| {
+        // A field that goes is given once, so only one that stays can multiply the reply.
+        if lifetime == Lifetime::Over {
+            reply.waive_limit()?;
+        }
         for name in names {
-            let field = hash.field(name);
-            reply.bulk_or_null(field.map(|field| field.value));
-            if let Some(Field { deadline, .. }) = field {
+            reply.bulk_or_null(hash.get(name));
+            if lifetime == Lifetime::Over {
+                hash.remove(name, patch);
+            }
+        }
+        reply.check_limit()?;
+        for name in names {
+            if let Some(Field { deadline, .. }) = hash.field(name) {
                 lifetime.apply(hash, name, deadline, patch);
             }
         }
+        Outcome::Ok(())
     })?;
-    found.unwrap_or_else(|| names.iter().for_each(|_| reply.null()));
+    if found.transpose()?.is_none() {
+        names.iter().for_each(|_| reply.null());
+    }
     Ok(())
 }
 

@@ -1,8 +1,8 @@
 //! Listing pending entries, and moving them between consumers.
 
 use super::{
-    Ids, Member, at_least_zero, edit_group, find_group, no_group, parse_id, parse_ids, parse_range,
-    parse_start, quoted, reply_all, reply_entry, reply_id,
+    Ids, Member, are_distinct, at_least_zero, edit_group, find_group, no_group, parse_id,
+    parse_ids, parse_range, parse_start, quoted, reply_all, reply_entry, reply_id,
 };
 use crate::{
     command::{Args, CommandError, Outcome},
@@ -104,6 +104,10 @@ pub(super) fn xclaim(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome 
         }
     }
     let at = at_least_zero(if (0..=now).contains(&at) { at } else { now });
+    // Only an id that is named again could make the reply larger than the stream.
+    if are_distinct(&ids) {
+        reply.waive_limit()?;
+    }
     member.act(tx, key, |edit, now| {
         if last_id > edit.group().last_delivered {
             edit.set_position(last_id, edit.group().entries_read);

@@ -7,7 +7,7 @@ mod info;
 mod read;
 mod remove;
 
-use std::ops::RangeInclusive;
+use std::{hash::Hash, ops::RangeInclusive};
 
 use super::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys, help};
 use crate::{
@@ -131,6 +131,10 @@ fn parse_range(start: &[u8], end: &[u8]) -> Result<RangeInclusive<StreamId>, Com
     Ok(start..=end.ok_or(CommandError::err("invalid end ID for the interval"))?)
 }
 
+fn are_distinct<T: Hash + Eq>(items: &[T]) -> bool {
+    items.len() < 2 || items.iter().collect::<hashbrown::HashSet<_>>().len() == items.len()
+}
+
 /// An integer for which negative means zero.
 fn at_least_zero(int: i64) -> u64 {
     int.max(0).unsigned_abs()
@@ -152,11 +156,7 @@ fn no_group_in(key: &[u8], group: &[u8]) -> CommandError {
 }
 
 fn subcommand_syntax(args: &Args<'_>) -> CommandError {
-    let name = args.command().to_uppercase();
-    let (parent, subcommand) = name.split_once('|').unwrap_or_default();
-    CommandError::err(format!(
-        "unknown subcommand or wrong number of arguments for '{subcommand}'. Try {parent} HELP."
-    ))
+    CommandError::misused_subcommand(&args.command().to_uppercase())
 }
 
 fn find_group<'t>(

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use hashbrown::HashSet;
 use smallvec::SmallVec;
 
 use super::{
-    Member, at_least_zero, find_group, no_group, parse_id, parse_range, reply_all, reply_entries,
-    reply_entry, reply_id,
+    Member, are_distinct, at_least_zero, find_group, no_group, parse_id, parse_range, reply_all,
+    reply_entries, reply_entry, reply_id,
 };
 use crate::{
     base::Millis,
@@ -274,8 +273,7 @@ pub(super) fn xread(tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
     let timeout = request.timeout.filter(|_| !tx.is_nested());
 
     // Each stream gives at most what it holds. Only one that is named again could give more.
-    let is_distinct = || request.keys.iter().collect::<HashSet<_>>().len() == request.keys.len();
-    if request.member.is_some() && (request.keys.len() == 1 || is_distinct()) {
+    if request.member.is_some() && are_distinct(request.keys) {
         reply.waive_limit()?;
     }
     let (all, mut served, mut next_claim) = (reply.mark(), 0, None::<u64>);

@@ -3,7 +3,7 @@ use std::ops::Deref;
 use crate::base::codec::{Corrupt, Reader, Write};
 
 /// Names an entry of a stream, and orders it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct StreamId {
     pub(crate) ms: u64,
     pub(crate) seq: u64,
