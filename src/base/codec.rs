@@ -140,6 +140,11 @@ impl<'a> Reader<'a> {
     }
 }
 
+#[inline]
+pub(crate) fn varint_bytes(value: usize) -> usize {
+    if value < 0x80 { 1 } else { value.ilog2() as usize / 7 + 1 }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -114,6 +114,9 @@ pub(crate) enum Keys {
 pub(crate) type Positions = SmallVec<[usize; 8]>;
 
 impl Keys {
+    /// Every argument but the last.
+    pub(crate) const BEFORE_TIMEOUT: Self = Self::From { first: 1, step: 1, skip_last: 1 };
+
     /// Every word from `first` on.
     pub(crate) const fn all_from(first: usize) -> Self {
         Self::From { first, step: 1, skip_last: 0 }

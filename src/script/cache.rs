@@ -15,10 +15,9 @@ pub(crate) struct Sha([u8; 40]);
 
 impl Sha {
     pub(crate) fn of(source: &[u8]) -> Self {
-        let digest = sha1_smol::Sha1::from(source).digest().bytes();
-        Self(std::array::from_fn(|at| {
-            b"0123456789abcdef"[usize::from(digest[at / 2] >> (4 - at % 2 * 4) & 0xf)]
-        }))
+        let (digest, mut text) = (sha1_smol::Sha1::from(source).digest().bytes(), [0; 40]);
+        hex::encode_to_slice(digest, &mut text).expect("20 bytes make 40 digits");
+        Self(text)
     }
 
     pub(crate) fn parse(text: &[u8]) -> Option<Self> {

@@ -17,7 +17,7 @@ use std::ops::{Deref, Range};
 
 use crate::base::{
     allocation_size,
-    codec::{Reader, Write},
+    codec::{Reader, Write, varint_bytes},
     number::parse_int,
     same_bytes,
 };
@@ -300,11 +300,6 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
             }
         }
     }
-}
-
-#[inline]
-fn varint_bytes(value: usize) -> usize {
-    if value < 0x80 { 1 } else { value.ilog2() as usize / 7 + 1 }
 }
 
 /// How many little-endian bytes `value` needs.

@@ -81,7 +81,7 @@ fn no_cluster(_: &mut Tx, _: Args, _: &mut Reply) -> Outcome {
 
 fn bgrewriteaof(tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     tx.engine().request_compaction();
-    reply.raw(b"+Background append only file rewriting started\r\n");
+    reply.status("Background append only file rewriting started");
     Ok(())
 }
 

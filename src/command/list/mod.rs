@@ -19,7 +19,6 @@ use crate::{
 };
 use pop::{blmpop, blocking_pop, lmove, lmpop, pop, rpoplpush};
 
-const ALL_BUT_LAST: Keys = Keys::From { first: 1, step: 1, skip_last: 1 };
 const BLOCKS: &[Flags] = &[Flags::BLOCKING];
 
 #[rustfmt::skip]
@@ -58,9 +57,9 @@ pub(super) static FAMILY: Family = Family::new("list", Acl::LIST, &[
         .docs("6.2.0", "O(1)", "source destination <LEFT|RIGHT> <LEFT|RIGHT>", "Moves an element from an end of one list to an end of another."),
     Command::new("rpoplpush", Exactly(3), rpoplpush).key(Access::Take).keys(Keys::At(2), Access::Insert).grows()
         .docs("1.2.0", "O(1)", "source destination", "Moves the tail of one list to the head of another."),
-    Command::new("blpop", AtLeast(3), |tx, args, reply| blocking_pop(tx, args, reply, Left)).keys(ALL_BUT_LAST, Access::Take).writes().flags(BLOCKS)
+    Command::new("blpop", AtLeast(3), |tx, args, reply| blocking_pop(tx, args, reply, Left)).keys(Keys::BEFORE_TIMEOUT, Access::Take).writes().flags(BLOCKS)
         .docs("2.0.0", "O(keys)", "key [key ...] timeout", "Takes the head of the first list that exists, waiting for one if need be."),
-    Command::new("brpop", AtLeast(3), |tx, args, reply| blocking_pop(tx, args, reply, Right)).keys(ALL_BUT_LAST, Access::Take).writes().flags(BLOCKS)
+    Command::new("brpop", AtLeast(3), |tx, args, reply| blocking_pop(tx, args, reply, Right)).keys(Keys::BEFORE_TIMEOUT, Access::Take).writes().flags(BLOCKS)
         .docs("2.0.0", "O(keys)", "key [key ...] timeout", "Takes the tail of the first list that exists, waiting for one if need be."),
     Command::new("blmpop", AtLeast(5), blmpop).keys(Keys::Counted { at: 2, step: 1 }, Access::Take).writes().flags(BLOCKS)
         .docs("7.0.0", "O(keys + count)", "timeout numkeys key [key ...] <LEFT|RIGHT> [COUNT count]", "LMPOP that waits for a list."),

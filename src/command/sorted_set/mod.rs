@@ -29,7 +29,6 @@ const fn counted_at(at: usize) -> Keys {
     Keys::Counted { at, step: 1 }
 }
 
-const BEFORE_TIMEOUT: Keys = Keys::From { first: 1, step: 1, skip_last: 1 };
 const RANGE_COST: &str = "O(log members + returned)";
 const REMOVAL_COST: &str = "O(log members) a member removed";
 const COMBINING_COST: &str = "O(members of all inputs), plus sorting the result";
@@ -89,9 +88,9 @@ pub(super) static FAMILY: Family = Family::new("sorted-set", Acl::SORTEDSET, &[
         .docs("5.0.0", REMOVAL_COST, "key [count]", "Removes and returns the highest members."),
     Command::new("zmpop", AtLeast(4), pop::zmpop).keys(counted_at(1), Access::Take).writes()
         .docs("7.0.0", REMOVAL_COST, "numkeys key [key ...] <MIN|MAX> [COUNT count]", "Pops from the first of the sets that exists."),
-    Command::new("bzpopmin", AtLeast(3), pop::bzpop::<false>).keys(BEFORE_TIMEOUT, Access::Take).writes().fast().flags(&[Flags::BLOCKING])
+    Command::new("bzpopmin", AtLeast(3), pop::bzpop::<false>).keys(Keys::BEFORE_TIMEOUT, Access::Take).writes().fast().flags(&[Flags::BLOCKING])
         .docs("5.0.0", "O(log members)", "key [key ...] timeout", "Pops the lowest member of the first set that exists, or waits for one."),
-    Command::new("bzpopmax", AtLeast(3), pop::bzpop::<true>).keys(BEFORE_TIMEOUT, Access::Take).writes().fast().flags(&[Flags::BLOCKING])
+    Command::new("bzpopmax", AtLeast(3), pop::bzpop::<true>).keys(Keys::BEFORE_TIMEOUT, Access::Take).writes().fast().flags(&[Flags::BLOCKING])
         .docs("5.0.0", "O(log members)", "key [key ...] timeout", "Pops the highest member of the first set that exists, or waits for one."),
     Command::new("bzmpop", AtLeast(5), pop::bzmpop).keys(counted_at(2), Access::Take).writes().flags(&[Flags::BLOCKING])
         .docs("7.0.0", REMOVAL_COST, "timeout numkeys key [key ...] <MIN|MAX> [COUNT count]", "Pops from the first of the sets that exists, or waits for one."),

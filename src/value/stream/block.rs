@@ -8,7 +8,7 @@
 //! ```
 
 use super::StreamId;
-use crate::base::codec::{Corrupt, Reader, Write};
+use crate::base::codec::{Corrupt, Reader, Write, varint_bytes};
 
 /// A block takes no entry that would bring it to this size, which bounds every scan and move.
 const MAX_BYTES: usize = 4096;
@@ -192,8 +192,4 @@ fn write_names<'f>(out: &mut Vec<u8>, fields: impl Iterator<Item = Field<'f>> + 
 
 fn counted_bytes(bytes: &[u8]) -> usize {
     varint_bytes(bytes.len()) + bytes.len()
-}
-
-fn varint_bytes(value: usize) -> usize {
-    (value | 1).ilog2() as usize / 7 + 1
 }
