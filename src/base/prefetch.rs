@@ -29,7 +29,7 @@ pub(crate) fn prefetch_to_write(address: usize) {
     prefetch(address);
 }
 
-const LINE_BYTES: usize = 64;
+pub(crate) const LINE_BYTES: usize = 64;
 
 /// The line at `address`, and the next.
 #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File},
+    fs,
     io::{self, Write},
     path::Path,
 };
@@ -11,7 +11,7 @@ use super::{
     Config, Setting,
     load::{lines, with_endings},
 };
-use crate::base::Error;
+use crate::base::{Error, sync_parent};
 
 impl Config {
     /// `users` are the `user` lines to keep in the file.
@@ -96,5 +96,5 @@ pub(crate) fn replace_file(path: &Path, contents: &[u8]) -> io::Result<()> {
     draft.as_file().set_permissions(fs::metadata(&path)?.permissions())?;
     draft.as_file().sync_all()?;
     draft.persist(&path)?;
-    File::open(folder)?.sync_all()
+    sync_parent(&path)
 }

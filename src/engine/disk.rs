@@ -12,11 +12,12 @@ use crate::{
 const FULL_BELOW_BYTES: u64 = RESERVE_BYTES + (4 << 20);
 /// With less than this, deletes are too: the rest is for the journal to record expiry.
 const EXHAUSTED_BELOW_BYTES: u64 = 2 << 20;
-/// With less to spare than this plus a share of sled's file, the file must not grow. It need not
-/// while it is [`ROOMY_FILE_PER_LIVE_BYTE`] times the live data, so that becomes the bound.
+/// With less to spare than this plus a share of the store's files, they must not grow. They need
+/// not while they are so many times their live data, so that becomes the bound.
 const CRAMPED_BELOW_BYTES: u64 = 32 << 20;
 const CRAMPED_SHARE: u64 = 16;
-const ROOMY_FILE_PER_LIVE_BYTE: u64 = 4;
+const ROOMY_SLED_FILE_PER_LIVE_BYTE: u64 = 4;
+const ROOMY_VALUE_FILES_PER_LIVE_BYTE: u64 = 2;
 /// What saving a byte may take on disk.
 pub(super) const DISK_PER_SAVED_BYTE: u64 = 3;
 /// `maxdisk` under an eviction policy, in multiples of `maxmemory`.
@@ -71,7 +72,9 @@ impl Engine {
         let cramped = !full
             && spare_bytes + report.journal_bytes
                 < CRAMPED_BELOW_BYTES + report.file_bytes / CRAMPED_SHARE;
-        let roomy = if cramped { report.file_bytes / ROOMY_FILE_PER_LIVE_BYTE } else { u64::MAX };
+        let roomy = report.sled_file_bytes / ROOMY_SLED_FILE_PER_LIVE_BYTE
+            + (report.file_bytes - report.sled_file_bytes) / ROOMY_VALUE_FILES_PER_LIVE_BYTE;
+        let roomy = if cramped { roomy } else { u64::MAX };
         // A replica holds what its primary does, for as long as the disk can take it.
         let bound = if self.is_following() { u64::MAX } else { max_disk.min(roomy) };
         let at_bound = report.kept_bytes() >= bound

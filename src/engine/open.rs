@@ -150,7 +150,7 @@ impl Engine {
         engine.fit_databases(&mut manifest)?;
         manifest.epoch += 1;
         manifest.write(&folder)?;
-        records.delete_unused_generations(&manifest)?;
+        records.delete_unused_files(&manifest)?;
         let storage = Storage::new(folder, journal, records);
         storage.report.lock().checkpoint = manifest.checkpoint;
         engine.storage = Some(storage);

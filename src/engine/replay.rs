@@ -18,6 +18,8 @@ use crate::{
 pub(super) struct Replay<'a> {
     engine: &'a Engine,
     records: &'a Records,
+    /// How many the store has, which may differ from the number configured.
+    databases: usize,
     /// Of the keys that are in memory as they were read from the store.
     stamps: HashMap<(SpaceId, Box<[u8]>), Lsn>,
 }
@@ -30,7 +32,8 @@ fn space_of(shard: &mut Shard, db: Db) -> Result<&mut Space, Corrupt> {
 
 impl<'a> Replay<'a> {
     pub(super) fn new(engine: &'a Engine, records: &'a Records) -> Self {
-        Self { engine, records, stamps: HashMap::new() }
+        let databases = engine.shards[0].lock().spaces.len();
+        Self { engine, records, databases, stamps: HashMap::new() }
     }
 
     /// Overlaps the cache misses of those in the first one's database.
@@ -39,8 +42,7 @@ impl<'a> Replay<'a> {
             Effect::Key { db, key, .. } => Some((db, key)),
             _ => None,
         });
-        let is_known = |(db, _): &(Db, _)| db.index() < self.engine.shards[0].lock().spaces.len();
-        if let Some((db, _)) = keys.clone().next().filter(is_known) {
+        if let Some((db, _)) = keys.clone().next().filter(|(db, _)| db.index() < self.databases) {
             let hashes: SmallVec<[u64; 32]> = keys.map(|(_, key)| self.engine.hash(key)).collect();
             self.engine.prefetch(db, &hashes);
         }

@@ -57,6 +57,9 @@ pub(crate) struct StorageReport {
     pub(crate) refusal: Option<Error>,
     /// The first damage that the keeper came across.
     pub(crate) damage: Option<Error>,
+    /// sled's parts of `live_bytes` and `file_bytes`.
+    pub(super) sled_live_bytes: u64,
+    pub(super) sled_file_bytes: u64,
     pub(super) index_bytes: u64,
     pub(super) checkpoint: Lsn,
     pub(super) pressure: Pressure,

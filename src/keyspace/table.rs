@@ -300,6 +300,10 @@ impl Table {
         due
     }
 
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.buckets.iter().flat_map(|bucket| bucket.entries.iter().flatten())
+    }
+
     /// The occupied slots of one bucket.
     pub(super) fn slots_in(&self, at: usize) -> impl Iterator<Item = Slot> + use<> {
         let tags = self.buckets[at].tags;

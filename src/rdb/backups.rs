@@ -1,8 +1,7 @@
 //! Writes `dbfilename`: on request, at `save` points, and on stopping.
 
 use std::{
-    fs::{self, File},
-    io::{self, BufWriter},
+    io::{self, BufWriter, Write},
     path::Path,
     sync::Arc,
     time::{Duration, Instant},
@@ -12,8 +11,9 @@ use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 use tokio_util::task::TaskTracker;
 
-use super::{Dialect, Image, Scope, sync_parent};
+use super::{Dialect, Image, Scope};
 use crate::{
+    base::{replace_by_draft, sync_parent},
     config::Config,
     engine::{Counter, Engine, Mode, Tx, TxError},
     keyspace::Db,
@@ -157,13 +157,8 @@ impl Backups {
 
 /// The old file stays until the new one is whole.
 fn write(engine: &Engine, image: Image, path: &Path) -> io::Result<()> {
-    let draft = path.with_added_extension("tmp");
-    let written = File::create(&draft).and_then(|file| {
-        image.write(engine, BufWriter::with_capacity(1 << 20, file))?.into_inner()?.sync_all()?;
-        fs::rename(&draft, path)
-    });
-    if written.is_err() {
-        let _may_not_exist = fs::remove_file(&draft);
-    }
-    written.and_then(|()| sync_parent(path))
+    replace_by_draft(path, |file| {
+        image.write(engine, BufWriter::with_capacity(1 << 20, file))?.flush()
+    })?;
+    sync_parent(path)
 }

@@ -12,9 +12,9 @@ use std::{
 
 use tokio::runtime::Handle;
 
-use super::{Executor, Expired, FileReader, ReadError, Replayer, aof, load, sync_parent};
+use super::{Executor, Expired, FileReader, ReadError, Replayer, aof, load};
 use crate::{
-    base::{Error, ErrorKind},
+    base::{Error, ErrorKind, sync_parent},
     config::Config,
     engine::{Engine, Mode},
     keyspace::Db,

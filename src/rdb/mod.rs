@@ -22,8 +22,6 @@ mod reader;
 mod stream;
 mod writer;
 
-use std::{fs::File, io, path::Path};
-
 pub(crate) use backups::Backups;
 pub(crate) use commands::{Executor, Replayer};
 pub(crate) use encode::is_ours_alone;
@@ -35,8 +33,3 @@ pub(crate) use load::{Expired, STREAM_DB, check, load};
 pub(crate) use payload::{dump, dump_libraries, restore, restore_libraries};
 use reader::{FileReader, Item};
 use writer::{FileWriter, encode_key};
-
-/// Makes it last that a file was made, renamed or deleted.
-pub(crate) fn sync_parent(path: &Path) -> io::Result<()> {
-    File::open(path.parent().unwrap_or(path))?.sync_all()
-}

@@ -15,10 +15,10 @@ use tokio::runtime::Handle;
 
 use super::{backlog::Offset, link::Link, upstream::Follower};
 use crate::{
-    base::{Error, codec::Corrupt},
+    base::{Error, codec::Corrupt, sync_parent},
     engine::{Engine, Mode},
     keyspace::Db,
-    rdb::{self, Executor, Expired, ReadError, sync_parent},
+    rdb::{self, Executor, Expired, ReadError},
 };
 
 const ARRIVING: &str = "snapshot-arriving.rdb";

@@ -14,12 +14,15 @@ use rustix::process::{
 use sd_notify::NotifyState;
 use tracing::warn;
 
-use crate::config::{Config, Supervised};
+use crate::{
+    config::{Config, Supervised},
+    store::kept_files,
+};
 
 /// Set in the copy of the program that runs in the background.
 const IS_DAEMON: &str = "SEAWALL_IS_DAEMON";
 
-/// Descriptors kept for the store, the log, listeners and sources.
+/// Descriptors kept for the journal and sled, the log, listeners and sources.
 const RESERVED_FILES: u64 = 128;
 
 /// Below this, the allocator trades speed for memory.
@@ -118,12 +121,13 @@ impl Drop for Process {
 /// Raises the limit on open files for `clients`, and returns how many clients it then allows.
 pub(super) fn make_room_for(clients: usize) -> usize {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wanted = (clients as u64 + RESERVED_FILES).min(maximum.unwrap_or(u64::MAX));
+    let wanted = clients as u64 + RESERVED_FILES + kept_files(u64::MAX);
+    let wanted = wanted.min(maximum.unwrap_or(u64::MAX));
     let mut files = current.unwrap_or(u64::MAX);
     if files < wanted
         && setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).is_ok()
     {
         files = wanted;
     }
-    files.saturating_sub(RESERVED_FILES).clamp(1, clients as u64) as usize
+    files.saturating_sub(RESERVED_FILES + kept_files(files)).clamp(1, clients as u64) as usize
 }

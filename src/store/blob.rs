@@ -1,5 +1,5 @@
-//! Bytes too long for a page, in chunks. A blob can grow at its end, which is how a large value
-//! takes patches. Nothing refers to new chunks until one later insert does.
+//! Bytes too long for one value of sled, in chunks: a page of very long keys, or a long value that
+//! format 1 or 2 wrote. Nothing refers to new chunks until one later insert does.
 
 use super::tree::{Stored, Tree, TreeKey};
 use crate::base::{
@@ -22,16 +22,12 @@ pub(super) struct Blob {
 
 impl Blob {
     pub(super) fn write(tree: &Tree, id: u64, bytes: &[u8]) -> Result<Self, Error> {
-        Self { id, chunks: 0, bytes: 0 }.extended(tree, bytes)
-    }
-
-    pub(super) fn extended(mut self, tree: &Tree, bytes: &[u8]) -> Result<Self, Error> {
+        let mut blob = Self { id, chunks: 0, bytes: bytes.len() as u64 };
         for chunk in bytes.chunks(CHUNK_BYTES) {
-            tree.insert(self.key(self.chunks), chunk)?;
-            self.chunks += 1;
+            tree.insert(blob.key(blob.chunks), chunk)?;
+            blob.chunks += 1;
         }
-        self.bytes += bytes.len() as u64;
-        Ok(self)
+        Ok(blob)
     }
 
     fn visit(
@@ -70,10 +66,6 @@ impl Blob {
     /// Copies the blob, under the same id, into another generation.
     pub(super) fn copy(self, from: &Tree, to: &Tree) -> Result<(), Error> {
         self.visit(from, |key, chunk| to.insert(key, &chunk))
-    }
-
-    pub(super) fn chunks(self) -> u32 {
-        self.chunks
     }
 
     fn key(self, index: u32) -> TreeKey {

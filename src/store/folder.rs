@@ -8,10 +8,11 @@ use std::{
 };
 
 use super::Lsn;
-use crate::base::{Error, ErrorKind};
+use crate::base::{Error, ErrorKind, replace_by_draft, sync_parent};
 
 const MANIFEST: &str = "manifest";
 const RESERVE: &str = "reserve";
+const VALUES: &str = "values";
 const SEGMENT_PREFIX: &str = "journal-";
 const GENERATION_PREFIX: &str = "sled-";
 
@@ -29,6 +30,18 @@ pub(super) fn at(action: &'static str, path: &Path) -> impl FnOnce(io::Error) ->
     move |cause| Error::io(format_args!("cannot {action} {}", path.display()), cause)
 }
 
+/// The numbers of the files in `path` whose names are `prefix` and a number, in order.
+fn numbered(path: &Path, prefix: &str) -> Result<Vec<u64>, Error> {
+    let mut numbers = Vec::new();
+    for file in fs::read_dir(path).map_err(at("list", path))? {
+        let name = file.map_err(at("list", path))?.file_name();
+        let digits = name.to_str().and_then(|name| name.strip_prefix(prefix));
+        numbers.extend(digits.and_then(|digits| u64::from_str_radix(digits, 16).ok()));
+    }
+    numbers.sort_unstable();
+    Ok(numbers)
+}
+
 impl Folder {
     pub(crate) fn holds_store(path: &Path) -> bool {
         path.join(MANIFEST).exists()
@@ -38,8 +51,8 @@ impl Folder {
         let is_new = !path.exists();
         fs::create_dir_all(path).map_err(at("create", path))?;
         let path = path.canonicalize().map_err(at("open", path))?;
-        if let Some(parent) = path.parent().filter(|_| is_new) {
-            File::open(parent).and_then(|it| it.sync_all()).map_err(at("sync", parent))?;
+        if is_new {
+            sync_parent(&path).map_err(at("sync the folder of", &path))?;
         }
         let handle = File::open(&path).map_err(at("open", &path))?;
         match handle.try_lock() {
@@ -80,36 +93,32 @@ impl Folder {
         self.path.join(format!("{GENERATION_PREFIX}{number:016x}"))
     }
 
+    pub(super) fn values(&self) -> PathBuf {
+        self.path.join(VALUES)
+    }
+
+    pub(super) fn value_file(&self, id: u64) -> PathBuf {
+        self.values().join(format!("{id:016x}"))
+    }
+
     /// Where each journal segment starts, in order.
     pub(super) fn segments(&self) -> Result<Vec<Lsn>, Error> {
-        self.numbered(SEGMENT_PREFIX)
+        numbered(&self.path, SEGMENT_PREFIX)
     }
 
     pub(super) fn generations(&self) -> Result<Vec<u64>, Error> {
-        self.numbered(GENERATION_PREFIX)
+        numbered(&self.path, GENERATION_PREFIX)
     }
 
-    fn numbered(&self, prefix: &str) -> Result<Vec<u64>, Error> {
-        let mut numbers = Vec::new();
-        for file in fs::read_dir(&self.path).map_err(at("list", &self.path))? {
-            let name = file.map_err(at("list", &self.path))?.file_name();
-            let digits = name.to_str().and_then(|name| name.strip_prefix(prefix));
-            numbers.extend(digits.and_then(|digits| u64::from_str_radix(digits, 16).ok()));
-        }
-        numbers.sort_unstable();
-        Ok(numbers)
+    pub(super) fn value_files(&self) -> Result<Vec<u64>, Error> {
+        numbered(&self.values(), "")
     }
 
     /// Replaces a file so that a crash leaves either the old contents or the new.
     pub(super) fn replace(&self, path: &Path, contents: &[u8]) -> Result<(), Error> {
         self.check()?;
-        let draft = path.with_extension("new");
-        let write = || {
-            File::create(&draft)
-                .and_then(|mut file| file.write_all(contents).and_then(|()| file.sync_all()))
-                .and_then(|()| fs::rename(&draft, path))
-                .map_err(at("write", path))
-        };
+        let write =
+            || replace_by_draft(path, |file| file.write_all(contents)).map_err(at("write", path));
         self.write_with_reserve(contents.len(), write)?;
         self.sync_names()
     }

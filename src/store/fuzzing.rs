@@ -4,15 +4,23 @@ use fastrand::Rng;
 
 use super::{
     Batch,
-    record::{Payload, raw_records},
+    record::{Payload, Raw, Record, raw_records},
     run::Run,
+    value_file::{Chain, Place},
 };
 use crate::keyspace::{Entry, Unsaved};
 
 pub(crate) fn page_of(random: &mut Rng, entries: &[Entry]) -> Vec<u8> {
     let mut batch = Batch::default();
     entries.iter().for_each(|entry| batch.push(random.u64(..), entry, Unsaved::Whole, 7));
-    batch.sorted().iter().flatten().flat_map(|raw| raw.bytes).copied().collect()
+    let mut page = Vec::new();
+    for record in batch.sorted().into_iter().flatten().flat_map(Raw::parse) {
+        let last = Place { offset: random.u64(..1 << 30), bytes: random.u64(..1000) };
+        let chain = Chain { last, patches: random.u64(..2), patch_bytes: 9, bytes: 2000 };
+        let payload = if random.u8(..4) == 0 { Payload::InFile(chain) } else { record.payload };
+        Record { payload, ..record }.encode(&mut page);
+    }
+    page
 }
 
 /// Checks that each record is written back as it was read, and shows its value.

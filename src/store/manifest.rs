@@ -14,8 +14,8 @@ use crate::{
 };
 
 const MAGIC: &[u8] = b"seawall\n";
-/// Version 1 is version 2 with one layer a run, so it is read as it is.
-const FORMAT_VERSION: u64 = 2;
+/// Each version only adds to the one before, so all are read as they are.
+const FORMAT_VERSION: u64 = 3;
 
 #[derive(Clone)]
 pub(crate) struct Manifest {

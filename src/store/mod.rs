@@ -1,5 +1,5 @@
-//! Everything on disk: the journal, the manifest, and sled. `DESIGN.md` gives the formats and
-//! the crash argument.
+//! Everything on disk: the journal, the manifest, sled and the files of long values. `DESIGN.md`
+//! gives the formats and the crash argument.
 //!
 //! Any thread may append to the journal and read records. Only one changes records.
 
@@ -17,9 +17,12 @@ mod records;
 mod recovery;
 mod reserve;
 mod run;
+mod shortcuts;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod value_file;
+mod values;
 mod writer;
 
 pub(crate) use effect::{Effect, KeyChange, effects};
@@ -30,4 +33,6 @@ pub(crate) use record::{Batch, Loaded, Record};
 pub(crate) use records::{Records, RunId};
 pub(crate) use reserve::RESERVE_BYTES;
 pub(crate) use tree::MIN_CACHED_BYTES;
+#[cfg(feature = "server")]
+pub(crate) use value_file::kept_files;
 pub(crate) use writer::Applied;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Lsn, blob::Blob};
+use super::{Lsn, blob::Blob, value_file::Chain};
 use crate::{
     base::{
         Millis,
@@ -16,9 +16,13 @@ const INLINE: u8 = 0;
 const IN_BLOB: u8 = 1;
 const PATCHES: u8 = 2;
 const DELETION: u8 = 3;
+const IN_FILE: u8 = 8;
+/// Added to one of those if the record wakes before its deadline.
+const OWN_WAKE: u8 = 4;
 
-/// A longer value goes to a blob, so that reading its neighbours stays cheap.
-pub(super) const MAX_INLINE_BYTES: usize = 3 * 1024;
+/// A longer value goes to the run's file. For a shorter one, its shortcut and its second record
+/// would cost too much.
+pub(super) const MAX_INLINE_BYTES: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Record<'a> {
@@ -36,12 +40,13 @@ pub(crate) struct Record<'a> {
 #[derive(Clone, Copy)]
 pub(super) enum Payload<'a> {
     Inline(&'a [u8]),
-    /// The first `base_bytes` are the value, and the rest are patches to it.
+    InFile(Chain),
+    /// From formats 1 and 2. The first `base_bytes` are the value, and the rest are patches to it.
     InBlob {
         blob: Blob,
         base_bytes: u64,
     },
-    /// Only in a batch.
+    /// Only in a batch, or as a piece of a chain.
     Patches(&'a [u8]),
     /// Only in a batch.
     Deletion,
@@ -62,6 +67,7 @@ pub(super) struct Raw<'a> {
 
 const PREFIX_BYTES: usize = 12;
 const USUAL_OVERHEAD_BYTES: usize = 20;
+const USUAL_CHAIN_BYTES: usize = 7;
 
 /// The records of a page, in hash order.
 pub(super) fn raw_records(mut page: &[u8]) -> impl Iterator<Item = Result<Raw<'_>, Corrupt>> {
@@ -92,33 +98,45 @@ pub(super) fn find_record<'a>(
 }
 
 impl<'a> Raw<'a> {
+    /// What follows the hash and the length.
+    pub(super) fn body(self) -> &'a [u8] {
+        &self.bytes[PREFIX_BYTES..]
+    }
+
     #[inline]
     pub(super) fn parse(self) -> Result<Record<'a>, Corrupt> {
-        let input = &mut Reader::new(&self.bytes[PREFIX_BYTES..]);
+        Record::decode(self.hash, self.body())
+    }
+}
+
+impl<'a> Record<'a> {
+    #[inline]
+    pub(super) fn decode(hash: u64, body: &'a [u8]) -> Result<Self, Corrupt> {
+        let input = &mut Reader::new(body);
         let key = input.counted()?;
         let meta = Meta::decode(input)?;
         let [kind, form] = input.array()?;
         let stamp = input.varint()?;
-        let wake = if form & 4 == 0 { meta.deadline } else { Some(input.varint()?) };
-        let payload = match form & 3 {
+        let wake = if form & OWN_WAKE == 0 { meta.deadline } else { Some(input.varint()?) };
+        let payload = match form & !OWN_WAKE {
             INLINE => Payload::Inline(input.rest()),
+            IN_FILE => Payload::InFile(Chain::decode(input)?),
             IN_BLOB => Payload::InBlob { blob: Blob::decode(input)?, base_bytes: input.varint()? },
             PATCHES => Payload::Patches(input.rest()),
-            _ => Payload::Deletion,
+            DELETION => Payload::Deletion,
+            _ => return Err(Corrupt("a record has an unknown form")),
         };
         let kind = Kind::from_code(kind)?;
-        Ok(Record { hash: self.hash, key, meta, kind, wake, stamp, payload })
+        Ok(Self { hash, key, meta, kind, wake, stamp, payload })
     }
-}
 
-impl Record<'_> {
     pub(super) fn encode(&self, out: &mut Vec<u8>) {
         self.encode_with(out, |_| ());
     }
 
     /// Encodes the record, with whatever `rest` appends as the end of its payload.
     #[inline]
-    fn encode_with(&self, out: &mut Vec<u8>, rest: impl FnOnce(&mut Vec<u8>)) {
+    pub(super) fn encode_with(&self, out: &mut Vec<u8>, rest: impl FnOnce(&mut Vec<u8>)) {
         out.word(self.hash);
         out.extend_from_slice(&[0; 4]);
         let body = out.len();
@@ -126,16 +144,18 @@ impl Record<'_> {
         self.meta.encode(out);
         let form = match self.payload {
             Payload::Inline(_) => INLINE,
+            Payload::InFile(_) => IN_FILE,
             Payload::InBlob { .. } => IN_BLOB,
             Payload::Patches(_) => PATCHES,
             Payload::Deletion => DELETION,
         };
         let own_wake = self.wake.filter(|_| self.wake != self.meta.deadline);
-        out.extend_from_slice(&[self.kind as u8, form | own_wake.map_or(0, |_| 4)]);
+        out.extend_from_slice(&[self.kind as u8, form | own_wake.map_or(0, |_| OWN_WAKE)]);
         out.varint(self.stamp);
         own_wake.inspect(|&wake| out.varint(wake));
         match self.payload {
             Payload::Inline(bytes) | Payload::Patches(bytes) => out.extend_from_slice(bytes),
+            Payload::InFile(chain) => chain.encode(out),
             Payload::InBlob { blob, base_bytes } => {
                 blob.encode(out);
                 out.varint(base_bytes);
@@ -143,7 +163,7 @@ impl Record<'_> {
             Payload::Deletion => {}
         }
         rest(out);
-        // Only a record in a batch can be longer than this says, and a batch does not read it.
+        // Only a record in a page needs this, and none there is so long that it overflows.
         let length = (out.len() - body) as u32;
         out[body - 4..body].copy_from_slice(&length.to_le_bytes());
     }
@@ -152,10 +172,15 @@ impl Record<'_> {
     pub(crate) fn stored_bytes(&self) -> u64 {
         let value_bytes = match self.payload {
             Payload::Inline(bytes) | Payload::Patches(bytes) => bytes.len() as u64,
+            Payload::InFile(chain) => chain.bytes + USUAL_CHAIN_BYTES as u64,
             Payload::InBlob { blob, .. } => blob.bytes,
             Payload::Deletion => 0,
         };
         (USUAL_OVERHEAD_BYTES + self.key.len()) as u64 + value_bytes
+    }
+
+    pub(super) fn chain(&self) -> Option<Chain> {
+        if let Payload::InFile(chain) = self.payload { Some(chain) } else { None }
     }
 
     pub(super) fn blob(&self) -> Option<Blob> {
@@ -203,11 +228,14 @@ impl Batch {
             Unsaved::Deletion => Payload::Deletion,
         };
         let (key, meta, kind, wake) = (entry.key(), entry.meta(), entry.kind(), entry.wake());
+        let mut is_inline = false;
         Record { hash, key, meta, kind, wake, stamp, payload }.encode_with(
             &mut self.encoded,
             |out| {
                 if matches!(unsaved, Unsaved::Whole) {
+                    let value_at = out.len();
                     entry.encode_value(out);
+                    is_inline = out.len() - value_at <= MAX_INLINE_BYTES;
                 }
             },
         );
@@ -215,7 +243,8 @@ impl Batch {
         if matches!(unsaved, Unsaved::Deletion) {
             self.deletions.push((hash, place.clone()));
         } else {
-            let in_page = if place.len() > MAX_INLINE_BYTES { key.len() + 40 } else { place.len() };
+            let without_value = USUAL_OVERHEAD_BYTES + key.len() + USUAL_CHAIN_BYTES;
+            let in_page = if is_inline { place.len() } else { without_value };
             self.page_bytes += in_page as u64;
             self.new_page_bytes += if entry.is(State::NEW) { in_page as u64 } else { 0 };
         }

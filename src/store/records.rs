@@ -1,7 +1,7 @@
 //! All stored keys: the runs of each shard, in the generation of sled that holds that shard.
 //!
 //! Readers hold their shard's lock from finding a run until they are done with its pages and
-//! blobs. The one writer takes that lock only to switch runs, and deletes nothing before then.
+//! values. The one writer takes that lock only to switch runs, and deletes nothing before then.
 //!
 //! sled silently drops what follows damage in its log, and so can come back with old pages. A run
 //! is therefore checked against the manifest at the start, and against its digest before its
@@ -9,7 +9,9 @@
 
 use std::{
     collections::HashMap,
+    fs,
     ops::{ControlFlow, RangeInclusive},
+    path::Path,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -21,9 +23,10 @@ use parking_lot::RwLock;
 use super::{
     Applied, Batch, Folder, Loaded, Manifest, Record,
     blob::CHUNK_BYTES,
+    folder::at,
     layer::visit_in_order,
     record::raw_records,
-    run::{self, Run},
+    run::Run,
     tree::{Tree, TreeKey, WORKING_BYTES, guarded},
     writer::Writer,
 };
@@ -61,7 +64,7 @@ impl Held {
     }
 
     /// The best that is known of it.
-    fn run(&self) -> &Run {
+    pub(super) fn run(&self) -> &Run {
         self.verdict.get().and_then(|verdict| verdict.as_ref().ok()).unwrap_or(&self.stated)
     }
 
@@ -105,6 +108,10 @@ impl ShardRuns {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Volume {
     pub(crate) live_bytes: u64,
+    /// The part of that which is in sled.
+    pub(crate) sled_bytes: u64,
+    /// Those of flushed databases included.
+    pub(crate) value_file_bytes: u64,
     /// Values in sled.
     pub(crate) pages: u64,
     /// The memory that it takes to find them.
@@ -124,6 +131,11 @@ fn out_of_date(folder: &Folder) -> Error {
     Error::new(ErrorKind::Corrupt, message)
 }
 
+fn missing(path: &Path) -> Error {
+    let message = format!("{} is missing from the store; restore a backup", path.display());
+    Error::new(ErrorKind::Corrupt, message)
+}
+
 /// Opens one generation, and gives it and its runs to the shards that the manifest puts there.
 fn load_generation(
     folder: &Arc<Folder>,
@@ -132,9 +144,7 @@ fn load_generation(
     shards: &mut [ShardRuns],
 ) -> Result<Arc<Tree>, Error> {
     if manifest.epoch > 0 && !Tree::exists(folder, generation) {
-        let path = folder.generation(generation);
-        let message = format!("{} is missing from the store; restore a backup", path.display());
-        return Err(Error::new(ErrorKind::Corrupt, message));
+        return Err(missing(&folder.generation(generation)));
     }
     let tree = Tree::open(folder.clone(), generation)?;
     let all_runs = TreeKey::new(RUN_CLASS, 0, 0)..=TreeKey::new(RUN_CLASS, u64::MAX, u32::MAX);
@@ -143,8 +153,9 @@ fn load_generation(
         let number = key.index() as usize;
         let shard = shards.get_mut(number).ok_or(Corrupt("a run has no shard"))?;
         if manifest.generation_of(number) == generation {
-            let held = Held { stated: Run::decode(&encoded)?, verdict: OnceLock::new() };
-            shard.runs.insert(SpaceId(key.id()), held);
+            let stated = Run::decode(&encoded)?;
+            stated.values.file.measure(folder)?;
+            shard.runs.insert(SpaceId(key.id()), Held { stated, verdict: OnceLock::new() });
         }
     }
     Ok(Arc::new(tree))
@@ -167,12 +178,16 @@ fn load_shards(folder: &Arc<Folder>, manifest: &Manifest) -> Vec<ShardRuns> {
     }
     for database in &manifest.databases {
         for (shard, &revision) in shards.iter_mut().zip(&database.revisions) {
-            let stated = shard.runs.get(&database.space).map(|held| &held.stated);
-            if stated.map_or(0, |run| run.revision) < revision {
-                let (stated, verdict) =
-                    (stated.cloned().unwrap_or_default(), Err(out_of_date(folder)).into());
-                shard.runs.insert(database.space, Held { stated, verdict });
-            }
+            let stated = shard.runs.get(&database.space).map(|held| held.stated.clone());
+            let stated = stated.unwrap_or_default();
+            let damage = if stated.revision < revision {
+                out_of_date(folder)
+            } else if stated.values.live_bytes > 0 && stated.values.file.bytes() == 0 {
+                missing(&folder.value_file(stated.values.file.id))
+            } else {
+                continue;
+            };
+            shard.runs.insert(database.space, Held { stated, verdict: Err(damage).into() });
         }
     }
     shards
@@ -184,6 +199,11 @@ impl Records {
         let records = Self::open_despite_damage(folder, manifest);
         records.known_damage().map_or(Ok(()), Err)?;
         records.sync()?;
+        let values = records.folder.values();
+        fs::create_dir_all(&values).map_err(at("create", &values))?;
+        // A crash may have left files whose names are not durable, and they are about to be used.
+        records.folder.sync_path(&values)?;
+        records.folder.sync_names()?;
         Ok(records)
     }
 
@@ -245,7 +265,7 @@ impl Records {
         let Some((tree, run)) = shard.run(space)? else { return Ok(()) };
         visit_in_order(&run.layers, tree, self.spread, hashes, |raw| {
             let record = raw.parse()?;
-            Ok(visit(&record, &|| run::load(tree, &record, &[])))
+            Ok(visit(&record, &|| run.load(tree, &record, &[])))
         })
     }
 
@@ -267,12 +287,13 @@ impl Records {
             found(Err(error));
         }
         let (Ok(tree), Some(held)) = (&shard.tree, shard.runs.get(&id.space)) else { return };
-        let layers = held.run().layers.iter();
-        let places = layers.flat_map(|layer| (0..layer.pages).map(move |index| (layer, index)));
+        let run = held.run();
+        let places =
+            run.layers.iter().flat_map(|layer| (0..layer.pages).map(move |index| (layer, index)));
         for page in places.filter_map(|(layer, index)| layer.page(tree, index).transpose()) {
             match page {
                 Ok(page) => raw_records(&page)
-                    .for_each(|raw| found(guarded(|| run::load(tree, &raw?.parse()?, &[])))),
+                    .for_each(|raw| found(guarded(|| run.load(tree, &raw?.parse()?, &[])))),
                 Err(error) => found(Err(error)),
             }
         }
@@ -310,10 +331,8 @@ impl Records {
     pub(crate) fn apply(&self, id: RunId, batch: &Batch) -> Result<Applied, Error> {
         self.folder.claim(WORKING_BYTES + 2 * batch.bytes() as u64)?;
         let (tree, run) = self.current(id)?;
-        let (new_id, spread) = (&|| self.new_id(), self.spread);
-        let (applied, unused_blobs, unused_layers) = Default::default();
-        let mut writer =
-            Writer { tree: &tree, spread, new_id, run, applied, unused_blobs, unused_layers };
+        let new_id = || self.new_id();
+        let mut writer = Writer::new(&tree, self.spread, &new_id, run);
         self.write_batch(id, &mut writer, batch)?;
         self.switch(id, &mut writer)?;
         while let Some(layers) = writer.run.misshapen(id.shard)
@@ -360,9 +379,8 @@ impl Records {
     }
 
     /// Publishes the writer's run, and then deletes what no reader can reach any more.
-    fn switch(&self, id: RunId, writer: &mut Writer<'_>) -> Result<(), Error> {
-        writer.run.revision += 1;
-        writer.run.drop_empty_layers();
+    pub(super) fn switch(&self, id: RunId, writer: &mut Writer<'_>) -> Result<(), Error> {
+        writer.finish()?;
         self.record(id, writer.tree, writer.run.clone())?;
         writer.unused_blobs.drain(..).try_for_each(|blob| blob.delete(writer.tree))?;
         writer.unused_layers.drain(..).try_for_each(|layer| layer.delete_pages(writer.tree))
@@ -400,7 +418,7 @@ impl Records {
         self.trees()?.iter().try_for_each(|tree| tree.sync())
     }
 
-    pub(crate) fn file_bytes(&self) -> Result<u64, Error> {
+    pub(crate) fn sled_file_bytes(&self) -> Result<u64, Error> {
         self.trees()?.iter().map(|tree| tree.file_bytes()).sum()
     }
 
@@ -409,13 +427,19 @@ impl Records {
         let mut volume = Volume::default();
         for shard in &self.shards {
             let shard = shard.read();
-            for (_, held) in shard.runs.iter().filter(|(id, _)| in_use.contains(id)) {
+            for (space, held) in &shard.runs {
                 let run = held.run();
+                volume.value_file_bytes += run.values.file.bytes();
+                if !in_use.contains(space) {
+                    continue;
+                }
                 let pages = run.pages() + run.blob_bytes / CHUNK_BYTES as u64;
                 let filters = run.layers.iter().flat_map(|layer| &layer.members);
-                volume.live_bytes += run.live_bytes();
+                volume.live_bytes += run.sled_bytes() + run.values.live_bytes;
+                volume.sled_bytes += run.sled_bytes();
                 volume.pages += pages;
                 volume.index_bytes += pages * SLED_BYTES_PER_PAGE
+                    + run.values.shortcuts.bytes()
                     + filters.map(|filter| filter.bytes() as u64).sum::<u64>();
             }
         }

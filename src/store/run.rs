@@ -8,8 +8,10 @@ use std::ops::{ControlFlow, Range, RangeInclusive};
 
 use super::{
     layer::{Layer, LayerWriter, filter_of, visit_in_order},
-    record::{Loaded, Payload, Record, find_record, raw_records},
+    record::{Loaded, Payload, Raw, Record, find_record, raw_records},
+    shortcuts::{Shortcut, Shortcuts},
     tree::{Tree, guarded},
+    values::{Mover, Values},
 };
 use crate::{
     base::{
@@ -23,6 +25,10 @@ use crate::{
 /// the same checkpoint.
 const MAX_LAYERS: Range<usize> = 12..20;
 
+/// The bits of a run's flags.
+const CHANGING: u64 = 1;
+const HAS_VALUES: u64 = 2;
+
 /// Every hash of whichever shard a layer is in.
 pub(super) const ALL_HASHES: RangeInclusive<u64> = 0..=u64::MAX;
 
@@ -35,6 +41,7 @@ pub(super) struct Run {
     /// Its pages are being changed in place, so its sums and those of its layers lag behind them.
     pub(super) changing: bool,
     pub(super) blob_bytes: u64,
+    pub(super) values: Values,
 }
 
 impl Run {
@@ -43,10 +50,12 @@ impl Run {
         let (first, later) = self.layers.split_first().unwrap_or((&none, &[]));
         let Self { revision, changing, blob_bytes, .. } = *self;
         let Layer { id, pages, page_bytes, digest, .. } = *first;
-        for number in [id, pages.into(), revision, changing.into(), page_bytes, blob_bytes] {
+        let flags = HAS_VALUES | if changing { CHANGING } else { 0 };
+        for number in [id, pages.into(), revision, flags, page_bytes, blob_bytes] {
             out.varint(number);
         }
         out.word(digest);
+        [self.values.file.id, self.values.live_bytes].into_iter().for_each(|it| out.varint(it));
         for &Layer { id, pages, page_bytes, digest, .. } in later {
             [id, pages.into(), page_bytes].into_iter().for_each(|number| out.varint(number));
             out.word(digest);
@@ -57,15 +66,19 @@ impl Run {
     pub(super) fn decode(encoded: &[u8]) -> Result<Self, Corrupt> {
         let input = &mut Reader::new(encoded);
         let (id, pages) = (input.varint()?, input.narrow()?);
-        let (revision, changing) = (input.varint()?, input.varint()? != 0);
+        let (revision, flags) = (input.varint()?, input.varint()?);
         let (page_bytes, blob_bytes, digest) = (input.varint()?, input.varint()?, input.word()?);
         let mut layers = vec![Layer { id, pages, page_bytes, digest, members: None }];
+        let values = match flags & HAS_VALUES {
+            0 => Values::default(),
+            _ => Values::new(input.varint()?, input.varint()?),
+        };
         while !input.is_empty() {
             let (id, pages, page_bytes) = (input.varint()?, input.narrow()?, input.varint()?);
             layers.push(Layer { id, pages, page_bytes, digest: input.word()?, members: None });
         }
         layers.retain(|layer| layer.pages > 0);
-        Ok(Self { layers, revision, changing, blob_bytes })
+        Ok(Self { layers, revision, changing: flags & CHANGING != 0, blob_bytes, values })
     }
 
     pub(super) fn pages(&self) -> u64 {
@@ -80,7 +93,8 @@ impl Run {
         0..self.layers.len()
     }
 
-    pub(super) fn live_bytes(&self) -> u64 {
+    /// What it has in sled.
+    pub(super) fn sled_bytes(&self) -> u64 {
         self.page_bytes(self.all_layers()) + self.blob_bytes
     }
 
@@ -108,18 +122,24 @@ impl Run {
         spread: Spread,
         (hash, key): (u64, &[u8]),
     ) -> Result<Option<Loaded>, Error> {
+        // What is wrong with another key's value is no concern of this one.
+        if let Some(place) = self.values.shortcuts.find(hash)
+            && let Ok(loaded) = guarded(|| self.values.load(&tree.folder, place, (hash, key), &[]))
+        {
+            return Ok(Some(loaded));
+        }
         for layer in self.layers.iter().rev().filter(|layer| layer.may_hold(hash)) {
             if let Some(page) = layer.page(tree, layer.index(spread, hash))?
                 && let Some(record) = find_record(&page, hash, key)?
             {
-                return guarded(|| load(tree, &record, &[])).map(Some);
+                return guarded(|| self.load(tree, &record, &[])).map(Some);
             }
         }
         Ok(None)
     }
 
-    /// Visits every record, and returns the run with its filters built and its sums right. Fails
-    /// unless those were.
+    /// Visits every record, and returns the run with its filters and shortcuts built and its sums
+    /// right. Fails unless those were.
     pub(super) fn survey(
         &self,
         tree: &Tree,
@@ -127,6 +147,7 @@ impl Run {
     ) -> Result<Self, Error> {
         let mut counted = Self { changing: false, blob_bytes: 0, ..self.clone() };
         let (mut as_stated, mut hashes) = (true, Vec::new());
+        let (mut value_bytes, mut shortcuts) = (0, Vec::new());
         for (at, layer) in counted.layers.iter_mut().enumerate() {
             let stated = (std::mem::take(&mut layer.page_bytes), std::mem::take(&mut layer.digest));
             let lacks_filter = at > 0 && layer.members.is_none();
@@ -136,6 +157,11 @@ impl Run {
                 for raw in raw_records(&page) {
                     let record = raw?.parse()?;
                     counted.blob_bytes += record.blob().map_or(0, |blob| blob.bytes);
+                    if let Some(chain) = record.chain() {
+                        self.values.file.check(chain.last)?;
+                        value_bytes += chain.bytes;
+                        shortcuts.push(Shortcut::new(record.hash, Some(chain.last)));
+                    }
                     hashes.extend(lacks_filter.then_some(record.hash));
                     visit(&record);
                 }
@@ -145,42 +171,67 @@ impl Run {
                 layer.members = Some(filter_of(&std::mem::take(&mut hashes)));
             }
         }
-        if self.changing || (as_stated && counted.blob_bytes == self.blob_bytes) {
+        as_stated &= (counted.blob_bytes, value_bytes) == (self.blob_bytes, self.values.live_bytes);
+        if self.changing || as_stated {
+            counted.values.live_bytes = value_bytes;
+            counted.values.shortcuts = Shortcuts::default().changed(shortcuts);
             return Ok(counted);
         }
         Err(Corrupt("pages are missing or out of date; see `seawall check`").into())
     }
 
-    /// Copies the run, as one new layer, and its blobs into another generation.
+    /// Copies the run as one new layer, within its generation or into another. With `move_values`
+    /// its long values go to a new file, which then holds nothing else.
     pub(super) fn copy(
         &self,
         (from, to): (&Tree, &Tree),
         spread: Spread,
         new_id: &dyn Fn() -> u64,
+        move_values: bool,
     ) -> Result<Self, Error> {
         let mut writer = LayerWriter::new(to, spread, new_id, self.page_bytes(self.all_layers()));
+        let mut mover = move_values.then(|| Mover::new(&to.folder, &self.values, new_id()));
+        let mut moved = Vec::new();
         visit_in_order(&self.layers, from, spread, &ALL_HASHES, |raw| {
-            raw.parse()?.blob().map_or(Ok(()), |blob| blob.copy(from, to))?;
+            let (record, mut raw) = (raw.parse()?, raw);
+            if let (Some(chain), Some(mover)) = (record.chain(), &mut mover) {
+                let payload = Payload::InFile(mover.take(record.hash, chain)?);
+                moved.clear();
+                Record { payload, ..record }.encode(&mut moved);
+                raw = Raw { bytes: &moved, ..raw };
+            } else if let Some(blob) = record.blob().filter(|_| !std::ptr::eq(from, to)) {
+                blob.copy(from, to)?;
+            }
             writer.push(raw).map(ControlFlow::Continue)
         })?;
-        Ok(Self { layers: vec![writer.finish()?.0], ..*self })
+        let values = mover.map_or_else(|| Ok(self.values.clone()), Mover::finish)?;
+        Ok(Self { layers: vec![writer.finish()?.0], values, ..*self })
     }
-}
 
-/// Builds the entry of a stored record, with `more_patches` applied after its own.
-pub(super) fn load(tree: &Tree, record: &Record<'_>, more_patches: &[u8]) -> Result<Loaded, Error> {
-    let entry = match record.payload {
-        Payload::Inline(value) => record.entry(value, more_patches)?,
-        Payload::InBlob { blob, base_bytes } => {
-            let mut bytes = blob.read(tree)?;
-            bytes.extend_from_slice(more_patches);
-            let parts = bytes.split_at_checked(base_bytes as usize);
-            let (value, patches) = parts.ok_or(Corrupt("a value is longer than its blob"))?;
-            record.entry(value, patches)?
-        }
-        Payload::Patches(_) | Payload::Deletion => {
-            return Err(Corrupt("a page holds a change instead of a value").into());
-        }
-    };
-    Ok(Loaded { entry, stamp: record.stamp })
+    /// Builds the entry of one of its records, with `more_patches` applied after its own.
+    pub(super) fn load(
+        &self,
+        tree: &Tree,
+        record: &Record<'_>,
+        more_patches: &[u8],
+    ) -> Result<Loaded, Error> {
+        let entry = match record.payload {
+            Payload::Inline(value) => record.entry(value, more_patches)?,
+            Payload::InFile(chain) => {
+                let key = (record.hash, record.key);
+                return self.values.load(&tree.folder, chain.last, key, more_patches);
+            }
+            Payload::InBlob { blob, base_bytes } => {
+                let mut bytes = blob.read(tree)?;
+                bytes.extend_from_slice(more_patches);
+                let parts = bytes.split_at_checked(base_bytes as usize);
+                let (value, patches) = parts.ok_or(Corrupt("a value is longer than its blob"))?;
+                record.entry(value, patches)?
+            }
+            Payload::Patches(_) | Payload::Deletion => {
+                return Err(Corrupt("a page holds a change instead of a value").into());
+            }
+        };
+        Ok(Loaded { entry, stamp: record.stamp })
+    }
 }

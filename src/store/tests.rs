@@ -1,6 +1,12 @@
 //! What the store makes of files that are not as it left them.
 
-use std::{collections::BTreeMap, fs, ops::ControlFlow, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    ops::ControlFlow,
+    sync::Arc,
+    time::Duration,
+};
 
 use tempfile::TempDir;
 
@@ -8,6 +14,7 @@ use super::{Batch, Effect, Folder, Journal, Manifest, Records, RunId, StoredDb};
 use crate::{
     base::{Error, ErrorKind, KeyHasher},
     keyspace::{Body, Db, Entry, Meta, Space, SpaceId, Spread, Unsaved},
+    value::{LongString, Patch},
 };
 
 const RUN: RunId = RunId { space: SpaceId(0), shard: 0 };
@@ -146,7 +153,8 @@ fn save_changes(
     }
     let mut batch = Batch::default();
     space.begin_saving(|hash, entry, unsaved| batch.push(hash, entry, unsaved, 0));
-    records.apply(RUN, &batch).and_then(|_| records.flush()).unwrap();
+    records.apply(RUN, &batch).unwrap();
+    records.reclaim_values(RUN, true).and_then(|()| records.flush()).unwrap();
 }
 
 #[test]
@@ -161,7 +169,7 @@ fn each_key_is_in_one_layer_through_merges_restarts_and_compactions() {
         let mut keys: Vec<_> = (0..older).map(|_| rng.u32(..end)).collect();
         keys.extend(end - KEYS_PER_ROUND..end);
         let changes = keys.iter().map(|key| {
-            let bytes = [0, 30, 300, 2900, 5000][rng.usize(..5)];
+            let bytes = [0, 30, 256, 2900, 70_000][rng.usize(..4) + usize::from(rng.u8(..50) == 0)];
             (key.to_be_bytes(), (bytes > 0).then(|| vec![rng.u8(..); bytes]))
         });
         save_changes((&records, &manifest), &mut model, changes.collect());
@@ -191,4 +199,85 @@ fn each_key_is_in_one_layer_through_merges_restarts_and_compactions() {
         assert_eq!(scanned, expected, "round {round}");
     }
     assert_eq!(most_layers, 12);
+    assert_eq!(folder.value_files().unwrap().len(), 1);
+}
+
+fn save_one(records: &Records, (hash, key): (u64, &[u8]), value: &[u8], unsaved: Unsaved<'_>) {
+    let mut batch = Batch::default();
+    batch.push(hash, &Entry::new(key, Body::Text(value), Meta::default()), unsaved, 0);
+    records.apply(RUN, &batch).and_then(|_| records.reclaim_values(RUN, true)).unwrap();
+}
+
+fn text_of(records: &Records, (hash, key): (u64, &[u8])) -> Result<Option<Vec<u8>>, ErrorKind> {
+    let found = records.read(RUN.space, hash, key).map_err(|error| error.kind())?;
+    Ok(found.map(|found| found.entry.text().unwrap().to_vec()))
+}
+
+#[test]
+fn keys_that_share_a_hash_keep_their_own_long_values() {
+    let (_dir, folder, manifest) = new_store();
+    let records = Records::open(folder, &manifest).unwrap();
+    let (mut rng, mut model) = (fastrand::Rng::with_seed(1), [const { None }; 3]);
+    for round in 0..60 {
+        let (number, value) = (rng.usize(..3), vec![round; [0, 10, 1000, 9000][rng.usize(..4)]]);
+        let unsaved = if value.is_empty() { Unsaved::Deletion } else { Unsaved::Whole };
+        save_one(&records, (7, &[number as u8]), &value, unsaved);
+        model[number] = Some(value).filter(|value| !value.is_empty());
+        for (number, expected) in (0..).zip(&model) {
+            assert!(text_of(&records, (7, &[number])).as_ref() == Ok(expected), "round {round}");
+        }
+    }
+}
+
+#[test]
+fn patches_are_appended_until_they_are_many_and_survive_a_move() {
+    let (_dir, folder, manifest) = new_store();
+    let records = Records::open(folder, &manifest).unwrap();
+    let (key, mut value) = ((1, &b"k"[..]), LongString::copy_of(&[0; 40_000]));
+    save_one(&records, key, &value, Unsaved::Whole);
+    let (mut chains, mut files) = (Vec::new(), BTreeSet::new());
+    for round in 0..80 {
+        let mut patch = Vec::new();
+        value.write_at(usize::from(round) * 600, &[round; 20], &mut Patch::writing_to(&mut patch));
+        save_one(&records, key, &value, Unsaved::Patches(&patch));
+        save_one(&records, (2, b"neighbour"), &[round; 5000], Unsaved::Whole);
+        assert!(text_of(&records, key) == Ok(Some(value.to_vec())), "round {round}");
+        let note = |it: &super::Record<'_>| chains.extend(it.chain().filter(|_| it.hash == key.0));
+        records.survey(RUN, note).unwrap();
+        files.insert(records.current(RUN).unwrap().1.values.file.id);
+    }
+    assert!(chains.iter().map(|chain| chain.patches).eq((1..=68).chain(0..12)) && files.len() > 5);
+}
+
+#[test]
+fn a_damaged_long_value_fails_alone_and_goes_on_failing_after_a_move() {
+    let (_dir, folder, manifest) = new_store();
+    let records = Records::open(folder.clone(), &manifest).unwrap();
+    let (harmed, sound) = ((1, &b"harmed"[..]), (2, &b"sound"[..]));
+    save_one(&records, harmed, &[1; 300], Unsaved::Whole);
+    let path = folder.value_file(folder.value_files().unwrap()[0]);
+    let mut bytes = fs::read(&path).unwrap();
+    for at in 0..bytes.len() {
+        bytes[at] ^= 0x10;
+        fs::write(&path, &bytes).unwrap();
+        assert_eq!(text_of(&records, harmed), Err(ErrorKind::Corrupt), "byte {at}");
+        bytes[at] ^= 0x10;
+    }
+    for round in 0..2 {
+        save_one(&records, sound, &[round; 50_000], Unsaved::Whole);
+        assert_eq!(text_of(&records, harmed), Err(ErrorKind::Corrupt));
+        assert!(text_of(&records, sound) == Ok(Some(vec![round; 50_000])));
+    }
+    assert!(!path.exists());
+}
+
+#[test]
+fn a_file_of_values_that_is_cut_short_is_damage() {
+    let (_dir, folder, manifest) = new_store();
+    save(&Records::open(folder.clone(), &manifest).unwrap(), &manifest, &[1; 300]);
+    let path = folder.value_file(folder.value_files().unwrap()[0]);
+    let file = fs::File::options().write(true).open(path).unwrap();
+    file.set_len(file.metadata().unwrap().len() - 1).unwrap();
+    let outcome = Records::open(folder, &manifest).unwrap().survey(RUN, |_| ());
+    assert_eq!(outcome.map_err(|error| error.kind()), Err(ErrorKind::Corrupt));
 }

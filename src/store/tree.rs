@@ -78,7 +78,7 @@ impl Deref for Stored {
 
 pub(super) struct Tree {
     db: sled::Db,
-    folder: Arc<Folder>,
+    pub(super) folder: Arc<Folder>,
     path: PathBuf,
     /// After a failed write sled takes no more until it is opened again.
     broken: AtomicBool,

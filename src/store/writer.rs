@@ -3,11 +3,14 @@
 use std::ops::{ControlFlow, Range};
 
 use super::{
-    blob::{Blob, CHUNK_BYTES},
+    blob::Blob,
     layer::{Layer, LayerWriter, Page, WHOLE_PAGE, filter_of, visit_in_order},
     record::{MAX_INLINE_BYTES, Payload, Raw, Record, find_record, raw_records},
-    run::{ALL_HASHES, Run, load},
+    run::{ALL_HASHES, Run},
+    shortcuts::Shortcut,
     tree::Tree,
+    value_file::{Appender, Chain},
+    values::Values,
 };
 use crate::{
     base::{Error, Millis, codec::Corrupt},
@@ -16,8 +19,12 @@ use crate::{
 
 /// Old records are merged with their changes in pieces of this size.
 const PIECE_BYTES: usize = 16 << 10;
-/// Patches are folded into their value when they outgrow it, or take this many more chunks.
-const MAX_EXTRA_CHUNKS: u64 = 64;
+/// Patches are folded into their value when they outgrow it, or are more than this many and one
+/// for every so many of its bytes.
+const FEW_PATCHES: u64 = 64;
+const VALUE_BYTES_PER_PATCH: u64 = 8 << 10;
+/// Changed pages wait, up to this size, so that the values that they refer to share one sync.
+const MAX_WAITING_BYTES: usize = 2 << 20;
 
 /// What a batch changed in a run.
 #[derive(Default)]
@@ -31,16 +38,63 @@ pub(crate) struct Applied {
 /// Applies sorted changes to one run.
 pub(super) struct Writer<'a> {
     pub(super) tree: &'a Tree,
-    pub(super) spread: Spread,
-    pub(super) new_id: &'a dyn Fn() -> u64,
+    spread: Spread,
+    new_id: &'a dyn Fn() -> u64,
     pub(super) run: Run,
     pub(super) applied: Applied,
+    appender: Appender<'a>,
+    shortcuts: Vec<Shortcut>,
+    /// Pages with their layer and index, and the bytes of them all.
+    waiting: Vec<(usize, u32, Vec<u8>)>,
+    waiting_bytes: usize,
     /// What nothing refers to any more, but that a reader may still be on its way to.
     pub(super) unused_blobs: Vec<Blob>,
     pub(super) unused_layers: Vec<Layer>,
 }
 
-impl Writer<'_> {
+impl<'a> Writer<'a> {
+    pub(super) fn new(
+        tree: &'a Tree,
+        spread: Spread,
+        new_id: &'a dyn Fn() -> u64,
+        mut run: Run,
+    ) -> Self {
+        if run.values.file.id == 0 {
+            run.values = Values::new(new_id(), 0);
+        }
+        Self {
+            tree,
+            spread,
+            new_id,
+            appender: Appender::new(&tree.folder, run.values.file.clone()),
+            run,
+            applied: Applied::default(),
+            shortcuts: Vec::new(),
+            waiting: Vec::new(),
+            waiting_bytes: 0,
+            unused_blobs: Vec::new(),
+            unused_layers: Vec::new(),
+        }
+    }
+
+    /// Completes `run`, so that the caller can switch to it.
+    pub(super) fn finish(&mut self) -> Result<(), Error> {
+        self.write_waiting_pages()?;
+        let shortcuts = &mut self.run.values.shortcuts;
+        *shortcuts = shortcuts.changed(std::mem::take(&mut self.shortcuts));
+        self.run.revision += 1;
+        self.run.drop_empty_layers();
+        Ok(())
+    }
+
+    fn write_waiting_pages(&mut self) -> Result<(), Error> {
+        self.appender.sync()?;
+        self.waiting_bytes = 0;
+        self.waiting.drain(..).try_for_each(|(at, index, page)| {
+            self.run.layers[at].write_page(self.tree, self.new_id, index, &page)
+        })
+    }
+
     /// Changes each key in the layer that has it, or else in the first.
     pub(super) fn update_in_place(&mut self, mut changes: Vec<Raw<'_>>) -> Result<(), Error> {
         for at in self.run.all_layers().rev() {
@@ -57,13 +111,12 @@ impl Writer<'_> {
 
     /// Returns the changes that belong to another layer.
     fn update_layer<'c>(&mut self, at: usize, changes: &[Raw<'c>]) -> Result<Vec<Raw<'c>>, Error> {
-        let (mut layer, spread) = (self.run.layers[at].clone(), self.spread);
-        let pages = layer.pages as usize;
+        let (pages, spread) = (self.run.layers[at].pages as usize, self.spread);
         let index = |raw: &Raw<'_>| spread.place(raw.hash, pages) as u32;
-        let (mut merged, mut here, mut elsewhere) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut here, mut elsewhere) = (Vec::new(), Vec::new());
         for changes in changes.chunk_by(|first, second| index(first) == index(second)) {
             let index = index(&changes[0]);
-            let page = layer.page(self.tree, index)?;
+            let page = self.run.layers[at].page(self.tree, index)?;
             let old = page.as_deref().unwrap_or_default();
             here.clear();
             for &raw in changes {
@@ -73,14 +126,17 @@ impl Writer<'_> {
             if here.is_empty() {
                 continue;
             }
-            merged.clear();
+            let mut merged = Vec::with_capacity(1 + old.len());
             merged.push(WHOLE_PAGE);
             self.merge(old, &here, &mut merged)?;
-            layer.write_page(self.tree, self.new_id, index, &merged)?;
-            layer.discount_page(index, old);
+            self.run.layers[at].discount_page(index, old);
             self.unused_blobs.extend(page.as_ref().and_then(Page::blob));
+            self.waiting_bytes += merged.capacity();
+            self.waiting.push((at, index, merged));
+            if self.appender.is_synced() || self.waiting_bytes > MAX_WAITING_BYTES {
+                self.write_waiting_pages()?;
+            }
         }
-        self.run.layers[at] = layer;
         Ok(elsewhere)
     }
 
@@ -152,31 +208,30 @@ impl Writer<'_> {
         raw: Raw<'_>,
         out: &mut Vec<u8>,
     ) -> Result<(), Error> {
-        let mut unused_blob = old.as_ref().and_then(Record::blob);
-        let old_blob_bytes = unused_blob.map_or(0, |blob| blob.bytes);
-        self.run.blob_bytes = self.run.blob_bytes.saturating_sub(old_blob_bytes);
-        match (change.payload, &old) {
-            (Payload::Inline(_), _) if raw.bytes.len() <= MAX_INLINE_BYTES => {
+        let (old_blob, old_chain) = old.map_or((None, None), |old| (old.blob(), old.chain()));
+        let chain = match (change.payload, &old, old_chain) {
+            (Payload::Inline(value), ..) if value.len() <= MAX_INLINE_BYTES => {
                 out.extend_from_slice(raw.bytes);
+                None
             }
-            (Payload::Inline(value), _) => self.write_in_blob(change, value, out)?,
-            (Payload::Patches(patches), Some(old)) => match old.payload {
-                Payload::InBlob { blob, base_bytes } if !needs_fold(blob, base_bytes, patches) => {
-                    let blob = blob.extended(self.tree, patches)?;
-                    self.run.blob_bytes += blob.bytes;
-                    unused_blob = None;
-                    Record { payload: Payload::InBlob { blob, base_bytes }, ..change }.encode(out);
-                }
-                _ => {
-                    let mut folded = Vec::new();
-                    load(self.tree, old, patches)?.entry.encode_value(&mut folded);
-                    self.write_in_blob(change, &folded, out)?;
-                }
-            },
-            (Payload::Deletion, _) => {}
+            (Payload::Inline(_), ..) => Some(self.appender.append(Chain::default(), raw.body())?),
+            (Payload::Patches(patches), _, Some(chain)) if !needs_fold(chain, patches) => {
+                Some(self.appender.append(chain, raw.body())?)
+            }
+            (Payload::Patches(patches), Some(old), _) => Some(self.fold(old, change, patches)?),
+            (Payload::Deletion, ..) => None,
             _ => return Err(Corrupt("a patched value is missing from its page").into()),
+        };
+        chain.inspect(|&chain| Record { payload: Payload::InFile(chain), ..change }.encode(out));
+        if chain.or(old_chain).is_some() {
+            let [before, after] = [old_chain, chain].map(|it| it.map_or(0, |chain| chain.bytes));
+            self.run.values.live_bytes = self.run.values.live_bytes.saturating_sub(before) + after;
+            self.shortcuts.push(Shortcut::new(change.hash, chain.map(|chain| chain.last)));
         }
-        self.unused_blobs.extend(unused_blob);
+        if let Some(blob) = old_blob {
+            self.run.blob_bytes = self.run.blob_bytes.saturating_sub(blob.bytes);
+            self.unused_blobs.push(blob);
+        }
         self.applied.wake = self.applied.wake.into_iter().chain(change.wake).min();
         match (old.is_some(), !matches!(change.payload, Payload::Deletion)) {
             (false, true) => self.applied.added.push(change.hash),
@@ -186,21 +241,22 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn write_in_blob(
+    /// Writes the value of `old` anew, with `patches` applied and otherwise as `change` has it.
+    fn fold(
         &mut self,
-        record: Record<'_>,
-        value: &[u8],
-        out: &mut Vec<u8>,
-    ) -> Result<(), Error> {
-        let blob = Blob::write(self.tree, (self.new_id)(), value)?;
-        self.run.blob_bytes += blob.bytes;
-        Record { payload: Payload::InBlob { blob, base_bytes: blob.bytes }, ..record }.encode(out);
-        Ok(())
+        old: &Record<'_>,
+        change: Record<'_>,
+        patches: &[u8],
+    ) -> Result<Chain, Error> {
+        let (entry, mut folded) = (self.run.load(self.tree, old, patches)?.entry, Vec::new());
+        let record = Record { payload: Payload::Inline(&[]), ..change };
+        record.encode_with(&mut folded, |out| entry.encode_value(out));
+        self.appender.append(Chain::default(), Raw { hash: change.hash, bytes: &folded }.body())
     }
 }
 
-fn needs_fold(blob: Blob, base_bytes: u64, patches: &[u8]) -> bool {
-    let fewest_chunks = blob.bytes / CHUNK_BYTES as u64;
-    blob.bytes + patches.len() as u64 > 2 * base_bytes
-        || u64::from(blob.chunks()) > 2 * fewest_chunks + MAX_EXTRA_CHUNKS
+fn needs_fold(chain: Chain, patches: &[u8]) -> bool {
+    let base_bytes = chain.bytes.saturating_sub(chain.patch_bytes);
+    chain.patch_bytes + patches.len() as u64 > base_bytes
+        || chain.patches >= FEW_PATCHES + base_bytes / VALUE_BYTES_PER_PATCH
 }

@@ -236,13 +236,13 @@ fn read_and_apply(
         // A field that goes is given once, so only one that stays can multiply the reply.
         if lifetime == Lifetime::Over {
             reply.waive_limit()?;
-        }
-        for name in names {
-            reply.bulk_or_null(hash.get(name));
-            if lifetime == Lifetime::Over {
+            for name in names {
+                reply.bulk_or_null(hash.get(name));
                 hash.remove(name, patch);
             }
+            return Ok(());
         }
+        names.iter().for_each(|name| reply.bulk_or_null(hash.get(name)));
         reply.check_limit()?;
         for name in names {
             if let Some(Field { deadline, .. }) = hash.field(name) {

@@ -21,8 +21,8 @@ const CLEAN_FROM_FILE_PER_LIVE_BYTE: f64 = 2.25;
 const CLEAN_SLACK_BYTES: u64 = 16 << 20;
 
 fn is_worth_cleaning(report: &StorageReport) -> bool {
-    let usual = (report.live_bytes as f64 * CLEAN_FROM_FILE_PER_LIVE_BYTE) as u64;
-    report.file_bytes > CLEAN_SLACK_BYTES + usual.min(2 * report.pressure.spare_bytes)
+    let usual = (report.sled_live_bytes as f64 * CLEAN_FROM_FILE_PER_LIVE_BYTE) as u64;
+    report.sled_file_bytes > CLEAN_SLACK_BYTES + usual.min(2 * report.pressure.spare_bytes)
 }
 
 impl Keeper<'_> {
@@ -75,7 +75,8 @@ impl Keeper<'_> {
         storage.records.sync()?;
         next.write(&storage.folder)?;
         self.manifest = next;
-        storage.journal.trim(self.manifest.checkpoint)
+        storage.journal.trim(self.manifest.checkpoint)?;
+        storage.records.retain_spaces(&self.needed_spaces())
     }
 
     /// A space from `next_space` on is left to the checkpoint whose manifest names it.
@@ -169,8 +170,10 @@ impl Keeper<'_> {
         self.storage.journal.sync()?;
         let (records, report) = (&self.storage.records, self.storage.report());
         let (mut applied, cleaning) = (Vec::new(), is_worth_cleaning(&report));
+        let thrifty = report.pressure.spare_bytes < report.live_bytes;
         for (run, batch) in group {
             applied.push(records.apply(*run, batch)?);
+            records.reclaim_values(*run, thrifty)?;
             if cleaning {
                 records.clean(run.shard)?;
             }

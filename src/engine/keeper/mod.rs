@@ -195,12 +195,23 @@ impl<'e> Keeper<'e> {
         self.engine.shards[0].lock().spaces.iter().map(|space| space.id).collect()
     }
 
+    /// Those and the manifest's, from which a recovery would start even if they have been flushed.
+    fn needed_spaces(&self) -> Vec<SpaceId> {
+        let mut needed = self.current_spaces();
+        needed.extend(self.manifest.databases.iter().map(|db| db.space));
+        needed.sort_unstable();
+        needed.dedup();
+        needed
+    }
+
     fn measure(&self) -> Result<(), Error> {
         let records = &self.storage.records;
-        let (volume, file_bytes) = (records.volume(&self.current_spaces()), records.file_bytes()?);
+        let volume = records.volume(&self.current_spaces());
+        let sled_file_bytes = records.sled_file_bytes()?;
         let mut report = self.storage.report.lock();
         (report.live_bytes, report.pages, report.file_bytes) =
-            (volume.live_bytes, volume.pages, file_bytes);
+            (volume.live_bytes, volume.pages, sled_file_bytes + volume.value_file_bytes);
+        (report.sled_live_bytes, report.sled_file_bytes) = (volume.sled_bytes, sled_file_bytes);
         report.index_bytes = volume.index_bytes;
         drop(report);
         self.engine.update_budget();
@@ -223,11 +234,7 @@ impl<'e> Keeper<'e> {
     }
 
     pub(super) fn compact_for(&mut self, duration: Duration) -> Result<bool, Error> {
-        // A recovery would start from the manifest's spaces, even those flushed since.
-        let mut in_use = self.current_spaces();
-        in_use.extend(self.manifest.databases.iter().map(|db| db.space));
-        in_use.sort_unstable();
-        in_use.dedup();
+        let in_use = self.needed_spaces();
         self.storage.report.lock().compaction_running = true;
         self.storage.compaction_wanted.store(false, Relaxed);
         let outcome = self.storage.records.compact_some(&mut self.manifest, &in_use, duration);
@@ -244,7 +251,7 @@ impl<'e> Keeper<'e> {
                 Instant::now() + if is_full { RETRY_AFTER_FAILURE } else { RETRY_AFTER_DAMAGE };
             let _noted_if_damage = self.tolerate_damage::<()>(Err(error));
             self.storage.records.reopen_if_broken(&self.manifest)?;
-            self.storage.records.delete_unused_generations(&self.manifest)?;
+            self.storage.records.delete_unused_files(&self.manifest)?;
         }
         self.measure()?;
         Ok(under_way)
@@ -269,5 +276,5 @@ fn is_worth_compacting(report: &StorageReport) -> bool {
     let short = report.pressure.spare_bytes < 2 * FILE_SLACK_BYTES;
     let slack = if short { FILE_SLACK_BYTES / 2 } else { FILE_SLACK_BYTES };
     let room = report.pressure.spare_bytes.max(RESERVE_BYTES / 2);
-    report.file_bytes > allowed + slack && report.live_bytes * DISK_PER_SAVED_BYTE < room
+    report.file_bytes > allowed + slack && report.sled_live_bytes * DISK_PER_SAVED_BYTE < room
 }

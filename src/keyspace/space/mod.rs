@@ -18,7 +18,7 @@ use super::{
     table::Table,
 };
 use crate::{
-    base::{KeyHasher, Millis, prefetch, same_bytes},
+    base::{KeyHasher, LINE_BYTES, Millis, prefetch, same_bytes},
     bloom::CountingFilter,
     value::Value,
 };
@@ -107,7 +107,7 @@ impl Space {
             hash,
             #[inline(always)]
             |entry| {
-                prefetch(entry.address() + 64);
+                prefetch(entry.address() + LINE_BYTES);
                 same_bytes(entry.key(), key)
             },
         )
@@ -387,9 +387,9 @@ impl Space {
     #[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
     pub(crate) fn assert_sums(&self) {
         let (mut bytes, mut counts) = (self.overhead() + self.nulls.bytes(), Counts::default());
-        for slot in (0..self.table.bucket_count()).flat_map(|bucket| self.table.slots_in(bucket)) {
-            bytes += self.entry(slot).footprint();
-            counts.replace(Counts::default(), Counts::of(Some(self.entry(slot).meta())));
+        for entry in self.table.entries() {
+            bytes += entry.footprint();
+            counts.replace(Counts::default(), Counts::of(Some(entry.meta())));
         }
         assert!(!self.durable, "a store has keys that the table lacks");
         assert_eq!((self.bytes(), self.counts, self.resident), (bytes as u64, counts, counts.keys));

@@ -73,11 +73,7 @@ impl Space {
     pub(crate) fn set_quotas(&mut self, quotas: impl Iterator<Item = Arc<Quota>>) {
         self.shares = Shares::new(quotas);
         if !self.shares.is_empty() {
-            let slots =
-                (0..self.table.bucket_count()).flat_map(|bucket| self.table.slots_in(bucket));
-            slots
-                .map(|slot| self.table.get(slot))
-                .for_each(|entry| self.shares.charge(entry.key(), usage(entry).bytes));
+            self.table.entries().for_each(|it| self.shares.charge(it.key(), usage(it).bytes));
         }
     }
 

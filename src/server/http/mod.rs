@@ -138,9 +138,9 @@ impl Watch {
     ) -> Result<R, Failure> {
         // The turn goes with the work, which outlives a request that is given up.
         let (watch, turn) = (self.clone(), self.reports.clone().acquire_owned().await);
-        let made = tokio::task::spawn_blocking(move || {
+        let made = self.shared.engine.off_thread(move |_| {
             let _turn = turn;
-            make(&watch)
+            Ok(make(&watch))
         });
         made.await.map_err(|_| unavailable("stopping"))
     }

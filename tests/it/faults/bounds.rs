@@ -1,7 +1,12 @@
 //! `maxdisk`, the eviction policies, and giving disk space back.
 
-use super::{MIB, assert_kept, disk_use, files_in, fill, key, on_each, set_each, stored};
-use crate::support::{Client, Server, seeded_rng, setting, wait_until};
+use std::process::Command;
+
+use super::{
+    MIB, STORE, assert_kept, compact, disk_use, files_in, fill, key, on_each, open_files, set_each,
+    stored,
+};
+use crate::support::{Client, Server, seeded_rng, setting, system_program, wait_until};
 
 const MAX_DISK: u64 = 8 * MIB;
 const VALUE_BYTES: usize = 2000;
@@ -100,14 +105,14 @@ fn maxdisk_defaults_to_ten_times_maxmemory_under_a_policy_and_can_be_lowered() {
 fn disk_use_levels_off_under_churn_and_falls_when_keys_go() {
     const RESERVE_BYTES: u64 = 24 * MIB;
     const SLED_SLACK_BYTES: u64 = 32 * MIB;
-    let (mut rng, live) = (seeded_rng(), setting("SEAWALL_CHURN_MB", 24) * MIB);
+    let (mut rng, live) = (seeded_rng(), setting("SEAWALL_CHURN_MB", 48) * MIB);
     let value_bytes = setting("SEAWALL_CHURN_VALUE_BYTES", 8000) as usize;
     let server = Server::seawall(&["--maxmemory", "32mb"]);
     let (mut client, keys) = (server.client(), live as usize / value_bytes);
     fill(&mut client, 0..keys, value_bytes, &[]);
     // By how many generations of sled there were, of which a compaction has two.
     let (mut peaks, mut peak_journal) = ([0; 2], 0);
-    for _ in 0..setting("SEAWALL_CHURN_ROUNDS", 5) * keys as u64 / 100 {
+    for _ in 0..setting("SEAWALL_CHURN_ROUNDS", 4) * keys as u64 / 100 {
         let first = rng.usize(..keys - 100);
         on_each(&mut client, "DEL", first..first + 30);
         fill(&mut client, first..first + 100, value_bytes, &[]);
@@ -117,14 +122,14 @@ fn disk_use_levels_off_under_churn_and_falls_when_keys_go() {
             named.map(|(_, bytes)| bytes)
         };
         let peak = &mut peaks[usize::from(sized("/db").count() > 1)];
-        *peak = sized("/sled-").sum::<u64>().max(*peak);
+        *peak = sized("/sled-").chain(sized("/values/")).sum::<u64>().max(*peak);
         peak_journal = sized("/journal-").sum::<u64>().max(peak_journal);
     }
     let compactions = stored(&mut client, "store_compactions");
     let [live_mb, usual_mb, compacting_mb, journal_mb] =
         [live, peaks[0], peaks[1], peak_journal].map(|bytes| bytes / MIB);
     println!(
-        "{live_mb} MB live: at most {usual_mb} MB in sled, {compacting_mb} MB during \
+        "{live_mb} MB live: at most {usual_mb} MB stored, {compacting_mb} MB during \
          {compactions} compactions, and {journal_mb} MB of journal"
     );
     let bound = (4 * live).max(3 * live + 2 * SLED_SLACK_BYTES);
@@ -136,8 +141,41 @@ fn disk_use_levels_off_under_churn_and_falls_when_keys_go() {
     on_each(&mut client, "DEL", 10..keys / 2);
     client.pipeline((keys / 2..keys).map(|at| ["PEXPIRE".to_owned(), key(at), "300".into()]));
     wait_until("the space is given back", || {
-        stored(&mut client, "store_live_bytes") < MIB
+        stored(&mut client, "store_file_bytes") < SLED_SLACK_BYTES + MIB
             && disk_use(server.dir()) < RESERVE_BYTES + SLED_SLACK_BYTES + MIB
     });
     assert_kept(&mut client, 0..10, value_bytes);
+}
+
+#[test]
+fn a_flush_gives_back_the_files_of_long_values() {
+    let server = Server::seawall(&["--maxmemory", "8mb"]);
+    let mut client = server.client();
+    fill(&mut client, 0..3000, 10_000, &[]);
+    assert_kept(&mut client, 0..3000, 10_000);
+    assert!(open_files(&server).0 > 0);
+    client.ok("FLUSHALL");
+    wait_until("they are deleted and closed", || {
+        disk_use(&server.dir().join(STORE).join("values")) == 0 && open_files(&server).0 == 0
+    });
+}
+
+#[test]
+fn a_store_with_more_files_than_may_be_open_is_read_all_the_same() {
+    let Some(prlimit) = system_program("prlimit") else { return };
+    let server = Server::seawall(&["--maxmemory", "1"]);
+    let mut lower = Command::new(prlimit);
+    assert!(
+        lower
+            .arg(format!("--pid={}", server.pid()))
+            .arg("--nofile=200")
+            .status()
+            .unwrap()
+            .success()
+    );
+    let mut client = server.client();
+    fill(&mut client, 0..3000, 1000, &[]);
+    compact(&mut client);
+    assert_kept(&mut client, 0..3000, 1000);
+    assert_eq!(open_files(&server).0, 50);
 }

@@ -15,6 +15,8 @@ use crate::support::{
 };
 
 const KEYS: usize = 3000;
+/// How the name of one begins.
+const VALUE_FILE: &str = "0000";
 
 /// Runs `seawall check`, and returns its exit code and all that it printed.
 fn check(dir: &Path, salvage: Option<&Path>) -> (i32, String) {
@@ -91,13 +93,22 @@ fn a_damaged_journal_stops_the_start_and_what_comes_before_can_be_salvaged() {
     assert_kept(&mut salvaged.client(), 0..kept, 100);
 }
 
-/// Each key is saved twice, so that a page that sled drops leaves an older one to be served.
 #[test]
 fn damage_to_sled_is_reported_and_never_served() {
+    damage_at_random("db", 250);
+}
+
+#[test]
+fn damage_to_long_values_is_reported_and_never_served() {
+    damage_at_random(VALUE_FILE, 900);
+}
+
+/// Each key is saved thrice, so that what is dropped leaves an older value to be served.
+fn damage_at_random(file: &str, value_bytes: usize) {
     let mut rng = seeded_rng();
     let mut original = Server::seawall(&["--maxmemory", "1"]);
     let mut client = original.client();
-    for bytes in [700, 800, 900] {
+    for bytes in [value_bytes - 100, value_bytes - 50, value_bytes] {
         fill(&mut client, 0..KEYS, bytes, &[]);
         wait_until("all is saved", || stored(&mut client, "aof_current_size") == 0);
     }
@@ -114,8 +125,8 @@ fn damage_to_sled_is_reported_and_never_served() {
         if rng.bool() {
             assert_eq!(check(builder.dir(), None).0, 0);
         }
-        let (sled, bytes) = file_named(builder.dir(), "db");
-        (0..rng.u8(1..20)).for_each(|_| flip_a_bit(&sled, rng.u64(..bytes)));
+        let (file, bytes) = file_named(builder.dir(), file);
+        (0..rng.u8(1..20)).for_each(|_| flip_a_bit(&file, rng.u64(..bytes)));
 
         let (code, printed) = check(builder.dir(), Some(new_dir.path()));
         let mut server = builder.spawn();
@@ -128,8 +139,8 @@ fn damage_to_sled_is_reported_and_never_served() {
         });
         let errors = started.map(|_| {
             let replies = on_each(&mut server.client(), "GET", 0..KEYS).into_iter().enumerate();
-            let wrong =
-                replies.filter(|(number, reply)| *reply != Value::bulk(value(*number, 900)));
+            let wrong = replies
+                .filter(|(number, reply)| *reply != Value::bulk(value(*number, value_bytes)));
             wrong.inspect(|(_, reply)| assert!(reply.is_error("IOERR"), "{reply:.80}")).count()
         });
         server.kill();
@@ -155,21 +166,30 @@ fn damage_to_sled_is_reported_and_never_served() {
 #[test]
 fn a_store_that_is_newer_or_lacks_a_part_is_refused_untouched() {
     type Harm = fn(&Path);
-    let harms: [(Harm, &str); 4] = [
+    let harms: [(Harm, &str); 5] = [
         (|store| flip_a_bit(&store.join("manifest"), 8), "a newer Seawall"),
         (|store| flip_a_bit(&store.join("manifest"), 500), "checksum is wrong"),
         (|store| fs::remove_file(store.join("manifest")).unwrap(), "it is missing"),
         (|store| fs::remove_file(file_named(store, "db").0).unwrap(), "is missing from the store"),
+        (
+            |store| fs::remove_file(file_named(store, VALUE_FILE).0).unwrap(),
+            "is missing from the store",
+        ),
     ];
     for (harm, expected) in harms {
         let mut server = Server::seawall(&[]);
-        server.client().ok("SET k v");
+        fill(&mut server.client(), 0..1, 1000, &[]);
         server.stop();
         harm(&server.dir().join(STORE));
-        let before = contents(server.dir());
+        let lacks_values = files_in(&server.dir().join(STORE).join("values")).is_empty();
+        // To miss a file of values takes opening sled, which writes to its own.
+        let is_kept =
+            |(_, path): &(_, PathBuf)| !(lacks_values && path.to_string_lossy().contains("/sled-"));
+        let contents = || contents(server.dir()).into_iter().filter(is_kept).collect::<Vec<_>>();
+        let before = contents();
         let complaint = Builder::seawall().in_dir(server.dir()).refused();
         assert!(complaint.contains(expected), "{complaint}");
         assert_ne!(check(&server.dir().join(STORE), None).0, 0);
-        assert!(contents(server.dir()) == before, "{expected}: files were changed");
+        assert!(contents() == before, "{expected}: files were changed");
     }
 }

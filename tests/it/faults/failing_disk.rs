@@ -133,17 +133,26 @@ fn a_failed_sync_is_reported_and_never_retried_into_a_success() {
     }
 }
 
-/// As under a quota, no free space shows that it is coming.
 #[test]
 fn sled_is_opened_again_after_a_write_that_found_no_space() {
+    recovers_from_no_space("/db", "pwrite64");
+}
+
+#[test]
+fn a_long_value_that_found_no_space_is_saved_later() {
+    recovers_from_no_space("/values/", "write");
+}
+
+/// As under a quota, no free space shows that it is coming.
+fn recovers_from_no_space(files: &str, call: &str) {
     let mut server = Server::seawall(&["--maxmemory", "2mb"]);
     let mut client = server.client();
     fill(&mut client, 0..2000, 1000, &[]);
     compact(&mut client);
-    let files = files_in(&server.dir().join(STORE));
-    let (sled, _) = files.iter().find(|(path, _)| path.ends_with("db")).unwrap();
-    let only_sled = ["-P", sled.to_str().unwrap()];
-    let Some(fault) = Fault::inject(&server, "pwrite64", "ENOSPC", &only_sled) else { return };
+    let all = files_in(&server.dir().join(STORE));
+    let paths = all.iter().map(|(path, _)| path.to_str().unwrap()).filter(|it| it.contains(files));
+    let only_those: Vec<_> = paths.flat_map(|path| ["-P", path]).collect();
+    let Some(fault) = Fault::inject(&server, call, "ENOSPC", &only_those) else { return };
     let mut taken = 2000;
     while !set_each(&mut client, taken..taken + 1, 1000, &[])[0].is_error("OOM") {
         taken += 1;

@@ -7,7 +7,7 @@ use std::{fs, path::Path, process::Command};
 use super::{STORE, assert_kept, compact, fill, stored};
 use crate::support::{Builder, Client, Server, wait_until};
 
-const FORMAT_VERSION: u64 = 2;
+const FORMAT_VERSION: u64 = 3;
 /// From version 2 on.
 const LAYERED_KEYS: usize = 600;
 const STORES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/it/faults/stores");

@@ -15,9 +15,10 @@ mod soak;
 
 use std::{fs, ops::Range, path::Path};
 
-use crate::support::{Client, Value, wait_until};
+use crate::support::{Client, Server, Value, wait_until};
 
 const MIB: u64 = 1 << 20;
+const SHARDS: usize = 256;
 const STORE: &str = "seawall-data";
 
 fn key(number: usize) -> String {
@@ -79,6 +80,14 @@ fn files_in(dir: &Path) -> Vec<(std::path::PathBuf, u64)> {
     }
     files.sort();
     files
+}
+
+/// How many descriptors the server has for files of long values, and how many others.
+fn open_files(server: &Server) -> (usize, usize) {
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", server.pid())).unwrap().flatten();
+    let paths: Vec<_> = descriptors.flat_map(|it| fs::read_link(it.path())).collect();
+    let values = paths.iter().filter(|path| path.to_string_lossy().contains("/values/")).count();
+    (values, paths.len() - values)
 }
 
 fn disk_use(dir: &Path) -> u64 {

@@ -27,18 +27,27 @@ fn assert_within_budget(server: &Server, load: &str) {
 
 #[test]
 fn writers_faster_than_the_disk_are_slowed_and_not_failed() {
-    const VALUE_BYTES: usize = 10_000;
-    let (server, each) = (start(), times(10_000));
+    write_fast(times(10_000), 10_000);
+}
+
+/// Values this short go into sled's own pages.
+#[test]
+fn so_are_writers_of_short_values() {
+    write_fast(times(150_000), 250);
+}
+
+fn write_fast(each: usize, value_bytes: usize) {
+    let server = start();
     thread::scope(|scope| {
         for first in (0..4).map(|writer| writer * each) {
             let mut client = server.client();
-            scope.spawn(move || fill(&mut client, first..first + each, VALUE_BYTES, &[]));
+            scope.spawn(move || fill(&mut client, first..first + each, value_bytes, &[]));
         }
     });
     for first in (0..4 * each).step_by(1000) {
-        assert_kept(&mut server.client(), first..first + 100, VALUE_BYTES);
+        assert_kept(&mut server.client(), first..first + 100, value_bytes);
     }
-    assert_within_budget(&server, "fast writers");
+    assert_within_budget(&server, &format!("fast writers of {value_bytes} bytes"));
 }
 
 #[test]

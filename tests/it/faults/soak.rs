@@ -2,13 +2,13 @@
 //! `SEAWALL_SOAK_SECONDS` sets its length and `SEAWALL_SOAK_RATE` the commands a second.
 
 use std::{
-    fs, thread,
+    thread,
     time::{Duration, Instant},
 };
 
 use fastrand::Rng;
 
-use super::{MIB, disk_use, stored};
+use super::{MIB, SHARDS, disk_use, open_files, stored};
 use crate::support::{Server, seeded_rng, setting};
 
 const BATCH: u64 = 100;
@@ -59,9 +59,10 @@ fn memory_descriptors_and_disk_stay_flat() {
             let replies = client.pipeline((0..BATCH).map(|_| random_command(&mut rng)));
             assert_eq!(replies.iter().find(|reply| reply.is_error("")), None);
             commands += BATCH;
-            let descriptors = fs::read_dir(format!("/proc/{}/fd", server.pid())).unwrap().count();
-            let now =
-                [server.memory("VmRSS") / MIB, descriptors as u64, disk_use(server.dir()) / MIB];
+            // A shard keeps the file of its long values open once it has read one.
+            let (values, others) = open_files(&server);
+            assert!(values <= SHARDS + 1, "{values} files of values are open");
+            let now = [server.memory("VmRSS") / MIB, others as u64, disk_use(server.dir()) / MIB];
             *peak = [0, 1, 2].map(|at| peak[at].max(now[at]));
             thread::sleep(pause);
         }

@@ -1,0 +1,250 @@
+//! The file in which a run keeps its long values, since sled reads, copies and caches any value
+//! together with its neighbours.
+//!
+//! It only grows. A value is a chain of pieces: the whole of it, and then patches. Each piece is a
+//! checksum, the place of the piece before, and the record as of then. A piece is synced before a
+//! page refers to it.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufWriter, Write as _},
+    os::unix::fs::FileExt,
+    sync::{
+        Arc, LazyLock, OnceLock,
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Release},
+        },
+    },
+};
+
+use rustix::process::{Resource, getrlimit};
+use smallvec::SmallVec;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{Folder, folder::at};
+use crate::base::{
+    Error,
+    codec::{Corrupt, Reader, Write},
+};
+
+/// Far more than a file holds, and little enough that sums of lengths cannot overflow.
+const MAX_BYTES: u64 = 1 << 44;
+const BUFFER_BYTES: usize = 256 << 10;
+const MAX_KEPT_FILES: u64 = 1024;
+const KEPT_FILES_SHARE: u64 = 4;
+const CUT_SHORT: Corrupt = Corrupt("a file of values is cut short; see `seawall check`");
+
+/// How many files stay open, in a process that may open `limit`. Others are opened for each read.
+pub(crate) fn kept_files(limit: u64) -> u64 {
+    (limit / KEPT_FILES_SHARE).min(MAX_KEPT_FILES)
+}
+
+static KEPT_FILES: LazyLock<Semaphore> = LazyLock::new(|| {
+    Semaphore::new(kept_files(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)) as usize)
+});
+
+/// Of a piece. The default is nowhere.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Place {
+    pub(super) offset: u64,
+    pub(super) bytes: u64,
+}
+
+fn decode_size(input: &mut Reader<'_>) -> Result<u64, Corrupt> {
+    let size = input.varint()?;
+    if size <= MAX_BYTES { Ok(size) } else { Err(Corrupt("a value is impossibly long")) }
+}
+
+impl Place {
+    pub(super) fn end(self) -> u64 {
+        self.offset + self.bytes
+    }
+
+    fn encode(self, out: &mut Vec<u8>) {
+        [self.offset, self.bytes].into_iter().for_each(|number| out.varint(number));
+    }
+
+    fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
+        Ok(Self { offset: decode_size(input)?, bytes: decode_size(input)? })
+    }
+}
+
+/// All that a page knows of a long value. The default has no pieces, and cannot be read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Chain {
+    pub(super) last: Place,
+    /// The pieces after the first, and their bytes.
+    pub(super) patches: u64,
+    pub(super) patch_bytes: u64,
+    /// Of all pieces.
+    pub(super) bytes: u64,
+}
+
+impl Chain {
+    pub(super) fn encode(self, out: &mut Vec<u8>) {
+        self.last.encode(out);
+        out.varint(self.patches);
+        if self.patches > 0 {
+            [self.patch_bytes, self.bytes].into_iter().for_each(|number| out.varint(number));
+        }
+    }
+
+    pub(super) fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
+        let (last, patches) = (Place::decode(input)?, decode_size(input)?);
+        let (patch_bytes, bytes) =
+            if patches > 0 { (decode_size(input)?, decode_size(input)?) } else { (0, last.bytes) };
+        Ok(Self { last, patches, patch_bytes, bytes })
+    }
+}
+
+pub(super) struct Piece {
+    bytes: Vec<u8>,
+    record_at: usize,
+}
+
+impl Piece {
+    pub(super) fn record(&self) -> &[u8] {
+        &self.bytes[self.record_at..]
+    }
+}
+
+#[derive(Default)]
+pub(super) struct ValueFile {
+    /// Zero if the run has never needed one.
+    pub(super) id: u64,
+    bytes: AtomicU64,
+    kept: OnceLock<(File, SemaphorePermit<'static>)>,
+}
+
+impl ValueFile {
+    /// It need not exist until it is written.
+    pub(super) fn new(id: u64) -> Arc<Self> {
+        Arc::new(Self { id, ..Self::default() })
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes.load(Acquire)
+    }
+
+    pub(super) fn measure(&self, folder: &Folder) -> Result<(), Error> {
+        let path = folder.value_file(self.id);
+        match fs::metadata(&path) {
+            Ok(file) => self.bytes.store(file.len(), Release),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+            Err(cause) => return Err(at("measure", &path)(cause)),
+        }
+        Ok(())
+    }
+
+    pub(super) fn check(&self, place: Place) -> Result<(), Corrupt> {
+        if place.end() <= self.bytes() { Ok(()) } else { Err(CUT_SHORT) }
+    }
+
+    /// Bound to its place, so that no piece passes for another.
+    fn checksum(&self, offset: u64, link: &[u8], record: &[u8]) -> u64 {
+        xxh3_64_with_seed(record, xxh3_64_with_seed(link, offset ^ self.id.reverse_bits()))
+    }
+
+    fn read_exactly(&self, folder: &Folder, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        if let Some((file, _)) = self.kept.get() {
+            return file.read_exact_at(bytes, offset);
+        }
+        let file = File::open(folder.value_file(self.id))?;
+        file.read_exact_at(bytes, offset)?;
+        if let Ok(permit) = KEPT_FILES.try_acquire() {
+            let _unless_another_reader_has = self.kept.set((file, permit));
+        }
+        Ok(())
+    }
+
+    /// The pieces of the chain that ends in `last`, from that one back.
+    pub(super) fn read(&self, folder: &Folder, last: Place) -> Result<SmallVec<[Piece; 1]>, Error> {
+        let (mut pieces, mut place) = (SmallVec::new(), last);
+        while place.bytes > 0 {
+            self.check(place)?;
+            let mut bytes = vec![0; place.bytes as usize];
+            match self.read_exactly(folder, &mut bytes, place.offset) {
+                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Err(CUT_SHORT)?,
+                Err(cause) => Err(at("read", &folder.value_file(self.id))(cause))?,
+                Ok(()) => {}
+            }
+            let input = &mut Reader::new(&bytes);
+            let (checksum, link, previous) = (input.word()?, input.rest(), Place::decode(input)?);
+            let (link, record) = link.split_at(link.len() - input.rest().len());
+            if checksum != self.checksum(place.offset, link, record) {
+                return Err(Corrupt("a value's checksum is wrong; see `seawall check`").into());
+            }
+            pieces.push(Piece { record_at: bytes.len() - record.len(), bytes });
+            place = previous;
+        }
+        Ok(pieces)
+    }
+}
+
+/// Adds pieces to a file, which may be read once they are synced.
+pub(super) struct Appender<'a> {
+    folder: &'a Folder,
+    file: Arc<ValueFile>,
+    /// While there are pieces to sync: the open file, and its end.
+    open: Option<(BufWriter<File>, u64)>,
+    header: Vec<u8>,
+}
+
+impl<'a> Appender<'a> {
+    pub(super) fn new(folder: &'a Folder, file: Arc<ValueFile>) -> Self {
+        Self { folder, file, open: None, header: Vec::new() }
+    }
+
+    pub(super) fn is_synced(&self) -> bool {
+        self.open.is_none()
+    }
+
+    /// Returns `chain` with `record` as its last piece.
+    pub(super) fn append(&mut self, chain: Chain, record: &[u8]) -> Result<Chain, Error> {
+        let last = self
+            .write(chain.last, record)
+            .map_err(|cause| at("write", &self.folder.value_file(self.file.id))(cause))?;
+        let is_patch = u64::from(chain.bytes > 0);
+        Ok(Chain {
+            last,
+            patches: chain.patches + is_patch,
+            patch_bytes: chain.patch_bytes + is_patch * last.bytes,
+            bytes: chain.bytes + last.bytes,
+        })
+    }
+
+    fn write(&mut self, previous: Place, record: &[u8]) -> io::Result<Place> {
+        let (out, end) = match &mut self.open {
+            Some(open) => open,
+            closed => {
+                let path = self.folder.value_file(self.file.id);
+                let file = File::options().create(true).append(true).open(path)?;
+                // After whatever a crash or a failed write has left.
+                let end = file.metadata()?.len();
+                closed.insert((BufWriter::with_capacity(BUFFER_BYTES, file), end))
+            }
+        };
+        self.header.clear();
+        previous.encode(&mut self.header);
+        let checksum = self.file.checksum(*end, &self.header, record).to_le_bytes();
+        let parts = [&checksum, &self.header[..], record];
+        let place = Place { offset: *end, bytes: parts.iter().map(|it| it.len() as u64).sum() };
+        parts.into_iter().try_for_each(|part| out.write_all(part))?;
+        *end = place.end();
+        Ok(place)
+    }
+
+    pub(super) fn sync(&mut self) -> Result<(), Error> {
+        let Some((mut out, end)) = self.open.take() else { return Ok(()) };
+        let path = self.folder.value_file(self.file.id);
+        out.flush().map_err(at("write", &path))?;
+        self.folder.sync(&path, || out.get_ref().sync_data())?;
+        if self.file.bytes() == 0 {
+            self.folder.sync_path(&self.folder.values())?;
+        }
+        self.file.bytes.store(end, Release);
+        Ok(())
+    }
+}
