@@ -12,12 +12,12 @@ use crate::{
 const FULL_BELOW_BYTES: u64 = RESERVE_BYTES + (4 << 20);
 /// With less than this, deletes are too: the rest is for the journal to record expiry.
 const EXHAUSTED_BELOW_BYTES: u64 = 2 << 20;
-/// With less to spare than this plus a share of the store's files, they must not grow. They need
-/// not while they are so many times their live data, so that becomes the bound.
+/// With less to spare than this plus a share of the store's files, those must not grow. sled's need
+/// not while it is so many times its live data, and those of long values shrink once they are a
+/// quarter dead. So that becomes the bound.
 const CRAMPED_BELOW_BYTES: u64 = 32 << 20;
 const CRAMPED_SHARE: u64 = 16;
 const ROOMY_SLED_FILE_PER_LIVE_BYTE: u64 = 4;
-const ROOMY_VALUE_FILES_PER_LIVE_BYTE: u64 = 2;
 /// What saving a byte may take on disk.
 pub(super) const DISK_PER_SAVED_BYTE: u64 = 3;
 /// `maxdisk` under an eviction policy, in multiples of `maxmemory`.
@@ -73,7 +73,7 @@ impl Engine {
             && spare_bytes + report.journal_bytes
                 < CRAMPED_BELOW_BYTES + report.file_bytes / CRAMPED_SHARE;
         let roomy = report.sled_file_bytes / ROOMY_SLED_FILE_PER_LIVE_BYTE
-            + (report.file_bytes - report.sled_file_bytes) / ROOMY_VALUE_FILES_PER_LIVE_BYTE;
+            + (report.file_bytes - report.sled_file_bytes) / 4 * 3;
         let roomy = if cramped { roomy } else { u64::MAX };
         // A replica holds what its primary does, for as long as the disk can take it.
         let bound = if self.is_following() { u64::MAX } else { max_disk.min(roomy) };

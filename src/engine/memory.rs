@@ -22,10 +22,12 @@ use crate::{
 
 /// What a process with a store needs beyond its entries and sled's cache: sled's buffers, a
 /// checkpoint's batches, the journal's buffers and its own code.
-const STORE_RESERVE_BYTES: u64 = 88 << 20;
+const STORE_RESERVE_BYTES: u64 = 104 << 20;
 /// sled's cache gets one part in this many of `maxmemory`, up to what it has use for.
-const STORE_CACHE_SHARE: u64 = 10;
+const STORE_CACHE_SHARE: u64 = 20;
 const MAX_STORE_CACHE_BYTES: u64 = 256 << 20;
+/// Its leaves come and go in all sizes, which leaves as much again in half-used pages.
+const RESIDENT_PER_CACHED_BYTE: u64 = 2;
 /// One part in this many of `maxmemory` is left for the allocator's slack.
 const SLACK_SHARE: u64 = 16;
 /// Entries keep this share of `maxmemory` even where the reserve would take it all.
@@ -160,7 +162,7 @@ impl Engine {
         let limit = self.memory_report().limit_bytes;
         let budget = self.storage.as_ref().map_or(limit, |storage| {
             let reserve = STORE_RESERVE_BYTES
-                + self.store_cache_bytes()
+                + self.store_cache_bytes() * RESIDENT_PER_CACHED_BYTE
                 + limit / SLACK_SHARE
                 + storage.report().index_bytes
                 + self.memory.outside_bytes.load(Relaxed);

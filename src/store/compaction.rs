@@ -1,14 +1,10 @@
-//! Gives disk space back.
-//!
-//! A run's long values move to a new file when enough of the old one is dead. sled's file hardly
-//! ever shrinks, so its live data moves to a new generation, some shards at a time. The manifest
-//! says which have moved, so checkpoints go on between the steps, and after a crash the move
-//! continues.
+//! Gives back the dead part of sled's file. That hardly ever shrinks, so the live data moves to a
+//! new generation, some shards at a time. The manifest says which have moved, so checkpoints go on
+//! between the steps, and after a crash the move continues.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     fs,
-    ops::Range,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -16,62 +12,14 @@ use std::{
 use super::{
     Manifest, Records, RunId,
     folder::at,
+    reclaim::THRIFTY_DEAD_SIXTEENTHS,
     records::{Held, ShardRuns},
+    run::Run,
     tree::{Tree, WORKING_BYTES},
-    writer::Writer,
 };
 use crate::{base::Error, keyspace::SpaceId};
 
-/// A file of values is replaced when so many sixteenths of its live bytes are dead. The usual number
-/// varies with the shard, so that they are not all replaced in the same checkpoint.
-const USUAL_DEAD_SIXTEENTHS: Range<u64> = 9..17;
-const THRIFTY_DEAD_SIXTEENTHS: u64 = 2;
-
 impl Records {
-    /// Moves a run's long values to a new file, if that is worth it and there is room.
-    pub(crate) fn reclaim_values(&self, id: RunId, thrifty: bool) -> Result<(), Error> {
-        let Range { start, end } = USUAL_DEAD_SIXTEENTHS;
-        let usual = start + id.shard as u64 % (end - start);
-        let (tree, run) = self.current(id)?;
-        if !run.values.is_wasteful(if thrifty { THRIFTY_DEAD_SIXTEENTHS } else { usual })
-            || self
-                .folder
-                .claim(WORKING_BYTES + 2 * run.sled_bytes() + run.values.live_bytes)
-                .is_err()
-        {
-            return Ok(());
-        }
-        let new_id = || self.new_id();
-        let copy = run.copy((&tree, &tree), self.spread, &new_id, true)?;
-        let mut writer = Writer::new(&tree, self.spread, &new_id, copy);
-        writer.unused_layers = run.layers;
-        self.switch(id, &mut writer)?;
-        self.delete_unused_value_files()
-    }
-
-    /// Forgets all spaces but those `in_use`, and deletes their long values.
-    pub(crate) fn retain_spaces(&self, in_use: &[SpaceId]) -> Result<(), Error> {
-        for id in self.runs().into_iter().filter(|id| !in_use.contains(&id.space)) {
-            let _closed_after_the_lock = self.shards[id.shard].write().runs.remove(&id.space);
-        }
-        self.delete_unused_value_files()
-    }
-
-    fn delete_unused_value_files(&self) -> Result<(), Error> {
-        let mut unused: HashSet<u64> = self.folder.value_files()?.into_iter().collect();
-        for shard in &self.shards {
-            let shard = shard.read();
-            shard.tree.as_ref().map_err(Error::clone)?;
-            shard.runs.values().for_each(|held| _ = unused.remove(&held.run().values.file.id));
-        }
-        if !unused.is_empty() {
-            // Until then a power cut could bring back a run that refers to one.
-            self.sync()?;
-        }
-        let mut paths = unused.into_iter().map(|id| self.folder.value_file(id));
-        paths.try_for_each(|path| fs::remove_file(&path).map_err(at("delete", &path)))
-    }
-
     /// Moves shards for about `duration`, and at least one. Only spaces `in_use` are taken along.
     pub(crate) fn compact_some(
         &self,
@@ -121,17 +69,23 @@ impl Records {
         for id in in_use.iter().map(|&space| RunId { space, shard }) {
             let (source, run) = self.current(id)?;
             if run.revision > 0 {
-                let move_values = run.values.is_wasteful(THRIFTY_DEAD_SIXTEENTHS);
-                let value_bytes = if move_values { run.values.live_bytes } else { 0 };
-                self.folder.claim(WORKING_BYTES + 2 * run.sled_bytes() + value_bytes)?;
-                // Under a new id, since a step that was cut short may have left pages of the old.
-                let copy =
-                    run.copy((&source, target), self.spread, &|| self.new_id(), move_values)?;
+                let copy = self.copy_run(&run, (&source, target))?;
                 target.insert(id.key(), &copy.encode())?;
                 runs.insert(id.space, Held::sound(copy));
             }
         }
         Ok(runs)
+    }
+
+    /// Under a new id, since a step that was cut short may have left pages of the old.
+    fn copy_run(&self, run: &Run, trees: (&Tree, &Tree)) -> Result<Run, Error> {
+        if run.values.dead_bytes() > run.values.live_bytes / 16 * THRIFTY_DEAD_SIXTEENTHS
+            && let Some(copy) = self.copy_with_values(run, trees)?
+        {
+            return Ok(copy);
+        }
+        self.folder.claim(WORKING_BYTES + 2 * run.sled_bytes())?;
+        run.copy(trees, self.spread, &|| self.new_id(), false)
     }
 
     pub(crate) fn delete_unused_files(&self, manifest: &Manifest) -> Result<(), Error> {

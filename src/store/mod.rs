@@ -12,6 +12,7 @@ pub(crate) mod fuzzing;
 mod journal;
 mod layer;
 mod manifest;
+mod reclaim;
 mod record;
 mod records;
 mod recovery;

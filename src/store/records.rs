@@ -112,7 +112,7 @@ pub(crate) struct Volume {
     pub(crate) sled_bytes: u64,
     /// Those of flushed databases included.
     pub(crate) value_file_bytes: u64,
-    /// Values in sled.
+    /// And chunks of blobs.
     pub(crate) pages: u64,
     /// The memory that it takes to find them.
     pub(crate) index_bytes: u64,
@@ -201,8 +201,6 @@ impl Records {
         records.sync()?;
         let values = records.folder.values();
         fs::create_dir_all(&values).map_err(at("create", &values))?;
-        // A crash may have left files whose names are not durable, and they are about to be used.
-        records.folder.sync_path(&values)?;
         records.folder.sync_names()?;
         Ok(records)
     }

@@ -10,7 +10,10 @@ use std::{
 
 use tempfile::TempDir;
 
-use super::{Batch, Effect, Folder, Journal, Manifest, Records, RunId, StoredDb};
+use super::{
+    Batch, Effect, Folder, Journal, Manifest, Records, RunId, StoredDb,
+    value_file::{Appender, Chain},
+};
 use crate::{
     base::{Error, ErrorKind, KeyHasher},
     keyspace::{Body, Db, Entry, Meta, Space, SpaceId, Spread, Unsaved},
@@ -269,6 +272,41 @@ fn a_damaged_long_value_fails_alone_and_goes_on_failing_after_a_move() {
         assert!(text_of(&records, sound) == Ok(Some(vec![round; 50_000])));
     }
     assert!(!path.exists());
+}
+
+#[test]
+fn a_move_that_fails_takes_no_room_and_holds_up_nothing() {
+    let (_dir, folder, mut manifest) = new_store();
+    let records = Records::open(folder.clone(), &manifest).unwrap();
+    let key = (1, &b"k"[..]);
+    save_one(&records, key, &[1; 50_000], Unsaved::Whole);
+    let id = records.new_id();
+    (id..id + 20).for_each(|taken| fs::create_dir(folder.value_file(taken)).unwrap());
+    save_one(&records, key, &[2; 50_000], Unsaved::Whole);
+    assert!(text_of(&records, key) == Ok(Some(vec![2; 50_000])));
+    assert!(records.volume(&[RUN.space]).value_file_bytes > 100_000);
+    (id..id + 20).for_each(|taken| fs::remove_dir(folder.value_file(taken)).unwrap());
+
+    let file = records.current(RUN).unwrap().1.values.file;
+    Appender::new(&folder, file.clone()).append(Chain::default(), &[3; 1 << 20]).unwrap();
+    assert_eq!(fs::metadata(folder.value_file(file.id)).unwrap().len(), file.bytes());
+    records.compact_some(&mut manifest, &[RUN.space], Duration::ZERO).unwrap();
+    assert!(text_of(&records, key) == Ok(Some(vec![2; 50_000])));
+}
+
+#[test]
+fn a_few_dead_values_among_many_pages_are_left_to_a_compaction() {
+    let (_dir, folder, mut manifest) = new_store();
+    let (records, mut model) = (Records::open(folder, &manifest).unwrap(), BTreeMap::new());
+    let short = (0..3000u32).map(|key| (key.to_be_bytes(), Some(vec![0; 200])));
+    save_changes((&records, &manifest), &mut model, short.collect());
+    for dead_bytes in [50_000, 1000] {
+        save_one(&records, (1, b"k"), &vec![1; dead_bytes], Unsaved::Whole);
+        save_one(&records, (1, b"k"), b"", Unsaved::Deletion);
+        assert!(records.volume(&[RUN.space]).value_file_bytes > dead_bytes as u64);
+        records.compact_some(&mut manifest, &[RUN.space], Duration::ZERO).unwrap();
+        assert_eq!(records.volume(&[RUN.space]).value_file_bytes, 0);
+    }
 }
 
 #[test]

@@ -12,12 +12,14 @@ use std::{
     sync::{
         Arc, LazyLock, OnceLock,
         atomic::{
-            AtomicU64,
-            Ordering::{Acquire, Release},
+            AtomicBool, AtomicU64,
+            Ordering::{Acquire, Relaxed, Release},
         },
     },
+    time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use smallvec::SmallVec;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -34,6 +36,7 @@ const MAX_BYTES: u64 = 1 << 44;
 const BUFFER_BYTES: usize = 256 << 10;
 const MAX_KEPT_FILES: u64 = 1024;
 const KEPT_FILES_SHARE: u64 = 4;
+const REST_AFTER_FAILED_MOVE: Duration = Duration::from_secs(30);
 const CUT_SHORT: Corrupt = Corrupt("a file of values is cut short; see `seawall check`");
 
 /// How many files stay open, in a process that may open `limit`. Others are opened for each read.
@@ -114,7 +117,10 @@ impl Piece {
 pub(super) struct ValueFile {
     /// Zero if the run has never needed one.
     pub(super) id: u64,
+    /// No page refers to anything beyond this.
     bytes: AtomicU64,
+    is_name_synced: AtomicBool,
+    move_failed_at: Mutex<Option<Instant>>,
     kept: OnceLock<(File, SemaphorePermit<'static>)>,
 }
 
@@ -136,6 +142,15 @@ impl ValueFile {
             Err(cause) => return Err(at("measure", &path)(cause)),
         }
         Ok(())
+    }
+
+    /// Notes that its values could not be moved.
+    pub(super) fn rest(&self) {
+        *self.move_failed_at.lock() = Some(Instant::now());
+    }
+
+    pub(super) fn is_resting(&self) -> bool {
+        self.move_failed_at.lock().is_some_and(|at| at.elapsed() < REST_AFTER_FAILED_MOVE)
     }
 
     pub(super) fn check(&self, place: Place) -> Result<(), Corrupt> {
@@ -221,7 +236,7 @@ impl<'a> Appender<'a> {
             closed => {
                 let path = self.folder.value_file(self.file.id);
                 let file = File::options().create(true).append(true).open(path)?;
-                // After whatever a crash or a failed write has left.
+                // After whatever a crash has left.
                 let end = file.metadata()?.len();
                 closed.insert((BufWriter::with_capacity(BUFFER_BYTES, file), end))
             }
@@ -237,14 +252,25 @@ impl<'a> Appender<'a> {
     }
 
     pub(super) fn sync(&mut self) -> Result<(), Error> {
-        let Some((mut out, end)) = self.open.take() else { return Ok(()) };
+        let Some((out, end)) = &mut self.open else { return Ok(()) };
         let path = self.folder.value_file(self.file.id);
         out.flush().map_err(at("write", &path))?;
         self.folder.sync(&path, || out.get_ref().sync_data())?;
-        if self.file.bytes() == 0 {
+        if !self.file.is_name_synced.load(Relaxed) {
             self.folder.sync_path(&self.folder.values())?;
+            self.file.is_name_synced.store(true, Relaxed);
         }
-        self.file.bytes.store(end, Release);
+        self.file.bytes.store(*end, Release);
+        self.open = None;
         Ok(())
+    }
+}
+
+impl Drop for Appender<'_> {
+    /// What is not synced by now has failed, perhaps for lack of the room that it takes.
+    fn drop(&mut self) {
+        if let Some((out, _)) = self.open.take() {
+            let _dead_if_it_stays = out.into_parts().0.set_len(self.file.bytes());
+        }
     }
 }

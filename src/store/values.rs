@@ -10,9 +10,6 @@ use super::{
 };
 use crate::base::{Courtesy, Error, ErrorKind, codec::Corrupt};
 
-/// Less than this is not worth the syncs of a move.
-const MIN_DEAD_BYTES: u64 = 32 << 10;
-
 #[derive(Clone, Default)]
 pub(super) struct Values {
     pub(super) file: Arc<ValueFile>,
@@ -27,10 +24,8 @@ impl Values {
         Self { file: ValueFile::new(file_id), live_bytes, shortcuts: Shortcuts::default() }
     }
 
-    /// Whether the dead part of the file is more than so many `sixteenths` of the live part.
-    pub(super) fn is_wasteful(&self, sixteenths: u64) -> bool {
-        let dead_bytes = self.file.bytes().saturating_sub(self.live_bytes);
-        dead_bytes > MIN_DEAD_BYTES.max(self.live_bytes / 16 * sixteenths)
+    pub(super) fn dead_bytes(&self) -> u64 {
+        self.file.bytes().saturating_sub(self.live_bytes)
     }
 
     /// Builds the entry of `key` from the chain that ends in `last`, and then `more_patches`.
@@ -77,7 +72,7 @@ impl<'a> Mover<'a> {
         Self { folder, from: &from.file, to, appender, shortcuts: Vec::new(), courtesy }
     }
 
-    /// A damaged chain becomes one that goes on failing its readers, so that it holds up no others.
+    /// A damaged chain becomes one that goes on failing its readers, since no later try would do better.
     pub(super) fn take(&mut self, hash: u64, chain: Chain) -> Result<Chain, Error> {
         let pieces = match self.from.read(self.folder, chain.last) {
             Err(error) if error.kind() == ErrorKind::Corrupt => {

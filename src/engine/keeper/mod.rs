@@ -151,6 +151,8 @@ impl<'e> Keeper<'e> {
         }
         if let Some(run) = self.unsurveyed.pop() {
             self.rebuild_filter(run).inspect_err(|_| self.unsurveyed.insert(0, run))?;
+            // The survey has built the run's shortcuts too, which take memory.
+            self.measure()?;
         }
         self.expire_on_disk()?;
         Ok(compacting || !self.unsurveyed.is_empty())
