@@ -30,7 +30,7 @@ impl Disk {
         fs::create_dir(&mounted).unwrap();
         fs::File::create(&image).unwrap().set_len(bytes).unwrap();
         // No blocks are kept for root, so that full means full.
-        let options = ["-q", "-m0", "-b4096", "-Elazy_itable_init=0", "-N1024"];
+        let options = ["-q", "-m0", "-b4096", "-Elazy_itable_init=0", "-N8192"];
         assert!(succeeds(system_program("mkfs.ext4")?, &options, &[&image]));
         let disk = Self { image, mounted, _root: root };
         if !disk.mount() {
