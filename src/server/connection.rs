@@ -159,7 +159,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
     /// Ready when there is new input, or a push to send.
     fn poll_work(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Closed>> {
-        if self.has_new_input || self.session.client.mailbox.has_pushes() {
+        if self.has_new_input
+            || self.input.take_from_backlog()
+            || self.session.client.mailbox.has_pushes()
+        {
             return Poll::Ready(Ok(()));
         }
         if self.session.client.should_shrink() && self.input.shrink() {
@@ -168,12 +171,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         } else if self.input.shrink_if_huge() {
             self.publish(0);
         }
-        ready!(self.poll_read(context))?;
+        let read = ready!(self.input.poll_fill(Pin::new(&mut self.stream), context))?;
+        self.note_read(read)?;
         Poll::Ready(if self.input_ended { Err(Closed) } else { Ok(()) })
     }
 
-    fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Closed>> {
-        let read = ready!(self.input.poll_fill(Pin::new(&mut self.stream), context))?;
+    fn note_read(&mut self, read: usize) -> Result<(), Closed> {
         self.input_ended = read == 0;
         self.has_new_input |= read > 0;
         self.received += read;
@@ -192,15 +195,20 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                     "client-query-buffer-limit",
                     shared,
                 );
-                return Poll::Ready(Err(Closed));
+                return Err(Closed);
             }
         }
-        Poll::Ready(Ok(()))
+        Ok(())
     }
 
     /// Takes in whatever input there is, until `bytes` are waiting.
     fn read_ahead(&mut self, context: &mut Context<'_>, bytes: usize) -> Result<(), Closed> {
-        while !self.input_ended && self.input.len() < bytes && self.poll_read(context)?.is_ready() {
+        while !self.input_ended
+            && self.input.len() < bytes
+            && let Poll::Ready(read) =
+                self.input.poll_fill_ahead(Pin::new(&mut self.stream), context)
+        {
+            self.note_read(read?)?;
             if self.session.client.is_killed() {
                 return Err(Closed);
             }

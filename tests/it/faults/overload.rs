@@ -86,7 +86,7 @@ fn send_without_reading(server: &Server, clients: usize, megabytes: usize) -> Ve
 #[test]
 fn clients_that_never_read_cannot_take_the_memory() {
     let server = start();
-    let _still_open = send_without_reading(&server, 40, times(10));
+    let _still_open = send_without_reading(&server, 40, times(50));
     assert_within_budget(&server, "clients that never read");
 }
 
