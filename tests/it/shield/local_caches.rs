@@ -11,11 +11,11 @@ fn start(status: u16, fields: &str) -> (HttpMock, Server) {
     (mock, server)
 }
 
-/// Reads a key as a caching client does. Its own load may invalidate it, but only before the reply.
+/// Reads a key as a caching client does, once it is loaded: a load invalidates its own reader too.
 fn tracked_get(client: &mut Client, key: &str) -> Value {
+    get(client, key);
     client.ok("CLIENT TRACKING ON");
-    client.send(&format!("GET {key}"));
-    std::iter::repeat_with(|| client.read()).find(|it| !it.to_string().starts_with("push")).unwrap()
+    get(client, key)
 }
 
 #[test]
