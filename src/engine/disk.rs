@@ -79,7 +79,7 @@ impl Engine {
         let bound = if self.is_following() { u64::MAX } else { max_disk.min(roomy) };
         let at_bound = report.kept_bytes() >= bound
             && report.nothing_to_evict
-            && !storage.flushed.load(Relaxed);
+            && storage.unmeasured_flushes.load(Relaxed) == 0;
 
         let stoppage = (folder.check().err())
             .or_else(|| storage.journal.write_failure())

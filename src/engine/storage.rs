@@ -27,8 +27,8 @@ pub(super) struct Storage {
     pub(super) keeper_bell: Bell,
     pub(super) checkpoint_wanted: AtomicBool,
     pub(super) compaction_wanted: AtomicBool,
-    /// A database was flushed, and its disk space is still to be given back.
-    pub(super) flushed: AtomicBool,
+    /// Flushes of databases that the report still counts as live.
+    pub(super) unmeasured_flushes: AtomicU64,
     /// The disk is reviewed when the journal has passed this.
     pub(super) review_at: AtomicU64,
     pub(super) reviewing: Mutex<()>,
@@ -88,7 +88,7 @@ impl Storage {
             keeper_bell: Bell::new(),
             checkpoint_wanted: AtomicBool::new(false),
             compaction_wanted: AtomicBool::new(false),
-            flushed: AtomicBool::new(false),
+            unmeasured_flushes: AtomicU64::new(0),
             review_at: AtomicU64::new(0),
             reviewing: Mutex::new(()),
             filter_rebuild_wanted: AtomicBool::new(false),
@@ -121,7 +121,7 @@ impl Storage {
     }
 
     pub(super) fn note_flush(&self) {
-        self.flushed.store(true, Relaxed);
+        self.unmeasured_flushes.fetch_add(1, Relaxed);
         self.review_at.store(0, Relaxed);
     }
 

@@ -32,9 +32,10 @@ fn every_subscriber_gets_every_message_in_order() {
         assert!(server.client().pipeline(requests).iter().all(|receivers| *receivers == 4));
     });
     let mut client = server.client();
-    wait_until("closed connections are unsubscribed", || client.run("PUBLISH news m") == 0);
-    client.check("PUBSUB CHANNELS", "[]");
-    client.check("PUBSUB NUMPAT", "0");
+    wait_until("closed connections are unsubscribed", || {
+        client.run("PUBSUB CHANNELS").items().is_empty() && client.run("PUBSUB NUMPAT") == 0
+    });
+    client.check("PUBLISH news m", "0");
 }
 
 #[test]

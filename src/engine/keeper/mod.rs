@@ -131,14 +131,20 @@ impl<'e> Keeper<'e> {
         self.storage.records.reopen_if_broken(&self.manifest)?;
         self.storage.records.allow_cache(self.engine.store_cache_bytes())?;
         self.timeline.note(self.engine.seconds(), self.storage.journal.appended());
-        let flushed = self.storage.flushed.load(Relaxed);
-        if flushed || self.storage.report.lock().file_bytes == 0 {
-            self.storage.flushed.store(false, Relaxed);
+        let flushes = self.storage.unmeasured_flushes.load(Relaxed);
+        if flushes > 0 || self.storage.report.lock().file_bytes == 0 {
             self.measure()?;
+            self.storage.unmeasured_flushes.fetch_sub(flushes, Relaxed);
         }
-        let due = self.is_checkpoint_due(flushed);
+        let compaction_was_wanted = self.storage.compaction_wanted.load(Relaxed);
+        let due = self.is_checkpoint_due(flushes > 0);
         if due {
             self.checkpoint()?;
+        }
+        // Whoever asked meanwhile wants their own changes in it.
+        if !compaction_was_wanted && self.storage.compaction_wanted.load(Relaxed) {
+            self.storage.request_checkpoint();
+            return Ok(true);
         }
         // At other times the store does not know of the latest deletions.
         let settled = due || self.storage.report().journal_bytes == 0;

@@ -104,11 +104,13 @@ fn maxdisk_defaults_to_ten_times_maxmemory_under_a_policy_and_can_be_lowered() {
 #[test]
 fn disk_use_levels_off_under_churn_and_falls_when_keys_go() {
     const RESERVE_BYTES: u64 = 24 * MIB;
+    /// With what the store adds to it.
+    const KEY_BYTES: usize = 30;
     const SLED_SLACK_BYTES: u64 = 32 * MIB;
     let (mut rng, live) = (seeded_rng(), setting("SEAWALL_CHURN_MB", 48) * MIB);
     let value_bytes = setting("SEAWALL_CHURN_VALUE_BYTES", 8000) as usize;
     let server = Server::seawall(&["--maxmemory", "32mb"]);
-    let (mut client, keys) = (server.client(), live as usize / value_bytes);
+    let (mut client, keys) = (server.client(), live as usize / (value_bytes + KEY_BYTES));
     fill(&mut client, 0..keys, value_bytes, &[]);
     // By how many generations of sled there were, of which a compaction has two.
     let (mut peaks, mut peak_journal) = ([0; 2], 0);
@@ -176,6 +178,7 @@ fn a_store_with_more_files_than_may_be_open_is_read_all_the_same() {
     let mut client = server.client();
     fill(&mut client, 0..3000, 1000, &[]);
     compact(&mut client);
+    assert_eq!(stored(&mut client, "aof_current_size"), 0);
     assert_kept(&mut client, 0..3000, 1000);
     assert_eq!(open_files(&server).0, 50);
 }

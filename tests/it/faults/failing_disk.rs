@@ -112,6 +112,7 @@ fn a_failed_sync_is_reported_and_never_retried_into_a_success() {
         let mut server = Server::seawall(&["--appendfsync", appendfsync]);
         let mut client = server.client();
         client.ok("SET before 1");
+        wait_until("it has synced", || stored(&mut client, "store_unsynced_bytes") == 0);
         let Some(fault) = Fault::inject(&server, "fdatasync", "EIO", &[]) else { return };
         let reply = client.run("SET unsynced 1");
         assert_eq!(reply.is_error("IOERR"), appendfsync == "always", "{reply}");

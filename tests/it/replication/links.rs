@@ -82,6 +82,7 @@ fn a_silent_primary_is_given_up_and_stale_data_can_be_refused() {
     primary.signal(Signal::STOP);
     await_link_error(&replica, "repl-timeout");
     let client = &mut replica.client();
+    wait_until("it is down", || client.info("replication").text("master_link_status") == "down");
     client.check("GET k", r#""v""#);
     client.ok("CONFIG SET replica-serve-stale-data no");
     assert!(client.run("GET k").is_error("MASTERDOWN"));

@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 
 use super::*;
+use crate::support::wait_for;
 
 #[test]
 fn a_replica_refuses_writes_by_every_route_and_says_what_it_is() {
@@ -33,10 +34,10 @@ fn a_replica_refuses_writes_by_every_route_and_says_what_it_is() {
             .starts_with(&format!(r#"["slave", "127.0.0.1", {}, "connected", "#, primary.port()))
     );
     assert_eq!(client.run("HELLO 2").field("role").text(), "replica");
-    assert_eq!(
-        primary.client().run("ROLE").items()[2].items()[0].items()[1].int(),
-        i64::from(replica.port())
-    );
+    let listed = wait_for("the primary lists it", || {
+        primary.client().run("ROLE").items()[2].items().first().cloned()
+    });
+    assert_eq!(listed.items()[1].int(), i64::from(replica.port()));
 
     let mut subscriber = replica.client();
     subscriber.ok("SUBSCRIBE news");

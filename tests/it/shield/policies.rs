@@ -153,14 +153,17 @@ fn transactions_and_scripts_load_the_keys_they_declare_and_no_other() {
 fn a_copy_is_served_stale_while_it_reloads_and_then_is_gone() {
     let (mock, _server, mut client) =
         start("fresh_for = '50ms' | stale_for = '1h' | null_for = '50ms'");
-    client.check("MGET a:1 a:no", r#"["row", nil]"#);
+    client.check("GET a:1", r#""row""#);
+    client.check("GET a:no", "nil");
     mock.answer_with(|_| (200, "new".into()));
     sleep(Duration::from_millis(60));
     client.check("GET a:no", r#""new""#);
+    // A copy can go stale before the reader that waited for it has seen it.
+    let before = counter(&mut client, "stale_served");
     mock.hold(true);
     (0..10).for_each(|_| client.check("GET a:1", r#""row""#));
     wait_until("one reload is in flight", || mock.count("/1") == 2);
-    assert_eq!(counter(&mut client, "stale_served"), 10);
+    assert_eq!(counter(&mut client, "stale_served") - before, 10);
     mock.hold(false);
     await_value(&mut client, "a:1", r#""new""#);
     mock.answer_with(|_| (404, String::new()));
@@ -245,7 +248,9 @@ fn pinned_and_warm_ids_are_loaded_unasked() {
     let (mock, _server, mut client) = start(
         "fresh_for = '100ms' | stale_for = '0s' | null_for = '100ms' | pin = ['1', 'no'] | warm = ['2']",
     );
-    wait_until("pins are refreshed", || mock.count("/1") >= 3 && mock.count("/no") >= 3);
+    wait_until("the warm id is loaded", || mock.count("/2") >= 1);
+    let rounds = mock.count("/1") + 3;
+    wait_until("pins are refreshed", || mock.count("/1") >= rounds && mock.count("/no") >= rounds);
     assert_eq!(mock.count("/2"), 1);
     client.ok("SW.WARM a: 3 4");
     wait_until("the named ids are loaded", || mock.count("/3") == 1 && mock.count("/4") == 1);

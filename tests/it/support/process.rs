@@ -9,7 +9,7 @@ use std::sync::{LazyLock, mpsc};
 use std::{io, thread};
 
 use parking_lot::Mutex;
-use rustix::process::{Pid, Resource, Signal, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Signal, WaitId, WaitIdOptions, getrlimit, setrlimit};
 
 use super::wait_for;
 
@@ -57,7 +57,13 @@ impl Process {
     pub fn signal(&mut self, signal: Signal) {
         // Once it is reaped, its id may belong to another process.
         if self.exited().is_none() {
-            rustix::process::kill_process(Pid::from_child(&self.child), signal).expect("a signal");
+            let pid = Pid::from_child(&self.child);
+            rustix::process::kill_process(pid, signal).expect("a signal");
+            if signal == Signal::STOP {
+                // Its other threads run on until one of them has taken the signal.
+                let until = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+                rustix::process::waitid(WaitId::Pid(pid), until).expect("it stops");
+            }
         }
     }
 
