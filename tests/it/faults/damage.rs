@@ -110,7 +110,7 @@ fn damage_at_random(file: &str, value_bytes: usize) {
     let mut client = original.client();
     for bytes in [value_bytes - 100, value_bytes - 50, value_bytes] {
         fill(&mut client, 0..KEYS, bytes, &[]);
-        wait_until("all is saved", || stored(&mut client, "aof_current_size") == 0);
+        wait_until("all is saved", || client.info("memory").int("used_memory_dirty") == 0);
     }
     original.stop();
     fs::remove_file(original.dir().join(STORE).join("reserve")).unwrap();
