@@ -100,6 +100,23 @@ impl Policy {
         &mut self.ghosts[at]
     }
 
+    fn is_near(&self, ghost: Ghost) -> bool {
+        self.era(ghost.exit).wrapping_sub(ghost.era) <= NEAR_MISS_ERAS
+    }
+
+    /// Whether the key is among the latest to have left. It is said once for each time that it has.
+    pub(super) fn take_reprieve(&mut self, hash: u64) -> bool {
+        if self.ghosts.is_empty() {
+            return false;
+        }
+        let ghost = *self.ghost(hash);
+        let has_one = ghost.fingerprint == fingerprint(hash) && self.is_near(ghost);
+        if has_one {
+            self.ghost(hash).era = ghost.era.wrapping_sub(NEAR_MISS_ERAS + 1);
+        }
+        has_one
+    }
+
     fn era(&self, exit: Exit) -> u8 {
         (self.departures[exit as usize] * ERAS_PER_TURNOVER / self.ghosts.len()) as u8
     }
@@ -115,10 +132,10 @@ impl Policy {
             return;
         }
         if self.ghost(hash).fingerprint == fingerprint(hash) {
-            let Ghost { exit, era, .. } = std::mem::take(self.ghost(hash));
-            let is_near = self.era(exit).wrapping_sub(era) <= NEAR_MISS_ERAS;
-            let step = if is_near { NEAR_MISS_STEP } else { FAR_MISS_STEP };
-            self.probation_length += if matches!(exit, Exit::Probation) { step } else { -step };
+            let ghost = std::mem::take(self.ghost(hash));
+            let step = if self.is_near(ghost) { NEAR_MISS_STEP } else { FAR_MISS_STEP };
+            let way = if matches!(ghost.exit, Exit::Probation) { 1.0 } else { -1.0 };
+            self.probation_length += way * step;
             return entry.set_uses(1);
         }
         // With memory to spare nothing drains the queue, so its oldest just stay.

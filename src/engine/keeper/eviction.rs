@@ -155,7 +155,15 @@ impl Keeper<'_> {
         let now = self.engine.seconds();
         self.with_space(run, |space| {
             found.retain_mut(|candidate| {
-                let Some(slot) = space.find(candidate.hash, &candidate.key) else { return true };
+                let Some(slot) = space.find(candidate.hash, &candidate.key) else {
+                    // If it has only just left memory, it may be in constant use.
+                    if let Worth::Idle(stamp) = &mut candidate.worth
+                        && space.take_reprieve(candidate.hash)
+                    {
+                        *stamp = Lsn::MAX;
+                    }
+                    return true;
+                };
                 let entry = space.entry(slot);
                 if let Worth::Idle(stamp) = candidate.worth {
                     let used = self.timeline.at(now.saturating_sub(entry.idle_seconds(now)));

@@ -51,7 +51,12 @@ impl Space {
         slot.map(|slot| (self.table.hash_of(self.entry(slot)), slot))
     }
 
-    /// The same among the keys of one quota, which leaves the others' standing alone.
+    /// See [`Policy::take_reprieve`](super::Policy::take_reprieve).
+    pub(crate) fn take_reprieve(&mut self, hash: u64) -> bool {
+        self.policy.take_reprieve(hash)
+    }
+
+    /// Like [`victim`](Self::victim) among the keys of one quota, which leaves the others' standing alone.
     pub(crate) fn victim_under(
         &mut self,
         quota: &Arc<Quota>,
