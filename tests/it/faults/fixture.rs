@@ -142,7 +142,7 @@ fn a_store_of_every_format_version_opens_with_all_its_types() {
             tar.arg("-xzf").arg(&archive).arg("-C").arg(builder.dir()).status().unwrap().success()
         );
         let mut server = builder.start();
-        for _as_it_was_and_then_as_this_version_saved_it in 0..2 {
+        for state in ["as it was", "saved", "compacted"] {
             let client = &mut server.client();
             [":sled", ":both", ":journal"].iter().for_each(|tag| verify(client, tag));
             client.check("DBSIZE", "48");
@@ -151,6 +151,9 @@ fn a_store_of_every_format_version_opens_with_all_its_types() {
             client.check("DBSIZE", "0");
             client.ok("SELECT 2");
             assert_kept(client, 0..if version > 1 { LAYERED_KEYS } else { 0 }, 10);
+            if state == "saved" {
+                compact(client);
+            }
             server.stop();
             server.restart();
         }
