@@ -148,6 +148,8 @@ impl Run {
         let mut counted = Self { changing: false, blob_bytes: 0, ..self.clone() };
         let (mut as_stated, mut hashes) = (true, Vec::new());
         let (mut value_bytes, mut shortcuts) = (0, Vec::new());
+        // The writer keeps them right, unless it was cut short.
+        let lacks_shortcuts = self.changing || self.values.shortcuts.bytes() == 0;
         for (at, layer) in counted.layers.iter_mut().enumerate() {
             let stated = (std::mem::take(&mut layer.page_bytes), std::mem::take(&mut layer.digest));
             let lacks_filter = at > 0 && layer.members.is_none();
@@ -160,7 +162,8 @@ impl Run {
                     if let Some(chain) = record.chain() {
                         self.values.file.check(chain.last)?;
                         value_bytes += chain.bytes;
-                        shortcuts.push(Shortcut::new(record.hash, Some(chain.last)));
+                        let shortcut = || Shortcut::new(record.hash, Some(chain.last));
+                        shortcuts.extend(lacks_shortcuts.then(shortcut));
                     }
                     hashes.extend(lacks_filter.then_some(record.hash));
                     visit(&record);
@@ -174,7 +177,9 @@ impl Run {
         as_stated &= (counted.blob_bytes, value_bytes) == (self.blob_bytes, self.values.live_bytes);
         if self.changing || as_stated {
             counted.values.live_bytes = value_bytes;
-            counted.values.shortcuts = Shortcuts::default().changed(shortcuts);
+            if lacks_shortcuts {
+                counted.values.shortcuts = Shortcuts::default().changed(shortcuts);
+            }
             return Ok(counted);
         }
         Err(Corrupt("pages are missing or out of date; see `seawall check`").into())

@@ -115,7 +115,7 @@ impl Piece {
 
 #[derive(Default)]
 pub(super) struct ValueFile {
-    /// Zero if the run has never needed one.
+    /// Zero until the run is first written in format 3.
     pub(super) id: u64,
     /// No page refers to anything beyond this.
     bytes: AtomicU64,
