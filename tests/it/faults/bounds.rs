@@ -106,6 +106,8 @@ fn disk_use_levels_off_under_churn_and_falls_when_keys_go() {
     const RESERVE_BYTES: u64 = 24 * MIB;
     /// With what the store adds to it.
     const KEY_BYTES: usize = 30;
+    /// A smaller store waits minutes for its next checkpoint.
+    const UNHURRIED_BYTES: u64 = 16 * MIB;
     const SLED_SLACK_BYTES: u64 = 32 * MIB;
     let (mut rng, live) = (seeded_rng(), setting("SEAWALL_CHURN_MB", 48) * MIB);
     let value_bytes = setting("SEAWALL_CHURN_VALUE_BYTES", 8000) as usize;
@@ -143,9 +145,13 @@ fn disk_use_levels_off_under_churn_and_falls_when_keys_go() {
     on_each(&mut client, "DEL", 10..keys / 2);
     client.pipeline((keys / 2..keys).map(|at| ["PEXPIRE".to_owned(), key(at), "300".into()]));
     wait_until("the space is given back", || {
-        stored(&mut client, "store_file_bytes") < SLED_SLACK_BYTES + MIB
+        stored(&mut client, "store_live_bytes") < UNHURRIED_BYTES
+            && stored(&mut client, "store_file_bytes") < SLED_SLACK_BYTES + MIB
             && disk_use(server.dir()) < RESERVE_BYTES + SLED_SLACK_BYTES + MIB
     });
+    wait_until("all have expired", || client.run("DBSIZE") == 10);
+    compact(&mut client);
+    wait_until("nothing else is stored", || stored(&mut client, "store_live_bytes") < MIB);
     assert_kept(&mut client, 0..10, value_bytes);
 }
 
