@@ -1,6 +1,11 @@
 //! Serves pages from a cache: `cargo run --example axum_service`.
 
-use axum::{Router, extract::Path, extract::State, http::StatusCode, routing::get};
+use axum::{
+    Router,
+    extract::{Path, State},
+    http::StatusCode,
+    routing::get,
+};
 use seawall::{BoxError, Bytes, Cache};
 
 /// Stands for a slow query. `None` means that there is no such page.

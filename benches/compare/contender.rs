@@ -1,19 +1,23 @@
 //! A server under measurement: pinned to its cores, with its CPU time on the meter.
 
-use std::fs;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::process::Command;
-use std::sync::LazyLock;
-use std::time::Duration;
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    process::Command,
+    sync::LazyLock,
+    time::Duration,
+};
 
 use rustix::process::Signal;
 
-use crate::load::{Load, Pace};
-use crate::options::Options;
-use crate::plan::{Scene, Workload};
-use crate::requests::Requests;
-use crate::support::{Builder, Kind, Server, free_port, split_words};
-use crate::tls::Tls;
+use crate::{
+    load::{Load, Pace},
+    options::Options,
+    plan::{Scene, Workload},
+    requests::Requests,
+    support::{Builder, Kind, Server, free_port, split_words},
+    tls::Tls,
+};
 
 /// The cores that this program was started on. Servers take the first; the generator, the last.
 static CORES: LazyLock<Vec<usize>> = LazyLock::new(|| {

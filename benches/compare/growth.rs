@@ -2,9 +2,11 @@
 
 use std::fs;
 
-use crate::options::Options;
-use crate::report::figure;
-use crate::support::{Builder, Client, Kind, Server, split_words};
+use crate::{
+    options::Options,
+    report::figure,
+    support::{Builder, Client, Kind, Server, split_words},
+};
 
 const USUAL_SIZE: u64 = 30_000;
 

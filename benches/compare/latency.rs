@@ -2,13 +2,15 @@
 
 use std::thread;
 
-use crate::contender::Contender;
-use crate::load::{Load, Pace};
-use crate::options::Options;
-use crate::plan::Suite;
-use crate::report::{Better, Report, Row, figure};
-use crate::requests::Requests;
-use crate::support::Kind;
+use crate::{
+    contender::Contender,
+    load::{Load, Pace},
+    options::Options,
+    plan::Suite,
+    report::{Better, Report, Row, figure},
+    requests::Requests,
+    support::Kind,
+};
 
 pub fn measure(suite: &Suite, options: &Options, report: &mut Report) {
     for scene in &suite.scenes {

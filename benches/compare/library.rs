@@ -1,20 +1,24 @@
 //! The library beside moka and quick_cache: the speed of hits, and hit ratios on traces.
 
-use std::hint::black_box;
-use std::num::NonZero;
-use std::path::Path;
-use std::process::Command;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::{
+    hint::black_box,
+    num::NonZero,
+    path::Path,
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use tokio::runtime::Runtime;
 
-use crate::contender::on_all_cores;
-use crate::options::Options;
-use crate::plan::Order;
-use crate::report::{Better, Report, Row, median};
-use crate::requests::{KeyPicker, write_key};
+use crate::{
+    contender::on_all_cores,
+    options::Options,
+    plan::Order,
+    report::{Better, Report, Row, median},
+    requests::{KeyPicker, write_key},
+};
 
 const VALUE: &[u8] = &[b'v'; 64];
 const TTL: Duration = Duration::from_secs(3600);

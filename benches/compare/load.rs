@@ -1,18 +1,21 @@
 //! The load generator: one thread, many connections, one pipeline in flight on each.
 
-use std::io::{self, Read, Write};
-use std::net::TcpStream;
-use std::os::fd::AsRawFd;
-use std::time::{Duration, Instant};
+use std::{
+    io::{self, Read, Write},
+    net::TcpStream,
+    os::fd::AsRawFd,
+    time::{Duration, Instant},
+};
 
 use hdrhistogram::Histogram;
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Interest, Poll, Token, unix::SourceFd};
 
-use crate::contender::Contender;
-use crate::plan::Workload;
-use crate::requests::Requests;
-use crate::support::{Client, PATIENCE};
+use crate::{
+    contender::Contender,
+    plan::Workload,
+    requests::Requests,
+    support::{Client, PATIENCE},
+};
 
 pub trait Stream: Read + Write {}
 impl<T: Read + Write> Stream for T {}

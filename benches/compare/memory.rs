@@ -1,9 +1,11 @@
 //! Resident memory for each key.
 
-use crate::contender::Contender;
-use crate::options::Options;
-use crate::plan::Suite;
-use crate::report::{Better, Report, Row};
+use crate::{
+    contender::Contender,
+    options::Options,
+    plan::Suite,
+    report::{Better, Report, Row},
+};
 
 pub fn measure(suite: &Suite, options: &Options, report: &mut Report) {
     for scene in &suite.scenes {

@@ -1,8 +1,6 @@
 //! The command line.
 
-use std::path::PathBuf;
-use std::str::FromStr;
-use std::time::Duration;
+use std::{path::PathBuf, str::FromStr, time::Duration};
 
 pub const USAGE: &str = "\
 cargo bench [--features bench-peers] -- [SUITE[/WORKLOAD]]... [OPTION]...

@@ -1,12 +1,10 @@
 //! `workloads.toml`, narrowed and scaled by the command line.
 
-use std::collections::BTreeMap;
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use serde::Deserialize;
 
-use crate::options::Options;
-use crate::support::Kind;
+use crate::{options::Options, support::Kind};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

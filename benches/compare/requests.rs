@@ -1,12 +1,13 @@
 //! Requests encoded ahead of time, so that the generator only copies bytes while it measures.
 
-use std::ops::Range;
-use std::sync::LazyLock;
+use std::{ops::Range, sync::LazyLock};
 
 use fastrand::Rng;
 
-use crate::plan::{Order, Scene, Workload};
-use crate::support::{encode, split_words};
+use crate::{
+    plan::{Order, Scene, Workload},
+    support::{encode, split_words},
+};
 
 /// A workload's requests stop growing here, and are sent round and round.
 const MAX_PREPARED_BYTES: usize = 512 << 20;

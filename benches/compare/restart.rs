@@ -2,11 +2,13 @@
 
 use std::time::Instant;
 
-use crate::contender::Contender;
-use crate::options::Options;
-use crate::plan::{Suite, Workload};
-use crate::report::{Better, Report, Row};
-use crate::support::{Kind, Server};
+use crate::{
+    contender::Contender,
+    options::Options,
+    plan::{Suite, Workload},
+    report::{Better, Report, Row},
+    support::{Kind, Server},
+};
 
 pub fn measure(suite: &Suite, options: &Options, report: &mut Report) {
     for scene in &suite.scenes {

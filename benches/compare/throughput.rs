@@ -4,12 +4,14 @@ use std::collections::HashMap;
 
 use hdrhistogram::Histogram;
 
-use crate::contender::{Contender, Round};
-use crate::load::{Load, Pace};
-use crate::options::Options;
-use crate::plan::{Order, Scene, Suite, Workload};
-use crate::report::{Better, Report, Row, figure, median};
-use crate::requests::Requests;
+use crate::{
+    contender::{Contender, Round},
+    load::{Load, Pace},
+    options::Options,
+    plan::{Order, Scene, Suite, Workload},
+    report::{Better, Report, Row, figure, median},
+    requests::Requests,
+};
 
 struct Score {
     per_cpu_second: f64,

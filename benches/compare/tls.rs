@@ -1,11 +1,11 @@
 //! A throw-away certificate, and connections that trust it.
 
-use std::net::TcpStream;
-use std::sync::Arc;
+use std::{net::TcpStream, sync::Arc};
 
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use rustls::{
+    ClientConfig, ClientConnection, RootCertStore, StreamOwned,
+    pki_types::{CertificateDer, pem::PemObject},
+};
 
 use crate::support::{Certificates, tls_provider};
 

@@ -3,13 +3,13 @@
 mod allocation;
 pub(crate) mod codec;
 mod compare;
-mod courtesy;
 mod error;
 mod files;
 pub(crate) mod glob;
 mod hash;
 pub(crate) mod number;
 mod prefetch;
+mod throttle;
 mod time;
 #[cfg(feature = "tls")]
 pub(crate) mod tls;
@@ -17,11 +17,11 @@ pub(crate) mod words;
 
 pub(crate) use allocation::{allocation_size, fills};
 pub(crate) use compare::same_bytes;
-pub(crate) use courtesy::Courtesy;
 pub use error::{BoxError, Error, ErrorKind};
 pub(crate) use files::{replace_by_draft, sync_parent};
 pub(crate) use hash::KeyHasher;
 pub(crate) use prefetch::{LINE_BYTES, prefetch, prefetch_pair, prefetch_start, prefetch_to_write};
+pub(crate) use throttle::Throttle;
 pub(crate) use time::{Clock, Millis};
 
 /// The version of Redis whose behaviour clients may count on.

@@ -46,7 +46,7 @@ impl Cache {
         loop {
             // A lease must not be lost to a cancellation, so nothing is awaited while one is in hand.
             let (leased, value) = engine
-                .run_unsettled(self.db, |tx| {
+                .run_in_background(self.db, |tx| {
                     tx.begin(Intent::Read, &[key]).and_then(|()| {
                         tx.lease_get(key, |entry| bytes_of(entry, Bytes::copy_from_slice))
                     })
@@ -67,7 +67,7 @@ impl Cache {
                 Leased::Pending(flight, until) => {
                     let patience = Duration::from_millis((until + 1).saturating_sub(engine.now()));
                     if let Ok(Outcome::Failed(error)) =
-                        tokio::time::timeout(patience, flight.landed()).await
+                        tokio::time::timeout(patience, flight.completed()).await
                     {
                         return Err(error);
                     }
@@ -75,7 +75,7 @@ impl Cache {
                     continue;
                 }
             }
-            engine.settle().await?;
+            engine.await_durable().await?;
             return Ok(value.transpose()?);
         }
     }

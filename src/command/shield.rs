@@ -99,7 +99,7 @@ fn get(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) ->
             }
             session.leases.awaited = Some((flight.clone(), gives_up));
             let pause = Duration::from_millis(gives_up.min(until + 1) - now);
-            let wait = async move { drop(tokio::time::timeout(pause, flight.landed()).await) };
+            let wait = async move { drop(tokio::time::timeout(pause, flight.completed()).await) };
             session.next = Some(Next::Await(wait.map(|()| Reply::default()).boxed()));
             return Err(CommandError::Wait);
         }

@@ -5,8 +5,8 @@ use std::{path::Path, sync::Arc};
 use super::{Engine, Event, Intent, Options, Ttl, replay::Replay};
 use crate::{
     base::Error,
-    keyspace::{Body, Db, Entry, KeyMap, Space, State},
-    store::{Folder, Journal, Manifest, Records, RunId},
+    keyspace::{Body, Db, DbShard, Entry, KeyMap, State},
+    store::{Folder, Journal, Manifest, PartitionId, Records},
 };
 
 /// Beyond this many different problems, they are only counted.
@@ -83,9 +83,9 @@ impl Engine {
             Err(error) => findings.note(format_args!("{error}; later changes are left out")),
         }
         for (shard, locked) in self.shards.iter().enumerate() {
-            for (db, space) in locked.lock().spaces.iter_mut().enumerate() {
-                let (db, run) = (Db(db as u16), RunId { space: space.id, shard });
-                let (expected, before) = (space.counts.keys, findings.readable_keys);
+            for (db, db_shard) in locked.lock().db_shards.iter_mut().enumerate() {
+                let (db, partition) = (Db(db as u16), PartitionId { db_id: db_shard.id, shard });
+                let (expected, before) = (db_shard.counts.keys, findings.readable_keys);
                 let mut outcome = Ok(());
                 let mut found = |entry: Result<Entry, Error>| match entry {
                     Ok(entry) if entry.is(State::TOMBSTONE) => {}
@@ -96,11 +96,11 @@ impl Engine {
                     Err(error) => findings.note(error),
                 };
                 let mut replayed = KeyMap::default();
-                for entry in self.take_entries(space, shard) {
+                for entry in self.take_entries(db_shard, shard) {
                     replayed.insert(entry.key().into(), ());
                     found(Ok(entry));
                 }
-                records.salvage(run, |loaded| match loaded {
+                records.salvage(partition, |loaded| match loaded {
                     Ok(loaded) if replayed.contains_key(loaded.entry.key()) => {}
                     loaded => found(loaded.map(|loaded| loaded.entry)),
                 });
@@ -115,11 +115,12 @@ impl Engine {
         Ok(findings)
     }
 
-    fn take_entries(&self, space: &mut Space, shard: usize) -> Vec<Entry> {
+    fn take_entries(&self, db_shard: &mut DbShard, shard: usize) -> Vec<Entry> {
         let mut keys: Vec<(u64, Box<[u8]>)> = Vec::new();
-        space
-            .visit(&self.spread.hashes(shard), |hash, entry| keys.push((hash, entry.key().into())));
-        let take = |(hash, key): (u64, Box<[u8]>)| Some(space.evict(hash, space.find(hash, &key)?));
+        db_shard
+            .visit(&self.layout.hashes(shard), |hash, entry| keys.push((hash, entry.key().into())));
+        let take =
+            |(hash, key): (u64, Box<[u8]>)| Some(db_shard.evict(hash, db_shard.find(hash, &key)?));
         keys.into_iter().filter_map(take).collect()
     }
 

@@ -12,8 +12,8 @@ use crossbeam::channel::{self, Receiver, Sender};
 use super::{Counter, Engine, shard::Shard, shield::null_entry, wait::Bell};
 use crate::{
     base::{Error, Millis},
-    flight::{Outcome, Pilot},
-    keyspace::{Db, Entry, Null, NullGroup, Slot, SpaceId},
+    flight::{LoadGuard, Outcome},
+    keyspace::{Db, DbId, Entry, Null, NullGroup, Slot},
     namespace::{Amount, DEFAULT_LIFETIMES},
 };
 
@@ -28,10 +28,10 @@ const QUICK_STREAK: u32 = 32;
 const MIN_NULL_BYTES_PER_SHARD: usize = 128;
 
 pub(super) struct ColdRead {
-    pub(super) space: SpaceId,
+    pub(super) db_id: DbId,
     pub(super) hash: u64,
     pub(super) key: Box<[u8]>,
-    pub(super) pilot: Pilot,
+    pub(super) guard: LoadGuard,
 }
 
 pub(super) struct Queue {
@@ -98,9 +98,9 @@ impl Engine {
         let (queue, mut slow_reads, mut quick_reads) = (&self.cold_reads, 0, 0);
         for read in queue.receiver.try_iter() {
             let started = Instant::now();
-            let found = self.read_stored(read.space, read.hash, &read.key);
+            let found = self.read_stored(read.db_id, read.hash, &read.key);
             let was_slow = started.elapsed() > SLOW_READ;
-            self.land_cold_read(read, found);
+            self.complete_cold_read(read, found);
             self.make_room();
             (slow_reads, quick_reads) =
                 if was_slow { (slow_reads + 1, 0) } else { (0, QUICK_STREAK.min(quick_reads + 1)) };
@@ -116,51 +116,54 @@ impl Engine {
 
     pub(super) fn read_stored(
         &self,
-        space: SpaceId,
+        db_id: DbId,
         hash: u64,
         key: &[u8],
     ) -> Result<Option<Entry>, Error> {
         let Some(storage) = &self.storage else { return Ok(None) };
-        Ok(storage.records.read(space, hash, key)?.map(|loaded| loaded.entry))
+        Ok(storage.records.read(db_id, hash, key)?.map(|loaded| loaded.entry))
     }
 
     /// Keeps what was read, unless a write came first.
-    pub(super) fn land_cold_read(&self, read: ColdRead, found: Result<Option<Entry>, Error>) {
-        let ColdRead { space, hash, key, pilot } = read;
-        let mut shard = self.shards[self.spread.shard(hash)].lock();
-        if !shard.space_named(space).is_some_and(|space| space.flights.is_owned_by(&key, &pilot)) {
-            return pilot.land(Outcome::LookAgain);
+    pub(super) fn complete_cold_read(&self, read: ColdRead, found: Result<Option<Entry>, Error>) {
+        let ColdRead { db_id, hash, key, guard } = read;
+        let mut shard = self.shards[self.layout.shard(hash)].lock();
+        if !shard
+            .db_shard_named(db_id)
+            .is_some_and(|db_shard| db_shard.flights.is_owned_by(&key, &guard))
+        {
+            return guard.complete(Outcome::LookAgain);
         }
         let outcome =
-            match found.map(|found| self.keep_stored(&mut shard, space, (hash, &key), found)) {
+            match found.map(|found| self.keep_stored(&mut shard, db_id, (hash, &key), found)) {
                 Ok(Some(_)) => Outcome::LookAgain,
                 Ok(None) => Outcome::Absent,
                 Err(error) => Outcome::Failed(error),
             };
         drop(shard);
-        pilot.land(outcome);
+        guard.complete(outcome);
     }
 
     /// Puts the store's answer in memory: an entry, or a null entry.
     pub(super) fn keep_stored(
         &self,
         shard: &mut Shard,
-        space: SpaceId,
+        db_id: DbId,
         (hash, key): (u64, &[u8]),
         found: Option<Entry>,
     ) -> Option<Slot> {
-        let db = shard.db_named(space)?;
+        let db = shard.db_named(db_id)?;
         let namespace = shard.namespace_of(db, key);
         shard.counters_of(namespace).add(Counter::StoreReads);
-        let space = &mut shard.spaces[db.index()];
+        let db_shard = &mut shard.db_shards[db.index()];
         if let Some(mut entry) = found {
             entry.set_clock(self.seconds());
-            return Some(match space.find(hash, key) {
-                Some(slot) => space.renew(slot, entry),
-                None => space.install(hash, entry),
+            return Some(match db_shard.find(hash, key) {
+                Some(slot) => db_shard.renew(slot, entry),
+                None => db_shard.install(hash, entry),
             });
         }
-        let passed_filter = space.filter().is_some();
+        let passed_filter = db_shard.filter().is_some();
         let policy = namespace.map(|at| &shard.namespaces[at].active.policy);
         let null =
             null_entry(&policy.map_or(DEFAULT_LIFETIMES, |it| it.lifetimes), false, self.now());
@@ -179,6 +182,6 @@ impl Engine {
             namespace.map_or(Amount::DEFAULT_FOR_NULLS, |it| it.policy.max_null_memory).of(memory);
         let budget = (budget as usize / self.shards.len()).max(MIN_NULL_BYTES_PER_SHARD);
         let group = namespace.map_or(NullGroup(0), |namespace| namespace.null_group);
-        shard.spaces[db.index()].change_nulls(|nulls| nulls.insert(group, key, null, budget));
+        shard.db_shards[db.index()].change_nulls(|nulls| nulls.insert(group, key, null, budget));
     }
 }

@@ -1,4 +1,4 @@
-//! Decides what the disk can take: whether writers go on, wait for the keeper, or are refused.
+//! Decides what the disk can take: whether writers go on, wait for the checkpointer, or are refused.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -22,7 +22,7 @@ const ROOMY_SLED_FILE_PER_LIVE_BYTE: u64 = 4;
 pub(super) const DISK_PER_SAVED_BYTE: u64 = 3;
 /// `maxdisk` under an eviction policy, in multiples of `maxmemory`.
 const DEFAULT_DISK_PER_MEMORY_BYTE: u64 = 10;
-/// Writers may be ahead of the bound by one part in this many while the keeper catches up.
+/// Writers may be ahead of the bound by one part in this many while the checkpointer catches up.
 const OVERSHOOT_SHARE: u64 = 16;
 /// The disk is looked at again when one part in this many of what is left has been journalled.
 const REVIEW_SHARE: u64 = 16;
@@ -45,14 +45,14 @@ pub(super) struct Pressure {
     pub(super) journal_due: bool,
     /// Only a checkpoint can tell which side of the bound we are on.
     pub(super) near_bound: bool,
-    /// Writers wait for the keeper.
+    /// Writers wait for the checkpointer.
     pub(super) behind: bool,
     /// The refusal covers writes that add nothing, too.
     pub(super) read_only: bool,
 }
 
 impl Engine {
-    /// Called ten times a second, after every so many journalled bytes, and by the keeper.
+    /// Called ten times a second, after every so many journalled bytes, and by the checkpointer.
     #[cold]
     pub(super) fn review_disk(&self) {
         let Some(storage) = &self.storage else { return };
@@ -91,7 +91,7 @@ impl Engine {
                 let message = "command not allowed when stored data > 'maxdisk'.";
                 Some(Error::new(ErrorKind::Full, message))
             }
-            () => report.keeper_failure.clone(),
+            () => report.checkpoint_failure.clone(),
         });
 
         let expected_bytes = report.kept_bytes() + dirty_bytes;

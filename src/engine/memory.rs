@@ -15,7 +15,7 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use super::{Counter, Engine, Tx, TxError, Waits};
 use crate::{
     base::{Error, ErrorKind},
-    keyspace::{Db, Entry, Slot, Space, Totals, Victims},
+    keyspace::{Db, DbShard, Entry, Slot, Totals, Victims},
     store::MIN_CACHED_BYTES,
     value::Kind,
 };
@@ -34,15 +34,15 @@ const SLACK_SHARE: u64 = 16;
 const MIN_ENTRY_SHARE: u64 = 4;
 /// Below this much unsaved data, slowing a writer down would free nothing worth having.
 const MIN_DIRTY_BYTES_TO_WAIT: u64 = 1 << 20;
-/// Shards that a command or a reader tries in vain before leaving the rest to the janitor.
+/// Shards that a command or a reader tries in vain before leaving the rest to the maintenance thread.
 const INLINE_ATTEMPTS: usize = 4;
-/// A writer tries more, since the shards that the keeper is about to reach have nothing to give.
+/// A writer tries more, since the shards that the checkpointer is about to reach have nothing to give.
 const WRITER_ATTEMPTS: usize = 16;
 /// Odd, so that it visits every shard, and large, so that neighbours are not tried in a row.
 const SHARD_STRIDE: usize = 97;
 /// While much is unsaved, writers wait rather than push out a key with more uses than this.
 const MAX_USES_SPILLED_FOR_WRITERS: u8 = 1;
-/// So many entries are spilled under one lock, while they are a small share of their space.
+/// So many entries are spilled under one lock, while they are a small share of their database shard.
 const SPILL_BATCH: usize = 8;
 const SPILL_BATCH_SHARE: u64 = 64;
 const ROOM_POLL: Duration = Duration::from_millis(20);
@@ -252,23 +252,24 @@ impl Engine {
                 || entry.footprint() < huge_bytes
                 || entry.idle_seconds(seconds) > IN_USE_SECONDS
         };
-        let victim = |space: &mut Space| space.victim_to_spill(max_uses, may_leave);
+        let victim = |db_shard: &mut DbShard| db_shard.victim_to_spill(max_uses, may_leave);
         let mut failures = 0;
         while self.memory.is_over() && failures < attempts {
             let mut spilled = SmallVec::<[Entry; SPILL_BATCH]>::new();
             // A shard that is busy may be so for long, and any other will do.
             if let Some(mut shard) = self.shards[self.next_shard()].try_lock()
-                && let Some((db, hash, slot)) = choose(&mut shard.spaces, |_, space| victim(space))
+                && let Some((db, hash, slot)) =
+                    choose(&mut shard.db_shards, |_, db_shard| victim(db_shard))
             {
-                let space = &mut shard.spaces[db.index()];
-                let kept_bytes = space.bytes() - space.bytes() / SPILL_BATCH_SHARE;
-                spilled.push(space.evict(hash, slot));
+                let db_shard = &mut shard.db_shards[db.index()];
+                let kept_bytes = db_shard.bytes() - db_shard.bytes() / SPILL_BATCH_SHARE;
+                spilled.push(db_shard.evict(hash, slot));
                 while spilled.len() < SPILL_BATCH
-                    && space.bytes() > kept_bytes
+                    && db_shard.bytes() > kept_bytes
                     && self.memory.is_over()
-                    && let Some((hash, slot)) = victim(space)
+                    && let Some((hash, slot)) = victim(db_shard)
                 {
-                    spilled.push(space.evict(hash, slot));
+                    spilled.push(db_shard.evict(hash, slot));
                 }
                 spilled.iter().for_each(|_| shard.counters.add(Counter::Spilled));
             }
@@ -284,13 +285,13 @@ impl Engine {
         let bounded =
             (limits.max_memory.is_some() || limits.max_entries.is_some()) && !self.is_following();
         let victims = if bounded { limits.eviction.victims() } else { Victims::Copies };
-        let droppable = |db, space: &mut Space| space.victim(victims, |_| db != Db::SYSTEM);
+        let droppable = |db, db_shard: &mut DbShard| db_shard.victim(victims, |_| db != Db::SYSTEM);
         let attempts = if bounded { self.shards.len() } else { INLINE_ATTEMPTS };
         let mut failures = 0;
         while self.memory.is_over() && failures < attempts {
-            let shard = tx.turn_to(self.next_shard())?;
+            let shard = tx.lock_only(self.next_shard())?;
             failures += 1;
-            if let Some((db, hash, slot)) = choose(&mut shard.spaces, droppable) {
+            if let Some((db, hash, slot)) = choose(&mut shard.db_shards, droppable) {
                 tx.in_db(db, |tx| tx.evict(hash, slot));
                 failures = 0;
             }
@@ -303,18 +304,18 @@ impl Engine {
     }
 }
 
-/// A victim from one of a shard's spaces, each as likely as it has entries.
+/// A victim from one of a shard's database shards, each as likely as it has entries.
 fn choose(
-    spaces: &mut super::spaces::Spaces,
-    victim: impl Fn(Db, &mut Space) -> Option<(u64, Slot)>,
+    db_shards: &mut super::db_shards::DbShards,
+    victim: impl Fn(Db, &mut DbShard) -> Option<(u64, Slot)>,
 ) -> Option<(Db, u64, Slot)> {
-    let mut ticket = fastrand::u64(0..=spaces.iter().map(Space::resident).sum::<u64>());
-    let first = spaces.iter().position(|space| {
-        ticket = ticket.saturating_sub(space.resident());
-        ticket == 0 && space.resident() > 0
+    let mut ticket = fastrand::u64(0..=db_shards.iter().map(DbShard::resident).sum::<u64>());
+    let first = db_shards.iter().position(|db_shard| {
+        ticket = ticket.saturating_sub(db_shard.resident());
+        ticket == 0 && db_shard.resident() > 0
     })?;
-    (first..spaces.len()).chain(0..first).find_map(|index| {
+    (first..db_shards.len()).chain(0..first).find_map(|index| {
         let db = Db(index as u16);
-        victim(db, &mut spaces[index]).map(|(hash, slot)| (db, hash, slot))
+        victim(db, &mut db_shards[index]).map(|(hash, slot)| (db, hash, slot))
     })
 }

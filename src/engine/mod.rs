@@ -1,17 +1,18 @@
 //! The cache itself, shared by the server and the library.
 //!
-//! All access goes through a [`Tx`], on the caller's thread. Beside the callers run a janitor
-//! (expiry, eviction) and, with a store, the readers, the syncer and the keeper (checkpoints).
+//! All access goes through a [`Tx`], on the caller's thread. Beside the callers run a maintenance thread
+//! (expiry, eviction) and, with a store, the readers, the syncer and the checkpointer (checkpoints).
 //!
 //! Lock order: the gate, shards in ascending order, then any one leaf (the journal's buffer, a
 //! flight, a watcher's own lock). No lock is held across an `.await`.
 
 mod check;
+mod checkpointer;
 mod cold;
+mod db_shards;
 mod disk;
 mod gate;
-mod janitor;
-mod keeper;
+mod maintenance;
 mod memory;
 #[cfg(all(test, feature = "loom"))]
 mod models;
@@ -26,7 +27,6 @@ mod shard;
 mod sharing_tests;
 mod shield;
 mod snapshot;
-mod spaces;
 mod stats;
 mod storage;
 #[cfg(all(test, not(feature = "loom")))]
@@ -49,10 +49,9 @@ use crossbeam::utils::CachePadded;
 pub(crate) use open::STORE_FOLDER;
 pub use options::{EvictionPolicy, Fsync};
 pub(crate) use options::{Limits, Options};
-pub(crate) use role::{Feed, Mode};
+pub(crate) use role::{EffectSink, Mode};
 pub(crate) use sample::Sample;
-pub(crate) use shield::VOID_NOTE;
-pub(crate) use shield::{BreakerState, Histogram, NamespaceReport, Timings};
+pub(crate) use shield::{BreakerState, Histogram, NamespaceReport, Timings, VOID_NOTE};
 pub(crate) use snapshot::Snapshot;
 pub(crate) use stats::{Counter, Counters, Statistics};
 pub(crate) use storage::StorageReport;
@@ -64,34 +63,34 @@ pub(crate) use watch::{Event, EventClass, Notice, Observer, Watcher};
 
 use crate::{
     base::{Clock, KeyHasher, Millis},
-    keyspace::{Db, Spread},
+    keyspace::{Db, ShardLayout},
     sync::Mutex,
 };
 
 pub(crate) struct Engine {
     shards: Box<[CachePadded<Mutex<shard::Shard>>]>,
-    spread: Spread,
+    layout: ShardLayout,
     hints: Box<[prefetch::Hint]>,
     hasher: Arc<KeyHasher>,
     gate: CachePadded<gate::Gate>,
     clock: Clock,
-    /// The time to the second, for access clocks. The janitor keeps it.
+    /// The time to the second, for access clocks. The maintenance thread keeps it.
     seconds: AtomicU32,
     /// How many databases clients can select.
     databases: u16,
     durable: bool,
-    next_space: AtomicU64,
+    next_db_id: AtomicU64,
     limits: ArcSwap<Limits>,
     memory: memory::Memory,
     storage: Option<storage::Storage>,
     cold_reads: cold::Queue,
     shield: shield::Shield,
-    janitor: janitor::Inbox,
+    maintenance: maintenance::Inbox,
     observer: OnceLock<Box<dyn Observer>>,
     observed: AtomicBool,
     /// The bits of a [`Mode`].
     mode: std::sync::atomic::AtomicU8,
-    feed: OnceLock<Arc<dyn Feed>>,
+    sink: OnceLock<Arc<dyn EffectSink>>,
     stop: wait::Stop,
     threads: parking_lot::Mutex<Vec<JoinHandle<()>>>,
     closing: parking_lot::Mutex<()>,

@@ -1,5 +1,5 @@
 //! loom models of the engine's races. Each runs production code on two shards, with no threads of
-//! the engine's own: the model's threads play the reader, the keeper and the clients.
+//! the engine's own: the model's threads play the reader, the checkpointer and the clients.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,7 +13,7 @@ use crate::{
     base::{Clock, KeyHasher},
     bloom::{CountingFilter, LiveFilter},
     flight::Outcome,
-    keyspace::{Body, Db, Entry, Meta, Space},
+    keyspace::{Body, Db, DbShard, Entry, Meta},
     sync::Mutex,
 };
 
@@ -37,7 +37,7 @@ fn model(body: impl Fn() + Send + Sync + 'static) {
     loom::model(move || spawn(&body, |body| body()).join().unwrap());
 }
 
-/// Its spaces behave as if there were a store, and it has room for nothing that is saved.
+/// Its database shards behave as if there were a store, and it has room for nothing that is saved.
 fn engine() -> (Arc<Engine>, impl Fn(u64)) {
     let now = Arc::new(std::sync::atomic::AtomicU64::new(1_000_000));
     let options = Options {
@@ -65,18 +65,23 @@ fn set(engine: &Engine, key: &[u8], value: &[u8]) {
     on_keys(engine, Intent::Write, &[key], |tx| tx.put_string(key, value, Ttl::Clear, Event::SET));
 }
 
-fn in_space<R>(engine: &Engine, work: impl FnOnce(&mut Space) -> R) -> R {
-    work(&mut engine.shards[engine.spread.shard(engine.hash(KEY))].lock().spaces[Db::FIRST.index()])
+fn in_db_shard<R>(engine: &Engine, work: impl FnOnce(&mut DbShard) -> R) -> R {
+    work(
+        &mut engine.shards[engine.layout.shard(engine.hash(KEY))].lock().db_shards
+            [Db::FIRST.index()],
+    )
 }
 
 fn in_memory(engine: &Engine) -> Option<Vec<u8>> {
-    in_space(engine, |space| Some(space.entry(space.find(engine.hash(KEY), KEY)?).text()?.to_vec()))
+    in_db_shard(engine, |db_shard| {
+        Some(db_shard.entry(db_shard.find(engine.hash(KEY), KEY)?).text()?.to_vec())
+    })
 }
 
-/// Runs `change` against the landing of a read from the store, and returns what memory then has.
+/// Runs `change` against the completion of a read from the store, and returns what memory then has.
 fn race_with_load(change: fn(&Engine)) -> Option<Vec<u8>> {
     let (engine, _) = engine();
-    in_space(&engine, |space| space.counts.keys = 1);
+    in_db_shard(&engine, |db_shard| db_shard.counts.keys = 1);
     let mut waits = Waits::default();
     let mut tx = Tx::new(&engine, Db::FIRST, &mut waits);
     assert!(matches!(
@@ -86,7 +91,10 @@ fn race_with_load(change: fn(&Engine)) -> Option<Vec<u8>> {
     drop(tx);
     let reader = spawn(&engine, |engine| {
         let read = engine.cold_reads.receiver.try_recv().unwrap();
-        engine.land_cold_read(read, Ok(Some(Entry::new(KEY, Body::Text(b"old"), Meta::default()))));
+        engine.complete_cold_read(
+            read,
+            Ok(Some(Entry::new(KEY, Body::Text(b"old"), Meta::default()))),
+        );
     });
     let writer = spawn(&engine, change);
     block_on(engine.wait(&mut waits));
@@ -123,7 +131,7 @@ fn loom_a_loader_that_is_cancelled_or_panics_strands_nobody() {
         let Leased::Miss(lease) = lease_get(&engine) else { panic!("the first caller loads") };
         let caller = |engine: &Engine| loop {
             match lease_get(engine) {
-                Leased::Pending(flight, _) => match block_on(flight.landed()) {
+                Leased::Pending(flight, _) => match block_on(flight.completed()) {
                     Outcome::Failed(_) => {}
                     _ => break None,
                 },
@@ -176,7 +184,7 @@ fn loom_a_rebuild_denies_no_row_whatever_the_feed_does_meanwhile() {
         filter.begin_scan();
         assert!(filter.finish_scan(filter_of(&[STAYS, DELETED])));
         filter.set_counts_deletes(true);
-        let feed = spawn(&shared, |(filter, table)| {
+        let sink = spawn(&shared, |(filter, table)| {
             filter.remove(DELETED);
             table.lock().push(INSERTED);
             filter.add(INSERTED);
@@ -184,7 +192,7 @@ fn loom_a_rebuild_denies_no_row_whatever_the_feed_does_meanwhile() {
         filter.begin_scan();
         let scanned = filter_of(&table.lock());
         assert!(filter.finish_scan(scanned));
-        feed.join().unwrap();
+        sink.join().unwrap();
         assert_eq!([STAYS, INSERTED].map(|hash| filter.may_contain(hash, false)), [Some(true); 2]);
     });
 }
@@ -196,13 +204,13 @@ fn loom_only_what_a_checkpoint_has_stored_leaves_memory() {
         engine.set_limits(Limits { max_memory: Some(1), ..Limits::default() });
         set(&engine, KEY, b"first");
         let shared = Arc::new((engine, Mutex::new(None)));
-        let keeper = spawn(&shared, |(engine, store)| {
+        let checkpointer = spawn(&shared, |(engine, store)| {
             let mut saved = None;
-            in_space(engine, |space| {
-                space.begin_saving(|_, entry, _| saved = entry.text().map(<[u8]>::to_vec))
+            in_db_shard(engine, |db_shard| {
+                db_shard.begin_saving(|_, entry, _| saved = entry.text().map(<[u8]>::to_vec))
             });
             *store.lock() = saved;
-            in_space(engine, Space::end_saving);
+            in_db_shard(engine, DbShard::end_saving);
         });
         let evictor = spawn(&shared, |(engine, store)| {
             engine.spill(engine.shards.len());
@@ -210,14 +218,14 @@ fn loom_only_what_a_checkpoint_has_stored_leaves_memory() {
         });
         let (engine, store) = &*shared;
         set(engine, KEY, b"second");
-        [keeper, evictor].into_iter().for_each(|thread| thread.join().unwrap());
+        [checkpointer, evictor].into_iter().for_each(|thread| thread.join().unwrap());
         assert_eq!(in_memory(engine).or(store.lock().take()).unwrap(), b"second");
     });
 }
 
 /// Two keys in different shards, with one unit each.
 fn two_accounts(engine: &Engine) -> [&'static [u8]; 2] {
-    let shard = |key: &[u8]| engine.spread.shard(engine.hash(key));
+    let shard = |key: &[u8]| engine.layout.shard(engine.hash(key));
     let other =
         [b"a", b"b", b"c", b"d", b"e", b"f"].into_iter().find(|key| shard(*key) != shard(KEY));
     let accounts = [KEY, other.unwrap()];

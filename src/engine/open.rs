@@ -11,12 +11,12 @@ use std::{
 use arc_swap::ArcSwap;
 
 use super::{
-    Engine, Options, cold, janitor, keeper::Keeper, memory::Memory, replay::Replay, shard::Shard,
-    storage::Storage, wait::Stop,
+    Engine, Options, checkpointer::Checkpointer, cold, maintenance, memory::Memory, replay::Replay,
+    shard::Shard, storage::Storage, wait::Stop,
 };
 use crate::{
     base::{Error, KeyHasher},
-    keyspace::{Db, Space, SpaceId, Spread},
+    keyspace::{Db, DbId, DbShard, ShardLayout},
     store::{Folder, Journal, Manifest, Records, StoredDb},
     sync::Mutex,
 };
@@ -57,10 +57,10 @@ impl Engine {
     }
 
     fn start_threads(self: &Arc<Self>, manifest: Manifest) -> Result<(), Error> {
-        self.spawn("janitor", Self::run_janitor)?;
+        self.spawn("janitor", Self::run_maintenance)?;
         if self.storage.is_some() {
             self.spawn("syncer", Self::run_syncer)?;
-            self.spawn("keeper", move |engine| Keeper::run(engine, manifest.clone()))?;
+            self.spawn("keeper", move |engine| Checkpointer::run(engine, manifest.clone()))?;
             (0..READER_THREADS).try_for_each(|_| self.spawn("reader", Self::serve_cold_reads))?;
         }
         Ok(())
@@ -88,44 +88,46 @@ impl Engine {
     pub(super) fn empty(options: &Options, manifest: &Manifest, half_of_machine: u64) -> Self {
         let mut engine = Self {
             shards: Box::default(),
-            spread: manifest.spread,
-            hints: super::prefetch::Hint::for_all(manifest.spread),
+            layout: manifest.layout,
+            hints: super::prefetch::Hint::for_all(manifest.layout),
             hasher: Arc::new(manifest.hasher.clone()),
             gate: Default::default(),
             clock: options.clock.clone(),
             seconds: ((options.clock.now() / 1000) as u32).into(),
             databases: options.databases,
             durable: options.folder.is_some(),
-            next_space: manifest.next_space.into(),
+            next_db_id: manifest.next_db_id.into(),
             limits: ArcSwap::from_pointee(options.limits),
             memory: Memory::new(half_of_machine),
             storage: None,
             cold_reads: cold::Queue::new(),
             shield: super::shield::Shield::new(),
-            janitor: janitor::Inbox::new(),
+            maintenance: maintenance::Inbox::new(),
             observer: OnceLock::new(),
             observed: false.into(),
             mode: 0.into(),
-            feed: OnceLock::new(),
+            sink: OnceLock::new(),
             stop: Stop::new(),
             threads: Default::default(),
             closing: Default::default(),
         };
         let shard = |shard| {
-            let space = |db: &StoredDb| {
-                let mut space = engine.new_space(db.space);
-                space.counts = db.counts[shard];
-                space
+            let db_shard = |db: &StoredDb| {
+                let mut db_shard = engine.new_db_shard(db.db_id);
+                db_shard.counts = db.counts[shard];
+                db_shard
             };
-            Mutex::new(Shard::new(super::spaces::Spaces::new(manifest.databases.iter().map(space))))
-                .into()
+            Mutex::new(Shard::new(super::db_shards::DbShards::new(
+                manifest.databases.iter().map(db_shard),
+            )))
+            .into()
         };
-        engine.shards = (0..manifest.spread.shards()).map(shard).collect();
+        engine.shards = (0..manifest.layout.shards()).map(shard).collect();
         engine
     }
 
-    pub(super) fn new_space(&self, id: SpaceId) -> Space {
-        Space::new(id, self.durable, self.spread, self.hasher.clone(), self.memory.totals.clone())
+    pub(super) fn new_db_shard(&self, id: DbId) -> DbShard {
+        DbShard::new(id, self.durable, self.layout, self.hasher.clone(), self.memory.totals.clone())
     }
 
     pub(super) fn recover(
@@ -148,7 +150,7 @@ impl Engine {
             Journal::recover(folder.clone(), &manifest, |effects| replay.apply_all(effects))?;
         drop(replay);
         engine.fit_databases(&mut manifest)?;
-        manifest.epoch += 1;
+        manifest.openings += 1;
         manifest.write(&folder)?;
         records.delete_unused_files(&manifest)?;
         let storage = Storage::new(folder, journal, records);
@@ -160,20 +162,23 @@ impl Engine {
     /// Gives a store that had fewer databases the rest, and refuses to hide keys of one that had more.
     fn fit_databases(&mut self, manifest: &mut Manifest) -> Result<(), Error> {
         let (stored, wanted) = (manifest.databases.len(), Db::numbered(self.databases).index());
-        manifest.next_space = self.next_space.load(Relaxed);
+        manifest.next_db_id = self.next_db_id.load(Relaxed);
         add_databases(manifest, self.databases);
-        self.next_space.store(manifest.next_space, Relaxed);
+        self.next_db_id.store(manifest.next_db_id, Relaxed);
         for shard in &self.shards {
             let mut shard = shard.lock();
-            let spaces = &mut shard.spaces;
-            if let Some(hidden) = (wanted..spaces.len()).rfind(|&at| spaces[at].counts.keys > 0) {
+            let db_shards = &mut shard.db_shards;
+            if let Some(hidden) =
+                (wanted..db_shards.len()).rfind(|&at| db_shards[at].counts.keys > 0)
+            {
                 let number = hidden - 1;
                 return Err(Error::config(format!(
                     "the store has keys in database {number}; set `databases` to at least {hidden}"
                 )));
             }
-            spaces.extend(manifest.databases[stored..].iter().map(|db| self.new_space(db.space)));
-            spaces.iter_mut().for_each(|space| space.tidy(0));
+            db_shards
+                .extend(manifest.databases[stored..].iter().map(|db| self.new_db_shard(db.db_id)));
+            db_shards.iter_mut().for_each(|db_shard| db_shard.tidy(0));
         }
         Ok(())
     }
@@ -191,7 +196,7 @@ impl Engine {
         // Whoever passed the gate before it closed is done once we have had each lock.
         self.shards.iter().for_each(|shard| drop(shard.lock()));
         let Some(storage) = &self.storage else { return Ok(()) };
-        let synced = storage.journal.sync().and_then(|()| storage.journal.attest());
+        let synced = storage.journal.sync().and_then(|()| storage.journal.write_sync_marker());
         storage.records.close();
         storage.folder.unlock().and(synced)
     }
@@ -210,12 +215,12 @@ impl Engine {
 pub(super) fn new_manifest(shard_bits: u32, databases: u16) -> Result<Manifest, Error> {
     let mut manifest = Manifest {
         hasher: KeyHasher::random()?,
-        spread: Spread { shard_bits },
-        epoch: 0,
+        layout: ShardLayout { shard_bits },
+        openings: 0,
         generation: 0,
         moved_shards: 0,
         checkpoint: 0,
-        next_space: 0,
+        next_db_id: 0,
         databases: Vec::new(),
     };
     add_databases(&mut manifest, databases);
@@ -224,7 +229,7 @@ pub(super) fn new_manifest(shard_bits: u32, databases: u16) -> Result<Manifest, 
 
 fn add_databases(manifest: &mut Manifest, selectable: u16) {
     while manifest.databases.len() < Db::numbered(selectable).index() {
-        manifest.databases.push(StoredDb::empty(SpaceId(manifest.next_space), manifest.spread));
-        manifest.next_space += 1;
+        manifest.databases.push(StoredDb::empty(DbId(manifest.next_db_id), manifest.layout));
+        manifest.next_db_id += 1;
     }
 }

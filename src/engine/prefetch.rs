@@ -9,14 +9,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::{Engine, shard::Shard};
 use crate::{
     base::{prefetch, prefetch_pair, prefetch_start, prefetch_to_write},
-    keyspace::{Db, Space, Spread, TableAddress},
+    keyspace::{Db, DbShard, ShardLayout, TableAddress},
     value::Depth,
 };
 
 /// Databases that have hints of their own. Others share them, and only prefetch less well.
 const HINTED_DATABASES: usize = 4;
 /// From a shard's lock, which takes a word.
-const FIRST_TABLE_OFFSET: usize = size_of::<usize>() + std::mem::offset_of!(Shard, spaces);
+const FIRST_TABLE_OFFSET: usize = size_of::<usize>() + std::mem::offset_of!(Shard, db_shards);
 
 /// Where a table was when it was last seen, which spares the first step its lock. A hint that is
 /// out of date costs one useless prefetch.
@@ -27,13 +27,13 @@ pub(super) struct Hint {
 }
 
 impl Hint {
-    pub(super) fn for_all(spread: Spread) -> Box<[Self]> {
-        (0..spread.shards() * HINTED_DATABASES).map(|_| Self::default()).collect()
+    pub(super) fn for_all(layout: ShardLayout) -> Box<[Self]> {
+        (0..layout.shards() * HINTED_DATABASES).map(|_| Self::default()).collect()
     }
 
     #[inline(always)]
-    fn update(&self, space: &Space) {
-        let TableAddress { buckets, bucket_count } = space.table_address();
+    fn update(&self, db_shard: &DbShard) {
+        let TableAddress { buckets, bucket_count } = db_shard.table_address();
         if self.buckets.load(Relaxed) != buckets {
             self.buckets.store(buckets, Relaxed);
             self.bucket_count.store(bucket_count, Relaxed);
@@ -44,7 +44,7 @@ impl Hint {
 impl Engine {
     #[inline(always)]
     fn hint(&self, db: Db, shard: usize) -> &Hint {
-        &self.hints[(db.index() % HINTED_DATABASES) << self.spread.shard_bits | shard]
+        &self.hints[(db.index() % HINTED_DATABASES) << self.layout.shard_bits | shard]
     }
 
     /// For callers that only ever take the first step.
@@ -52,7 +52,7 @@ impl Engine {
         for (index, shard) in self.shards.iter().enumerate() {
             let Some(shard) = shard.try_lock() else { continue };
             for db in self.databases().take(HINTED_DATABASES) {
-                self.hint(db, index).update(&shard.spaces[db.index()]);
+                self.hint(db, index).update(&shard.db_shards[db.index()]);
             }
         }
     }
@@ -60,10 +60,10 @@ impl Engine {
     /// The first step alone, which is all that helps a single key.
     #[inline(always)]
     pub(crate) fn prefetch_bucket(&self, db: Db, hash: u64) {
-        let index = self.spread.shard(hash);
+        let index = self.layout.shard(hash);
         let Hint { buckets, bucket_count } = self.hint(db, index);
         let (buckets, bucket_count) = (buckets.load(Relaxed), bucket_count.load(Relaxed));
-        prefetch_pair(TableAddress { buckets, bucket_count }.of_bucket(self.spread, hash));
+        prefetch_pair(TableAddress { buckets, bucket_count }.of_bucket(self.layout, hash));
         let shard = self.shards.as_ptr().wrapping_add(index).addr();
         prefetch_to_write(shard);
         prefetch(shard + FIRST_TABLE_OFFSET);
@@ -73,11 +73,11 @@ impl Engine {
     pub(crate) fn prefetch(&self, db: Db, hashes: &[u64]) {
         hashes.iter().for_each(|&hash| self.prefetch_bucket(db, hash));
         for &hash in hashes {
-            self.in_space(db, hash, |space| {
-                self.hint(db, self.spread.shard(hash)).update(space);
-                match space.candidate(hash) {
+            self.in_db_shard(db, hash, |db_shard| {
+                self.hint(db, self.layout.shard(hash)).update(db_shard);
+                match db_shard.candidate(hash) {
                     Some(entry) => prefetch_pair(entry.address()),
-                    None => space.prefetch_filter(hash),
+                    None => db_shard.prefetch_filter(hash),
                 }
             });
         }
@@ -92,8 +92,8 @@ impl Engine {
         for depth in [Depth::First, Depth::Second] {
             let mut goes_deeper = false;
             for (hash, member) in wanted.clone() {
-                self.in_space(db, hash, |space| {
-                    let Some(entry) = space.candidate(hash) else { return };
+                self.in_db_shard(db, hash, |db_shard| {
+                    let Some(entry) = db_shard.candidate(hash) else { return };
                     entry.text().inspect(|text| prefetch_start(text));
                     goes_deeper |= entry.object().is_some_and(|it| it.prefetch(member, depth));
                 });
@@ -106,9 +106,9 @@ impl Engine {
 
     /// Skips a shard that is busy.
     #[inline(always)]
-    fn in_space(&self, db: Db, hash: u64, step: impl FnOnce(&Space)) {
-        if let Some(shard) = self.shards[self.spread.shard(hash)].try_lock() {
-            step(&shard.spaces[db.index()]);
+    fn in_db_shard(&self, db: Db, hash: u64, step: impl FnOnce(&DbShard)) {
+        if let Some(shard) = self.shards[self.layout.shard(hash)].try_lock() {
+            step(&shard.db_shards[db.index()]);
         }
     }
 }

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::{Engine, shard::Shard};
 use crate::{
     base::{Error, codec::Corrupt},
-    keyspace::{Body, Db, Meta, Space, SpaceId, State},
+    keyspace::{Body, Db, DbId, DbShard, Meta, State},
     store::{Effect, KeyChange, Lsn, Records},
     value::{Kind, Value},
 };
@@ -21,18 +21,18 @@ pub(super) struct Replay<'a> {
     /// How many the store has, which may differ from the number configured.
     databases: usize,
     /// Of the keys that are in memory as they were read from the store.
-    stamps: HashMap<(SpaceId, Box<[u8]>), Lsn>,
+    stamps: HashMap<(DbId, Box<[u8]>), Lsn>,
 }
 
-fn space_of(shard: &mut Shard, db: Db) -> Result<&mut Space, Corrupt> {
-    (db.index() < shard.spaces.len())
-        .then(|| &mut shard.spaces[db.index()])
+fn db_shard_of(shard: &mut Shard, db: Db) -> Result<&mut DbShard, Corrupt> {
+    (db.index() < shard.db_shards.len())
+        .then(|| &mut shard.db_shards[db.index()])
         .ok_or(Corrupt("the journal names an unknown database"))
 }
 
 impl<'a> Replay<'a> {
     pub(super) fn new(engine: &'a Engine, records: &'a Records) -> Self {
-        let databases = engine.shards[0].lock().spaces.len();
+        let databases = engine.shards[0].lock().db_shards.len();
         Self { engine, records, databases, stamps: HashMap::new() }
     }
 
@@ -54,63 +54,64 @@ impl<'a> Replay<'a> {
         match effect {
             Effect::Key { db, key, before, after, change } => {
                 let hash = engine.hash(key);
-                let mut shard = engine.shards[engine.spread.shard(hash)].lock();
-                let space = space_of(&mut shard, db)?;
-                space.counts.replace(before, after);
-                let mut slot = space.find(hash, key);
+                let mut shard = engine.shards[engine.layout.shard(hash)].lock();
+                let db_shard = db_shard_of(&mut shard, db)?;
+                db_shard.counts.replace(before, after);
+                let mut slot = db_shard.find(hash, key);
                 if matches!(change, KeyChange::SetMeta(_) | KeyChange::Patch { .. }) {
                     if slot.is_none()
-                        && let Some(loaded) = self.records.read(space.id, hash, key)?
+                        && let Some(loaded) = self.records.read(db_shard.id, hash, key)?
                     {
-                        slot = Some(space.install(hash, loaded.entry));
-                        self.stamps.insert((space.id, key.into()), loaded.stamp);
+                        slot = Some(db_shard.install(hash, loaded.entry));
+                        self.stamps.insert((db_shard.id, key.into()), loaded.stamp);
                     }
-                    if self.stamps.get(&(space.id, key.into())).is_some_and(|&stamp| lsn < stamp) {
+                    if self.stamps.get(&(db_shard.id, key.into())).is_some_and(|&stamp| lsn < stamp)
+                    {
                         return Ok(());
                     }
                 } else if !self.stamps.is_empty() {
-                    self.stamps.remove(&(space.id, key.into()));
+                    self.stamps.remove(&(db_shard.id, key.into()));
                 }
                 // A key that the store lacks is deleted or flushed further on in the journal.
-                let live = slot.filter(|&slot| !space.entry(slot).is(State::TOMBSTONE));
+                let live = slot.filter(|&slot| !db_shard.entry(slot).is(State::TOMBSTONE));
                 match (change, live) {
                     (KeyChange::Put { meta, kind, value }, _) => {
                         let body = match kind {
                             Kind::String => Body::Text(value),
                             _ => Body::Object(Value::decode(kind, value)?),
                         };
-                        let (slot, _) = space.put((hash, key, slot), body, meta, true);
-                        space.entry_mut(slot).set_clock(engine.seconds());
+                        let (slot, _) = db_shard.put((hash, key, slot), body, meta, true);
+                        db_shard.entry_mut(slot).set_clock(engine.seconds());
                     }
                     (KeyChange::Delete, _) => {
                         let stand_in = || Body::Text(b"");
                         let slot = slot.unwrap_or_else(|| {
-                            space.put((hash, key, None), stand_in(), Meta::default(), true).0
+                            db_shard.put((hash, key, None), stand_in(), Meta::default(), true).0
                         });
-                        space.delete(hash, slot);
+                        db_shard.delete(hash, slot);
                     }
                     (KeyChange::SetMeta(meta), Some(slot)) => {
-                        space.set_meta(slot, meta);
-                        space.record_patch(slot, &[]);
+                        db_shard.set_meta(slot, meta);
+                        db_shard.record_patch(slot, &[]);
                     }
                     (KeyChange::Patch { kind, patch }, Some(slot)) => {
-                        if space.entry(slot).kind() != kind {
+                        if db_shard.entry(slot).kind() != kind {
                             return Err(
                                 Corrupt("the journal patches a value of another type").into()
                             );
                         }
-                        space.edit(slot, |value| value.replay(patch))?;
-                        space.record_patch(slot, patch);
+                        db_shard.edit(slot, |value| value.replay(patch))?;
+                        db_shard.record_patch(slot, patch);
                     }
                     (_, None) => {}
                 }
             }
-            Effect::Flush { db, space: id } => {
+            Effect::Flush { db, db_id: id } => {
                 engine
-                    .next_space
+                    .next_db_id
                     .fetch_max(id.0.saturating_add(1), std::sync::atomic::Ordering::Relaxed);
                 for shard in &engine.shards {
-                    std::mem::replace(space_of(&mut shard.lock(), db)?, engine.new_space(id))
+                    std::mem::replace(db_shard_of(&mut shard.lock(), db)?, engine.new_db_shard(id))
                         .retire();
                 }
             }
@@ -118,8 +119,8 @@ impl<'a> Replay<'a> {
             Effect::Swap(first, second) => {
                 for shard in &engine.shards {
                     let mut shard = shard.lock();
-                    space_of(&mut shard, first.max(second))?;
-                    shard.spaces.swap(first.index(), second.index());
+                    db_shard_of(&mut shard, first.max(second))?;
+                    shard.db_shards.swap(first.index(), second.index());
                 }
             }
         }

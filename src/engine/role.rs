@@ -11,7 +11,7 @@ use crate::{base::Error, store::Lsn};
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) struct Mode: u8 {
-        /// Effects go to the [`Feed`].
+        /// Effects go to the [`EffectSink`].
         const FEEDING = 1;
         /// A primary decides when owned keys expire or are evicted.
         const FOLLOWING = 1 << 1;
@@ -30,7 +30,7 @@ impl Mode {
         Self::READ_ONLY.union(Self::LOADING).union(Self::CUT_OFF).union(Self::TOO_FEW_REPLICAS);
 }
 
-pub(crate) trait Feed: Send + Sync {
+pub(crate) trait EffectSink: Send + Sync {
     /// Takes the effects of one transaction, under its locks and after the journal has.
     fn take(&self, effects: &[u8]);
 }
@@ -47,7 +47,7 @@ impl Engine {
     }
 
     /// Transactions that are running may or may not see the change, unless the caller is
-    /// [alone](Tx::alone).
+    /// [alone](Tx::quiesce).
     pub(crate) fn set_mode(&self, mode: Mode, on: bool) {
         if on {
             self.mode.fetch_or(mode.bits(), Relaxed);
@@ -57,8 +57,8 @@ impl Engine {
     }
 
     /// Installs the one feed. It gets nothing outside [`Mode::FEEDING`].
-    pub(crate) fn set_feed(&self, feed: Arc<dyn Feed>) {
-        self.feed.get_or_init(|| feed);
+    pub(crate) fn set_sink(&self, sink: Arc<dyn EffectSink>) {
+        self.sink.get_or_init(|| sink);
     }
 
     /// Whether anything takes effects. Ask with the key's lock held.
@@ -68,16 +68,16 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(super) fn feed(&self) -> Option<&dyn Feed> {
-        if self.mode().contains(Mode::FEEDING) { self.feed.get().map(Arc::as_ref) } else { None }
+    pub(super) fn sink(&self) -> Option<&dyn EffectSink> {
+        if self.mode().contains(Mode::FEEDING) { self.sink.get().map(Arc::as_ref) } else { None }
     }
 }
 
 impl Tx<'_> {
     /// Becomes exclusive, and waits for the transactions that had already begun.
-    pub(crate) fn alone(&mut self) -> Result<(), TxError> {
+    pub(crate) fn quiesce(&mut self) -> Result<(), TxError> {
         self.exclusive()?;
-        (0..self.engine().shards.len()).try_for_each(|shard| self.turn_to(shard).map(drop))
+        (0..self.engine().shards.len()).try_for_each(|shard| self.lock_only(shard).map(drop))
     }
 }
 

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Counter, Counters, sample::Samplers, shield::Active, spaces::Spaces, watch::Watchers};
-use crate::keyspace::{Db, Space, SpaceId};
+use super::{
+    Counter, Counters, db_shards::DbShards, sample::Samplers, shield::ActiveNamespace,
+    watch::Watchers,
+};
+use crate::keyspace::{Db, DbId, DbShard};
 
 /// What every command reads comes first, to share a cache line with the lock.
 #[repr(C)]
@@ -18,19 +21,19 @@ pub(super) struct Shard {
     pub(super) cursors: Vec<super::snapshot::Cursor>,
     pub(super) watchers: Watchers,
     /// One for each database, the hidden one first.
-    pub(super) spaces: Spaces,
+    pub(super) db_shards: DbShards,
 }
 
 #[repr(C)]
 pub(super) struct HeldNamespace {
-    pub(super) active: Arc<Active>,
+    pub(super) active: Arc<ActiveNamespace>,
     pub(super) counters: Counters,
 }
 
 impl Shard {
-    pub(super) fn new(spaces: Spaces) -> Self {
+    pub(super) fn new(db_shards: DbShards) -> Self {
         Self {
-            spaces,
+            db_shards,
             cursors: Vec::new(),
             namespaces: Vec::new(),
             samplers: None,
@@ -40,12 +43,12 @@ impl Shard {
     }
 
     /// The database that a stored name belongs to, wherever `SWAPDB` has put it. `None` once it is flushed.
-    pub(super) fn db_named(&self, id: SpaceId) -> Option<Db> {
-        self.spaces.iter().position(|space| space.id == id).map(|index| Db(index as u16))
+    pub(super) fn db_named(&self, id: DbId) -> Option<Db> {
+        self.db_shards.iter().position(|db_shard| db_shard.id == id).map(|index| Db(index as u16))
     }
 
-    pub(super) fn space_named(&mut self, id: SpaceId) -> Option<&mut Space> {
-        self.db_named(id).map(|db| &mut self.spaces[db.index()])
+    pub(super) fn db_shard_named(&mut self, id: DbId) -> Option<&mut DbShard> {
+        self.db_named(id).map(|db| &mut self.db_shards[db.index()])
     }
 
     /// The place in `namespaces` of the one that holds `key`.
@@ -74,6 +77,6 @@ impl Shard {
     /// Call when a database's namespaces, or its whole contents, have changed.
     pub(super) fn recount_quotas(&mut self, db: Db) {
         let in_db = self.namespaces.iter().filter(|held| held.active.db == db);
-        self.spaces[db.index()].set_quotas(in_db.map(|held| held.active.quota.clone()));
+        self.db_shards[db.index()].set_quotas(in_db.map(|held| held.active.quota.clone()));
     }
 }

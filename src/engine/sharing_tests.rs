@@ -12,7 +12,7 @@ use std::{
 use futures_util::FutureExt;
 
 use super::{
-    Engine, Event, Feed, Intent, Mode, Options, Ttl, Tx, TxError, Waits, open::new_manifest,
+    EffectSink, Engine, Event, Intent, Mode, Options, Ttl, Tx, TxError, Waits, open::new_manifest,
 };
 use crate::{base::Clock, keyspace::Db, store::effects, value::Hash};
 
@@ -39,7 +39,7 @@ fn who_waited_at_the_gate_goes_before_the_next_exclusive_transaction() {
     let (engine, now) = engine();
     let can_close = || attempt(&engine, |tx| tx.exclusive()).is_some();
     let queued = || {
-        let mut read = Box::pin(engine.run_unsettled(Db::FIRST, exists));
+        let mut read = Box::pin(engine.run_in_background(Db::FIRST, exists));
         attempt(&engine, |tx| {
             tx.exclusive().map(|()| assert!((&mut read).now_or_never().is_none()))
         });
@@ -60,7 +60,7 @@ fn who_waited_at_the_gate_goes_before_the_next_exclusive_transaction() {
 #[test]
 fn a_wait_for_one_exclusive_transaction_ends_although_another_follows() {
     let (engine, _) = engine();
-    let mut settled = pin!(engine.settle_pushes());
+    let mut settled = pin!(engine.await_durable_pushes());
     assert!(engine.gate.try_close() && (&mut settled).now_or_never().is_none());
     engine.gate.open();
     assert!(engine.gate.try_close() && settled.now_or_never().is_some());
@@ -94,13 +94,13 @@ fn a_mass_of_fields_expires_in_steps_and_none_is_seen_meanwhile() {
 fn a_panic_in_a_nested_command_opens_the_gate_and_logs_what_had_changed() {
     #[derive(Default)]
     struct Counted(AtomicU64);
-    impl Feed for Counted {
+    impl EffectSink for Counted {
         fn take(&self, encoded: &[u8]) {
             self.0.fetch_add(effects(encoded).flatten().count() as u64, SeqCst);
         }
     }
     let ((engine, _), logged) = (engine(), Arc::new(Counted::default()));
-    engine.set_feed(logged.clone());
+    engine.set_sink(logged.clone());
     engine.set_mode(Mode::FEEDING, true);
     let broken = |tx: &mut Tx<'_>| {
         tx.exclusive()?;

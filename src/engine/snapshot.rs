@@ -23,8 +23,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Engine, Tx, TxError, shard::Shard};
 use crate::{
-    base::{Courtesy, Error},
-    keyspace::{Db, Entry, Space, SpaceId, State},
+    base::{Error, Throttle},
+    keyspace::{Db, DbId, DbShard, Entry, State},
 };
 
 /// About how much is read under one hold of a shard's lock, or from the disk at once.
@@ -44,7 +44,7 @@ pub(crate) struct Snapshot(Arc<Shared>);
 struct Shared {
     encode: Encode,
     /// Every database with its stored name at that moment.
-    spaces: Vec<(Db, SpaceId)>,
+    db_ids: Vec<(Db, DbId)>,
     /// For each of those, images that are yet to be read.
     images: Mutex<Vec<Vec<u8>>>,
     held_bytes: AtomicUsize,
@@ -55,8 +55,8 @@ struct Shared {
 /// How far one snapshot has come in one database of one shard.
 pub(super) struct Cursor {
     snapshot: Weak<Shared>,
-    space: SpaceId,
-    /// Its place in [`Shared::spaces`].
+    db_id: DbId,
+    /// Its place in [`Shared::db_ids`].
     place: usize,
     /// Every key with a lower hash is done.
     next: u64,
@@ -71,8 +71,8 @@ fn mark(hash: u64, key: &[u8]) -> Mark {
 }
 
 impl Cursor {
-    fn is_of(&self, shared: &Arc<Shared>, space: SpaceId) -> bool {
-        self.space == space && self.snapshot.as_ptr() == Arc::as_ptr(shared)
+    fn is_of(&self, shared: &Arc<Shared>, db_id: DbId) -> bool {
+        self.db_id == db_id && self.snapshot.as_ptr() == Arc::as_ptr(shared)
     }
 
     /// Hands over a key's `entry`, if it has one, unless the key is done.
@@ -98,9 +98,9 @@ impl Shared {
     }
 
     /// Hands over the keys that are in memory and not done. The cursor must then pass them.
-    fn keep_range(&self, cursor: &Cursor, space: &Space, hashes: RangeInclusive<u64>) {
+    fn keep_range(&self, cursor: &Cursor, db_shard: &DbShard, hashes: RangeInclusive<u64>) {
         self.add(cursor.place, |images| {
-            space.visit(&hashes, |hash, entry| {
+            db_shard.visit(&hashes, |hash, entry| {
                 let done =
                     !cursor.done.is_empty() && cursor.done.contains(&mark(hash, entry.key()));
                 if !done && !entry.is(State::TOMBSTONE) {
@@ -138,26 +138,26 @@ impl Shard {
     /// Called before any change to a key, while a snapshot is running.
     #[cold]
     pub(super) fn preserve(&mut self, db: Db, hash: u64, key: &[u8]) {
-        let space = &self.spaces[db.index()];
+        let db_shard = &self.db_shards[db.index()];
         self.cursors.retain_mut(|cursor| {
-            if cursor.space != space.id || hash < cursor.next {
+            if cursor.db_id != db_shard.id || hash < cursor.next {
                 return cursor.snapshot.strong_count() > 0;
             }
             let shared = cursor.snapshot.upgrade().filter(|shared| shared.has_room(0));
-            let entry = space.find(hash, key).map(|slot| space.entry(slot));
+            let entry = db_shard.find(hash, key).map(|slot| db_shard.entry(slot));
             shared.map(|shared| cursor.take(&shared, mark(hash, key), entry)).is_some()
         });
     }
 
     /// Called before a database is flushed.
     pub(super) fn preserve_all(&mut self, db: Db, hashes: RangeInclusive<u64>) {
-        let space = &self.spaces[db.index()];
-        for cursor in self.cursors.extract_if(.., |cursor| cursor.space == space.id) {
+        let db_shard = &self.db_shards[db.index()];
+        for cursor in self.cursors.extract_if(.., |cursor| cursor.db_id == db_shard.id) {
             let Some(shared) = cursor.snapshot.upgrade() else { continue };
-            if space.has_cold_keys() || !shared.has_room(space.bytes() as usize) {
+            if db_shard.has_cold_keys() || !shared.has_room(db_shard.bytes() as usize) {
                 shared.fail("a large database was flushed");
             } else {
-                shared.keep_range(&cursor, space, cursor.next..=*hashes.end());
+                shared.keep_range(&cursor, db_shard, cursor.next..=*hashes.end());
             }
         }
     }
@@ -170,25 +170,25 @@ impl Tx<'_> {
         encode: impl Fn(&Entry, &mut Vec<u8>) + Send + Sync + 'static,
     ) -> Result<Snapshot, TxError> {
         self.exclusive()?;
-        let (engine, first) = (self.engine(), self.turn_to(0)?);
-        let spaces: Vec<_> =
-            engine.databases().map(|db| (db, first.spaces[db.index()].id)).collect();
+        let (engine, first) = (self.engine(), self.lock_only(0)?);
+        let db_ids: Vec<_> =
+            engine.databases().map(|db| (db, first.db_shards[db.index()].id)).collect();
         let max_held_bytes =
             (engine.memory_report().limit_bytes / MEMORY_SHARE).max(MIN_MEMORY_BYTES);
         let shared = Arc::new(Shared {
             encode: Box::new(encode),
-            images: Mutex::new(vec![Vec::new(); spaces.len()]),
-            spaces,
+            images: Mutex::new(vec![Vec::new(); db_ids.len()]),
+            db_ids,
             held_bytes: AtomicUsize::new(0),
             max_held_bytes: max_held_bytes as usize,
             failure: OnceLock::new(),
         });
         for index in 0..engine.shards.len() {
-            let (shard, next) = (self.turn_to(index)?, *engine.spread.hashes(index).start());
-            for (place, &(db, space)) in shared.spaces.iter().enumerate() {
-                if shard.spaces[db.index()].counts.keys > 0 {
+            let (shard, next) = (self.lock_only(index)?, *engine.layout.hashes(index).start());
+            for (place, &(db, db_id)) in shared.db_ids.iter().enumerate() {
+                if shard.db_shards[db.index()].counts.keys > 0 {
                     let (snapshot, done) = (Arc::downgrade(&shared), BTreeSet::new());
-                    shard.cursors.push(Cursor { snapshot, space, place, next, done });
+                    shard.cursors.push(Cursor { snapshot, db_id, place, next, done });
                 }
             }
         }
@@ -203,12 +203,12 @@ impl Snapshot {
         engine: &Engine,
         mut write: impl FnMut(Db, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        let mut courtesy = Courtesy::new();
+        let mut throttle = Throttle::new();
         for shard in 0..engine.shards.len() {
-            for &(_, space) in &self.0.spaces {
-                while self.step(engine, shard, space).map_err(io::Error::other)? {
+            for &(_, db_id) in &self.0.db_ids {
+                while self.step(engine, shard, db_id).map_err(io::Error::other)? {
                     self.hand_over(engine, &mut write)?;
-                    courtesy.step_aside();
+                    throttle.yield_now();
                 }
             }
         }
@@ -227,7 +227,7 @@ impl Snapshot {
         if let Some(reason) = shared.failure.get() {
             return Err(io::Error::other(*reason));
         }
-        for (place, &(db, _)) in shared.spaces.iter().enumerate() {
+        for (place, &(db, _)) in shared.db_ids.iter().enumerate() {
             let images = std::mem::take(&mut shared.images.lock()[place]);
             shared.release(images.len());
             if !images.is_empty() {
@@ -241,23 +241,24 @@ impl Snapshot {
     ///
     /// Memory comes first, since the disk may hold an older version of what is there. A key that
     /// is not in memory then is on disk as it was, and stays so for as long as it is not marked.
-    fn step(&self, engine: &Engine, index: usize, id: SpaceId) -> Result<bool, Error> {
-        let (shared, hashes) = (&self.0, engine.spread.hashes(index));
+    fn step(&self, engine: &Engine, index: usize, id: DbId) -> Result<bool, Error> {
+        let (shared, hashes) = (&self.0, engine.layout.hashes(index));
         let find = |shard: &Shard| shard.cursors.iter().position(|cursor| cursor.is_of(shared, id));
         let mut shard = engine.shards[index].lock();
         let Some(mut at) = find(&shard) else { return Ok(false) };
-        let Shard { spaces, cursors, .. } = &mut *shard;
-        let space = spaces.iter().find(|space| space.id == id).expect("a flush ends its cursors");
+        let Shard { db_shards, cursors, .. } = &mut *shard;
+        let db_shard =
+            db_shards.iter().find(|db_shard| db_shard.id == id).expect("a flush ends its cursors");
         let cursor = &mut cursors[at];
         let first = cursor.next;
         let keys =
-            (STEP_BYTES as u64 * space.resident() / space.bytes().max(1)).clamp(1, STEP_KEYS);
-        let keys = if space.resident() == 0 { STEP_KEYS } else { keys };
+            (STEP_BYTES as u64 * db_shard.resident() / db_shard.bytes().max(1)).clamp(1, STEP_KEYS);
+        let keys = if db_shard.resident() == 0 { STEP_KEYS } else { keys };
         let span =
-            ((hashes.end() - hashes.start()) / space.counts.keys.max(1)).saturating_mul(keys);
+            ((hashes.end() - hashes.start()) / db_shard.counts.keys.max(1)).saturating_mul(keys);
         let mut last = first.saturating_add(span).min(*hashes.end());
-        if space.has_cold_keys() {
-            space.visit(&(first..=last), |hash, entry| {
+        if db_shard.has_cold_keys() {
+            db_shard.visit(&(first..=last), |hash, entry| {
                 cursor.take(shared, mark(hash, entry.key()), Some(entry));
             });
             let done = cursor.done.range((first, 0)..=(last, u64::MAX)).copied().collect();
@@ -272,7 +273,7 @@ impl Snapshot {
                 unchanged.for_each(|(_, image)| images.extend_from_slice(image));
             });
         } else {
-            shared.keep_range(cursor, space, first..=last);
+            shared.keep_range(cursor, db_shard, first..=last);
         }
         if last == *hashes.end() {
             shard.cursors.swap_remove(at);
@@ -289,14 +290,14 @@ impl Snapshot {
     fn read_stored(
         &self,
         engine: &Engine,
-        space: SpaceId,
+        db_id: DbId,
         first: u64,
         last: &mut u64,
         done: &BTreeSet<Mark>,
     ) -> Result<Vec<(Mark, Vec<u8>)>, Error> {
         let (mut images, mut bytes, mut outcome) = (Vec::<(Mark, _)>::new(), 0, Ok(()));
         let Some(storage) = &engine.storage else { return Ok(images) };
-        storage.records.scan(space, &(first..=*last), |record, load| {
+        storage.records.scan(db_id, &(first..=*last), |record, load| {
             if bytes > STEP_BYTES && images.last().is_some_and(|((hash, _), _)| *hash < record.hash)
             {
                 *last = record.hash - 1;

@@ -127,19 +127,19 @@ impl Engine {
             sum.counters += &shard.counters;
             sum.outside_namespaces += &shard.counters;
             shard.namespaces.iter().for_each(|held| sum.counters += &held.counters);
-            for space in shard.spaces.iter() {
-                sum.resident_keys += space.resident();
-                for (_, entries, bytes) in space.nulls().usage() {
+            for db_shard in shard.db_shards.iter() {
+                sum.resident_keys += db_shard.resident();
+                for (_, entries, bytes) in db_shard.nulls().usage() {
                     sum.null_entries += entries as u64;
                     sum.null_bytes += bytes as u64;
                 }
-                match space.filter() {
+                match db_shard.filter() {
                     Some(filter) => {
                         sum.filter_keys += filter.len();
                         sum.filter_capacity += filter.capacity();
                         sum.filter_bytes += filter.bytes() as u64;
                     }
-                    None => sum.filter_warming |= space.has_cold_keys(),
+                    None => sum.filter_warming |= db_shard.has_cold_keys(),
                 }
             }
         }
@@ -149,7 +149,7 @@ impl Engine {
     #[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
     pub(crate) fn assert_sums(&self) {
         for shard in &self.shards {
-            shard.lock().spaces.iter().for_each(|space| space.assert_sums());
+            shard.lock().db_shards.iter().for_each(|db_shard| db_shard.assert_sums());
         }
     }
 

@@ -24,7 +24,7 @@ pub(super) struct Storage {
     pub(super) journal: Journal,
     pub(super) records: Records,
     pub(super) report: Mutex<StorageReport>,
-    pub(super) keeper_bell: Bell,
+    pub(super) checkpointer_bell: Bell,
     pub(super) checkpoint_wanted: AtomicBool,
     pub(super) compaction_wanted: AtomicBool,
     /// Flushes of databases that the report still counts as live.
@@ -55,7 +55,7 @@ pub(crate) struct StorageReport {
     pub(crate) max_disk_bytes: Option<u64>,
     /// Why writes that add data are refused.
     pub(crate) refusal: Option<Error>,
-    /// The first damage that the keeper came across.
+    /// The first damage that the checkpointer came across.
     pub(crate) damage: Option<Error>,
     /// sled's parts of `live_bytes` and `file_bytes`.
     pub(super) sled_live_bytes: u64,
@@ -63,7 +63,7 @@ pub(crate) struct StorageReport {
     pub(super) index_bytes: u64,
     pub(super) checkpoint: Lsn,
     pub(super) pressure: Pressure,
-    pub(super) keeper_failure: Option<Error>,
+    pub(super) checkpoint_failure: Option<Error>,
     /// On its way to the store: no longer dirty, and not yet in `live_bytes`.
     pub(super) saving_bytes: u64,
     /// The part of `live_bytes` that has been dropped since the last checkpoint.
@@ -85,7 +85,7 @@ impl Storage {
             journal,
             records,
             report: Mutex::default(),
-            keeper_bell: Bell::new(),
+            checkpointer_bell: Bell::new(),
             checkpoint_wanted: AtomicBool::new(false),
             compaction_wanted: AtomicBool::new(false),
             unmeasured_flushes: AtomicU64::new(0),
@@ -112,7 +112,7 @@ impl Storage {
 
     pub(super) fn request_checkpoint(&self) {
         if !self.checkpoint_wanted.swap(true, Relaxed) {
-            self.keeper_bell.ring();
+            self.checkpointer_bell.ring();
         }
     }
 
@@ -160,12 +160,12 @@ impl Engine {
                 self.memory.disk_is_tight.store(true, Relaxed);
             }
         }
-        if let Some(feed) = self.feed() {
-            feed.take(effects);
+        if let Some(sink) = self.sink() {
+            sink.take(effects);
         }
     }
 
-    /// Whether [`settle`](Self::settle) would have to write.
+    /// Whether [`await_durable`](Self::await_durable) would have to write.
     #[inline]
     pub(crate) fn has_unwritten_changes(&self) -> bool {
         self.storage
@@ -173,9 +173,9 @@ impl Engine {
             .is_some_and(|storage| storage.journal.written() < storage.journal.appended())
     }
 
-    /// Whether [`settle`](Self::settle) would find nothing to do.
+    /// Whether [`await_durable`](Self::await_durable) would find nothing to do.
     #[inline]
-    pub(super) fn is_settled(&self) -> bool {
+    pub(super) fn is_durable_so_far(&self) -> bool {
         self.storage.as_ref().is_none_or(|storage| {
             let (journal, end) = (&storage.journal, storage.journal.appended());
             journal.synced() >= end
@@ -186,7 +186,7 @@ impl Engine {
     /// Makes every change so far, whoever made it, as safe as `appendfsync` promises. Nothing may
     /// be told to a client or a replica before this.
     #[inline]
-    pub(crate) async fn settle(&self) -> Result<(), Error> {
+    pub(crate) async fn await_durable(&self) -> Result<(), Error> {
         let Some(storage) = &self.storage else { return Ok(()) };
         let end = storage.journal.appended();
         if storage.journal.synced() >= end {
@@ -222,7 +222,7 @@ impl Engine {
             if started >= due {
                 due = started + SYNC_INTERVAL;
                 // The journal keeps a failure, for the next review.
-                let _ = storage.journal.attest();
+                let _ = storage.journal.write_sync_marker();
             }
         }
         sync();

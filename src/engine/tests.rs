@@ -1,5 +1,5 @@
 //! The crash argument, case by case. The engine runs without its threads, so that each test
-//! decides how far the keeper gets.
+//! decides how far the checkpointer gets.
 
 use std::{
     collections::BTreeMap,
@@ -14,7 +14,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use super::{Engine, Event, Limits, Options, Ttl, Tx, TxError, keeper::Keeper};
+use super::{Engine, Event, Limits, Options, Ttl, Tx, TxError, checkpointer::Checkpointer};
 use crate::{
     base::{Clock, Millis},
     keyspace::Db,
@@ -40,7 +40,7 @@ impl Store {
     }
 
     /// Recovers, runs `life`, and ends as `kill -9` would. No entry stays in memory once saved.
-    fn live<R>(&self, life: impl FnOnce(&Engine, &mut Keeper<'_>) -> R) -> R {
+    fn live<R>(&self, life: impl FnOnce(&Engine, &mut Checkpointer<'_>) -> R) -> R {
         let options = Options {
             folder: Some(self.path().to_owned()),
             databases: 2,
@@ -52,7 +52,7 @@ impl Store {
         engine.update_budget();
         engine.review_disk();
         let storage = engine.storage.as_ref().unwrap();
-        let result = life(&engine, &mut Keeper::new(&engine, storage, manifest));
+        let result = life(&engine, &mut Checkpointer::new(&engine, storage, manifest));
         storage.journal.write_through(storage.journal.appended()).unwrap();
         result
     }
@@ -82,16 +82,16 @@ fn key_count(engine: &Engine, db: Db) -> u64 {
 #[test]
 fn a_flush_during_a_checkpoint_leaves_no_patch_for_a_stale_record() {
     let store = Store::new();
-    store.live(|engine, keeper| {
+    store.live(|engine, checkpointer| {
         run(engine, Db::FIRST, |tx| tx.put_string(b"k", b"saved", Ttl::Clear, Event::SILENT));
-        keeper.checkpoint().unwrap();
+        checkpointer.checkpoint().unwrap();
         run(engine, Db::FIRST, |tx| {
             tx.delete(b"k", Event::DEL).and(push(tx, b"k", b"never saved"))
         });
-        let next = keeper.open_checkpoint().unwrap();
+        let next = checkpointer.open_checkpoint().unwrap();
         run(engine, Db::FIRST, |tx| push(tx, b"k", b"patch"));
         run(engine, Db::FIRST, |tx| tx.flush(&[Db::FIRST]).and(push(tx, b"after", b"kept")));
-        keeper.complete_checkpoint(next).unwrap();
+        checkpointer.complete_checkpoint(next).unwrap();
     });
     store.live(|engine, _| {
         assert_eq!(key_count(engine, Db::FIRST), 1);
@@ -140,7 +140,7 @@ fn a_crash_at_any_stage_of_checkpoints_and_compactions_keeps_every_change() {
     let (store, mut model, rng) =
         (Store::new(), Model::default(), &mut fastrand::Rng::with_seed(seed));
     for life in 0..25 {
-        store.live(|engine, keeper| {
+        store.live(|engine, checkpointer| {
             for (db, lists) in engine.databases().zip(&model) {
                 assert_eq!(key_count(engine, db), lists.len() as u64, "life {life}");
                 for key in (0..KEYS).map(|key| vec![key]) {
@@ -151,16 +151,16 @@ fn a_crash_at_any_stage_of_checkpoints_and_compactions_keeps_every_change() {
             loop {
                 change_at_random(engine, &mut model, rng);
                 for _ in 0..rng.u8(..3) {
-                    keeper.compact_for(Duration::from_millis(rng.u64(..4))).unwrap();
+                    checkpointer.compact_for(Duration::from_millis(rng.u64(..4))).unwrap();
                 }
-                let next = keeper.open_checkpoint().unwrap();
+                let next = checkpointer.open_checkpoint().unwrap();
                 change_at_random(engine, &mut model, rng);
                 if rng.bool() {
                     // The store is ahead of the manifest, as when a checkpoint is cut short.
-                    keeper.save_changes(next.next_space).unwrap();
+                    checkpointer.save_changes(next.next_db_id).unwrap();
                     return change_at_random(engine, &mut model, rng);
                 }
-                keeper.complete_checkpoint(next).unwrap();
+                checkpointer.complete_checkpoint(next).unwrap();
                 if rng.u8(..3) == 0 {
                     return;
                 }
@@ -174,9 +174,9 @@ fn a_crash_at_any_stage_of_checkpoints_and_compactions_keeps_every_change() {
 #[test]
 fn a_panic_in_the_middle_of_an_edit_leaves_memory_and_journal_in_agreement() {
     let store = Store::new();
-    let in_memory = store.live(|engine, keeper| {
+    let in_memory = store.live(|engine, checkpointer| {
         run(engine, Db::FIRST, |tx| push(tx, b"k", &[1; 20_000]));
-        keeper.checkpoint().unwrap();
+        checkpointer.checkpoint().unwrap();
         let broken = |list: &mut List, _: &mut Patch<'_>| {
             list.push(End::Right, b"in no patch", &mut Patch::discarding());
             panic!("a bug");
@@ -188,9 +188,9 @@ fn a_panic_in_the_middle_of_an_edit_leaves_memory_and_journal_in_agreement() {
     });
     assert_eq!(in_memory.len(), 3);
     for _from_the_journal_and_then_the_store in 0..2 {
-        store.live(|engine, keeper| {
+        store.live(|engine, checkpointer| {
             assert!(list(engine, Db::FIRST, b"k") == in_memory);
-            keeper.checkpoint().unwrap();
+            checkpointer.checkpoint().unwrap();
         });
     }
 }
@@ -207,7 +207,7 @@ fn the_clock_can_jump_either_way() {
         let fields = run(engine, Db::FIRST, |tx| Ok(tx.read::<Hash>(b"hash")?.map(Hash::len)));
         (exist, fields, key_count(engine, Db::FIRST))
     };
-    store.live(|engine, keeper| {
+    store.live(|engine, checkpointer| {
         set(engine, b"cold", Ttl::At(START + 1000));
         set(engine, b"later", Ttl::At(START + 900 * DAY));
         set(engine, b"lasting", Ttl::Clear);
@@ -218,21 +218,21 @@ fn the_clock_can_jump_either_way() {
                 hash.set_deadline(b"goes", Some(START + 1000), patch);
             })
         });
-        keeper.checkpoint().unwrap();
+        checkpointer.checkpoint().unwrap();
         set(engine, b"hot", Ttl::At(START + 1000));
 
         store.clock.store(START - 400 * DAY, SeqCst);
         engine.tick(0);
-        keeper.step().unwrap();
+        checkpointer.step().unwrap();
         assert_eq!(state(engine), ([true; 4], Some(2), 5));
 
-        keeper.checkpoint().unwrap();
+        checkpointer.checkpoint().unwrap();
         store.clock.store(START + 400 * DAY, SeqCst);
-        // Nobody reads them: the janitor and the keeper must find them.
+        // Nobody reads them: the maintenance thread and the checkpointer must find them.
         for tick in 0..5000 {
             if key_count(engine, Db::FIRST) > 3 {
                 engine.tick(tick);
-                keeper.step().unwrap();
+                checkpointer.step().unwrap();
             }
         }
         assert_eq!(key_count(engine, Db::FIRST), 3);

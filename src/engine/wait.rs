@@ -19,8 +19,8 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct Waits {
     pub(super) flights: Vec<Arc<Flight>>,
-    /// How many of them have landed.
-    landed: usize,
+    /// How many of them have completed.
+    completed: usize,
     pub(super) gate: bool,
     /// Only for others who are ready to run.
     pub(super) turn: bool,
@@ -40,7 +40,7 @@ impl Waits {
     #[inline]
     pub(crate) fn clear(&mut self) {
         self.flights.clear();
-        self.landed = 0;
+        self.completed = 0;
     }
 }
 
@@ -53,10 +53,10 @@ impl Engine {
     pub(crate) async fn wait(&self, waits: &mut Waits) {
         self.cold_reads.wake_reader();
         // They mostly land in order, so waiting for the last one first takes a single wake-up.
-        for flight in waits.flights[waits.landed..].iter().rev() {
-            flight.landed().await;
+        for flight in waits.flights[waits.completed..].iter().rev() {
+            flight.completed().await;
         }
-        waits.landed = waits.flights.len();
+        waits.completed = waits.flights.len();
         if std::mem::take(&mut waits.room) {
             self.wait_for_room().await;
         }
@@ -81,19 +81,19 @@ impl Engine {
         let unfinished = {
             let mut waits = Waits::default();
             let outcome = body(&mut Tx::new(self, db, &mut waits));
-            if self.is_settled() && !matches!(outcome, Err(TxError::Wait)) {
+            if self.is_durable_so_far() && !matches!(outcome, Err(TxError::Wait)) {
                 return outcome.map_err(Error::from);
             }
             Box::pin(async move {
                 let outcome = self.run_again(db, body, waits, outcome).await;
-                self.settle().await.and(outcome)
+                self.await_durable().await.and(outcome)
             })
         };
         unfinished.await
     }
 
     /// For work that tells nobody of its outcome.
-    pub(crate) async fn run_unsettled<R>(
+    pub(crate) async fn run_in_background<R>(
         &self,
         db: Db,
         mut body: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
@@ -150,11 +150,11 @@ impl Engine {
         })?
     }
 
-    /// Like [`settle`](Self::settle), for news that an exclusive transaction may have queued
+    /// Like [`await_durable`](Self::await_durable), for news that an exclusive transaction may have queued
     /// before it journalled its effects.
-    pub(crate) async fn settle_pushes(&self) -> Result<(), Error> {
+    pub(crate) async fn await_durable_pushes(&self) -> Result<(), Error> {
         self.gate.give_back(self.gate.passed().await);
-        self.settle().await
+        self.await_durable().await
     }
 }
 

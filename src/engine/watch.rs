@@ -1,7 +1,7 @@
 //! Tells others of changes: watchers of single keys, and one observer of everything.
 //!
 //! Both are called with shard locks held, so they only note the news or queue it. Whoever passes
-//! it on to a client first awaits [`Engine::settle_pushes`].
+//! it on to a client first awaits [`Engine::await_durable_pushes`].
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
@@ -106,7 +106,7 @@ impl Watchers {
 impl Engine {
     /// Undoes [`Tx::watch`](super::Tx::watch). The caller must hold no shard lock.
     pub(crate) fn unwatch(&self, db: Db, key: &[u8], watcher: &Arc<dyn Watcher>) {
-        let watchers = &mut self.shards[self.spread.shard(self.hash(key))].lock().watchers.0;
+        let watchers = &mut self.shards[self.layout.shard(self.hash(key))].lock().watchers.0;
         if let Some(watching) = watchers.get_mut(key) {
             watching.retain(|(of, other)| *of != db || !Arc::ptr_eq(other, watcher));
             if watching.is_empty() {

@@ -20,7 +20,7 @@ use crate::{
 
 /// Who is loading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Origin {
+pub(crate) enum Loader {
     /// A reader thread, from sled.
     Store,
     /// A task, from the namespace's outside source.
@@ -38,27 +38,27 @@ pub(crate) enum Outcome {
 }
 
 pub(crate) struct Flight {
-    pub(crate) origin: Origin,
+    pub(crate) loader: Loader,
     state: Mutex<State>,
     is_joined: AtomicBool,
 }
 
 enum State {
     Loading(Vec<Waker>),
-    Landed(Outcome),
+    Completed(Outcome),
 }
 
 /// The loader's end of a flight. Dropping it, also by a panic, fails the waiters.
-pub(crate) struct Pilot(Arc<Flight>);
+pub(crate) struct LoadGuard(Arc<Flight>);
 
 impl Flight {
-    pub(crate) fn start(origin: Origin) -> (Arc<Self>, Pilot) {
+    pub(crate) fn start(loader: Loader) -> (Arc<Self>, LoadGuard) {
         let flight = Arc::new(Self {
-            origin,
+            loader,
             state: Mutex::new(State::Loading(Vec::new())),
             is_joined: false.into(),
         });
-        (flight.clone(), Pilot(flight))
+        (flight.clone(), LoadGuard(flight))
     }
 
     /// Notes that a caller who did not start it waits for it. Says whether that is the first.
@@ -70,15 +70,15 @@ impl Flight {
     pub(crate) fn outcome(&self) -> Option<Outcome> {
         match &*self.state.lock() {
             State::Loading(_) => None,
-            State::Landed(outcome) => Some(outcome.clone()),
+            State::Completed(outcome) => Some(outcome.clone()),
         }
     }
 
     /// Giving up this wait affects nobody else.
-    pub(crate) async fn landed(&self) -> Outcome {
+    pub(crate) async fn completed(&self) -> Outcome {
         let mut place = None;
         poll_fn(|context| match &mut *self.state.lock() {
-            State::Landed(outcome) => Poll::Ready(outcome.clone()),
+            State::Completed(outcome) => Poll::Ready(outcome.clone()),
             State::Loading(wakers) => {
                 let place = *place.get_or_insert_with(|| {
                     wakers.push(context.waker().clone());
@@ -92,29 +92,29 @@ impl Flight {
     }
 
     /// The first outcome stands.
-    pub(crate) fn land(&self, outcome: impl FnOnce() -> Outcome) {
+    pub(crate) fn complete(&self, outcome: impl FnOnce() -> Outcome) {
         let mut state = self.state.lock();
         let State::Loading(wakers) = &mut *state else { return };
         let wakers = std::mem::take(wakers);
-        *state = State::Landed(outcome());
+        *state = State::Completed(outcome());
         drop(state);
         wakers.into_iter().for_each(Waker::wake);
     }
 }
 
-impl Pilot {
+impl LoadGuard {
     pub(crate) fn flight(&self) -> &Arc<Flight> {
         &self.0
     }
 
-    pub(crate) fn land(self, outcome: Outcome) {
-        self.0.land(|| outcome);
+    pub(crate) fn complete(self, outcome: Outcome) {
+        self.0.complete(|| outcome);
     }
 }
 
-impl Drop for Pilot {
+impl Drop for LoadGuard {
     fn drop(&mut self) {
         let abandoned = || Error::new(ErrorKind::Unavailable, "the load panicked or was cancelled");
-        self.0.land(|| Outcome::Failed(abandoned()));
+        self.0.complete(|| Outcome::Failed(abandoned()));
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     base::{Clock, Millis, number::parse_int, words},
     command::{Peer, Pipeline, Session, Shared, Stop},
     config::Config,
-    engine::{Engine, Feed, Limits, Mode, Options, Tx},
+    engine::{EffectSink, Engine, Limits, Mode, Options, Tx},
     keyspace::Db,
     resp::Reply,
 };
@@ -40,7 +40,7 @@ const SETTINGS: [&str; 5] = [
 #[derive(Default)]
 struct Effects(Mutex<Vec<u8>>);
 
-impl Feed for Effects {
+impl EffectSink for Effects {
     fn take(&self, effects: &[u8]) {
         self.0.lock().extend_from_slice(effects);
     }
@@ -64,7 +64,7 @@ impl Server {
         let options =
             Options { folder: None, databases: 2, limits, clock: Clock::Manual(clock.clone()) };
         let (engine, effects) = (Engine::open(options).unwrap(), Arc::new(Effects::default()));
-        engine.set_feed(effects.clone());
+        engine.set_sink(effects.clone());
         engine.set_mode(Mode::FEEDING, true);
         let directives = SETTINGS.map(|line| line.split_once(' ').unwrap());
         let config = Config::from_directives(&directives.map(|(a, b)| (a.into(), b.into())));
@@ -181,7 +181,7 @@ fn check(data: &[u8]) {
         server.run(data);
         let (engine, mut model) = (&server.shared.engine, Model::default());
         let compare = engine.run_blocking(Db::FIRST, |tx| {
-            tx.alone()?;
+            tx.quiesce()?;
             model.apply(&server.take_effects()).unwrap();
             // Looking at a key removes whatever of it has expired.
             model.0.keys().try_for_each(|(db, key)| tx.in_db(*db, |tx| tx.exists(key).map(drop)))

@@ -8,7 +8,7 @@ use std::{
 use super::{Target, noise};
 use crate::{
     base::{Error, ErrorKind, KeyHasher},
-    keyspace::{Db, Spread},
+    keyspace::{Db, ShardLayout},
     store::{Effect, Folder, Journal, KeyChange, Manifest},
 };
 
@@ -30,12 +30,12 @@ fn check(data: &[u8]) {
     let folder = Arc::new(Folder::lock(path).unwrap());
     let manifest = Manifest {
         hasher: KeyHasher::random().unwrap(),
-        spread: Spread { shard_bits: 0 },
-        epoch: 0,
+        layout: ShardLayout { shard_bits: 0 },
+        openings: 0,
         generation: 0,
         moved_shards: 0,
         checkpoint: 0,
-        next_space: 0,
+        next_db_id: 0,
         databases: Vec::new(),
     };
     let (mut journal, mut history) = recover(&folder, &manifest).unwrap();

@@ -81,7 +81,7 @@ pub(super) fn check_value(entry: &Entry) {
     let loaded = Value::decode(entry.kind(), &stored).unwrap();
     let loaded = Entry::new(entry.key(), Body::Object(loaded), entry.meta());
     assert!(encoded(&loaded) == stored, "a trip to the store changes the value");
-    assert_eq!(loaded.wake(), entry.wake());
+    assert_eq!(loaded.next_expiry(), entry.next_expiry());
 
     // A restored collection may take another form, and with it another order.
     let dump = |entry: &Entry| {

@@ -44,7 +44,7 @@ bitflags::bitflags! {
         const TOMBSTONE = 1;
         /// The store has not been given this version.
         const DIRTY = 2;
-        /// All that the store lacks is in the space's pending patches.
+        /// All that the store lacks is in the database shard's pending patches.
         const PATCHED = 4;
         /// The store has never been given this key, so deleting it needs no tombstone.
         const NEW = 8;
@@ -331,7 +331,7 @@ impl Entry {
         }
         !self.is(State::TOMBSTONE)
             && !self.shape().contains(Shape::FRESHNESS)
-            && self.wake().unwrap_or(Millis::MAX) >= moment
+            && self.next_expiry().unwrap_or(Millis::MAX) >= moment
     }
 
     /// What it adds to the counts if it is live.
@@ -387,7 +387,7 @@ impl Entry {
 
     /// The earliest moment after which the key, or a part of its value, has expired.
     #[inline(always)]
-    pub(crate) fn wake(&self) -> Option<Millis> {
+    pub(crate) fn next_expiry(&self) -> Option<Millis> {
         if !self.shape().intersects(Shape::DEADLINE | Shape::OBJECT) {
             return None;
         }

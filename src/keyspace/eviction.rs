@@ -13,10 +13,10 @@ use super::{Entry, Meta, Slot, State, table::Table};
 /// The share of the table that the queue of newcomers starts with and stays within.
 const FIRST_PROBATION_SHARE: f64 = 0.1;
 const PROBATION_SHARES: [f64; 2] = [0.02, 0.9];
-/// An era ends when so small a part of the table has left by one way.
-const ERAS_PER_TURNOVER: usize = 16;
-/// A key that is back within this many eras would have stayed, had its way out been a bit longer.
-const NEAR_MISS_ERAS: u8 = 3;
+/// A period ends when so small a part of the table has left by one way.
+const PERIODS_PER_TURNOVER: usize = 16;
+/// A key that is back within this many periods would have stayed, had its way out been a bit longer.
+const NEAR_MISS_PERIODS: u8 = 3;
 /// How many entries such a key moves the queue's length by, and how many a later one does.
 const NEAR_MISS_STEP: f64 = 1.0;
 const FAR_MISS_STEP: f64 = 1.0 / 32.0;
@@ -69,7 +69,7 @@ struct Ghost {
     /// Zero for none.
     fingerprint: u16,
     exit: Exit,
-    era: u8,
+    period: u8,
 }
 
 fn fingerprint(hash: u64) -> u16 {
@@ -101,7 +101,7 @@ impl Policy {
     }
 
     fn is_near(&self, ghost: Ghost) -> bool {
-        self.era(ghost.exit).wrapping_sub(ghost.era) <= NEAR_MISS_ERAS
+        self.period(ghost.exit).wrapping_sub(ghost.period) <= NEAR_MISS_PERIODS
     }
 
     /// Whether the key is among the latest to have left. It is said once for each time that it has.
@@ -112,18 +112,19 @@ impl Policy {
         let ghost = *self.ghost(hash);
         let has_one = ghost.fingerprint == fingerprint(hash) && self.is_near(ghost);
         if has_one {
-            self.ghost(hash).era = ghost.era.wrapping_sub(NEAR_MISS_ERAS + 1);
+            self.ghost(hash).period = ghost.period.wrapping_sub(NEAR_MISS_PERIODS + 1);
         }
         has_one
     }
 
-    fn era(&self, exit: Exit) -> u8 {
-        (self.departures[exit as usize] * ERAS_PER_TURNOVER / self.ghosts.len()) as u8
+    fn period(&self, exit: Exit) -> u8 {
+        (self.departures[exit as usize] * PERIODS_PER_TURNOVER / self.ghosts.len()) as u8
     }
 
     fn leave_ghost(&mut self, hash: u64, exit: Exit) {
         self.departures[exit as usize] += 1;
-        *self.ghost(hash) = Ghost { fingerprint: fingerprint(hash), exit, era: self.era(exit) };
+        *self.ghost(hash) =
+            Ghost { fingerprint: fingerprint(hash), exit, period: self.period(exit) };
     }
 
     #[inline]

@@ -1,13 +1,13 @@
 //! Which flight owns which key.
 //!
-//! A flight stays registered after landing for as long as a waiter holds it. Until then its key
+//! A flight stays registered after completion for as long as a waiter holds it. Until then its key
 //! is not evicted and its "absent" stands, so a command that waited for many keys finds them all,
 //! however small the memory budget.
 
 use std::sync::Arc;
 
 use super::KeyMap;
-use crate::flight::{Flight, Origin, Outcome, Pilot};
+use crate::flight::{Flight, LoadGuard, Loader, Outcome};
 
 #[derive(Default)]
 pub(crate) struct Flights {
@@ -35,37 +35,37 @@ impl Flights {
     }
 
     /// Makes a new flight the owner of `key`.
-    pub(crate) fn start(&mut self, key: &[u8], origin: Origin) -> (Arc<Flight>, Pilot) {
+    pub(crate) fn start(&mut self, key: &[u8], loader: Loader) -> (Arc<Flight>, LoadGuard) {
         if self.by_key.len() >= self.purge_at {
             self.purge();
         }
-        let (flight, pilot) = Flight::start(origin);
+        let (flight, guard) = Flight::start(loader);
         if let Some(displaced) = self.by_key.insert(key.into(), flight.clone()) {
-            displaced.land(|| Outcome::LookAgain);
+            displaced.complete(|| Outcome::LookAgain);
         }
-        (flight, pilot)
+        (flight, guard)
     }
 
-    /// Registers a flight again that its own landing displaced, so that waiters still hold its key.
+    /// Registers a flight again that its own completion displaced, so that waiters still hold its key.
     pub(crate) fn hold(&mut self, key: &[u8], flight: &Arc<Flight>) {
         self.by_key.insert(key.into(), flight.clone());
     }
 
-    /// Whether `pilot` may still store what it loaded.
-    pub(crate) fn is_owned_by(&self, key: &[u8], pilot: &Pilot) -> bool {
-        self.get(key).is_some_and(|flight| Arc::ptr_eq(flight, pilot.flight()))
+    /// Whether `guard` may still store what it loaded.
+    pub(crate) fn is_owned_by(&self, key: &[u8], guard: &LoadGuard) -> bool {
+        self.get(key).is_some_and(|flight| Arc::ptr_eq(flight, guard.flight()))
     }
 
     /// Displaces the flight of `key`, whose waiters look again at once.
     pub(crate) fn void(&mut self, key: &[u8]) {
         if let Some(flight) = self.by_key.remove(key) {
-            flight.land(|| Outcome::LookAgain);
+            flight.complete(|| Outcome::LookAgain);
         }
     }
 
     pub(crate) fn void_if(&mut self, mut doomed: impl FnMut(&[u8], &Flight) -> bool) {
         for (_, flight) in self.by_key.extract_if(|key, flight| doomed(key, flight)) {
-            flight.land(|| Outcome::LookAgain);
+            flight.complete(|| Outcome::LookAgain);
         }
     }
 

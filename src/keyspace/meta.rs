@@ -32,9 +32,9 @@ impl Db {
 /// The name under which a database's contents are stored. Flushing a database gives it a new
 /// one and swapping two exchanges theirs, so neither touches the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct SpaceId(pub(crate) u64);
+pub(crate) struct DbId(pub(crate) u64);
 
-impl SpaceId {
+impl DbId {
     /// A name under which nothing is ever stored.
     pub(crate) const VOID: Self = Self(u64::MAX);
 }

@@ -5,13 +5,13 @@ use std::sync::{
     atomic::{AtomicI64, AtomicU64, Ordering::Relaxed},
 };
 
-/// What all spaces hold, give or take each one's unpublished drift.
+/// What all database shards hold, give or take each one's unpublished drift.
 #[derive(Default)]
 pub(crate) struct Totals {
     bytes: AtomicI64,
     dirty_bytes: AtomicI64,
     entries: AtomicI64,
-    /// How many bytes a space may drift before it publishes.
+    /// How many bytes a database shard may drift before it publishes.
     tolerance: AtomicU64,
 }
 
@@ -43,7 +43,7 @@ pub(super) struct Usage {
     pub(super) entries: i64,
 }
 
-/// One space's share of the [`Totals`].
+/// One database shard's share of the [`Totals`].
 pub(super) struct Meter {
     pub(super) usage: Usage,
     published: Usage,

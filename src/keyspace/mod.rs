@@ -3,6 +3,7 @@
 //!
 //! Nothing here locks, waits or does I/O. The engine owns the locks.
 
+mod db_shard;
 mod entry;
 mod eviction;
 mod flights;
@@ -10,17 +11,16 @@ mod meta;
 mod meter;
 mod nulls;
 mod quota;
-mod space;
 mod table;
 
+pub(crate) use db_shard::{DbShard, Unsaved};
 pub(crate) use entry::{Body, Entry, State};
 pub(crate) use eviction::Victims;
-pub(crate) use meta::{Counts, Db, Freshness, Meta, SpaceId};
+pub(crate) use meta::{Counts, Db, DbId, Freshness, Meta};
 pub(crate) use meter::Totals;
 pub(crate) use nulls::{Null, NullGroup};
 pub(crate) use quota::Quota;
-pub(crate) use space::{Space, Unsaved};
-pub(crate) use table::{Slot, Spread, TableAddress};
+pub(crate) use table::{ShardLayout, Slot, TableAddress};
 
 /// A map keyed by bytes that clients choose.
 pub(crate) type KeyMap<V> = hashbrown::HashMap<Box<[u8]>, V>;

@@ -23,7 +23,7 @@ impl Quota {
     }
 }
 
-/// One space's part in each quota of its database, longest prefix first.
+/// One database shard's part in each quota of its database, longest prefix first.
 #[derive(Default)]
 pub(super) struct Shares(Vec<(Arc<Quota>, i64)>);
 

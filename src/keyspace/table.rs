@@ -16,11 +16,11 @@ const BUCKETS_PER_ZONE: usize = 16;
 
 /// How hashes divide: the top bits choose a shard, the next ones a place within it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Spread {
+pub(crate) struct ShardLayout {
     pub(crate) shard_bits: u32,
 }
 
-impl Spread {
+impl ShardLayout {
     pub(crate) fn shards(self) -> usize {
         1 << self.shard_bits
     }
@@ -109,8 +109,8 @@ pub(crate) struct TableAddress {
 
 impl TableAddress {
     #[inline(always)]
-    pub(crate) fn of_bucket(self, spread: Spread, hash: u64) -> usize {
-        self.buckets + spread.place(hash, self.bucket_count) * size_of::<Bucket>()
+    pub(crate) fn of_bucket(self, layout: ShardLayout, hash: u64) -> usize {
+        self.buckets + layout.place(hash, self.bucket_count) * size_of::<Bucket>()
     }
 }
 
@@ -124,20 +124,28 @@ fn size_for(buckets: usize) -> usize {
 #[repr(C)]
 pub(super) struct Table {
     buckets: Box<[Bucket]>,
-    spread: Spread,
+    layout: ShardLayout,
     len: usize,
     /// The length at which it grows.
     capacity: usize,
     /// For each zone, a moment before which nothing in it expires.
-    wakes: Box<[Millis]>,
-    earliest_wake: Millis,
+    next_expiries: Box<[Millis]>,
+    earliest_expiry: Millis,
     hasher: Arc<KeyHasher>,
 }
 
 impl Table {
-    pub(super) fn new(spread: Spread, hasher: Arc<KeyHasher>) -> Self {
-        let (buckets, wakes) = Default::default();
-        Self { buckets, spread, len: 0, capacity: 0, wakes, earliest_wake: Millis::MAX, hasher }
+    pub(super) fn new(layout: ShardLayout, hasher: Arc<KeyHasher>) -> Self {
+        let (buckets, next_expiries) = Default::default();
+        Self {
+            buckets,
+            layout,
+            len: 0,
+            capacity: 0,
+            next_expiries,
+            earliest_expiry: Millis::MAX,
+            hasher,
+        }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -149,7 +157,7 @@ impl Table {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        size_of_val(&*self.buckets) + size_of_val(&*self.wakes)
+        size_of_val(&*self.buckets) + size_of_val(&*self.next_expiries)
     }
 
     pub(super) fn hash_of(&self, entry: &Entry) -> u64 {
@@ -158,7 +166,7 @@ impl Table {
 
     #[inline(always)]
     fn home(&self, hash: u64) -> usize {
-        self.spread.place(hash, self.buckets.len())
+        self.layout.place(hash, self.buckets.len())
     }
 
     #[inline(always)]
@@ -226,7 +234,7 @@ impl Table {
                 bucket.tags[index] = tag(hash);
                 bucket.entries[index] = Some(entry);
                 let slot = Slot::new(at, index);
-                self.note_wake(slot);
+                self.note_expiry(slot);
                 return slot;
             }
             bucket.tags[SLOTS] = bucket.tags[SLOTS].saturating_add(1);
@@ -257,7 +265,7 @@ impl Table {
         let buckets = size_for(least_buckets);
         let fresh = std::iter::repeat_with(Bucket::default).take(buckets).collect();
         let mut old = std::mem::replace(&mut self.buckets, fresh);
-        self.wakes = vec![Millis::MAX; buckets.div_ceil(BUCKETS_PER_ZONE)].into();
+        self.next_expiries = vec![Millis::MAX; buckets.div_ceil(BUCKETS_PER_ZONE)].into();
         // At random, so that shards do not all grow at once.
         self.capacity = buckets * MAX_MEAN_LOAD + fastrand::usize(..=buckets / 4);
         for at in 0..old.len() {
@@ -270,11 +278,11 @@ impl Table {
 
     /// Call after anything that may have brought an entry's expiry forward.
     #[inline(always)]
-    pub(super) fn note_wake(&mut self, slot: Slot) {
-        if let Some(wake) = self.get(slot).wake() {
-            let zone = &mut self.wakes[slot.bucket() / BUCKETS_PER_ZONE];
-            *zone = wake.min(*zone);
-            self.earliest_wake = wake.min(self.earliest_wake);
+    pub(super) fn note_expiry(&mut self, slot: Slot) {
+        if let Some(next_expiry) = self.get(slot).next_expiry() {
+            let zone = &mut self.next_expiries[slot.bucket() / BUCKETS_PER_ZONE];
+            *zone = next_expiry.min(*zone);
+            self.earliest_expiry = next_expiry.min(self.earliest_expiry);
         }
     }
 
@@ -282,21 +290,23 @@ impl Table {
     /// They stay due until a later call finds them gone.
     pub(super) fn due(&mut self, now: Millis, limit: usize) -> Vec<Box<[u8]>> {
         let mut due = Vec::new();
-        if self.earliest_wake >= now {
+        if self.earliest_expiry >= now {
             return due;
         }
-        for (zone, buckets) in self.wakes.iter_mut().zip(self.buckets.chunks(BUCKETS_PER_ZONE)) {
+        for (zone, buckets) in
+            self.next_expiries.iter_mut().zip(self.buckets.chunks(BUCKETS_PER_ZONE))
+        {
             if *zone < now && due.len() < limit {
                 *zone = Millis::MAX;
                 buckets.iter().for_each(Bucket::prefetch_entries);
                 for entry in buckets.iter().flat_map(|bucket| bucket.entries.iter().flatten()) {
-                    let wake = entry.wake().unwrap_or(Millis::MAX);
-                    *zone = wake.min(*zone);
-                    due.extend((wake < now).then(|| entry.key().into()));
+                    let next_expiry = entry.next_expiry().unwrap_or(Millis::MAX);
+                    *zone = next_expiry.min(*zone);
+                    due.extend((next_expiry < now).then(|| entry.key().into()));
                 }
             }
         }
-        self.earliest_wake = self.wakes.iter().copied().min().unwrap_or(Millis::MAX);
+        self.earliest_expiry = self.next_expiries.iter().copied().min().unwrap_or(Millis::MAX);
         due
     }
 
@@ -343,7 +353,7 @@ mod tests {
     #[test]
     fn agrees_with_a_set_through_growth_removal_and_shrinking() {
         let hasher = Arc::new(KeyHasher::with_secret(std::array::from_fn(|at| (at * 37) as u8)));
-        let mut table = Table::new(Spread { shard_bits: 0 }, hasher.clone());
+        let mut table = Table::new(ShardLayout { shard_bits: 0 }, hasher.clone());
         let (mut model, mut random) = (BTreeSet::new(), fastrand::Rng::with_seed(1));
         let rounds = if cfg!(miri) { 400 } else { 40_000 };
         for round in 0..rounds {

@@ -29,9 +29,9 @@ pub(crate) struct Image {
 }
 
 impl Image {
-    /// Fixes the moment. Afterwards `tx` is [alone](Tx::alone).
+    /// Fixes the moment. Afterwards `tx` is [alone](Tx::quiesce).
     pub(crate) fn take(tx: &mut Tx<'_>, scope: Scope, dialect: Dialect) -> Result<Self, TxError> {
-        tx.alone()?;
+        tx.quiesce()?;
         let libraries = tx.nest(|tx| {
             tx.db = Db::SYSTEM;
             tx.begin(Intent::Write, &[LIBRARIES_KEY])?;

@@ -88,14 +88,14 @@ pub(crate) fn load(
     }
     store(engine, &mut batch)?;
     let command: [&[u8]; 4] = [b"FUNCTION", b"RESTORE", &dump_libraries(&libraries)[..], b"FLUSH"];
-    obey(engine, |tx| {
+    apply(engine, |tx| {
         tx.exclusive()?;
         Ok(tx.nest(|tx| executor.execute(tx, &command)))
     })??;
     Ok(loaded)
 }
 
-fn obey<R>(
+fn apply<R>(
     engine: &Engine,
     mut body: impl FnMut(&mut Tx<'_>) -> std::result::Result<R, TxError>,
 ) -> Result<R> {
@@ -110,7 +110,7 @@ fn store(engine: &Engine, batch: &mut Vec<(Db, Entry)>) -> Result<()> {
     // Like Redis, a cache without a store loads all of a file, whatever its `maxmemory`.
     let intent = if engine.is_durable() { Intent::Grow } else { Intent::Write };
     let mut key = Vec::new();
-    obey(engine, |tx| {
+    apply(engine, |tx| {
         while let Some((db, entry)) = batch.last_mut() {
             entry.key().clone_into(&mut key);
             tx.db = *db;

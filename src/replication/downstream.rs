@@ -75,10 +75,10 @@ impl Downstream {
         introduction: Introduction,
         request: SyncRequest<'_>,
     ) -> Result<Result<Self, Refusal>, TxError> {
-        tx.alone()?;
+        tx.quiesce()?;
         let (replication, dropped) = (host.replication(), CancellationToken::new());
-        let upstream = replication.upstream();
-        if upstream.as_ref().is_some_and(|upstream| !upstream.is_up()) {
+        let primary = replication.primary();
+        if primary.as_ref().is_some_and(|primary| !primary.is_up()) {
             return Ok(Err(Refusal::NoPrimary));
         }
         let address = (introduction.host.clone().unwrap_or_default(), introduction.port);
@@ -109,7 +109,7 @@ impl Downstream {
         counts.full.fetch_add(1, Relaxed);
         let mut history = replication.history.lock();
         if introduction.only.is_none() {
-            if upstream.is_none() {
+            if primary.is_none() {
                 (history.recording, history.translator.db) = (true, None);
                 tx.engine().set_mode(Mode::FEEDING, true);
             }
@@ -229,7 +229,7 @@ impl Downstream {
             // The other clients of this thread go first, so that their writes share one send.
             tokio::task::yield_now().await;
             while self.take_unsent(&mut bytes) {
-                replication.engine.settle().await.map_err(io::Error::other)?;
+                replication.engine.await_durable().await.map_err(io::Error::other)?;
                 self.send(&mut output, &bytes).await?;
                 if bytes.len() < SEND_BYTES {
                     break;

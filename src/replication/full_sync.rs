@@ -13,7 +13,7 @@ use std::{
 
 use tokio::runtime::Handle;
 
-use super::{backlog::Offset, link::Link, upstream::Follower};
+use super::{backlog::Offset, link::Link, upstream::PrimaryLink};
 use crate::{
     base::{Error, codec::Corrupt, sync_parent},
     engine::{Engine, Mode},
@@ -55,12 +55,12 @@ fn download(engine: &Engine, link: &mut Link, file: &File) -> Result<(), ReadErr
 }
 
 pub(super) fn receive(
-    follower: &mut Follower,
+    primary_link: &mut PrimaryLink,
     link: &mut Link,
     id: &str,
     offset: Offset,
 ) -> Result<(), ReadError> {
-    let host = follower.host.clone();
+    let host = primary_link.host.clone();
     let (replication, engine) = (host.replication(), &host.replication().engine);
     // A follower that was replaced may still be on its way out.
     let _one_at_a_time = replication.receiving.lock();
@@ -73,7 +73,7 @@ pub(super) fn receive(
     };
     let arrived = download(engine, link, &file).and_then(|()| {
         names.iter().try_for_each(|_| file.sync_all())?;
-        follower.while_wanted(|tx| {
+        primary_link.while_wanted(|tx| {
             if let Some((arriving, arrived)) = &names {
                 fs::rename(arriving, arrived)
                     .map_err(|cause| Error::io("cannot keep the snapshot", cause))?;
@@ -92,13 +92,13 @@ pub(super) fn receive(
     file.rewind()?;
     let mut spoke_at = Instant::now();
     let kept = names.as_ref().map(|(_, arrived)| arrived.as_path());
-    let stream_db = load(engine, &mut follower.executor, file, kept, || {
+    let stream_db = load(engine, &mut primary_link.executor, file, kept, || {
         if spoke_at.elapsed() >= KEEPALIVE_INTERVAL {
             spoke_at = Instant::now();
             let _found_out_by_the_next_read = link.send_raw(b"\n");
         }
         // Only a shutdown can end the load, since REPLICAOF is refused meanwhile.
-        Ok(follower.upstream.check_wanted()?)
+        Ok(primary_link.primary.check_wanted()?)
     })?;
     let mut history = replication.history.lock();
     history.restart(id.to_owned(), offset);

@@ -12,7 +12,7 @@ use super::{
     backlog::{Backlog, Offset},
     translate::Translator,
 };
-use crate::{config::OutputLimit, engine::Feed};
+use crate::{config::OutputLimit, engine::EffectSink};
 
 pub(super) struct History {
     /// Two servers with the same id and offset hold the same owned keys.
@@ -183,7 +183,7 @@ impl History {
     }
 }
 
-impl Feed for Mutex<History> {
+impl EffectSink for Mutex<History> {
     fn take(&self, effects: &[u8]) {
         let history = &mut *self.lock();
         let backlog = &mut history.backlog;

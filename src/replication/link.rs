@@ -9,7 +9,7 @@ use std::{
 
 use rustls::{ClientConnection, StreamOwned, pki_types::ServerName};
 
-use super::upstream::Upstream;
+use super::upstream::Primary;
 use crate::{config::Config, resp::Reply};
 
 const POLL: Duration = Duration::from_millis(100);
@@ -21,7 +21,7 @@ impl<S: Read + Write> Duplex for S {}
 
 pub(super) struct Wire {
     stream: Box<dyn Duplex>,
-    upstream: Arc<Upstream>,
+    primary: Arc<Primary>,
     timeout: Duration,
     /// Whether a read goes on waiting, or fails with `WouldBlock` after a short while.
     patient: bool,
@@ -34,7 +34,7 @@ pub(super) fn is_timeout(error: &io::Error) -> bool {
 impl Wire {
     /// Whether to wait on, for something that was asked for at `since`.
     fn carry_on(&self, since: Instant) -> io::Result<()> {
-        self.upstream.check_wanted()?;
+        self.primary.check_wanted()?;
         if since.elapsed() > self.timeout {
             return Err(io::Error::other("it has been silent for longer than repl-timeout"));
         }
@@ -44,16 +44,16 @@ impl Wire {
 
 impl Read for Wire {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.upstream.check_wanted()?;
+        self.primary.check_wanted()?;
         loop {
             match self.stream.read(buffer) {
                 Err(error) if is_timeout(&error) => {
-                    self.carry_on(self.upstream.status().heard_at)?;
+                    self.carry_on(self.primary.status().heard_at)?;
                     if !self.patient {
                         return Err(ErrorKind::WouldBlock.into());
                     }
                 }
-                outcome => return outcome.inspect(|_| self.upstream.hear()),
+                outcome => return outcome.inspect(|_| self.primary.hear()),
             }
         }
     }
@@ -62,9 +62,9 @@ impl Read for Wire {
 pub(super) struct Link(pub(super) BufReader<Wire>);
 
 impl Link {
-    pub(super) fn connect(upstream: Arc<Upstream>, config: &Config) -> io::Result<Self> {
+    pub(super) fn connect(primary: Arc<Primary>, config: &Config) -> io::Result<Self> {
         let mut socket = Err(io::Error::other("its name has no address"));
-        for address in (&*upstream.host, upstream.port).to_socket_addrs()? {
+        for address in (&*primary.host, primary.port).to_socket_addrs()? {
             socket = socket.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
         }
         let socket = socket?;
@@ -72,24 +72,24 @@ impl Link {
         socket.set_read_timeout(Some(POLL))?;
         socket.set_write_timeout(Some(POLL))?;
         let stream: Box<dyn Duplex> = if config.tls_replication {
-            let name = ServerName::try_from(upstream.host.clone()).map_err(io::Error::other)?;
+            let name = ServerName::try_from(primary.host.clone()).map_err(io::Error::other)?;
             let tls = ClientConnection::new(config.tls_client().map_err(io::Error::other)?, name);
             Box::new(StreamOwned::new(tls.map_err(io::Error::other)?, socket))
         } else {
             Box::new(socket)
         };
-        upstream.hear();
+        primary.hear();
         let timeout = Duration::from_secs(config.repl_timeout);
         Ok(Self(BufReader::with_capacity(
             64 << 10,
-            Wire { stream, upstream, timeout, patient: true },
+            Wire { stream, primary, timeout, patient: true },
         )))
     }
 
     pub(super) fn stop_waiting_in_reads(&mut self) {
         let wire = self.0.get_mut();
         wire.patient = false;
-        wire.upstream.hear();
+        wire.primary.hear();
     }
 
     pub(super) fn send_raw(&mut self, mut bytes: &[u8]) -> io::Result<()> {

@@ -4,7 +4,7 @@
 //! backlog. A replica keeps the bytes that it was sent in the same backlog, so it can pass them on,
 //! and after a promotion the other replicas can continue from it.
 //!
-//! Roles change only in a transaction that is alone. Lock order: shards, `upstream`, `history`.
+//! Roles change only in a transaction that has quiesced the others. Lock order: shards, `primary`, `history`.
 
 mod backlog;
 mod downstream;
@@ -30,7 +30,7 @@ pub(crate) use downstream::{Downstream, Introduction, Refusal, SyncRequest};
 pub(crate) use full_sync::resume_load;
 use history::History;
 pub(crate) use history::random_id;
-use upstream::{Follower, Upstream};
+use upstream::{Primary, PrimaryLink};
 
 use crate::{
     config::{Config, OutputLimit},
@@ -55,7 +55,7 @@ pub(crate) trait Host: Send + Sync {
 pub(crate) struct Replication {
     engine: Arc<Engine>,
     history: Arc<Mutex<History>>,
-    upstream: Mutex<Option<Arc<Upstream>>>,
+    primary: Mutex<Option<Arc<Primary>>>,
     /// A replica acknowledged something or left, or the role changed.
     news: Notify,
     snapshots: Arc<Semaphore>,
@@ -94,14 +94,14 @@ fn good_replicas(history: &History, config: &Config) -> usize {
 impl Replication {
     pub(crate) fn new(engine: Arc<Engine>) -> Self {
         let history = Arc::new(Mutex::new(History::new()));
-        engine.set_feed(history.clone());
-        let (upstream, news, receiving, counts, tasks, shutdown) = Default::default();
+        engine.set_sink(history.clone());
+        let (primary, news, receiving, counts, tasks, shutdown) = Default::default();
         let clocks = Clocks { pinged: Instant::now(), had_replicas: Instant::now() }.into();
         let snapshots = Arc::new(Semaphore::new(MAX_SNAPSHOTS));
         Self {
             engine,
             history,
-            upstream,
+            primary,
             news,
             snapshots,
             receiving,
@@ -112,8 +112,8 @@ impl Replication {
         }
     }
 
-    fn upstream(&self) -> Option<Arc<Upstream>> {
-        self.upstream.lock().clone()
+    fn primary(&self) -> Option<Arc<Primary>> {
+        self.primary.lock().clone()
     }
 
     /// Follows `primary`, or with `None` becomes one. Says whether that is a change.
@@ -122,39 +122,38 @@ impl Replication {
         tx: &mut Tx<'_>,
         primary: Option<(String, u16)>,
     ) -> Result<bool, TxError> {
-        tx.alone()?;
+        tx.quiesce()?;
         // Earlier commands of a MULTI belong to the earlier role.
         tx.commit_so_far();
         let this = host.replication();
-        let mut upstream = this.upstream.lock();
-        if upstream.as_ref().map(|old| (old.host.clone(), old.port)) == primary {
+        let mut followed = this.primary.lock();
+        if followed.as_ref().map(|old| (old.host.clone(), old.port)) == primary {
             return Ok(false);
         }
-        upstream.take().inspect(|old| old.unwanted.cancel());
+        followed.take().inspect(|old| old.unwanted.cancel());
         let mut history = this.history.lock();
         this.engine.set_mode(Mode::FOLLOWING, primary.is_some());
         this.engine.set_mode(Mode::FEEDING, primary.is_none() && history.recording);
         if let Some((name, port)) = primary {
             tracing::info!("Now a replica of {name}:{port}");
             history.replicas.clear();
-            let (host, new) =
-                (host.clone(), Upstream::new(name, port, this.shutdown.child_token()));
-            *upstream = Some(new.clone());
-            this.tasks.spawn_blocking(move || Follower::run(host, new));
+            let (host, new) = (host.clone(), Primary::new(name, port, this.shutdown.child_token()));
+            *followed = Some(new.clone());
+            this.tasks.spawn_blocking(move || PrimaryLink::run(host, new));
         } else {
             tracing::info!("Now a primary");
             history.rename(random_id());
             (history.translator.db, history.last_change) = (None, history.end());
             this.clocks.lock().had_replicas = Instant::now();
         }
-        drop((history, upstream));
+        drop((history, followed));
         this.replicas_changed(&host.config());
         Ok(true)
     }
 
     /// Closes the link to the primary, which is then made again. Says whether there was one.
     pub(crate) fn interrupt_link(&self) -> bool {
-        self.upstream().is_some_and(|upstream| upstream.interrupt())
+        self.primary().is_some_and(|primary| primary.interrupt())
     }
 
     fn replicas_changed(&self, config: &Config) {
@@ -164,7 +163,7 @@ impl Replication {
 
     /// Works out the limits and restrictions that follow from the settings and the links.
     pub(crate) fn refresh(&self, config: &Config) {
-        let upstream = self.upstream.lock();
+        let primary = self.primary.lock();
         let mut history = self.history.lock();
         let OutputLimit { hard, soft, soft_seconds } = config.client_output_buffer_limit.replica;
         let affordable =
@@ -173,13 +172,13 @@ impl Replication {
         history.kept_bytes = config.repl_backlog_size;
         history.limit =
             OutputLimit { hard: hard.max(config.repl_backlog_size), soft, soft_seconds };
-        let is_down = upstream.as_ref().is_some_and(|upstream| !upstream.is_up());
-        let wanted = if config.min_replicas_max_lag == 0 || upstream.is_some() {
+        let is_down = primary.as_ref().is_some_and(|primary| !primary.is_up());
+        let wanted = if config.min_replicas_max_lag == 0 || primary.is_some() {
             0
         } else {
             config.min_replicas_to_write
         };
-        self.engine.set_mode(Mode::READ_ONLY, upstream.is_some() && config.replica_read_only);
+        self.engine.set_mode(Mode::READ_ONLY, primary.is_some() && config.replica_read_only);
         self.engine.set_mode(Mode::CUT_OFF, is_down && !config.replica_serve_stale_data);
         self.engine.set_mode(Mode::TOO_FEW_REPLICAS, good_replicas(&history, config) < wanted);
     }
@@ -191,7 +190,7 @@ impl Replication {
             let _tried_again_at_the_next_tick = self
                 .engine
                 .run(Db::FIRST, |tx| {
-                    tx.alone()?;
+                    tx.quiesce()?;
                     let mut history = self.history.lock();
                     if history.replicas.is_empty() && !self.engine.is_following() {
                         history.abandon();

@@ -19,7 +19,7 @@ pub(crate) struct Standing {
 
 impl Replication {
     pub(crate) fn standing(&self) -> Standing {
-        let link_up = self.upstream().map(|it| it.status().phase == Phase::Following);
+        let link_up = self.primary().map(|it| it.status().phase == Phase::Following);
         let history = self.history.lock();
         let slowest = history.replicas.iter().filter_map(|replica| replica.acknowledged).min();
         Standing {
@@ -32,17 +32,17 @@ impl Replication {
 
     /// The fields of `INFO replication`.
     pub(crate) fn describe(&self, config: &Config, field: Fields<'_>) {
-        let upstream = self.upstream();
+        let primary = self.primary();
         let history = self.history.lock();
-        field("role", &if upstream.is_some() { "slave" } else { "master" });
-        if let Some(upstream) = upstream {
-            let status = upstream.status();
+        field("role", &if primary.is_some() { "slave" } else { "master" });
+        if let Some(primary) = primary {
+            let status = primary.status();
             let is_up = status.phase == Phase::Following;
             let seconds = |since: Option<std::time::Instant>| {
                 since.map_or(-1, |at| at.elapsed().as_secs() as i64)
             };
-            field("master_host", &upstream.host);
-            field("master_port", &upstream.port);
+            field("master_host", &primary.host);
+            field("master_port", &primary.port);
             field("master_link_status", &if is_up { "up" } else { "down" });
             field("master_last_io_seconds_ago", &seconds(is_up.then_some(status.heard_at)));
             field("master_sync_in_progress", &u8::from(status.phase == Phase::Synchronising));
@@ -97,9 +97,9 @@ impl Replication {
     }
 
     pub(crate) fn role(&self, reply: &mut Reply) {
-        let upstream = self.upstream();
+        let primary = self.primary();
         let history = self.history.lock();
-        let Some(upstream) = upstream else {
+        let Some(primary) = primary else {
             let online: Vec<_> = history.replicas.iter().filter(|replica| replica.online).collect();
             reply.array(3);
             reply.bulk("master");
@@ -111,15 +111,15 @@ impl Replication {
             }
             return;
         };
-        let (state, offset) = match upstream.status().phase {
+        let (state, offset) = match primary.status().phase {
             Phase::Connecting => ("connect", -1),
             Phase::Synchronising => ("sync", -1),
             Phase::Following => ("connected", history.end() as i64),
         };
         reply.array(5);
         reply.bulk("slave");
-        reply.bulk(&upstream.host);
-        reply.int(upstream.port.into());
+        reply.bulk(&primary.host);
+        reply.int(primary.port.into());
         reply.bulk(state);
         reply.int(offset);
     }

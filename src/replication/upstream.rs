@@ -37,7 +37,7 @@ const ACK_INTERVAL: Duration = Duration::from_secs(1);
 const VALKEY_VERSION: &str = "9.1.0";
 
 /// The primary that this server is to follow.
-pub(super) struct Upstream {
+pub(super) struct Primary {
     pub(super) host: String,
     pub(super) port: u16,
     pub(super) unwanted: CancellationToken,
@@ -61,7 +61,7 @@ pub(super) struct Status {
     interrupted: bool,
 }
 
-impl Upstream {
+impl Primary {
     pub(super) fn new(host: String, port: u16, unwanted: CancellationToken) -> Arc<Self> {
         let (phase, heard_at) = (Phase::Connecting, Instant::now());
         let status =
@@ -96,34 +96,35 @@ impl Upstream {
     }
 }
 
-pub(super) struct Follower {
+pub(super) struct PrimaryLink {
     pub(super) host: Arc<dyn Host>,
-    pub(super) upstream: Arc<Upstream>,
-    pub(super) executor: Obedient,
+    pub(super) primary: Arc<Primary>,
+    pub(super) executor: ReplicaApplier,
 }
 
-impl Follower {
+impl PrimaryLink {
     pub(super) fn replication(&self) -> &Replication {
         self.host.replication()
     }
 
     /// Follows the primary for as long as it is wanted. This blocks.
-    pub(super) fn run(host: Arc<dyn Host>, upstream: Arc<Upstream>) {
-        let executor = Obedient { commands: host.clone().executor(), asked_to_acknowledge: false };
+    pub(super) fn run(host: Arc<dyn Host>, primary: Arc<Primary>) {
+        let executor =
+            ReplicaApplier { commands: host.clone().executor(), asked_to_acknowledge: false };
         let (mut this, mut pause) =
-            (Self { host, upstream: upstream.clone(), executor }, FIRST_RETRY);
+            (Self { host, primary: primary.clone(), executor }, FIRST_RETRY);
         loop {
             let Err(error) = this.follow_once();
-            if upstream.unwanted.is_cancelled() {
+            if primary.unwanted.is_cancelled() {
                 return;
             }
-            let (was_up, message) = (upstream.is_up(), error.to_string());
-            let mut status = upstream.status.lock();
+            let (was_up, message) = (primary.is_up(), error.to_string());
+            let mut status = primary.status.lock();
             if status.last_error.as_ref() != Some(&message) {
                 tracing::warn!(
                     "Cannot follow the primary {}:{}: {message}",
-                    upstream.host,
-                    upstream.port
+                    primary.host,
+                    primary.port
                 );
             }
             status.last_error = Some(message);
@@ -141,7 +142,7 @@ impl Follower {
                 _ => (pause * 2).min(LAST_RETRY),
             };
             if Handle::current()
-                .block_on(tokio::time::timeout(pause, upstream.unwanted.cancelled()))
+                .block_on(tokio::time::timeout(pause, primary.unwanted.cancelled()))
                 .is_ok()
             {
                 return;
@@ -150,12 +151,12 @@ impl Follower {
     }
 
     fn enter(&self, phase: Phase) {
-        self.upstream.status.lock().phase = phase;
+        self.primary.status.lock().phase = phase;
         self.replication().refresh(&self.host.config());
     }
 
     fn follow_once(&mut self) -> Result<std::convert::Infallible, ReadError> {
-        let mut link = Link::connect(self.upstream.clone(), &self.host.config())?;
+        let mut link = Link::connect(self.primary.clone(), &self.host.config())?;
         self.introduce(&mut link)?;
         let history = self.replication().history.lock();
         let (id, next_byte) = match history.recording {
@@ -178,8 +179,8 @@ impl Follower {
             }
             _ => return Err(io::Error::other(format!("it answers PSYNC with {answer}")).into()),
         }
-        tracing::info!("Following the primary {}:{}", self.upstream.host, self.upstream.port);
-        self.upstream.status.lock().last_error = None;
+        tracing::info!("Following the primary {}:{}", self.primary.host, self.primary.port);
+        self.primary.status.lock().last_error = None;
         self.enter(Phase::Following);
         self.stream(&mut link)
     }
@@ -190,11 +191,11 @@ impl Follower {
         mut step: impl FnMut(&mut Tx<'_>) -> Result<(), TxError>,
     ) -> Result<(), ReadError> {
         let outcome = self.replication().engine.run_blocking(Db::FIRST, |tx| {
-            tx.alone()?;
-            if self.upstream.unwanted.is_cancelled() { Ok(()) } else { step(tx) }
+            tx.quiesce()?;
+            if self.primary.unwanted.is_cancelled() { Ok(()) } else { step(tx) }
         });
         outcome.map_err(Error::from)?;
-        Ok(self.upstream.check_wanted()?)
+        Ok(self.primary.check_wanted()?)
     }
 
     fn introduce(&self, link: &mut Link) -> io::Result<()> {
@@ -258,7 +259,7 @@ impl Follower {
         let (replication, mut fatal) = (self.host.replication(), None);
         Handle::current().block_on(replication.engine.run(Db::FIRST, |tx| {
             replayer.prepare(tx, &self.executor)?;
-            if self.upstream.unwanted.is_cancelled() {
+            if self.primary.unwanted.is_cancelled() {
                 return Ok(());
             }
             let (wire, db) = (replayer.ready().to_vec(), replayer.db());
@@ -284,7 +285,7 @@ impl Follower {
             }
             Ok(())
         }))?;
-        fatal.map_or(Ok(self.upstream.check_wanted()?), Err)
+        fatal.map_or(Ok(self.primary.check_wanted()?), Err)
     }
 }
 
@@ -316,12 +317,12 @@ impl OnDisk {
 }
 
 /// Runs a primary's commands, and sees to those that are about the link itself.
-pub(super) struct Obedient {
+pub(super) struct ReplicaApplier {
     commands: Box<dyn Executor>,
     asked_to_acknowledge: bool,
 }
 
-impl Executor for Obedient {
+impl Executor for ReplicaApplier {
     fn fetch_ahead(&self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), TxError> {
         self.commands.fetch_ahead(tx, words)
     }
@@ -334,7 +335,7 @@ impl Executor for Obedient {
         } else if let Some(prefix) =
             words.get(1).and_then(|message| message.strip_prefix(VOID_NOTE))
         {
-            tx.engine().void_as_told(tx, prefix).map_err(Error::from)?;
+            tx.engine().apply_void_note(tx, prefix).map_err(Error::from)?;
         } else if let Some(note) = words.get(1).and_then(|message| message.strip_prefix(NOTE)) {
             for effect in effects(note) {
                 if let (_, Effect::Key { key, change, .. }) = effect? {

@@ -6,14 +6,17 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::convert::{push_labelled, push_reply};
-use super::register::Registration;
-use super::stdlib::random::Generator;
-use super::vm::{Flow, Native, Raise, Slot, Stack, Value};
-use super::{Refusal, Sha};
-use crate::base::REDIS_VERSION;
-use crate::base::number::write_float;
-use crate::resp::{Protocol, Reply};
+use super::{
+    Refusal, Sha,
+    convert::{push_labelled, push_reply},
+    register::Registration,
+    stdlib::random::Generator,
+    vm::{Flow, Native, Raise, Slot, Stack, Value},
+};
+use crate::{
+    base::{REDIS_VERSION, number::write_float},
+    resp::{Protocol, Reply},
+};
 
 const KEEP_ANSWER_BYTES: usize = 16 * 1024;
 const MAX_LOG_LINE_BYTES: usize = 4096;

@@ -1,8 +1,6 @@
 //! Arguments and results of native functions, with Lua's own coercions and messages.
 
-use std::borrow::Cow;
-use std::convert::Infallible;
-use std::io::Write;
+use std::{borrow::Cow, convert::Infallible, io::Write};
 
 use super::vm::{Flow, Native, Raise, Slot, Stack, Value};
 

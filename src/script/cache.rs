@@ -2,9 +2,11 @@
 
 use hashbrown::HashMap;
 
-use super::sandbox::{Convention, Runnable, Sandbox};
-use super::vm::{Handle, Value};
-use super::{Failure, Flags, header};
+use super::{
+    Failure, Flags, header,
+    sandbox::{Convention, Runnable, Sandbox},
+    vm::{Handle, Value},
+};
 
 /// Beyond this, the least recently used script that only EVAL has brought is dropped.
 const MAX_EVALUATED_SCRIPTS: usize = 500;

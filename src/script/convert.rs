@@ -2,11 +2,15 @@
 
 use std::convert::Infallible;
 
-use super::Failure;
-use super::stdlib::MAX_DEPTH;
-use super::vm::{Raise, Slot, Stack, Value};
-use crate::base::number::parse_int;
-use crate::resp::{Protocol, Reply};
+use super::{
+    Failure,
+    stdlib::MAX_DEPTH,
+    vm::{Raise, Slot, Stack, Value},
+};
+use crate::{
+    base::number::parse_int,
+    resp::{Protocol, Reply},
+};
 
 /// Marks the error of a command, which the statistics have counted.
 const RELAYED: &str = "ignore_error_stats_update";

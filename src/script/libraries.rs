@@ -1,14 +1,18 @@
 //! The libraries of FUNCTION LOAD, compiled. Storing their sources is the caller's job.
 
-use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use hashbrown::{HashMap, HashSet};
 use smallvec::SmallVec;
 
-use super::register::Registration;
-use super::sandbox::{Convention, Runnable, Sandbox};
-use super::{Failure, Host, Refusal, header};
+use super::{
+    Failure, Host, Refusal, header,
+    register::Registration,
+    sandbox::{Convention, Runnable, Sandbox},
+};
 use crate::resp::Reply;
 
 /// How long the body of a library may run.

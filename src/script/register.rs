@@ -1,8 +1,10 @@
 //! `redis.register_function`, which a library calls while it is being loaded.
 
-use super::api::{Alias, fail};
-use super::header::{Flags, checked_name};
-use super::vm::{Flow, Handle, Raise, Slot, Stack, Value};
+use super::{
+    api::{Alias, fail},
+    header::{Flags, checked_name},
+    vm::{Flow, Handle, Raise, Slot, Stack, Value},
+};
 
 pub(crate) struct Registration {
     pub(crate) name: String,

@@ -3,16 +3,16 @@
 //! Lua 5.1 has no read-only tables, so scripts get empty views that read through to the real ones,
 //! and the functions that bypass metatables are guarded.
 
-use std::ffi::CStr;
-use std::sync::LazyLock;
-use std::time::Instant;
+use std::{ffi::CStr, sync::LazyLock, time::Instant};
 
-use super::api::{self, Alias};
-use super::convert::{failure_in, write_result};
-use super::register::{Registration, register_function};
-use super::stdlib::{bit, json, msgpack, random, strings, structs};
-use super::vm::{Ending, Flow, Handle, Native, Raise, Slot, Stack, Value, Vm};
-use super::{Failure, Flags, Host, Input};
+use super::{
+    Failure, Flags, Host, Input,
+    api::{self, Alias},
+    convert::{failure_in, write_result},
+    register::{Registration, register_function},
+    stdlib::{bit, json, msgpack, random, strings, structs},
+    vm::{Ending, Flow, Handle, Native, Raise, Slot, Stack, Value, Vm},
+};
 use crate::resp::{Protocol, Reply};
 
 /// Less garbage than this is left to Lua's own pace.

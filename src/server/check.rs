@@ -7,8 +7,10 @@ use std::{
 };
 
 use super::program::print;
-use crate::engine::STORE_FOLDER;
-use crate::{base::Error, engine::Engine};
+use crate::{
+    base::Error,
+    engine::{Engine, STORE_FOLDER},
+};
 
 /// The store that `path` names: itself, or the one that a server with this `dir` has.
 fn store_in(path: &str) -> PathBuf {

@@ -274,7 +274,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             tokio::task::yield_now().await;
         }
         if let Err(error) =
-            if pushed { engine.settle_pushes().await } else { engine.settle().await }
+            if pushed { engine.await_durable_pushes().await } else { engine.await_durable().await }
         {
             // Whether its commands will last is unknown, so the client gets no answer to them.
             self.reply.clear(KEPT_BUFFER_BYTES);

@@ -198,7 +198,7 @@ fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
         site.inspect(|site| site.open(&shared));
         let serving = tokio::spawn(listeners.serve(shared.clone()));
         process.announce_ready(&shared.config.load()).map_err(failed)?;
-        signals.obey(&shared).await;
+        signals.apply(&shared).await;
         process.announce_stopping();
         let is_idle = tokio::time::timeout(STOP_PATIENCE, serving).await.is_ok();
         if is_idle {
@@ -232,7 +232,7 @@ impl Signals {
     }
 
     /// Follows signals and changed settings until the server is to stop.
-    async fn obey(mut self, shared: &Arc<Shared>) {
+    async fn apply(mut self, shared: &Arc<Shared>) {
         let stop = |name: &str, flags: &[ShutdownFlag]| {
             info!("{name} received, stopping");
             let wish =

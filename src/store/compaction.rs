@@ -10,21 +10,21 @@ use std::{
 };
 
 use super::{
-    Manifest, Records, RunId,
+    Manifest, PartitionId, Records,
     folder::at,
+    partition::Partition,
     reclaim::THRIFTY_DEAD_SIXTEENTHS,
-    records::{Held, ShardRuns},
-    run::Run,
+    records::{Held, ShardPartitions},
     tree::{Tree, WORKING_BYTES},
 };
-use crate::{base::Error, keyspace::SpaceId};
+use crate::{base::Error, keyspace::DbId};
 
 impl Records {
     /// Moves shards for about `duration`, and at least one. Only spaces `in_use` are taken along.
     pub(crate) fn compact_some(
         &self,
         manifest: &mut Manifest,
-        in_use: &[SpaceId],
+        in_use: &[DbId],
         duration: Duration,
     ) -> Result<(), Error> {
         let target = if manifest.moved_shards == 0 {
@@ -48,11 +48,11 @@ impl Records {
             (next.generation, next.moved_shards) = (next.generation + 1, 0);
         }
         next.write(&self.folder)?;
-        for (shard, runs) in self.shards[manifest.moved_shards..].iter().zip(moved) {
+        for (shard, partitions) in self.shards[manifest.moved_shards..].iter().zip(moved) {
             // Closing the old generation takes a while, and is not done under the lock.
             let _old = std::mem::replace(
                 &mut *shard.write(),
-                ShardRuns { tree: Ok(target.clone()), runs },
+                ShardPartitions { tree: Ok(target.clone()), partitions },
             );
         }
         *manifest = next;
@@ -62,30 +62,35 @@ impl Records {
     fn copy_shard(
         &self,
         shard: usize,
-        in_use: &[SpaceId],
+        in_use: &[DbId],
         target: &Tree,
-    ) -> Result<HashMap<SpaceId, Held>, Error> {
-        let mut runs = HashMap::new();
-        for id in in_use.iter().map(|&space| RunId { space, shard }) {
-            let (source, run) = self.current(id)?;
-            if run.revision > 0 {
-                let copy = self.copy_run(&run, (&source, target))?;
+    ) -> Result<HashMap<DbId, Held>, Error> {
+        let mut partitions = HashMap::new();
+        for id in in_use.iter().map(|&db_id| PartitionId { db_id, shard }) {
+            let (source, partition) = self.current(id)?;
+            if partition.revision > 0 {
+                let copy = self.copy_partition(&partition, (&source, target))?;
                 target.insert(id.key(), &copy.encode())?;
-                runs.insert(id.space, Held::sound(copy));
+                partitions.insert(id.db_id, Held::sound(copy));
             }
         }
-        Ok(runs)
+        Ok(partitions)
     }
 
     /// Under a new id, since a step that was cut short may have left pages of the old.
-    fn copy_run(&self, run: &Run, trees: (&Tree, &Tree)) -> Result<Run, Error> {
-        if run.values.dead_bytes() > run.values.live_bytes / 16 * THRIFTY_DEAD_SIXTEENTHS
-            && let Some(copy) = self.copy_with_values(run, trees)?
+    fn copy_partition(
+        &self,
+        partition: &Partition,
+        trees: (&Tree, &Tree),
+    ) -> Result<Partition, Error> {
+        if partition.values.dead_bytes()
+            > partition.values.live_bytes / 16 * THRIFTY_DEAD_SIXTEENTHS
+            && let Some(copy) = self.copy_with_values(partition, trees)?
         {
             return Ok(copy);
         }
-        self.folder.claim(WORKING_BYTES + 2 * run.sled_bytes())?;
-        run.copy(trees, self.spread, &|| self.new_id(), false)
+        self.folder.claim(WORKING_BYTES + 2 * partition.sled_bytes())?;
+        partition.copy(trees, self.layout, &|| self.new_id(), false)
     }
 
     pub(crate) fn delete_unused_files(&self, manifest: &Manifest) -> Result<(), Error> {

@@ -4,7 +4,7 @@
 
 use crate::{
     base::codec::{Corrupt, Reader, Write},
-    keyspace::{Counts, Db, Entry, Meta, SpaceId},
+    keyspace::{Counts, Db, DbId, Entry, Meta},
     value::Kind,
 };
 
@@ -30,7 +30,7 @@ pub(crate) enum Effect<'a> {
     /// The database starts afresh under a new stored name.
     Flush {
         db: Db,
-        space: SpaceId,
+        db_id: DbId,
     },
     Swap(Db, Db),
     /// A command for replicas alone, as counted words.
@@ -81,10 +81,10 @@ impl Effect<'_> {
                     out.counted(bytes);
                 }
             }
-            Self::Flush { db, space } => {
+            Self::Flush { db, db_id } => {
                 out.push(FLUSH);
                 out.varint(db.0.into());
-                out.varint(space.0);
+                out.varint(db_id.0);
             }
             Self::Relay { db, words } => {
                 out.push(RELAY);
@@ -118,7 +118,7 @@ fn decode<'a>(input: &mut Reader<'a>) -> Result<Effect<'a>, Corrupt> {
     let tag = input.byte()?;
     let db = Db(input.narrow()?);
     match tag {
-        FLUSH => return Ok(Effect::Flush { db, space: SpaceId(input.varint()?) }),
+        FLUSH => return Ok(Effect::Flush { db, db_id: DbId(input.varint()?) }),
         RELAY => return Ok(Effect::Relay { db, words: input.counted()? }),
         SWAP => return Ok(Effect::Swap(db, Db(input.narrow()?))),
         _ => {}

@@ -64,7 +64,7 @@ struct Writer {
     segment: Arc<File>,
     offset: u64,
     /// What the latest frame said of how far the journal was synced.
-    attested: Lsn,
+    marked_synced: Lsn,
     /// Room for a header, then any effects that a failed write left behind.
     frame: Vec<u8>,
     /// Earlier segments that are not yet synced.
@@ -87,7 +87,7 @@ impl Journal {
             writer: Mutex::new(Writer {
                 segment,
                 offset: 0,
-                attested: 0,
+                marked_synced: 0,
                 frame,
                 retired: Vec::new(),
             }),
@@ -154,7 +154,7 @@ impl Journal {
         let written = self.folder.write_with_reserve(frame.len(), write);
         *self.write_failure.lock() = written.clone().err();
         written?;
-        writer.attested = synced;
+        writer.marked_synced = synced;
         writer.offset += frame.len() as u64;
         frame.truncate(HEADER_BYTES);
         frame.shrink_to(KEPT_BUFFER_BYTES);
@@ -168,10 +168,10 @@ impl Journal {
 
     /// Puts on record how far the journal is synced, in an empty frame if need be. Without that,
     /// damage to the last writes before a lull would pass for a torn tail.
-    pub(crate) fn attest(&self) -> Result<(), Error> {
+    pub(crate) fn write_sync_marker(&self) -> Result<(), Error> {
         let mut writer = self.writer.lock();
         self.write_pending(&mut writer)?;
-        if writer.attested < self.synced() { self.write_frame(&mut writer) } else { Ok(()) }
+        if writer.marked_synced < self.synced() { self.write_frame(&mut writer) } else { Ok(()) }
     }
 
     /// Makes everything appended so far durable. Writers are not held up meanwhile.

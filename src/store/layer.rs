@@ -1,4 +1,4 @@
-//! A layer: some keys of a run, in pages that split the shard's hashes evenly.
+//! A layer: some keys of a partition, in pages that split the shard's hashes evenly.
 //!
 //! Pages never split. When their mean size leaves its range, the layer is written again under a
 //! new id. Every other change is one insert of a whole page, after the blobs that it refers to,
@@ -22,7 +22,7 @@ use crate::{
         codec::{Corrupt, Reader},
     },
     bloom::Filter,
-    keyspace::Spread,
+    keyspace::ShardLayout,
 };
 
 const PAGE_CLASS: u8 = b'P';
@@ -109,8 +109,8 @@ impl Layer {
         TreeKey::new(PAGE_CLASS, self.id, index)
     }
 
-    pub(super) fn index(&self, spread: Spread, hash: u64) -> u32 {
-        spread.place(hash, self.pages as usize) as u32
+    pub(super) fn index(&self, layout: ShardLayout, hash: u64) -> u32 {
+        layout.place(hash, self.pages as usize) as u32
     }
 
     pub(super) fn page(&self, tree: &Tree, index: u32) -> Result<Option<Page>, Error> {
@@ -172,7 +172,7 @@ impl Layer {
 /// Writes a new layer from records in hash order.
 pub(super) struct LayerWriter<'a> {
     tree: &'a Tree,
-    spread: Spread,
+    layout: ShardLayout,
     new_id: &'a dyn Fn() -> u64,
     layer: Layer,
     page: Vec<u8>,
@@ -184,17 +184,17 @@ impl<'a> LayerWriter<'a> {
     /// With pages to suit `page_bytes`.
     pub(super) fn new(
         tree: &'a Tree,
-        spread: Spread,
+        layout: ShardLayout,
         new_id: &'a dyn Fn() -> u64,
         page_bytes: u64,
     ) -> Self {
         let pages = page_bytes.div_ceil(NEW_PAGE_BYTES).clamp(1, u32::MAX.into()) as u32;
         let layer = Layer { id: new_id(), pages, ..Layer::default() };
-        Self { tree, spread, new_id, layer, page: vec![WHOLE_PAGE], index: 0, hashes: Vec::new() }
+        Self { tree, layout, new_id, layer, page: vec![WHOLE_PAGE], index: 0, hashes: Vec::new() }
     }
 
     pub(super) fn push(&mut self, raw: Raw<'_>) -> Result<(), Error> {
-        let index = self.layer.index(self.spread, raw.hash);
+        let index = self.layer.index(self.layout, raw.hash);
         if index != self.index {
             self.end_page()?;
             self.index = index;
@@ -248,13 +248,13 @@ impl<Pages: Iterator<Item = Result<(u32, Page), Error>>> Cursor<Pages> {
 pub(super) fn visit_in_order(
     layers: &[Layer],
     tree: &Tree,
-    spread: Spread,
+    layout: ShardLayout,
     hashes: &RangeInclusive<u64>,
     mut visit: impl FnMut(Raw<'_>) -> Result<ControlFlow<()>, Error>,
 ) -> Result<(), Error> {
     let mut cursors = Vec::with_capacity(layers.len());
     for layer in layers {
-        let [first, last] = [hashes.start(), hashes.end()].map(|&hash| layer.index(spread, hash));
+        let [first, last] = [hashes.start(), hashes.end()].map(|&hash| layer.index(layout, hash));
         let mut pages = layer.pages_in(tree, first..=last);
         if let Some((_, page)) = pages.next().transpose()? {
             let mut cursor = Cursor { pages, page, offset: 0, hash: 0 };

@@ -10,7 +10,7 @@ use crate::{
         Error, ErrorKind, KeyHasher,
         codec::{Corrupt, Reader, Write},
     },
-    keyspace::{Counts, SpaceId, Spread},
+    keyspace::{Counts, DbId, ShardLayout},
 };
 
 const MAGIC: &[u8] = b"seawall\n";
@@ -20,32 +20,32 @@ const FORMAT_VERSION: u64 = 3;
 #[derive(Clone)]
 pub(crate) struct Manifest {
     pub(crate) hasher: KeyHasher,
-    pub(crate) spread: Spread,
+    pub(crate) layout: ShardLayout,
     /// How often the store has been opened. Ids start from it, and so never repeat.
-    pub(crate) epoch: u64,
+    pub(crate) openings: u64,
     /// Which sled folder holds the records.
     pub(crate) generation: u64,
     /// During a compaction, the shards below this are in the next generation.
     pub(crate) moved_shards: usize,
     /// sled has every effect before this. What follows describes the same moment.
     pub(crate) checkpoint: Lsn,
-    pub(crate) next_space: u64,
+    pub(crate) next_db_id: u64,
     pub(crate) databases: Vec<StoredDb>,
 }
 
 #[derive(Clone)]
 pub(crate) struct StoredDb {
-    pub(crate) space: SpaceId,
+    pub(crate) db_id: DbId,
     /// One for each shard.
     pub(crate) counts: Vec<Counts>,
-    /// For each shard, the revision that its run has at least.
+    /// For each shard, the revision that its partition has at least.
     pub(crate) revisions: Vec<u64>,
 }
 
 impl StoredDb {
-    pub(crate) fn empty(space: SpaceId, spread: Spread) -> Self {
-        let shards = spread.shards();
-        Self { space, counts: vec![Counts::default(); shards], revisions: vec![0; shards] }
+    pub(crate) fn empty(db_id: DbId, layout: ShardLayout) -> Self {
+        let shards = layout.shards();
+        Self { db_id, counts: vec![Counts::default(); shards], revisions: vec![0; shards] }
     }
 }
 
@@ -77,14 +77,15 @@ impl Manifest {
         let mut out = MAGIC.to_vec();
         out.word(FORMAT_VERSION);
         out.extend_from_slice(self.hasher.secret());
-        let shard_bits = self.spread.shard_bits.into();
-        for number in [shard_bits, self.epoch, self.generation, self.checkpoint, self.next_space] {
+        let shard_bits = self.layout.shard_bits.into();
+        for number in [shard_bits, self.openings, self.generation, self.checkpoint, self.next_db_id]
+        {
             out.varint(number);
         }
         out.varint(self.moved_shards as u64);
         out.varint(self.databases.len() as u64);
         for database in &self.databases {
-            out.varint(database.space.0);
+            out.varint(database.db_id.0);
             for (counts, &revision) in database.counts.iter().zip(&database.revisions) {
                 [counts.keys, counts.expiring, revision].into_iter().for_each(|it| out.varint(it));
             }
@@ -105,12 +106,12 @@ impl Manifest {
             return Err(Corrupt("its checksum is wrong"));
         }
         let hasher = KeyHasher::with_secret(input.array()?);
-        let spread = Spread { shard_bits: input.narrow::<u8>()?.min(16).into() };
-        let (epoch, generation) = (input.varint()?, input.varint()?);
-        let (checkpoint, next_space) = (input.varint()?, input.varint()?);
-        let moved_shards = input.narrow::<usize>()?.min(spread.shards() - 1);
+        let layout = ShardLayout { shard_bits: input.narrow::<u8>()?.min(16).into() };
+        let (openings, generation) = (input.varint()?, input.varint()?);
+        let (checkpoint, next_db_id) = (input.varint()?, input.varint()?);
+        let moved_shards = input.narrow::<usize>()?.min(layout.shards() - 1);
         let databases = (0..input.count()?).map(|_| {
-            let mut database = StoredDb::empty(SpaceId(input.varint()?), spread);
+            let mut database = StoredDb::empty(DbId(input.varint()?), layout);
             for (counts, revision) in database.counts.iter_mut().zip(&mut database.revisions) {
                 *counts = Counts { keys: input.varint()?, expiring: input.varint()? };
                 *revision = input.varint()?;
@@ -120,12 +121,12 @@ impl Manifest {
         let databases = databases.collect::<Result<_, Corrupt>>()?;
         Ok(Self {
             hasher,
-            spread,
-            epoch,
+            layout,
+            openings,
             generation,
             moved_shards,
             checkpoint,
-            next_space,
+            next_db_id,
             databases,
         })
     }

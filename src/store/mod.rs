@@ -12,17 +12,17 @@ pub(crate) mod fuzzing;
 mod journal;
 mod layer;
 mod manifest;
+mod partition;
 mod reclaim;
 mod record;
 mod records;
 mod recovery;
 mod reserve;
-mod run;
-mod shortcuts;
 #[cfg(test)]
 mod tests;
 mod tree;
-mod value_file;
+mod value_index;
+mod value_log;
 mod values;
 mod writer;
 
@@ -31,9 +31,9 @@ pub(crate) use folder::Folder;
 pub(crate) use journal::{Journal, Lsn};
 pub(crate) use manifest::{Manifest, StoredDb};
 pub(crate) use record::{Batch, Loaded, Record};
-pub(crate) use records::{Records, RunId};
+pub(crate) use records::{PartitionId, Records};
 pub(crate) use reserve::RESERVE_BYTES;
 pub(crate) use tree::MIN_CACHED_BYTES;
 #[cfg(feature = "server")]
-pub(crate) use value_file::kept_files;
+pub(crate) use value_log::kept_files;
 pub(crate) use writer::Applied;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Lsn, blob::Blob, value_file::Chain};
+use super::{Lsn, blob::Blob, value_log::Chain};
 use crate::{
     base::{
         Millis,
@@ -18,9 +18,9 @@ const PATCHES: u8 = 2;
 const DELETION: u8 = 3;
 const IN_FILE: u8 = 8;
 /// Added to one of those if the record wakes before its deadline.
-const OWN_WAKE: u8 = 4;
+const PART_EXPIRY: u8 = 4;
 
-/// A longer value goes to the run's file. For a shorter one, its shortcut and its second record
+/// A longer value goes to the partition's file. For a shorter one, its index entry and its second record
 /// would cost too much.
 pub(super) const MAX_INLINE_BYTES: usize = 256;
 
@@ -30,8 +30,8 @@ pub(crate) struct Record<'a> {
     pub(crate) key: &'a [u8],
     pub(crate) meta: Meta,
     pub(crate) kind: Kind,
-    /// See [`Entry::wake`].
-    pub(crate) wake: Option<Millis>,
+    /// See [`Entry::next_expiry`].
+    pub(crate) next_expiry: Option<Millis>,
     /// The record has every effect on its key before this, and none from it on.
     pub(crate) stamp: Lsn,
     pub(super) payload: Payload<'a>,
@@ -46,7 +46,7 @@ pub(super) enum Payload<'a> {
         blob: Blob,
         base_bytes: u64,
     },
-    /// Only in a batch, or as a piece of a chain.
+    /// Only in a batch, or as a log record of a chain.
     Patches(&'a [u8]),
     /// Only in a batch.
     Deletion,
@@ -117,8 +117,9 @@ impl<'a> Record<'a> {
         let meta = Meta::decode(input)?;
         let [kind, form] = input.array()?;
         let stamp = input.varint()?;
-        let wake = if form & OWN_WAKE == 0 { meta.deadline } else { Some(input.varint()?) };
-        let payload = match form & !OWN_WAKE {
+        let next_expiry =
+            if form & PART_EXPIRY == 0 { meta.deadline } else { Some(input.varint()?) };
+        let payload = match form & !PART_EXPIRY {
             INLINE => Payload::Inline(input.rest()),
             IN_FILE => Payload::InFile(Chain::decode(input)?),
             IN_BLOB => Payload::InBlob { blob: Blob::decode(input)?, base_bytes: input.varint()? },
@@ -127,7 +128,7 @@ impl<'a> Record<'a> {
             _ => return Err(Corrupt("a record has an unknown form")),
         };
         let kind = Kind::from_code(kind)?;
-        Ok(Self { hash, key, meta, kind, wake, stamp, payload })
+        Ok(Self { hash, key, meta, kind, next_expiry, stamp, payload })
     }
 
     pub(super) fn encode(&self, out: &mut Vec<u8>) {
@@ -149,10 +150,10 @@ impl<'a> Record<'a> {
             Payload::Patches(_) => PATCHES,
             Payload::Deletion => DELETION,
         };
-        let own_wake = self.wake.filter(|_| self.wake != self.meta.deadline);
-        out.extend_from_slice(&[self.kind as u8, form | own_wake.map_or(0, |_| OWN_WAKE)]);
+        let part_expiry = self.next_expiry.filter(|_| self.next_expiry != self.meta.deadline);
+        out.extend_from_slice(&[self.kind as u8, form | part_expiry.map_or(0, |_| PART_EXPIRY)]);
         out.varint(self.stamp);
-        own_wake.inspect(|&wake| out.varint(wake));
+        part_expiry.inspect(|&next_expiry| out.varint(next_expiry));
         match self.payload {
             Payload::Inline(bytes) | Payload::Patches(bytes) => out.extend_from_slice(bytes),
             Payload::InFile(chain) => chain.encode(out),
@@ -227,9 +228,10 @@ impl Batch {
             Unsaved::Patches(patches) => Payload::Patches(patches),
             Unsaved::Deletion => Payload::Deletion,
         };
-        let (key, meta, kind, wake) = (entry.key(), entry.meta(), entry.kind(), entry.wake());
+        let (key, meta, kind, next_expiry) =
+            (entry.key(), entry.meta(), entry.kind(), entry.next_expiry());
         let mut is_inline = false;
-        Record { hash, key, meta, kind, wake, stamp, payload }.encode_with(
+        Record { hash, key, meta, kind, next_expiry, stamp, payload }.encode_with(
             &mut self.encoded,
             |out| {
                 if matches!(unsaved, Unsaved::Whole) {

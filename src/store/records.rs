@@ -1,9 +1,9 @@
-//! All stored keys: the runs of each shard, in the generation of sled that holds that shard.
+//! All stored keys: the partitions of each shard, in the generation of sled that holds that shard.
 //!
-//! Readers hold their shard's lock from finding a run until they are done with its pages and
-//! values. The one writer takes that lock only to switch runs, and deletes nothing before then.
+//! Readers hold their shard's lock from finding a partition until they are done with its pages and
+//! values. The one writer takes that lock only to switch partitions, and deletes nothing before then.
 //!
-//! sled silently drops what follows damage in its log, and so can come back with old pages. A run
+//! sled silently drops what follows damage in its log, and so can come back with old pages. A partition
 //! is therefore checked against the manifest at the start, and against its digest before its
 //! first use.
 
@@ -25,82 +25,82 @@ use super::{
     blob::CHUNK_BYTES,
     folder::at,
     layer::visit_in_order,
+    partition::Partition,
     record::raw_records,
-    run::Run,
     tree::{Tree, TreeKey, WORKING_BYTES, guarded},
     writer::Writer,
 };
 use crate::{
     base::{Error, ErrorKind, codec::Corrupt},
-    keyspace::{SpaceId, Spread},
+    keyspace::{DbId, ShardLayout},
 };
 
-const RUN_CLASS: u8 = b'R';
+const PARTITION_CLASS: u8 = b'R';
 const SLED_BYTES_PER_PAGE: u64 = 40;
-/// Ids of one epoch. No process lives long enough to use them up.
-const EPOCH_SHIFT: u32 = 40;
+/// Ids of one opening. No process lives long enough to use them up.
+const OPENING_SHIFT: u32 = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct RunId {
-    pub(crate) space: SpaceId,
+pub(crate) struct PartitionId {
+    pub(crate) db_id: DbId,
     pub(crate) shard: usize,
 }
 
-impl RunId {
+impl PartitionId {
     pub(super) fn key(self) -> TreeKey {
-        TreeKey::new(RUN_CLASS, self.space.0, self.shard as u32)
+        TreeKey::new(PARTITION_CLASS, self.db_id.0, self.shard as u32)
     }
 }
 
-/// A run as sled states it, and as its pages have been found to be.
+/// A partition as sled states it, and as its pages have been found to be.
 pub(super) struct Held {
-    stated: Run,
-    verdict: OnceLock<Result<Run, Error>>,
+    stated: Partition,
+    verified: OnceLock<Result<Partition, Error>>,
 }
 
 impl Held {
-    pub(super) fn sound(run: Run) -> Self {
-        Self { stated: run.clone(), verdict: Ok(run).into() }
+    pub(super) fn sound(partition: Partition) -> Self {
+        Self { stated: partition.clone(), verified: Ok(partition).into() }
     }
 
     /// The best that is known of it.
-    pub(super) fn run(&self) -> &Run {
-        self.verdict.get().and_then(|verdict| verdict.as_ref().ok()).unwrap_or(&self.stated)
+    pub(super) fn partition(&self) -> &Partition {
+        self.verified.get().and_then(|verified| verified.as_ref().ok()).unwrap_or(&self.stated)
     }
 
-    fn verified(&self, tree: &Tree) -> Result<&Run, Error> {
-        match self.verdict.get() {
-            Some(verdict) => verdict.as_ref().map_err(Error::clone),
-            None => self.survey(tree, |_| ()).map(|_| self.run()),
+    fn verified(&self, tree: &Tree) -> Result<&Partition, Error> {
+        match self.verified.get() {
+            Some(verified) => verified.as_ref().map_err(Error::clone),
+            None => self.scan_all(tree, |_| ()).map(|_| self.partition()),
         }
     }
 
-    /// See [`Run::survey`].
-    fn survey(&self, tree: &Tree, visit: impl FnMut(&Record<'_>)) -> Result<Run, Error> {
+    /// See [`Partition::scan_all`].
+    fn scan_all(&self, tree: &Tree, visit: impl FnMut(&Record<'_>)) -> Result<Partition, Error> {
         self.damage().map_or(Ok(()), Err)?;
-        let surveyed = self.run().survey(tree, visit);
+        let scanned = self.partition().scan_all(tree, visit);
         // Another error may pass.
-        if !surveyed.as_ref().is_err_and(|error| error.kind() != ErrorKind::Corrupt) {
-            self.verdict.get_or_init(|| surveyed.clone());
+        if !scanned.as_ref().is_err_and(|error| error.kind() != ErrorKind::Corrupt) {
+            self.verified.get_or_init(|| scanned.clone());
         }
-        surveyed
+        scanned
     }
 
     fn damage(&self) -> Option<Error> {
-        self.verdict.get()?.as_ref().err().cloned()
+        self.verified.get()?.as_ref().err().cloned()
     }
 }
 
-pub(super) struct ShardRuns {
+pub(super) struct ShardPartitions {
     /// An error if sled would not open.
     pub(super) tree: Result<Arc<Tree>, Error>,
-    pub(super) runs: HashMap<SpaceId, Held>,
+    pub(super) partitions: HashMap<DbId, Held>,
 }
 
-impl ShardRuns {
-    fn run(&self, space: SpaceId) -> Result<Option<(&Tree, &Run)>, Error> {
+impl ShardPartitions {
+    fn partition(&self, db_id: DbId) -> Result<Option<(&Tree, &Partition)>, Error> {
         let tree = self.tree.as_deref().map_err(Error::clone)?;
-        self.runs.get(&space).map(|held| Ok((tree, held.verified(tree)?))).transpose()
+        self.partitions.get(&db_id).map(|held| Ok((tree, held.verified(tree)?))).transpose()
     }
 }
 
@@ -120,8 +120,8 @@ pub(crate) struct Volume {
 
 pub(crate) struct Records {
     pub(super) folder: Arc<Folder>,
-    pub(super) spread: Spread,
-    pub(super) shards: Box<[RwLock<ShardRuns>]>,
+    pub(super) layout: ShardLayout,
+    pub(super) shards: Box<[RwLock<ShardPartitions>]>,
     next_id: AtomicU64,
 }
 
@@ -136,38 +136,39 @@ fn missing(path: &Path) -> Error {
     Error::new(ErrorKind::Corrupt, message)
 }
 
-/// Opens one generation, and gives it and its runs to the shards that the manifest puts there.
+/// Opens one generation, and gives it and its partitions to the shards that the manifest puts there.
 fn load_generation(
     folder: &Arc<Folder>,
     manifest: &Manifest,
     generation: u64,
-    shards: &mut [ShardRuns],
+    shards: &mut [ShardPartitions],
 ) -> Result<Arc<Tree>, Error> {
-    if manifest.epoch > 0 && !Tree::exists(folder, generation) {
+    if manifest.openings > 0 && !Tree::exists(folder, generation) {
         return Err(missing(&folder.generation(generation)));
     }
     let tree = Tree::open(folder.clone(), generation)?;
-    let all_runs = TreeKey::new(RUN_CLASS, 0, 0)..=TreeKey::new(RUN_CLASS, u64::MAX, u32::MAX);
-    for found in tree.range(all_runs) {
+    let all_partitions =
+        TreeKey::new(PARTITION_CLASS, 0, 0)..=TreeKey::new(PARTITION_CLASS, u64::MAX, u32::MAX);
+    for found in tree.range(all_partitions) {
         let (key, encoded) = found?;
         let number = key.index() as usize;
         let shard = shards.get_mut(number).ok_or(Corrupt("a run has no shard"))?;
         if manifest.generation_of(number) == generation {
-            let stated = Run::decode(&encoded)?;
+            let stated = Partition::decode(&encoded)?;
             stated.values.file.measure(folder)?;
-            shard.runs.insert(SpaceId(key.id()), Held { stated, verdict: OnceLock::new() });
+            shard.partitions.insert(DbId(key.id()), Held { stated, verified: OnceLock::new() });
         }
     }
     Ok(Arc::new(tree))
 }
 
-fn closed() -> ShardRuns {
+fn closed() -> ShardPartitions {
     let tree = Err(Error::new(ErrorKind::Closed, "the store is not open"));
-    ShardRuns { tree, runs: HashMap::new() }
+    ShardPartitions { tree, partitions: HashMap::new() }
 }
 
-fn load_shards(folder: &Arc<Folder>, manifest: &Manifest) -> Vec<ShardRuns> {
-    let mut shards: Vec<_> = (0..manifest.spread.shards()).map(|_| closed()).collect();
+fn load_shards(folder: &Arc<Folder>, manifest: &Manifest) -> Vec<ShardPartitions> {
+    let mut shards: Vec<_> = (0..manifest.layout.shards()).map(|_| closed()).collect();
     for generation in manifest.generations() {
         let tree = load_generation(folder, manifest, generation, &mut shards);
         for (number, shard) in shards.iter_mut().enumerate() {
@@ -178,7 +179,7 @@ fn load_shards(folder: &Arc<Folder>, manifest: &Manifest) -> Vec<ShardRuns> {
     }
     for database in &manifest.databases {
         for (shard, &revision) in shards.iter_mut().zip(&database.revisions) {
-            let stated = shard.runs.get(&database.space).map(|held| held.stated.clone());
+            let stated = shard.partitions.get(&database.db_id).map(|held| held.stated.clone());
             let stated = stated.unwrap_or_default();
             let damage = if stated.revision < revision {
                 out_of_date(folder)
@@ -187,14 +188,14 @@ fn load_shards(folder: &Arc<Folder>, manifest: &Manifest) -> Vec<ShardRuns> {
             } else {
                 continue;
             };
-            shard.runs.insert(database.space, Held { stated, verdict: Err(damage).into() });
+            shard.partitions.insert(database.db_id, Held { stated, verified: Err(damage).into() });
         }
     }
     shards
 }
 
 impl Records {
-    /// Opens the manifest's records, for use in the epoch after the manifest's.
+    /// Opens the manifest's records, for use in the opening after the manifest's.
     pub(crate) fn open(folder: Arc<Folder>, manifest: &Manifest) -> Result<Self, Error> {
         let records = Self::open_despite_damage(folder, manifest);
         records.known_damage().map_or(Ok(()), Err)?;
@@ -210,15 +211,15 @@ impl Records {
         Self {
             shards: load_shards(&folder, manifest).into_iter().map(RwLock::new).collect(),
             folder,
-            spread: manifest.spread,
-            next_id: AtomicU64::new((manifest.epoch + 1) << EPOCH_SHIFT),
+            layout: manifest.layout,
+            next_id: AtomicU64::new((manifest.openings + 1) << OPENING_SHIFT),
         }
     }
 
     fn known_damage(&self) -> Option<Error> {
         self.shards.iter().find_map(|shard| {
             let shard = shard.read();
-            shard.tree.clone().err().or_else(|| shard.runs.values().find_map(Held::damage))
+            shard.tree.clone().err().or_else(|| shard.partitions.values().find_map(Held::damage))
         })
     }
 
@@ -240,103 +241,115 @@ impl Records {
         self.known_damage().map_or(Ok(()), Err)
     }
 
-    pub(crate) fn read(
-        &self,
-        space: SpaceId,
-        hash: u64,
-        key: &[u8],
-    ) -> Result<Option<Loaded>, Error> {
-        let shard = self.shards[self.spread.shard(hash)].read();
-        let Some((tree, run)) = shard.run(space)? else { return Ok(None) };
-        run.read(tree, self.spread, (hash, key))
+    pub(crate) fn read(&self, db_id: DbId, hash: u64, key: &[u8]) -> Result<Option<Loaded>, Error> {
+        let shard = self.shards[self.layout.shard(hash)].read();
+        let Some((tree, partition)) = shard.partition(db_id)? else { return Ok(None) };
+        partition.read(tree, self.layout, (hash, key))
     }
 
     /// Visits, in hash order, the records within `hashes`, which lie in one shard. The visitor
     /// also gets a way to load the record's value. It must not wait for a shard of the engine.
     pub(crate) fn scan(
         &self,
-        space: SpaceId,
+        db_id: DbId,
         hashes: &RangeInclusive<u64>,
         mut visit: impl FnMut(&Record<'_>, &dyn Fn() -> Result<Loaded, Error>) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        let shard = self.shards[self.spread.shard(*hashes.start())].read();
-        let Some((tree, run)) = shard.run(space)? else { return Ok(()) };
-        visit_in_order(&run.layers, tree, self.spread, hashes, |raw| {
+        let shard = self.shards[self.layout.shard(*hashes.start())].read();
+        let Some((tree, partition)) = shard.partition(db_id)? else { return Ok(()) };
+        visit_in_order(&partition.layers, tree, self.layout, hashes, |raw| {
             let record = raw.parse()?;
-            Ok(visit(&record, &|| run.load(tree, &record, &[])))
+            Ok(visit(&record, &|| partition.load(tree, &record, &[])))
         })
     }
 
-    /// Visits every record of a run. For the writer only.
-    pub(crate) fn survey(&self, id: RunId, visit: impl FnMut(&Record<'_>)) -> Result<(), Error> {
+    /// Visits every record of a partition. For the writer only.
+    pub(crate) fn scan_all(
+        &self,
+        id: PartitionId,
+        visit: impl FnMut(&Record<'_>),
+    ) -> Result<(), Error> {
         let shard = self.shards[id.shard].read();
         let tree = shard.tree.as_deref().map_err(Error::clone)?;
-        let Some(held) = shard.runs.get(&id.space) else { return Ok(()) };
-        let run = held.survey(tree, visit)?;
+        let Some(held) = shard.partitions.get(&id.db_id) else { return Ok(()) };
+        let partition = held.scan_all(tree, visit)?;
         drop(shard);
-        self.publish(id, run);
+        self.publish(id, partition);
         Ok(())
     }
 
-    /// Reports all that is wrong with a run, and every key that can still be read from it.
-    pub(crate) fn salvage(&self, id: RunId, mut found: impl FnMut(Result<Loaded, Error>)) {
+    /// Reports all that is wrong with a partition, and every key that can still be read from it.
+    pub(crate) fn salvage(&self, id: PartitionId, mut found: impl FnMut(Result<Loaded, Error>)) {
         let shard = self.shards[id.shard].read();
-        if let Err(error) = shard.run(id.space) {
+        if let Err(error) = shard.partition(id.db_id) {
             found(Err(error));
         }
-        let (Ok(tree), Some(held)) = (&shard.tree, shard.runs.get(&id.space)) else { return };
-        let run = held.run();
-        let places =
-            run.layers.iter().flat_map(|layer| (0..layer.pages).map(move |index| (layer, index)));
+        let (Ok(tree), Some(held)) = (&shard.tree, shard.partitions.get(&id.db_id)) else { return };
+        let partition = held.partition();
+        let places = partition
+            .layers
+            .iter()
+            .flat_map(|layer| (0..layer.pages).map(move |index| (layer, index)));
         for page in places.filter_map(|(layer, index)| layer.page(tree, index).transpose()) {
             match page {
                 Ok(page) => raw_records(&page)
-                    .for_each(|raw| found(guarded(|| run.load(tree, &raw?.parse()?, &[])))),
+                    .for_each(|raw| found(guarded(|| partition.load(tree, &raw?.parse()?, &[])))),
                 Err(error) => found(Err(error)),
             }
         }
     }
 
-    /// A run as the writer needs it: verified, and with its sums right.
-    pub(super) fn current(&self, id: RunId) -> Result<(Arc<Tree>, Run), Error> {
+    /// A partition as the writer needs it: verified, and with its sums right.
+    pub(super) fn current(&self, id: PartitionId) -> Result<(Arc<Tree>, Partition), Error> {
         let shard = self.shards[id.shard].read();
-        let run = shard.run(id.space)?.map(|(_, run)| run.clone()).unwrap_or_default();
+        let partition =
+            shard.partition(id.db_id)?.map(|(_, partition)| partition.clone()).unwrap_or_default();
         let tree = shard.tree.clone()?;
-        let run = if run.changing { run.survey(&tree, |_| ())? } else { run };
-        Ok((tree, run))
+        let partition =
+            if partition.changing { partition.scan_all(&tree, |_| ())? } else { partition };
+        Ok((tree, partition))
     }
 
-    fn publish(&self, id: RunId, run: Run) {
-        self.shards[id.shard].write().runs.insert(id.space, Held::sound(run));
+    fn publish(&self, id: PartitionId, partition: Partition) {
+        self.shards[id.shard].write().partitions.insert(id.db_id, Held::sound(partition));
     }
 
     pub(super) fn new_id(&self) -> u64 {
         self.next_id.fetch_add(1, Relaxed)
     }
 
-    pub(crate) fn runs(&self) -> Vec<RunId> {
-        let of_shard = |(shard, runs): (usize, &RwLock<ShardRuns>)| {
-            runs.read().runs.keys().map(|&space| RunId { space, shard }).collect::<Vec<_>>()
+    pub(crate) fn partitions(&self) -> Vec<PartitionId> {
+        let of_shard = |(shard, partitions): (usize, &RwLock<ShardPartitions>)| {
+            partitions
+                .read()
+                .partitions
+                .keys()
+                .map(|&db_id| PartitionId { db_id, shard })
+                .collect::<Vec<_>>()
         };
         self.shards.iter().enumerate().flat_map(of_shard).collect()
     }
 
-    /// How often a run has been written.
-    pub(crate) fn revision(&self, id: RunId) -> u64 {
-        self.shards[id.shard].read().runs.get(&id.space).map_or(0, |held| held.stated.revision)
+    /// How often a partition has been written.
+    pub(crate) fn revision(&self, id: PartitionId) -> u64 {
+        self.shards[id.shard]
+            .read()
+            .partitions
+            .get(&id.db_id)
+            .map_or(0, |held| held.stated.revision)
     }
 
-    pub(crate) fn apply(&self, id: RunId, batch: &Batch) -> Result<Applied, Error> {
+    pub(crate) fn apply(&self, id: PartitionId, batch: &Batch) -> Result<Applied, Error> {
         self.folder.claim(WORKING_BYTES + 2 * batch.bytes() as u64)?;
-        let (tree, run) = self.current(id)?;
+        let (tree, partition) = self.current(id)?;
         let new_id = || self.new_id();
-        let mut writer = Writer::new(&tree, self.spread, &new_id, run);
+        let mut writer = Writer::new(&tree, self.layout, &new_id, partition);
         self.write_batch(id, &mut writer, batch)?;
         self.switch(id, &mut writer)?;
-        while let Some(layers) = writer.run.misshapen(id.shard)
-            && self.has_room_to_rewrite(writer.run.page_bytes(layers.clone()))?
+        while let Some(layers) = writer.partition.misshapen(id.shard)
+            && self.has_room_to_rewrite(writer.partition.page_bytes(layers.clone()))?
         {
-            writer.rewrite(layers.clone(), &[], writer.run.page_bytes(layers))?;
+            writer.rewrite(layers.clone(), &[], writer.partition.page_bytes(layers))?;
             self.switch(id, &mut writer)?;
         }
         Ok(writer.applied)
@@ -347,21 +360,27 @@ impl Records {
         Ok(self.folder.free_bytes()? >= WORKING_BYTES + 2 * page_bytes)
     }
 
-    fn write_batch(&self, id: RunId, writer: &mut Writer<'_>, batch: &Batch) -> Result<(), Error> {
-        let ([mut new, mut changed], layers) = (batch.sorted(), writer.run.all_layers());
+    fn write_batch(
+        &self,
+        id: PartitionId,
+        writer: &mut Writer<'_>,
+        batch: &Batch,
+    ) -> Result<(), Error> {
+        let ([mut new, mut changed], layers) = (batch.sorted(), writer.partition.all_layers());
         // If most pages are written anyway, nothing is gained by keeping any keys apart.
-        if changed.len() as u64 >= writer.run.pages() {
+        if changed.len() as u64 >= writer.partition.pages() {
             changed.append(&mut new);
             changed.sort_by_key(|raw| raw.hash);
-            let grown_bytes = writer.run.page_bytes(layers.clone()) + batch.new_page_bytes;
+            let grown_bytes = writer.partition.page_bytes(layers.clone()) + batch.new_page_bytes;
             let page_bytes = grown_bytes.max(batch.page_bytes);
-            let is_in_shape = matches!(&writer.run.layers[..], [only] if only.suits(page_bytes));
+            let is_in_shape =
+                matches!(&writer.partition.layers[..], [only] if only.suits(page_bytes));
             if layers.is_empty() || (!is_in_shape && self.has_room_to_rewrite(page_bytes)?) {
                 return writer.rewrite(layers, &changed, page_bytes);
             }
         }
         if !changed.is_empty() {
-            self.record(id, writer.tree, Run { changing: true, ..writer.run.clone() })?;
+            self.record(id, writer.tree, Partition { changing: true, ..writer.partition.clone() })?;
             writer.update_in_place(changed)?;
         }
         if !new.is_empty() {
@@ -370,16 +389,16 @@ impl Records {
         Ok(())
     }
 
-    fn record(&self, id: RunId, tree: &Tree, run: Run) -> Result<(), Error> {
-        tree.insert(id.key(), &run.encode())?;
-        self.publish(id, run);
+    fn record(&self, id: PartitionId, tree: &Tree, partition: Partition) -> Result<(), Error> {
+        tree.insert(id.key(), &partition.encode())?;
+        self.publish(id, partition);
         Ok(())
     }
 
-    /// Publishes the writer's run, and then deletes what no reader can reach any more.
-    pub(super) fn switch(&self, id: RunId, writer: &mut Writer<'_>) -> Result<(), Error> {
+    /// Publishes the writer's partition, and then deletes what no reader can reach any more.
+    pub(super) fn switch(&self, id: PartitionId, writer: &mut Writer<'_>) -> Result<(), Error> {
         writer.finish()?;
-        self.record(id, writer.tree, writer.run.clone())?;
+        self.record(id, writer.tree, writer.partition.clone())?;
         writer.unused_blobs.drain(..).try_for_each(|blob| blob.delete(writer.tree))?;
         writer.unused_layers.drain(..).try_for_each(|layer| layer.delete_pages(writer.tree))
     }
@@ -421,23 +440,23 @@ impl Records {
     }
 
     /// The volume of the spaces that are still `in_use`.
-    pub(crate) fn volume(&self, in_use: &[SpaceId]) -> Volume {
+    pub(crate) fn volume(&self, in_use: &[DbId]) -> Volume {
         let mut volume = Volume::default();
         for shard in &self.shards {
             let shard = shard.read();
-            for (space, held) in &shard.runs {
-                let run = held.run();
-                volume.value_file_bytes += run.values.file.bytes();
-                if !in_use.contains(space) {
+            for (db_id, held) in &shard.partitions {
+                let partition = held.partition();
+                volume.value_file_bytes += partition.values.file.bytes();
+                if !in_use.contains(db_id) {
                     continue;
                 }
-                let pages = run.pages() + run.blob_bytes / CHUNK_BYTES as u64;
-                let filters = run.layers.iter().flat_map(|layer| &layer.members);
-                volume.live_bytes += run.sled_bytes() + run.values.live_bytes;
-                volume.sled_bytes += run.sled_bytes();
+                let pages = partition.pages() + partition.blob_bytes / CHUNK_BYTES as u64;
+                let filters = partition.layers.iter().flat_map(|layer| &layer.members);
+                volume.live_bytes += partition.sled_bytes() + partition.values.live_bytes;
+                volume.sled_bytes += partition.sled_bytes();
                 volume.pages += pages;
                 volume.index_bytes += pages * SLED_BYTES_PER_PAGE
-                    + run.values.shortcuts.bytes()
+                    + partition.values.index.bytes()
                     + filters.map(|filter| filter.bytes() as u64).sum::<u64>();
             }
         }

@@ -148,7 +148,7 @@ impl Journal {
         };
         let folder_name = folder.path().display();
         // A store gets its first segment before it counts as opened.
-        if first.is_none() && (manifest.epoch > 0 || !starts.is_empty()) {
+        if first.is_none() && (manifest.openings > 0 || !starts.is_empty()) {
             return Err(damaged(format!("in {folder_name}, where its start is missing")));
         }
         let starts = &starts[first.unwrap_or(0)..];

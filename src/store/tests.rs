@@ -11,29 +11,29 @@ use std::{
 use tempfile::TempDir;
 
 use super::{
-    Batch, Effect, Folder, Journal, Manifest, Records, RunId, StoredDb,
-    value_file::{Appender, Chain},
+    Batch, Effect, Folder, Journal, Manifest, PartitionId, Records, StoredDb,
+    value_log::{Appender, Chain},
 };
 use crate::{
     base::{Error, ErrorKind, KeyHasher},
-    keyspace::{Body, Db, Entry, Meta, Space, SpaceId, Spread, Unsaved},
+    keyspace::{Body, Db, DbId, DbShard, Entry, Meta, ShardLayout, Unsaved},
     value::{LongString, Patch},
 };
 
-const RUN: RunId = RunId { space: SpaceId(0), shard: 0 };
+const RUN: PartitionId = PartitionId { db_id: DbId(0), shard: 0 };
 
 fn new_store() -> (TempDir, Arc<Folder>, Manifest) {
-    let (dir, spread) = (TempDir::new().unwrap(), Spread { shard_bits: 0 });
+    let (dir, layout) = (TempDir::new().unwrap(), ShardLayout { shard_bits: 0 });
     let folder = Arc::new(Folder::lock(dir.path()).unwrap());
     let manifest = Manifest {
         hasher: KeyHasher::random().unwrap(),
-        spread,
-        epoch: 0,
+        layout,
+        openings: 0,
         generation: 0,
         moved_shards: 0,
         checkpoint: 0,
-        next_space: 1,
-        databases: vec![StoredDb::empty(RUN.space, spread)],
+        next_db_id: 1,
+        databases: vec![StoredDb::empty(RUN.db_id, layout)],
     };
     (dir, folder, manifest)
 }
@@ -82,7 +82,7 @@ fn damage_to_any_synced_byte_of_the_journal_is_reported_and_left_alone() {
     let (_dir, folder, manifest) = new_store();
     let journal = Journal::recover(folder.clone(), &manifest, |_| Ok(())).unwrap();
     write_effects(&journal, 3);
-    journal.sync().and_then(|()| journal.attest()).unwrap();
+    journal.sync().and_then(|()| journal.write_sync_marker()).unwrap();
     let sound = fs::read(folder.segment(0)).unwrap();
     for at in 0..3 * FRAME_BYTES {
         let mut damaged = sound.clone();
@@ -107,16 +107,16 @@ fn a_page_that_sled_brings_back_old_is_never_served() {
     let (_dir, folder, manifest) = new_store();
     let records = Records::open(folder.clone(), &manifest).unwrap();
     save(&records, &manifest, b"old");
-    let (tree, run) = records.current(RUN).unwrap();
+    let (tree, partition) = records.current(RUN).unwrap();
     let hash = manifest.hasher.hash(&[7]);
-    let page = run.layers[0].key(run.layers[0].index(manifest.spread, hash));
+    let page = partition.layers[0].key(partition.layers[0].index(manifest.layout, hash));
     let old_page = tree.get(page).unwrap().unwrap();
     save(&records, &manifest, b"new");
     tree.insert(page, &old_page).unwrap();
     drop((tree, records));
 
     let records = Records::open(folder, &manifest).unwrap();
-    let outcome = records.read(RUN.space, hash, &[7]);
+    let outcome = records.read(RUN.db_id, hash, &[7]);
     assert_eq!(outcome.err().map(|error| error.kind()), Some(ErrorKind::Corrupt));
 }
 
@@ -142,20 +142,20 @@ fn save_changes(
     changes: BTreeMap<[u8; 4], Option<Vec<u8>>>,
 ) {
     let hasher = Arc::new(manifest.hasher.clone());
-    let mut space = Space::new(RUN.space, true, manifest.spread, hasher, Arc::default());
+    let mut db_id = DbShard::new(RUN.db_id, true, manifest.layout, hasher, Arc::default());
     for (key, value) in changes {
         let (hash, stored) = (manifest.hasher.hash(&key), model.remove(&key).is_some());
         let body = Body::Text(value.as_deref().unwrap_or_default());
         // After a crash, a key that the store lacks is not known to be new.
         let may_be_stored = stored || hash.is_multiple_of(16);
-        let (slot, _) = space.put((hash, &key, None), body, Meta::default(), may_be_stored);
+        let (slot, _) = db_id.put((hash, &key, None), body, Meta::default(), may_be_stored);
         match value {
             Some(value) => drop(model.insert(key, value)),
-            None => drop(space.delete(hash, slot)),
+            None => drop(db_id.delete(hash, slot)),
         }
     }
     let mut batch = Batch::default();
-    space.begin_saving(|hash, entry, unsaved| batch.push(hash, entry, unsaved, 0));
+    db_id.begin_saving(|hash, entry, unsaved| batch.push(hash, entry, unsaved, 0));
     records.apply(RUN, &batch).unwrap();
     records.reclaim_values(RUN, true).and_then(|()| records.flush()).unwrap();
 }
@@ -178,15 +178,15 @@ fn each_key_is_in_one_layer_through_merges_restarts_and_compactions() {
         save_changes((&records, &manifest), &mut model, changes.collect());
         most_layers = records.current(RUN).unwrap().1.layers.len().max(most_layers);
         if round == 50 {
-            records.compact_some(&mut manifest, &[RUN.space], Duration::ZERO).unwrap();
+            records.compact_some(&mut manifest, &[RUN.db_id], Duration::ZERO).unwrap();
         } else if round.is_multiple_of(9) {
             drop(records);
-            manifest.epoch += 1;
+            manifest.openings += 1;
             records = Records::open(folder.clone(), &manifest).unwrap();
         }
 
         for key in (0..end).map(u32::to_be_bytes) {
-            let found = records.read(RUN.space, manifest.hasher.hash(&key), &key).unwrap();
+            let found = records.read(RUN.db_id, manifest.hasher.hash(&key), &key).unwrap();
             let text = found.as_ref().and_then(|found| found.entry.text());
             assert!(text == model.get(&key).map(Vec::as_slice), "round {round}, {key:?}");
         }
@@ -195,7 +195,7 @@ fn each_key_is_in_one_layer_through_merges_restarts_and_compactions() {
             scanned.push(record.hash);
             ControlFlow::Continue(())
         };
-        records.scan(RUN.space, &hashes, note).unwrap();
+        records.scan(RUN.db_id, &hashes, note).unwrap();
         let mut expected: Vec<_> = model.keys().map(|key| manifest.hasher.hash(key)).collect();
         expected.retain(|hash| hashes.contains(hash));
         expected.sort_unstable();
@@ -212,7 +212,7 @@ fn save_one(records: &Records, (hash, key): (u64, &[u8]), value: &[u8], unsaved:
 }
 
 fn text_of(records: &Records, (hash, key): (u64, &[u8])) -> Result<Option<Vec<u8>>, ErrorKind> {
-    let found = records.read(RUN.space, hash, key).map_err(|error| error.kind())?;
+    let found = records.read(RUN.db_id, hash, key).map_err(|error| error.kind())?;
     Ok(found.map(|found| found.entry.text().unwrap().to_vec()))
 }
 
@@ -246,7 +246,7 @@ fn patches_are_appended_until_they_are_many_and_survive_a_move() {
         save_one(&records, (2, b"neighbour"), &[round; 5000], Unsaved::Whole);
         assert!(text_of(&records, key) == Ok(Some(value.to_vec())), "round {round}");
         let note = |it: &super::Record<'_>| chains.extend(it.chain().filter(|_| it.hash == key.0));
-        records.survey(RUN, note).unwrap();
+        records.scan_all(RUN, note).unwrap();
         files.insert(records.current(RUN).unwrap().1.values.file.id);
     }
     assert!(chains.iter().map(|chain| chain.patches).eq((1..=68).chain(0..12)) && files.len() > 5);
@@ -284,13 +284,13 @@ fn a_move_that_fails_takes_no_room_and_holds_up_nothing() {
     (id..id + 20).for_each(|taken| fs::create_dir(folder.value_file(taken)).unwrap());
     save_one(&records, key, &[2; 50_000], Unsaved::Whole);
     assert!(text_of(&records, key) == Ok(Some(vec![2; 50_000])));
-    assert!(records.volume(&[RUN.space]).value_file_bytes > 100_000);
+    assert!(records.volume(&[RUN.db_id]).value_file_bytes > 100_000);
     (id..id + 20).for_each(|taken| fs::remove_dir(folder.value_file(taken)).unwrap());
 
     let file = records.current(RUN).unwrap().1.values.file;
     Appender::new(&folder, file.clone()).append(Chain::default(), &[3; 1 << 20]).unwrap();
     assert_eq!(fs::metadata(folder.value_file(file.id)).unwrap().len(), file.bytes());
-    records.compact_some(&mut manifest, &[RUN.space], Duration::ZERO).unwrap();
+    records.compact_some(&mut manifest, &[RUN.db_id], Duration::ZERO).unwrap();
     assert!(text_of(&records, key) == Ok(Some(vec![2; 50_000])));
 }
 
@@ -303,9 +303,9 @@ fn a_few_dead_values_among_many_pages_are_left_to_a_compaction() {
     for dead_bytes in [50_000, 1000] {
         save_one(&records, (1, b"k"), &vec![1; dead_bytes], Unsaved::Whole);
         save_one(&records, (1, b"k"), b"", Unsaved::Deletion);
-        assert!(records.volume(&[RUN.space]).value_file_bytes > dead_bytes as u64);
-        records.compact_some(&mut manifest, &[RUN.space], Duration::ZERO).unwrap();
-        assert_eq!(records.volume(&[RUN.space]).value_file_bytes, 0);
+        assert!(records.volume(&[RUN.db_id]).value_file_bytes > dead_bytes as u64);
+        records.compact_some(&mut manifest, &[RUN.db_id], Duration::ZERO).unwrap();
+        assert_eq!(records.volume(&[RUN.db_id]).value_file_bytes, 0);
     }
 }
 
@@ -316,6 +316,6 @@ fn a_file_of_values_that_is_cut_short_is_damage() {
     let path = folder.value_file(folder.value_files().unwrap()[0]);
     let file = fs::File::options().write(true).open(path).unwrap();
     file.set_len(file.metadata().unwrap().len() - 1).unwrap();
-    let outcome = Records::open(folder, &manifest).unwrap().survey(RUN, |_| ());
+    let outcome = Records::open(folder, &manifest).unwrap().scan_all(RUN, |_| ());
     assert_eq!(outcome.map_err(|error| error.kind()), Err(ErrorKind::Corrupt));
 }

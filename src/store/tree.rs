@@ -15,7 +15,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{Folder, folder::at};
-use crate::base::{Courtesy, Error, ErrorKind, codec::Corrupt};
+use crate::base::{Error, ErrorKind, Throttle, codec::Corrupt};
 
 /// A leaf above a quarter of this goes to a file of its own that sled never syncs. With values
 /// of at most [`MAX_VALUE_BYTES`], none comes close.
@@ -86,7 +86,7 @@ pub(super) struct Tree {
     cleaned_file_bytes: AtomicU64,
     unflushed_bytes: AtomicU64,
     /// The writer's, towards whoever shares its core.
-    courtesy: Mutex<Courtesy>,
+    throttle: Mutex<Throttle>,
     /// About how much the cache is let hold in fact.
     pub(super) cached_bytes: AtomicU64,
 }
@@ -175,7 +175,7 @@ impl Tree {
             broken: AtomicBool::new(false),
             cleaned_file_bytes: AtomicU64::new(0),
             unflushed_bytes: AtomicU64::new(0),
-            courtesy: Mutex::new(Courtesy::new()),
+            throttle: Mutex::new(Throttle::new()),
             cached_bytes: AtomicU64::new(MIN_CACHED_BYTES),
         })
     }
@@ -233,7 +233,7 @@ impl Tree {
     }
 
     fn count_change(&self, bytes: usize) -> Result<(), Error> {
-        self.courtesy.lock().step_aside();
+        self.throttle.lock().yield_now();
         let unflushed = self.unflushed_bytes.fetch_add(bytes as u64, Relaxed);
         if unflushed < MAX_UNFLUSHED_BYTES { Ok(()) } else { self.flush() }
     }

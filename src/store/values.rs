@@ -1,27 +1,27 @@
-//! A run's long values: reading one, and moving them all to a new file.
+//! A partition's long values: reading one, and moving them all to a new file.
 
 use std::sync::Arc;
 
 use super::{
     Folder,
     record::{Loaded, Payload, Record},
-    shortcuts::{Shortcut, Shortcuts},
-    value_file::{Appender, Chain, Piece, Place, ValueFile},
+    value_index::{IndexEntry, ValueIndex},
+    value_log::{Appender, Chain, Extent, LogRecord, ValueLog},
 };
-use crate::base::{Courtesy, Error, ErrorKind, codec::Corrupt};
+use crate::base::{Error, ErrorKind, Throttle, codec::Corrupt};
 
 #[derive(Clone, Default)]
 pub(super) struct Values {
-    pub(super) file: Arc<ValueFile>,
-    /// Of the chains that the run's pages refer to.
+    pub(super) file: Arc<ValueLog>,
+    /// Of the chains that the partition's pages refer to.
     pub(super) live_bytes: u64,
-    /// Empty until the run has been surveyed.
-    pub(super) shortcuts: Shortcuts,
+    /// Empty until the partition has been scanned.
+    pub(super) index: ValueIndex,
 }
 
 impl Values {
     pub(super) fn new(file_id: u64, live_bytes: u64) -> Self {
-        Self { file: ValueFile::new(file_id), live_bytes, shortcuts: Shortcuts::default() }
+        Self { file: ValueLog::new(file_id), live_bytes, index: ValueIndex::default() }
     }
 
     pub(super) fn dead_bytes(&self) -> u64 {
@@ -32,13 +32,14 @@ impl Values {
     pub(super) fn load(
         &self,
         folder: &Folder,
-        last: Place,
+        last: Extent,
         (hash, key): (u64, &[u8]),
         more_patches: &[u8],
     ) -> Result<Loaded, Error> {
-        let (pieces, mut patches, mut found) = (self.file.read(folder, last)?, Vec::new(), None);
-        for piece in pieces.iter().rev() {
-            let record = Record::decode(hash, piece.record())?;
+        let (log_records, mut patches, mut found) =
+            (self.file.read(folder, last)?, Vec::new(), None);
+        for log_record in log_records.iter().rev() {
+            let record = Record::decode(hash, log_record.record())?;
             found = match (record.payload, found) {
                 _ if record.key != key => return Err(Corrupt("a value is another key's").into()),
                 (Payload::Inline(value), None) => Some((value, record)),
@@ -58,39 +59,40 @@ impl Values {
 /// Copies chains into a new file.
 pub(super) struct Mover<'a> {
     folder: &'a Folder,
-    from: &'a ValueFile,
+    from: &'a ValueLog,
     to: Values,
     appender: Appender<'a>,
-    shortcuts: Vec<Shortcut>,
-    courtesy: Courtesy,
+    index: Vec<IndexEntry>,
+    throttle: Throttle,
 }
 
 impl<'a> Mover<'a> {
     pub(super) fn new(folder: &'a Folder, from: &'a Values, file_id: u64) -> Self {
         let to = Values::new(file_id, 0);
-        let (appender, courtesy) = (Appender::new(folder, to.file.clone()), Courtesy::new());
-        Self { folder, from: &from.file, to, appender, shortcuts: Vec::new(), courtesy }
+        let (appender, throttle) = (Appender::new(folder, to.file.clone()), Throttle::new());
+        Self { folder, from: &from.file, to, appender, index: Vec::new(), throttle }
     }
 
     /// A damaged chain becomes one that goes on failing its readers, since no later try would do better.
     pub(super) fn take(&mut self, hash: u64, chain: Chain) -> Result<Chain, Error> {
-        let pieces = match self.from.read(self.folder, chain.last) {
+        let log_records = match self.from.read(self.folder, chain.last) {
             Err(error) if error.kind() == ErrorKind::Corrupt => {
                 tracing::error!("{error}");
                 Default::default()
             }
-            pieces => pieces?,
+            log_records => log_records?,
         };
-        let append = |chain, piece: &Piece| self.appender.append(chain, piece.record());
-        let moved = pieces.iter().rev().try_fold(Chain::default(), append)?;
+        let append =
+            |chain, log_record: &LogRecord| self.appender.append(chain, log_record.record());
+        let moved = log_records.iter().rev().try_fold(Chain::default(), append)?;
         self.to.live_bytes += moved.bytes;
-        self.shortcuts.push(Shortcut::new(hash, Some(moved.last)));
-        self.courtesy.step_aside();
+        self.index.push(IndexEntry::new(hash, Some(moved.last)));
+        self.throttle.yield_now();
         Ok(moved)
     }
 
     pub(super) fn finish(mut self) -> Result<Values, Error> {
         self.appender.sync()?;
-        Ok(Values { shortcuts: Shortcuts::default().changed(self.shortcuts), ..self.to })
+        Ok(Values { index: ValueIndex::default().changed(self.index), ..self.to })
     }
 }

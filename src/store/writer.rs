@@ -1,24 +1,24 @@
-//! Changes the pages of a run.
+//! Changes the pages of a partition.
 
 use std::ops::{ControlFlow, Range};
 
 use super::{
     blob::Blob,
     layer::{Layer, LayerWriter, Page, WHOLE_PAGE, filter_of, visit_in_order},
+    partition::{ALL_HASHES, Partition},
     record::{MAX_INLINE_BYTES, Payload, Raw, Record, find_record, raw_records},
-    run::{ALL_HASHES, Run},
-    shortcuts::Shortcut,
     tree::Tree,
-    value_file::{Appender, Chain},
+    value_index::IndexEntry,
+    value_log::{Appender, Chain},
     values::Values,
 };
 use crate::{
     base::{Error, Millis, codec::Corrupt},
-    keyspace::Spread,
+    keyspace::ShardLayout,
 };
 
-/// Old records are merged with their changes in pieces of this size.
-const PIECE_BYTES: usize = 16 << 10;
+/// Old records are merged with their changes in slices of this size.
+const SLICE_BYTES: usize = 16 << 10;
 /// Patches are folded into their value when they outgrow it, or are more than this many and one
 /// for every so many of its bytes.
 const FEW_PATCHES: u64 = 64;
@@ -26,24 +26,24 @@ const VALUE_BYTES_PER_PATCH: u64 = 8 << 10;
 /// Changed pages wait, up to this size, so that the values that they refer to share one sync.
 const MAX_WAITING_BYTES: usize = 2 << 20;
 
-/// What a batch changed in a run.
+/// What a batch changed in a partition.
 #[derive(Default)]
 pub(crate) struct Applied {
     pub(crate) added: Vec<u64>,
     pub(crate) removed: Vec<u64>,
     /// The earliest moment after which a written record is due.
-    pub(crate) wake: Option<Millis>,
+    pub(crate) next_expiry: Option<Millis>,
 }
 
-/// Applies sorted changes to one run.
+/// Applies sorted changes to one partition.
 pub(super) struct Writer<'a> {
     pub(super) tree: &'a Tree,
-    spread: Spread,
+    layout: ShardLayout,
     new_id: &'a dyn Fn() -> u64,
-    pub(super) run: Run,
+    pub(super) partition: Partition,
     pub(super) applied: Applied,
     appender: Appender<'a>,
-    shortcuts: Vec<Shortcut>,
+    index: Vec<IndexEntry>,
     /// Pages with their layer and index, and the bytes of them all.
     waiting: Vec<(usize, u32, Vec<u8>)>,
     waiting_bytes: usize,
@@ -55,21 +55,21 @@ pub(super) struct Writer<'a> {
 impl<'a> Writer<'a> {
     pub(super) fn new(
         tree: &'a Tree,
-        spread: Spread,
+        layout: ShardLayout,
         new_id: &'a dyn Fn() -> u64,
-        mut run: Run,
+        mut partition: Partition,
     ) -> Self {
-        if run.values.file.id == 0 {
-            run.values = Values::new(new_id(), 0);
+        if partition.values.file.id == 0 {
+            partition.values = Values::new(new_id(), 0);
         }
         Self {
             tree,
-            spread,
+            layout,
             new_id,
-            appender: Appender::new(&tree.folder, run.values.file.clone()),
-            run,
+            appender: Appender::new(&tree.folder, partition.values.file.clone()),
+            partition,
             applied: Applied::default(),
-            shortcuts: Vec::new(),
+            index: Vec::new(),
             waiting: Vec::new(),
             waiting_bytes: 0,
             unused_blobs: Vec::new(),
@@ -77,13 +77,13 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Completes `run`, so that the caller can switch to it.
+    /// Completes `partition`, so that the caller can switch to it.
     pub(super) fn finish(&mut self) -> Result<(), Error> {
         self.write_waiting_pages()?;
-        let shortcuts = &mut self.run.values.shortcuts;
-        *shortcuts = shortcuts.changed(std::mem::take(&mut self.shortcuts));
-        self.run.revision += 1;
-        self.run.drop_empty_layers();
+        let index = &mut self.partition.values.index;
+        *index = index.changed(std::mem::take(&mut self.index));
+        self.partition.revision += 1;
+        self.partition.drop_empty_layers();
         Ok(())
     }
 
@@ -91,14 +91,14 @@ impl<'a> Writer<'a> {
         self.appender.sync()?;
         self.waiting_bytes = 0;
         self.waiting.drain(..).try_for_each(|(at, index, page)| {
-            self.run.layers[at].write_page(self.tree, self.new_id, index, &page)
+            self.partition.layers[at].write_page(self.tree, self.new_id, index, &page)
         })
     }
 
     /// Changes each key in the layer that has it, or else in the first.
     pub(super) fn update_in_place(&mut self, mut changes: Vec<Raw<'_>>) -> Result<(), Error> {
-        for at in self.run.all_layers().rev() {
-            let layer = &self.run.layers[at];
+        for at in self.partition.all_layers().rev() {
+            let layer = &self.partition.layers[at];
             let likely: Vec<_> = changes.extract_if(.., |raw| layer.may_hold(raw.hash)).collect();
             let elsewhere = self.update_layer(at, &likely)?;
             if !elsewhere.is_empty() {
@@ -111,12 +111,12 @@ impl<'a> Writer<'a> {
 
     /// Returns the changes that belong to another layer.
     fn update_layer<'c>(&mut self, at: usize, changes: &[Raw<'c>]) -> Result<Vec<Raw<'c>>, Error> {
-        let (pages, spread) = (self.run.layers[at].pages as usize, self.spread);
-        let index = |raw: &Raw<'_>| spread.place(raw.hash, pages) as u32;
+        let (pages, layout) = (self.partition.layers[at].pages as usize, self.layout);
+        let index = |raw: &Raw<'_>| layout.place(raw.hash, pages) as u32;
         let (mut here, mut elsewhere) = (Vec::new(), Vec::new());
         for changes in changes.chunk_by(|first, second| index(first) == index(second)) {
             let index = index(&changes[0]);
-            let page = self.run.layers[at].page(self.tree, index)?;
+            let page = self.partition.layers[at].page(self.tree, index)?;
             let old = page.as_deref().unwrap_or_default();
             here.clear();
             for &raw in changes {
@@ -129,7 +129,7 @@ impl<'a> Writer<'a> {
             let mut merged = Vec::with_capacity(1 + old.len());
             merged.push(WHOLE_PAGE);
             self.merge(old, &here, &mut merged)?;
-            self.run.layers[at].discount_page(index, old);
+            self.partition.layers[at].discount_page(index, old);
             self.unused_blobs.extend(page.as_ref().and_then(Page::blob));
             self.waiting_bytes += merged.capacity();
             self.waiting.push((at, index, merged));
@@ -148,30 +148,30 @@ impl<'a> Writer<'a> {
         mut changes: &[Raw<'_>],
         page_bytes: u64,
     ) -> Result<(), Error> {
-        let (tree, spread) = (self.tree, self.spread);
-        let old: Vec<_> = self.run.layers.drain(layers.clone()).collect();
-        let mut writer = LayerWriter::new(tree, spread, self.new_id, page_bytes);
+        let (tree, layout) = (self.tree, self.layout);
+        let old: Vec<_> = self.partition.layers.drain(layers.clone()).collect();
+        let mut writer = LayerWriter::new(tree, layout, self.new_id, page_bytes);
         let mut merged = Vec::new();
-        let mut write = |piece: &[u8], last_hash: u64| {
+        let mut write = |slice: &[u8], last_hash: u64| {
             let due = changes.partition_point(|raw| raw.hash <= last_hash);
             merged.clear();
-            self.merge(piece, changes.split_off(..due).unwrap_or_default(), &mut merged)?;
+            self.merge(slice, changes.split_off(..due).unwrap_or_default(), &mut merged)?;
             raw_records(&merged).try_for_each(|raw| writer.push(raw?))
         };
-        let (mut piece, mut last_hash) = (Vec::new(), 0);
-        visit_in_order(&old, tree, spread, &ALL_HASHES, |raw| {
-            if piece.len() >= PIECE_BYTES && raw.hash > last_hash {
-                write(&piece, last_hash)?;
-                piece.clear();
+        let (mut slice, mut last_hash) = (Vec::new(), 0);
+        visit_in_order(&old, tree, layout, &ALL_HASHES, |raw| {
+            if slice.len() >= SLICE_BYTES && raw.hash > last_hash {
+                write(&slice, last_hash)?;
+                slice.clear();
             }
-            piece.extend_from_slice(raw.bytes);
+            slice.extend_from_slice(raw.bytes);
             last_hash = raw.hash;
             Ok(ControlFlow::Continue(()))
         })?;
-        write(&piece, u64::MAX)?;
+        write(&slice, u64::MAX)?;
         let (layer, hashes) = writer.finish()?;
         let members = (layers.start > 0).then(|| filter_of(&hashes));
-        self.run.layers.insert(layers.start, Layer { members, ..layer });
+        self.partition.layers.insert(layers.start, Layer { members, ..layer });
         self.unused_layers.extend(old);
         Ok(())
     }
@@ -225,14 +225,16 @@ impl<'a> Writer<'a> {
         chain.inspect(|&chain| Record { payload: Payload::InFile(chain), ..change }.encode(out));
         if chain.or(old_chain).is_some() {
             let [before, after] = [old_chain, chain].map(|it| it.map_or(0, |chain| chain.bytes));
-            self.run.values.live_bytes = self.run.values.live_bytes.saturating_sub(before) + after;
-            self.shortcuts.push(Shortcut::new(change.hash, chain.map(|chain| chain.last)));
+            self.partition.values.live_bytes =
+                self.partition.values.live_bytes.saturating_sub(before) + after;
+            self.index.push(IndexEntry::new(change.hash, chain.map(|chain| chain.last)));
         }
         if let Some(blob) = old_blob {
-            self.run.blob_bytes = self.run.blob_bytes.saturating_sub(blob.bytes);
+            self.partition.blob_bytes = self.partition.blob_bytes.saturating_sub(blob.bytes);
             self.unused_blobs.push(blob);
         }
-        self.applied.wake = self.applied.wake.into_iter().chain(change.wake).min();
+        self.applied.next_expiry =
+            self.applied.next_expiry.into_iter().chain(change.next_expiry).min();
         match (old.is_some(), !matches!(change.payload, Payload::Deletion)) {
             (false, true) => self.applied.added.push(change.hash),
             (true, false) => self.applied.removed.push(change.hash),
@@ -248,7 +250,7 @@ impl<'a> Writer<'a> {
         change: Record<'_>,
         patches: &[u8],
     ) -> Result<Chain, Error> {
-        let (entry, mut folded) = (self.run.load(self.tree, old, patches)?.entry, Vec::new());
+        let (entry, mut folded) = (self.partition.load(self.tree, old, patches)?.entry, Vec::new());
         let record = Record { payload: Payload::Inline(&[]), ..change };
         record.encode_with(&mut folded, |out| entry.encode_value(out));
         self.appender.append(Chain::default(), Raw { hash: change.hash, bytes: &folded }.body())

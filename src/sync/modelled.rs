@@ -1,5 +1,7 @@
-pub(crate) use loom::sync::MutexGuard;
-pub(crate) use loom::{sync::atomic::AtomicBool, thread::yield_now};
+pub(crate) use loom::{
+    sync::{MutexGuard, atomic::AtomicBool},
+    thread::yield_now,
+};
 
 #[derive(Default)]
 pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);

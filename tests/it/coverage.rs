@@ -1,11 +1,12 @@
 //! Walks the command table, so that no command goes without tests.
 
-use std::collections::BTreeSet;
-use std::fs;
+use std::{collections::BTreeSet, fs};
 
-use crate::cases::family_files;
-use crate::differential::grammar;
-use crate::support::{Client, Server, Value, split_words};
+use crate::{
+    cases::family_files,
+    differential::grammar,
+    support::{Client, Server, Value, split_words},
+};
 
 /// Their effect lies outside the one server's keyspace, and other tests cover them.
 const NOT_DATA: &[&str] = &["function", "lolwut", "sw."];

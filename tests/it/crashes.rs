@@ -1,8 +1,6 @@
 //! `kill -9` under write load. `SEAWALL_ROUNDS` sets how many times.
 
-use std::collections::BTreeMap;
-use std::thread;
-use std::time::Duration;
+use std::{collections::BTreeMap, thread, time::Duration};
 
 use fastrand::Rng;
 

@@ -1,17 +1,19 @@
 //! What `http-port` serves, seen by an HTTP client, by promtool and by Chromium.
 
-use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::{
+    fs::{self, File},
+    io::{Read, Write},
+    net::{Ipv4Addr, TcpStream},
+    path::Path,
+    process::{Command, Stdio},
+};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value as Json, json};
 
-use crate::support::http_mock::HttpMock;
 use crate::support::{
-    Builder, Client, PATIENCE, Process, Server, free_port, system_program, wait_for, wait_until,
+    Builder, Client, PATIENCE, Process, Server, free_port, http_mock::HttpMock, system_program,
+    wait_for, wait_until,
 };
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");

@@ -1,7 +1,6 @@
 //! Keys that live on disk only: what reaches the store, and what `SCAN` promises.
 
-use std::collections::BTreeSet;
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range};
 
 use rustix::process::Signal;
 

@@ -1,7 +1,6 @@
 //! Malformed, oversized and awkwardly timed traffic.
 
-use std::io::Read;
-use std::net::Shutdown;
+use std::{io::Read, net::Shutdown};
 
 use crate::support::{Server, Value, encode, seeded_rng};
 

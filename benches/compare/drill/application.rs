@@ -1,17 +1,20 @@
 //! An application that reads users by id, in each of three ways.
 
-use std::collections::HashMap;
-use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashMap,
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join_all;
-use tokio::runtime::Runtime;
-use tokio::sync::Semaphore;
+use tokio::{runtime::Runtime, sync::Semaphore};
 use tokio_postgres::{NoTls, Statement};
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::support::database::{Database, PASSWORD};
-use crate::support::{Client, Value};
+use crate::support::{
+    Client, Value,
+    database::{Database, PASSWORD},
+};
 
 /// Seawall's defaults, which the application's own pool has too.
 const CONNECTIONS: usize = 16;

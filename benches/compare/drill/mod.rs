@@ -3,18 +3,25 @@
 mod application;
 mod chart;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::{self, sleep};
-use std::time::{Duration, Instant};
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
 
 use hdrhistogram::Histogram;
 
 use self::application::{Answer, Application, Way};
-use crate::contender::on_all_cores;
-use crate::options::Options;
-use crate::report::figure;
-use crate::support::database::{Database, Engine, PASSWORD};
-use crate::support::{Builder, Kind, Server, wait_until};
+use crate::{
+    contender::on_all_cores,
+    options::Options,
+    report::figure,
+    support::{
+        Builder, Kind, Server,
+        database::{Database, Engine, PASSWORD},
+        wait_until,
+    },
+};
 
 const BY_ID: &str = "SELECT row_to_json(u)::text FROM users u WHERE id = $1";
 const SLOW_BY_ID: &str = "SELECT row_to_json(u)::text FROM users u, pg_sleep(0.05) WHERE id = $1";

@@ -21,7 +21,7 @@ const SWEEPS_PER_PASS: usize = 10;
 const MIN_SWEPT_KEYS: usize = 1000;
 
 /// A client that has tracking on.
-pub(super) struct Follower {
+pub(super) struct TrackingClient {
     pub(super) client: Arc<Client>,
     /// The id of the client that gets its invalidations, and that client.
     pub(super) redirect: Option<(u64, Weak<Client>)>,
@@ -42,14 +42,14 @@ struct Tracked {
 
 #[derive(Default)]
 struct Prefix {
-    followers: Vec<u64>,
+    tracking_clients: Vec<u64>,
     /// The changed keys, each with the client that made all its changes, or 0.
     gathered: BTreeMap<Box<[u8]>, u64>,
 }
 
 #[derive(Default)]
 pub(crate) struct Tracker {
-    pub(super) followers: HashMap<u64, Follower>,
+    pub(super) tracking_clients: HashMap<u64, TrackingClient>,
     keys: IndexMap<Box<[u8]>, Tracked>,
     /// How many of them have a time at which they are due.
     timed: usize,
@@ -61,7 +61,7 @@ pub(crate) struct Tracker {
     gathered_bytes: usize,
 }
 
-impl Follower {
+impl TrackingClient {
     fn send(&mut self, push: Push) {
         let Some((id, target)) = &self.redirect else {
             self.client.push(push);
@@ -82,7 +82,7 @@ fn invalidation(keys: &[&[u8]]) -> Push {
 
 impl Tracker {
     pub(super) fn clients(&self) -> usize {
-        self.followers.len()
+        self.tracking_clients.len()
     }
 
     /// The numbers of keys, of pairs of a key and a reader, and of prefixes.
@@ -91,27 +91,29 @@ impl Tracker {
     }
 
     /// Adds a follower, or replaces one. The prefixes that it had stay.
-    pub(super) fn follow(&mut self, mut follower: Follower) {
-        let id = follower.client.id;
-        for prefix in &follower.prefixes {
-            self.prefixes.entry(prefix.clone()).or_default().followers.push(id);
+    pub(super) fn follow(&mut self, mut tracked: TrackingClient) {
+        let id = tracked.client.id;
+        for prefix in &tracked.prefixes {
+            self.prefixes.entry(prefix.clone()).or_default().tracking_clients.push(id);
         }
-        follower
+        tracked
             .prefixes
-            .extend(self.followers.remove(&id).into_iter().flat_map(|old| old.prefixes));
-        follower.prefixes.sort();
-        self.followers.insert(id, follower);
+            .extend(self.tracking_clients.remove(&id).into_iter().flat_map(|old| old.prefixes));
+        tracked.prefixes.sort();
+        self.tracking_clients.insert(id, tracked);
     }
 
     pub(super) fn unfollow(&mut self, id: u64) {
-        for name in self.followers.remove(&id).into_iter().flat_map(|follower| follower.prefixes) {
+        for name in
+            self.tracking_clients.remove(&id).into_iter().flat_map(|tracked| tracked.prefixes)
+        {
             let Some(prefix) = self.prefixes.get_mut(&name) else { continue };
-            prefix.followers.retain(|&other| other != id);
-            if prefix.followers.is_empty() {
+            prefix.tracking_clients.retain(|&other| other != id);
+            if prefix.tracking_clients.is_empty() {
                 self.prefixes.remove(&name);
             }
         }
-        if self.followers.is_empty() {
+        if self.tracking_clients.is_empty() {
             *self = Self::default();
         }
     }
@@ -130,8 +132,8 @@ impl Tracker {
         self.items -= readers.len();
         readers.insert(place, reader);
         // A key that never changes would otherwise collect every client there ever was.
-        if readers.len() > 2 * self.followers.len() {
-            readers.retain(|id| self.followers.contains_key(id));
+        if readers.len() > 2 * self.tracking_clients.len() {
+            readers.retain(|id| self.tracking_clients.contains_key(id));
         }
         self.items += readers.len();
     }
@@ -176,17 +178,17 @@ impl Tracker {
         self.items -= readers.len();
         let push = invalidation(&[&key]);
         for id in readers {
-            let Some(follower) = self.followers.get_mut(&id) else { continue };
-            if follower.prefixes.is_empty() && !(follower.skips_own_changes && id == author) {
-                follower.send(push.clone());
+            let Some(tracked) = self.tracking_clients.get_mut(&id) else { continue };
+            if tracked.prefixes.is_empty() && !(tracked.skips_own_changes && id == author) {
+                tracked.send(push.clone());
             }
         }
     }
 
     pub(super) fn invalidate_all(&mut self) {
         (self.keys, self.key_bytes, self.items, self.timed) = Default::default();
-        for follower in self.followers.values_mut() {
-            follower.send(Push::Invalidation(None));
+        for tracked in self.tracking_clients.values_mut() {
+            tracked.send(Push::Invalidation(None));
         }
     }
 
@@ -220,11 +222,11 @@ impl Tracker {
                 (!keys.is_empty()).then(|| invalidation(&keys))
             };
             let all = except_by(None);
-            for id in &prefix.followers {
-                let Some(follower) = self.followers.get_mut(id) else { continue };
+            for id in &prefix.tracking_clients {
+                let Some(tracked) = self.tracking_clients.get_mut(id) else { continue };
                 let push =
-                    if follower.skips_own_changes { except_by(Some(*id)) } else { all.clone() };
-                push.into_iter().for_each(|push| follower.send(push));
+                    if tracked.skips_own_changes { except_by(Some(*id)) } else { all.clone() };
+                push.into_iter().for_each(|push| tracked.send(push));
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::tracker::Follower;
+use super::tracker::TrackingClient;
 use crate::{
     base::Millis,
     command::{
@@ -106,7 +106,7 @@ pub(in crate::command) fn stop(session: &mut Session) {
 
 fn tracking(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let turns_on = args.choice(&[("on", true), ("off", false)]).ok_or(CommandError::Syntax)?;
-    let mut follower = Follower {
+    let mut tracked = TrackingClient {
         client: session.client.clone(),
         redirect: None,
         is_redirect_broken: false,
@@ -122,11 +122,11 @@ fn tracking(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply
         ]) {
             modes.push(mode);
         } else if args.eat("noloop") {
-            follower.skips_own_changes = true;
+            tracked.skips_own_changes = true;
         } else if args.eat("prefix") {
-            follower.prefixes.push(args.bytes()?.into());
+            tracked.prefixes.push(args.bytes()?.into());
         } else if args.eat("redirect") {
-            if follower.redirect.is_some() {
+            if tracked.redirect.is_some() {
                 return Err(CommandError::err(
                     "A client can only redirect to a single other client",
                 ));
@@ -136,13 +136,13 @@ fn tracking(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply
                 session.shared.clients.get(id).ok_or(CommandError::err(
                     "The client ID you want redirect to does not exist",
                 ))?;
-            follower.redirect = Some((id, Arc::downgrade(&target)));
+            tracked.redirect = Some((id, Arc::downgrade(&target)));
         } else {
             return Err(CommandError::Syntax);
         }
     }
     if turns_on {
-        start(session, follower, &modes)?
+        start(session, tracked, &modes)?
     } else {
         stop(session)
     }
@@ -150,7 +150,7 @@ fn tracking(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply
     Ok(())
 }
 
-fn start(session: &mut Session, mut follower: Follower, modes: &[Mode]) -> Outcome {
+fn start(session: &mut Session, mut tracked: TrackingClient, modes: &[Mode]) -> Outcome {
     let mode = modes.first().copied().unwrap_or(Mode::AllReads);
     let is_broadcast = modes.contains(&Mode::Broadcast);
     let cannot_switch = |what| {
@@ -158,7 +158,7 @@ fn start(session: &mut Session, mut follower: Follower, modes: &[Mode]) -> Outco
             "You can't switch {what} before disabling tracking for this client, and then re-enabling it with a different mode."
         ))
     };
-    if !is_broadcast && !follower.prefixes.is_empty() {
+    if !is_broadcast && !tracked.prefixes.is_empty() {
         return Err(CommandError::err("PREFIX option requires BCAST mode to be enabled"));
     }
     if session.tracking.is_some_and(|old| old.is_broadcast() != is_broadcast) {
@@ -176,18 +176,18 @@ fn start(session: &mut Session, mut follower: Follower, modes: &[Mode]) -> Outco
     ) {
         return Err(cannot_switch("OPTIN/OPTOUT mode"));
     }
-    let (shared, redirect) = (&session.shared, follower.redirect.as_ref().map_or(0, |(id, _)| *id));
+    let (shared, redirect) = (&session.shared, tracked.redirect.as_ref().map_or(0, |(id, _)| *id));
     shared.hub.change_tracker(&shared.engine, |tracker| {
         let existing =
-            tracker.followers.get(&session.client.id).map_or(&[][..], |old| &old.prefixes);
-        check_prefixes(&follower.prefixes, existing)?;
+            tracker.tracking_clients.get(&session.client.id).map_or(&[][..], |old| &old.prefixes);
+        check_prefixes(&tracked.prefixes, existing)?;
         if is_broadcast
-            && follower.prefixes.is_empty()
+            && tracked.prefixes.is_empty()
             && !existing.iter().any(|prefix| prefix.is_empty())
         {
-            follower.prefixes.push([].into());
+            tracked.prefixes.push([].into());
         }
-        tracker.follow(follower);
+        tracker.follow(tracked);
         Outcome::Ok(())
     })?;
     session.tracking = Some(Tracking { mode, is_excepted: false, redirect });
@@ -245,7 +245,7 @@ fn getredir(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Ou
 
 fn trackinginfo(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     let tracker = session.shared.hub.tracker.lock();
-    let follower = tracker.followers.get(&session.client.id);
+    let tracked = tracker.tracking_clients.get(&session.client.id);
     let mut flags = match session.tracking.map(|tracking| (tracking.mode, tracking.is_excepted)) {
         None => vec!["off"],
         Some((Mode::AllReads, _)) => vec!["on"],
@@ -255,8 +255,8 @@ fn trackinginfo(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -
         Some((Mode::OptOut, false)) => vec!["on", "optout"],
         Some((Mode::OptOut, true)) => vec!["on", "optout", "caching-no"],
     };
-    flags.extend(follower.filter(|it| it.skips_own_changes).map(|_| "noloop"));
-    flags.extend(follower.filter(|it| it.is_redirect_broken).map(|_| "broken_redirect"));
+    flags.extend(tracked.filter(|it| it.skips_own_changes).map(|_| "noloop"));
+    flags.extend(tracked.filter(|it| it.is_redirect_broken).map(|_| "broken_redirect"));
     reply.map(3);
     reply.bulk("flags");
     reply.set(flags.len());
@@ -264,6 +264,6 @@ fn trackinginfo(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -
     reply.bulk("redirect");
     reply.int(redirect_id(session));
     reply.bulk("prefixes");
-    reply.bulks(follower.map_or(&[][..], |it| &it.prefixes));
+    reply.bulks(tracked.map_or(&[][..], |it| &it.prefixes));
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! A namespace at run time, and the life of its copies.
 //!
-//! A copy's `definition` word holds its namespace's fingerprint and the *era* in which its load
-//! began. A new era makes every earlier copy stale or void at once, wherever it is stored.
+//! A copy's `definition` word holds its namespace's fingerprint and the *epoch* in which its load
+//! began. A new epoch makes every earlier copy stale or void at once, wherever it is stored.
 
 use std::{
     num::NonZeroU32,
@@ -21,7 +21,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Timings, follow::FeedState, upstream::Upstream};
+use super::{Timings, follow::FeedState, load_queue::LoadQueue};
 use crate::{
     base::{Error, ErrorKind, Millis},
     bloom::LiveFilter,
@@ -49,12 +49,12 @@ pub(in crate::engine) enum Age {
 
 /// What is kept in the hidden database for a namespace.
 #[derive(Clone, Copy, Default)]
-pub(in crate::engine) struct Eras {
+pub(in crate::engine) struct Epochs {
     current: u32,
     void_before: u32,
 }
 
-impl Eras {
+impl Epochs {
     pub(super) fn key(policy: &Namespace) -> Vec<u8> {
         [format!("shield:eras:{}:", policy.db).as_bytes(), &policy.prefix].concat()
     }
@@ -69,13 +69,13 @@ impl Eras {
     }
 }
 
-pub(in crate::engine) struct Active {
+pub(in crate::engine) struct ActiveNamespace {
     pub(in crate::engine) policy: Arc<Namespace>,
     pub(in crate::engine) db: Db,
-    pub(in crate::engine) upstream: Option<Arc<Upstream>>,
+    pub(in crate::engine) load_queue: Option<Arc<LoadQueue>>,
     /// Never 0, so that no copy's definition is that of an owned key or a plain lease.
     pub(super) fingerprint: u32,
-    era: AtomicU32,
+    epoch: AtomicU32,
     void_before: AtomicU32,
     stale_before: AtomicU32,
     ahead_millis: u64,
@@ -100,12 +100,12 @@ fn millis(duration: Duration) -> Millis {
     duration.as_millis() as Millis
 }
 
-impl Active {
+impl ActiveNamespace {
     pub(super) fn new(
         policy: Arc<Namespace>,
         db: Db,
-        upstream: Option<Arc<Upstream>>,
-        eras: Eras,
+        load_queue: Option<Arc<LoadQueue>>,
+        epochs: Epochs,
         stop: CancellationToken,
     ) -> Self {
         static NULL_GROUPS: AtomicUsize = AtomicUsize::new(1);
@@ -113,11 +113,11 @@ impl Active {
         let rate = policy.client_miss_rate.and_then(NonZeroU32::new).map(Rate::per_second);
         Self {
             db,
-            upstream,
-            fingerprint: (xxh3_64(&[&Eras::key(&policy), definition.as_bytes()].concat()) as u32)
+            load_queue,
+            fingerprint: (xxh3_64(&[&Epochs::key(&policy), definition.as_bytes()].concat()) as u32)
                 .max(1),
-            era: eras.current.into(),
-            void_before: eras.void_before.into(),
+            epoch: epochs.current.into(),
+            void_before: epochs.void_before.into(),
             stale_before: 0.into(),
             ahead_millis: millis(policy.lifetimes.fresh_for) / REFRESH_AHEAD_DIVISOR,
             null_group: NullGroup(NULL_GROUPS.fetch_add(1, Relaxed)),
@@ -170,25 +170,25 @@ impl Active {
 
     /// What a load that begins now puts in its copy.
     pub(in crate::engine) fn definition(&self) -> u64 {
-        u64::from(self.fingerprint) << 32 | u64::from(self.era.load(SeqCst))
+        u64::from(self.fingerprint) << 32 | u64::from(self.epoch.load(SeqCst))
     }
 
-    pub(super) fn eras(&self) -> Eras {
-        Eras { current: self.era.load(SeqCst), void_before: self.void_before.load(SeqCst) }
+    pub(super) fn epochs(&self) -> Epochs {
+        Epochs { current: self.epoch.load(SeqCst), void_before: self.void_before.load(SeqCst) }
     }
 
-    /// Takes over the eras that the namespace it replaces has begun meanwhile.
+    /// Takes over the epochs that the namespace it replaces has begun meanwhile.
     pub(in crate::engine) fn succeed(&self, replaced: &Self) {
-        self.era.fetch_max(replaced.era.load(SeqCst), SeqCst);
+        self.epoch.fetch_max(replaced.epoch.load(SeqCst), SeqCst);
         self.void_before.fetch_max(replaced.void_before.load(SeqCst), SeqCst);
     }
 
-    /// Eras follow the clock where they can, so that a replica's compare with its primary's.
-    pub(super) fn begin_era(&self, earlier_ones: Age, seconds: u32) {
-        self.era.fetch_max(seconds, SeqCst);
-        let era = self.era.fetch_add(1, SeqCst) + 1;
+    /// Epochs follow the clock where they can, so that a replica's compare with its primary's.
+    pub(super) fn begin_epoch(&self, earlier_ones: Age, seconds: u32) {
+        self.epoch.fetch_max(seconds, SeqCst);
+        let epoch = self.epoch.fetch_add(1, SeqCst) + 1;
         let bound = if earlier_ones == Age::Void { &self.void_before } else { &self.stale_before };
-        bound.fetch_max(era, SeqCst);
+        bound.fetch_max(epoch, SeqCst);
     }
 
     /// The age of a valid copy.
@@ -229,7 +229,11 @@ impl Active {
 
 /// Whether a copy was made under the definition now in force for its key.
 #[inline]
-pub(in crate::engine) fn is_valid_copy(namespace: Option<&Active>, key: &[u8], meta: Meta) -> bool {
+pub(in crate::engine) fn is_valid_copy(
+    namespace: Option<&ActiveNamespace>,
+    key: &[u8],
+    meta: Meta,
+) -> bool {
     let definition = meta.freshness.map_or(0, |freshness| freshness.definition);
     namespace.map_or(definition == LEASED_DEFINITION, |namespace| {
         (definition >> 32) as u32 == namespace.fingerprint

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, path::Path, sync::Arc};
 use tokio::runtime::Handle;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Active, Eras, eras, follow, namespace_of, upstream::Upstream, warm};
+use super::{ActiveNamespace, Epochs, epochs, follow, load_queue::LoadQueue, namespace_of, warm};
 use crate::{
     base::Error,
     engine::{Engine, Listed},
@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// In the hidden database: a hash of the namespaces that the stored keys are known to agree with.
-const LAYOUT_KEY: &[u8] = b"shield:layout";
+const DIGEST_KEY: &[u8] = b"shield:layout";
 
 #[derive(Clone, Default)]
 pub(super) struct Declared {
@@ -65,12 +65,12 @@ impl Engine {
         let before = self.shield.active.load_full();
         let from_file = next.file.iter().flat_map(NamespacesFile::namespaces);
         let active = self.activate(next.in_code.iter().cloned().chain(from_file), &before)?;
-        let layout = layout(&active);
-        let changed = self.read_system_key(LAYOUT_KEY)?.unwrap_or_default() != layout;
+        let digest = digest(&active);
+        let changed = self.read_system_key(DIGEST_KEY)?.unwrap_or_default() != digest;
         if changed {
             self.refuse_to_hide_keys(&active)?;
         }
-        let install = |active: &[Arc<Active>]| {
+        let install = |active: &[Arc<ActiveNamespace>]| {
             self.run_blocking(Db::SYSTEM, |tx| tx.install_namespaces(active))
         };
         install(&active)?;
@@ -84,21 +84,22 @@ impl Engine {
         }
         self.shield.active.store(Arc::new(active.clone()));
         *declared = next;
-        let is_among =
-            |all: &[Arc<Active>], one: &Arc<Active>| all.iter().any(|it| Arc::ptr_eq(it, one));
+        let is_among = |all: &[Arc<ActiveNamespace>], one: &Arc<ActiveNamespace>| {
+            all.iter().any(|it| Arc::ptr_eq(it, one))
+        };
         before.iter().filter(|old| !is_among(&active, old)).for_each(|old| old.stop.cancel());
         for fresh in active.iter().filter(|fresh| !is_among(&before, fresh)) {
             let work = futures_util::future::join3(
                 follow::keep_in_step(self.clone(), fresh.clone()),
                 warm::keep_warm(self.clone(), fresh.clone()),
-                eras::purge_when_asked(self.clone(), fresh.clone()),
+                epochs::purge_when_asked(self.clone(), fresh.clone()),
             );
             runtime.spawn(fresh.stop.clone().run_until_cancelled_owned(work));
-            fresh.upstream.as_ref().inspect(|upstream| upstream.start(self, runtime));
+            fresh.load_queue.as_ref().inspect(|load_queue| load_queue.start(self, runtime));
         }
         if changed {
             self.databases().try_for_each(|db| self.purge_void_copies(db))?;
-            self.write_system_key(LAYOUT_KEY, &layout)?;
+            self.write_system_key(DIGEST_KEY, &digest)?;
         }
         Ok(())
     }
@@ -107,9 +108,9 @@ impl Engine {
     fn activate(
         &self,
         namespaces: impl Iterator<Item = Arc<Namespace>>,
-        before: &[Arc<Active>],
-    ) -> Result<Vec<Arc<Active>>, Error> {
-        let mut active: Vec<Arc<Active>> = Vec::new();
+        before: &[Arc<ActiveNamespace>],
+    ) -> Result<Vec<Arc<ActiveNamespace>>, Error> {
+        let mut active: Vec<Arc<ActiveNamespace>> = Vec::new();
         let namespaces: Vec<_> = namespaces.collect();
         Namespace::validate_together(&namespaces, self.databases().count())?;
         for policy in namespaces {
@@ -118,19 +119,20 @@ impl Engine {
                 active.push(same.clone());
                 continue;
             }
-            let upstream = policy.source.as_ref().map(|source| {
+            let load_queue = policy.source.as_ref().map(|source| {
                 let mut known =
-                    active.iter().chain(before).filter_map(|other| other.upstream.as_ref());
-                let shared =
-                    known.find(|upstream| Arc::ptr_eq(&upstream.server, &source.server)).cloned();
-                shared.unwrap_or_else(|| Upstream::new(source.server.clone()))
+                    active.iter().chain(before).filter_map(|other| other.load_queue.as_ref());
+                let shared = known
+                    .find(|load_queue| Arc::ptr_eq(&load_queue.server, &source.server))
+                    .cloned();
+                shared.unwrap_or_else(|| LoadQueue::new(source.server.clone()))
             });
-            let eras = Eras::decode(self.read_system_key(&Eras::key(&policy))?.as_deref());
-            active.push(Arc::new(Active::new(
+            let epochs = Epochs::decode(self.read_system_key(&Epochs::key(&policy))?.as_deref());
+            active.push(Arc::new(ActiveNamespace::new(
                 policy,
                 db,
-                upstream,
-                eras,
+                load_queue,
+                epochs,
                 self.stop.token.child_token(),
             )));
         }
@@ -143,13 +145,13 @@ impl Engine {
         self.refuse_to_hide_keys(&self.shield.active.load())
     }
 
-    fn refuse_to_hide_keys(&self, active: &[Arc<Active>]) -> Result<(), Error> {
-        let may_hide = |it: &Active| it.upstream.is_some() || it.policy.ids.any();
+    fn refuse_to_hide_keys(&self, active: &[Arc<ActiveNamespace>]) -> Result<(), Error> {
+        let may_hide = |it: &ActiveNamespace| it.load_queue.is_some() || it.policy.ids.any();
         for db in self.databases().filter(|db| active.iter().any(|it| it.db == *db && may_hide(it)))
         {
             let hider = |key: &[u8]| {
                 namespace_of(active, db, key)
-                    .filter(|it| it.upstream.is_some() || it.rule_broken_by(key, false).is_some())
+                    .filter(|it| it.load_queue.is_some() || it.rule_broken_by(key, false).is_some())
             };
             let hidden =
                 |listed: &Listed| listed.meta.copy().is_none() && hider(listed.key).is_some();
@@ -167,7 +169,7 @@ impl Engine {
 }
 
 /// Empty when there are no namespaces.
-fn layout(active: &[Arc<Active>]) -> Vec<u8> {
+fn digest(active: &[Arc<ActiveNamespace>]) -> Vec<u8> {
     let mut hasher = Xxh3::new();
     for namespace in active {
         hasher.update(&namespace.fingerprint.to_le_bytes());

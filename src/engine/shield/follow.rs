@@ -19,7 +19,7 @@ use futures_util::{
 };
 use tokio::sync::mpsc;
 
-use super::{Active, Age};
+use super::{ActiveNamespace, Age};
 use crate::{
     base::{Error, ErrorKind},
     bloom::CountingFilter,
@@ -66,9 +66,9 @@ enum Message {
     CaughtUp(u64),
 }
 
-struct Follower {
+struct FeedConsumer {
     engine: Arc<Engine>,
-    namespace: Arc<Active>,
+    namespace: Arc<ActiveNamespace>,
     backend: Arc<dyn Backend>,
     feed: Option<Arc<dyn Feed>>,
     sender: mpsc::Sender<Message>,
@@ -83,7 +83,7 @@ struct Follower {
     in_step: bool,
 }
 
-pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<Active>) {
+pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNamespace>) {
     let Some(backend) = namespace.policy.source.as_ref().map(|source| source.backend.clone())
     else {
         return;
@@ -102,7 +102,7 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<Active>) {
         );
     }
     let now = Instant::now();
-    let mut follower = Follower {
+    let mut consumer = FeedConsumer {
         // With a feed the first scan waits for it to begin or break, or it would be wasted.
         next_scan: Some(now + feed.as_ref().map_or(Duration::ZERO, |_| MIN_SCAN_REST)),
         feed: feed.map(Arc::from),
@@ -120,7 +120,7 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<Active>) {
     let mut messages = Vec::new();
     let mut poll = tokio::time::interval(POLL);
     loop {
-        follower.start_scan_if_due();
+        consumer.start_scan_if_due();
         tokio::select! {
             _ = receiver.recv_many(&mut messages, CHANGES_PER_STEP) => {
                 if overflowed.load(SeqCst) {
@@ -131,12 +131,12 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<Active>) {
                     messages.push(Message::Reset);
                 }
                 for message in messages.drain(..) {
-                    follower.apply(message).await;
+                    consumer.apply(message).await;
                 }
             }
-            scanned = &mut follower.scan => follower.finish_scan(scanned),
-            () = follower.namespace.rebuild_wanted.notified() => follower.next_scan = Some(Instant::now()),
-            _ = poll.tick() => follower.watch_for_drift(),
+            scanned = &mut consumer.scan => consumer.finish_scan(scanned),
+            () = consumer.namespace.rebuild_wanted.notified() => consumer.next_scan = Some(Instant::now()),
+            _ = poll.tick() => consumer.watch_for_drift(),
         }
     }
 }
@@ -144,7 +144,7 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<Active>) {
 fn forward(
     sender: mpsc::Sender<Message>,
     overflowed: Arc<AtomicBool>,
-    namespace: Arc<Active>,
+    namespace: Arc<ActiveNamespace>,
 ) -> impl Fn(FeedEvent<'_>) + Send + Sync {
     move |event| {
         let message = match event {
@@ -163,7 +163,7 @@ fn forward(
     }
 }
 
-impl Follower {
+impl FeedConsumer {
     fn relies_on_feed(&self) -> bool {
         matches!(self.namespace.policy.filter_sync, FilterSync::Auto | FilterSync::Feed)
     }
@@ -190,11 +190,11 @@ impl Follower {
                 tracing::info!("namespace {:?}: the change feed is live", name());
                 *namespace.feed.lock() = FeedState::Live(Instant::now());
                 self.start_over();
-                engine.begin_era(&namespace, Age::Stale).await
+                engine.begin_epoch(&namespace, Age::Stale).await
             }
             Message::Reset => {
                 self.start_over();
-                let outcome = engine.begin_era(&namespace, Age::Void).await;
+                let outcome = engine.begin_epoch(&namespace, Age::Void).await;
                 namespace.purge_wanted.notify_one();
                 outcome
             }
@@ -205,7 +205,7 @@ impl Follower {
         };
         if let Err(error) = outcome {
             tracing::error!("namespace {:?}: cannot apply a change: {error}", name());
-            namespace.begin_era(Age::Void, self.engine.seconds());
+            namespace.begin_epoch(Age::Void, self.engine.seconds());
             self.engine.forget_absences(&namespace);
         }
     }
@@ -217,7 +217,7 @@ impl Follower {
             Change::Deleted => namespace.filter.remove(hash),
             Change::Updated => {}
         }
-        let invalidated = self.engine.run_unsettled(namespace.db, |tx| {
+        let invalidated = self.engine.run_in_background(namespace.db, |tx| {
             tx.begin_one(Intent::Write, key, hash)?;
             tx.invalidate(namespace, key)
         });
@@ -377,7 +377,7 @@ impl Follower {
     }
 }
 
-impl Active {
+impl ActiveNamespace {
     /// Why nothing may be loaded, for a namespace that insists on a feed and has none.
     pub(in crate::engine) fn lacks_required_feed(&self) -> Option<String> {
         if self.policy.filter_sync != FilterSync::Feed {

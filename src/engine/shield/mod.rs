@@ -1,8 +1,8 @@
 //! The defences of a namespace, apart from the checks on the way of a lookup (`tx/copies.rs`).
 //!
 //! - `declare`: putting namespaces in force.
-//! - `active` and `eras`: a namespace at run time, and what makes a copy valid, fresh or stale.
-//! - `upstream` and `breaker`: the queue in front of a source, and its bounds.
+//! - `active` and `epochs`: a namespace at run time, and what makes a copy valid, fresh or stale.
+//! - `load_queue` and `breaker`: the queue in front of a source, and its bounds.
 //! - `follow`: the change feed and the filter.
 //! - `warm`: pins, warm-up and the remembered hot set.
 //! - `quota`: a namespace's `max_memory`.
@@ -12,13 +12,13 @@
 mod active;
 mod breaker;
 mod declare;
-mod eras;
+mod epochs;
 mod follow;
+mod load_queue;
 mod quota;
 mod replica;
 mod report;
 mod timings;
-mod upstream;
 mod warm;
 
 use std::{
@@ -33,13 +33,13 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 pub(super) use active::{
-    Active, Age, Eras, LEASED_DEFINITION, copy_meta, is_valid_copy, null_entry,
+    ActiveNamespace, Age, Epochs, LEASED_DEFINITION, copy_meta, is_valid_copy, null_entry,
 };
 pub(crate) use breaker::BreakerState;
+pub(super) use load_queue::{Load, Priority};
 pub(crate) use replica::VOID_NOTE;
 pub(crate) use report::NamespaceReport;
 pub(crate) use timings::{Histogram, Timings};
-pub(super) use upstream::{Load, Priority};
 
 use super::{Engine, Event, Intent, Listed, Ttl, TxError};
 use crate::{
@@ -51,7 +51,7 @@ const SCAN_STEP_KEYS: usize = 1024;
 
 pub(super) struct Shield {
     /// Longest prefix first. Each shard has its own copy for lookups.
-    active: ArcSwap<Vec<Arc<Active>>>,
+    active: ArcSwap<Vec<Arc<ActiveNamespace>>>,
     in_use: AtomicBool,
     /// Held throughout a change of namespaces.
     declared: Mutex<declare::Declared>,
@@ -80,7 +80,11 @@ impl Shield {
     }
 }
 
-fn namespace_of<'a>(active: &'a [Arc<Active>], db: Db, key: &[u8]) -> Option<&'a Active> {
+fn namespace_of<'a>(
+    active: &'a [Arc<ActiveNamespace>],
+    db: Db,
+    key: &[u8],
+) -> Option<&'a ActiveNamespace> {
     active.iter().find(|namespace| namespace.covers(db, key)).map(Arc::as_ref)
 }
 
@@ -121,7 +125,7 @@ impl Engine {
     }
 
     /// The namespaces with exactly this prefix, or with `None` all of them.
-    fn namespaces_named(&self, prefix: Option<&[u8]>) -> Result<Vec<Arc<Active>>, Error> {
+    fn namespaces_named(&self, prefix: Option<&[u8]>) -> Result<Vec<Arc<ActiveNamespace>>, Error> {
         let active = self.shield.active.load();
         let named =
             active.iter().filter(|it| prefix.is_none_or(|prefix| it.policy.prefix == prefix));
@@ -146,7 +150,7 @@ impl Engine {
     /// Has the filter of a namespace, or every filter, built afresh in the background.
     pub(crate) fn rebuild_filters(&self, prefix: Option<&[u8]>) -> Result<(), Error> {
         let named = self.namespaces_named(prefix)?;
-        if prefix.is_none() || named.iter().any(|namespace| namespace.upstream.is_none()) {
+        if prefix.is_none() || named.iter().any(|namespace| namespace.load_queue.is_none()) {
             self.storage.as_ref().inspect(|storage| storage.request_filter_rebuild());
         }
         named.iter().for_each(|namespace| namespace.rebuild_wanted.notify_one());

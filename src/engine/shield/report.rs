@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::{Active, Age, BreakerState, Timings, follow::FeedState, is_valid_copy};
+use super::{ActiveNamespace, Age, BreakerState, Timings, follow::FeedState, is_valid_copy};
 use crate::{
     base::Error,
     bloom::FilterReport,
     engine::{Counters, Engine},
-    flight::Origin,
-    keyspace::{Db, Entry, Space, State},
+    flight::Loader,
+    keyspace::{Db, DbShard, Entry, State},
 };
 
 #[derive(Clone, Debug, Default)]
@@ -50,9 +50,9 @@ impl BreakerState {
     }
 }
 
-fn source_report(namespace: &Active) -> Option<SourceReport> {
-    let upstream = namespace.upstream.as_ref()?;
-    let (breaker, queued_loads, failure) = upstream.status();
+fn source_report(namespace: &ActiveNamespace) -> Option<SourceReport> {
+    let load_queue = namespace.load_queue.as_ref()?;
+    let (breaker, queued_loads, failure) = load_queue.status();
     let (feed, feed_problem, feed_lag) = match namespace.feed.lock().clone() {
         FeedState::None => ("none", None, None),
         FeedState::Starting => ("starting", None, None),
@@ -60,7 +60,7 @@ fn source_report(namespace: &Active) -> Option<SourceReport> {
         FeedState::Broken(reason) => ("broken", Some(reason), None),
     };
     let (name, filter, filter_trusted) =
-        (upstream.server.name.clone(), namespace.filter.report(), namespace.trusts_filter());
+        (load_queue.server.name.clone(), namespace.filter.report(), namespace.trusts_filter());
     Some(SourceReport {
         name,
         breaker,
@@ -95,11 +95,11 @@ impl Engine {
             for ((report, namespace), held) in
                 reports.iter_mut().zip(active.iter()).zip(&shard.namespaces)
             {
-                let space = &shard.spaces[namespace.db.index()];
+                let db_shard = &shard.db_shards[namespace.db.index()];
                 report.counters += &held.counters;
-                report.memory_bytes += space.bytes_under(&namespace.quota);
+                report.memory_bytes += db_shard.bytes_under(&namespace.quota);
                 for (_, entries, bytes) in
-                    space.nulls().usage().filter(|(group, ..)| *group == namespace.null_group)
+                    db_shard.nulls().usage().filter(|(group, ..)| *group == namespace.null_group)
                 {
                     report.null_entries += entries as u64;
                     report.null_bytes += bytes as u64;
@@ -116,7 +116,7 @@ impl Engine {
         let active = self.shield.active.load();
         let open = active
             .iter()
-            .filter_map(|it| it.upstream.as_ref())
+            .filter_map(|it| it.load_queue.as_ref())
             .filter(|it| it.status().0 != BreakerState::Closed);
         open.map(std::sync::Arc::as_ptr).collect::<std::collections::HashSet<_>>().len()
     }
@@ -136,16 +136,16 @@ impl Engine {
     /// one would answer. The caller must hold no shard lock.
     pub(crate) fn explain(&self, db: Db, key: &[u8]) -> Vec<(&'static str, String)> {
         let (hash, now) = (self.hash(key), self.now());
-        let shard = self.shards[self.spread.shard(hash)].lock();
+        let shard = self.shards[self.layout.shard(hash)].lock();
         let namespace = shard.namespace_of(db, key).map(|at| &*shard.namespaces[at].active);
-        let (space, source) = (&shard.spaces[db.index()], namespace.and_then(source_report));
-        let slot = space.find(hash, key);
+        let (db_shard, source) = (&shard.db_shards[db.index()], namespace.and_then(source_report));
+        let slot = db_shard.find(hash, key);
         let layers = [
             ("validation", explain_validation(namespace, key)),
-            ("memory", explain_memory(slot.map(|slot| space.entry(slot)), namespace, now)),
+            ("memory", explain_memory(slot.map(|slot| db_shard.entry(slot)), namespace, now)),
             (
                 "null_entry",
-                match space.nulls().get(key).filter(|null| null.until >= now) {
+                match db_shard.nulls().get(key).filter(|null| null.until >= now) {
                     Some(null) => (
                         null.declared || source.is_none(),
                         format!("absent for {} ms more", null.until - now),
@@ -153,10 +153,10 @@ impl Engine {
                     None => (false, "none".into()),
                 },
             ),
-            ("load", explain_load(space, key)),
+            ("load", explain_load(db_shard, key)),
             (
                 "store",
-                match (self.is_durable(), slot.is_none() && space.may_be_stored(hash)) {
+                match (self.is_durable(), slot.is_none() && db_shard.may_be_stored(hash)) {
                     (false, _) => (source.is_none(), "none: memory-only".into()),
                     (true, true) => (true, "may hold it, and would be read".into()),
                     (true, false) => (source.is_none(), "would not be read".into()),
@@ -194,26 +194,26 @@ impl Engine {
         let answered_by =
             layers.iter().find(|(_, (answers, _))| *answers).map_or("store", |(layer, _)| layer);
         let name = namespace.map_or("none".into(), |namespace| namespace.policy.name());
-        let verdicts = layers.into_iter().map(|(layer, (_, verdict))| (layer, verdict));
+        let findings = layers.into_iter().map(|(layer, (_, finding))| (layer, finding));
         [("namespace", name)]
             .into_iter()
-            .chain(verdicts)
+            .chain(findings)
             .chain([("answered_by", answered_by.into())])
             .collect()
     }
 }
 
 /// Whether the layer would answer, and what it says.
-type Verdict = (bool, String);
+type Finding = (bool, String);
 
-fn explain_validation(namespace: Option<&Active>, key: &[u8]) -> Verdict {
+fn explain_validation(namespace: Option<&ActiveNamespace>, key: &[u8]) -> Finding {
     match namespace.and_then(|namespace| namespace.rule_broken_by(key, true)) {
         Some(rule) => (true, format!("absent: the id breaks {rule}")),
         None => (false, "passes".into()),
     }
 }
 
-fn explain_memory(entry: Option<&Entry>, namespace: Option<&Active>, now: u64) -> Verdict {
+fn explain_memory(entry: Option<&Entry>, namespace: Option<&ActiveNamespace>, now: u64) -> Finding {
     let live =
         |entry: &&Entry| !entry.is(State::TOMBSTONE) && entry.deadline().is_none_or(|at| at >= now);
     let Some(entry) = entry.filter(live) else { return (false, "not there".into()) };
@@ -232,16 +232,16 @@ fn explain_memory(entry: Option<&Entry>, namespace: Option<&Active>, now: u64) -
     }
 }
 
-fn explain_load(space: &Space, key: &[u8]) -> Verdict {
-    match space
+fn explain_load(db_shard: &DbShard, key: &[u8]) -> Finding {
+    match db_shard
         .flights
         .get(key)
         .filter(|flight| flight.outcome().is_none())
-        .map(|flight| flight.origin)
+        .map(|flight| flight.loader)
     {
-        Some(Origin::Store) => (true, "in flight from the store".into()),
-        Some(Origin::Source) => (true, "in flight from the source".into()),
-        Some(Origin::Lease { .. }) => (false, "leased to a client".into()),
+        Some(Loader::Store) => (true, "in flight from the store".into()),
+        Some(Loader::Source) => (true, "in flight from the source".into()),
+        Some(Loader::Lease { .. }) => (false, "leased to a client".into()),
         None => (false, "none".into()),
     }
 }

@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Active;
+use super::ActiveNamespace;
 use crate::{
     base::{
         Error,
@@ -27,7 +27,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 /// A warm-up is given up once it would have to wait this long for its source.
 const MAX_RETRY: Duration = Duration::from_secs(600);
 
-pub(super) async fn keep_warm(engine: Arc<Engine>, namespace: Arc<Active>) {
+pub(super) async fn keep_warm(engine: Arc<Engine>, namespace: Arc<ActiveNamespace>) {
     tokio::join!(
         keep_pins(&engine, &namespace),
         async {
@@ -47,7 +47,7 @@ pub(super) async fn keep_warm(engine: Arc<Engine>, namespace: Arc<Active>) {
             }
         },
         async {
-            while engine.is_durable() && namespace.upstream.is_some() {
+            while engine.is_durable() && namespace.load_queue.is_some() {
                 sleep(REMEMBER_EVERY).await;
                 let namespace = namespace.clone();
                 let _tried_again_soon =
@@ -57,7 +57,7 @@ pub(super) async fn keep_warm(engine: Arc<Engine>, namespace: Arc<Active>) {
     );
 }
 
-async fn keep_pins(engine: &Engine, namespace: &Arc<Active>) {
+async fn keep_pins(engine: &Engine, namespace: &Arc<ActiveNamespace>) {
     let pins: Vec<Bytes> = namespace.policy.pins.iter().cloned().collect();
     let lifetimes = namespace.policy.lifetimes;
     // Often enough that neither a copy nor a null entry reaches its end, whatever its jitter.
@@ -83,7 +83,10 @@ async fn keep_pins(engine: &Engine, namespace: &Arc<Active>) {
     }
 }
 
-async fn warm_at_start(engine: &Arc<Engine>, namespace: &Arc<Active>) -> Result<(), Error> {
+async fn warm_at_start(
+    engine: &Arc<Engine>,
+    namespace: &Arc<ActiveNamespace>,
+) -> Result<(), Error> {
     let key = hot_set_key(namespace);
     let remembered = engine
         .off_thread(move |engine| Ok(engine.read_system_key(&key)?))
@@ -96,7 +99,7 @@ async fn warm_at_start(engine: &Arc<Engine>, namespace: &Arc<Active>) -> Result<
     engine.preload(namespace, &configured_ids(namespace).await?, false).await.and(hot)
 }
 
-async fn configured_ids(namespace: &Active) -> Result<Vec<Bytes>, Error> {
+async fn configured_ids(namespace: &ActiveNamespace) -> Result<Vec<Bytes>, Error> {
     let mut ids = namespace.policy.warm_ids.clone();
     if let (Some(source), Some(query)) = (&namespace.policy.source, &namespace.policy.warm_query) {
         let found = &mut |id: &[u8]| {
@@ -107,7 +110,7 @@ async fn configured_ids(namespace: &Active) -> Result<Vec<Bytes>, Error> {
     Ok(ids)
 }
 
-fn hot_set_key(namespace: &Active) -> Vec<u8> {
+fn hot_set_key(namespace: &ActiveNamespace) -> Vec<u8> {
     [format!("shield:hot:{}:", namespace.policy.db).as_bytes(), &namespace.policy.prefix].concat()
 }
 
@@ -129,7 +132,7 @@ impl Engine {
     /// With `again`, also those that are fresh. An id that fails does not hold up the rest.
     async fn preload(
         &self,
-        namespace: &Arc<Active>,
+        namespace: &Arc<ActiveNamespace>,
         ids: &[Bytes],
         again: bool,
     ) -> Result<(), Error> {
@@ -139,12 +142,12 @@ impl Engine {
             let mut flights = Vec::new();
             for key in &keys {
                 flights.extend(
-                    self.run_unsettled(namespace.db, |tx| tx.preload(namespace, key, again))
+                    self.run_in_background(namespace.db, |tx| tx.preload(namespace, key, again))
                         .await?,
                 );
             }
             for flight in flights {
-                if let Outcome::Failed(error) = flight.landed().await {
+                if let Outcome::Failed(error) = flight.completed().await {
                     outcome = outcome.and(Err(error));
                 }
             }
@@ -163,17 +166,17 @@ impl Engine {
     /// For a clean stop. It blocks.
     pub(in crate::engine) fn remember_hot_sets(&self) {
         let active = self.shield.active.load();
-        for namespace in active.iter().filter(|it| self.is_durable() && it.upstream.is_some()) {
+        for namespace in active.iter().filter(|it| self.is_durable() && it.load_queue.is_some()) {
             let _only_costs_warmth = self.remember_hot_set(namespace);
         }
     }
 
-    fn remember_hot_set(&self, namespace: &Active) -> Result<(), TxError> {
+    fn remember_hot_set(&self, namespace: &ActiveNamespace) -> Result<(), TxError> {
         let mut encoded = Vec::new();
         for (index, shard) in self.shards.iter().enumerate() {
             let mut room = MAX_HOT_IDS.div_ceil(self.shards.len());
-            shard.lock().spaces[namespace.db.index()].visit(
-                &self.spread.hashes(index),
+            shard.lock().db_shards[namespace.db.index()].visit(
+                &self.layout.hashes(index),
                 |_, entry| {
                     if room > 0
                         && entry.uses() >= MIN_HOT_USES

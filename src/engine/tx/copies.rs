@@ -14,9 +14,9 @@ use crate::{
     engine::{
         Counter, Event,
         cold::{ColdRead, jittered},
-        shield::{Active, Age, Load, Priority, copy_meta},
+        shield::{ActiveNamespace, Age, Load, Priority, copy_meta},
     },
-    flight::{Flight, Origin, Outcome},
+    flight::{Flight, Loader, Outcome},
     keyspace::{Body, Entry, Freshness, Meta, Slot, State},
     source::{Row, Shape},
     value::{Hash, Patch},
@@ -38,7 +38,7 @@ fn hash_of(fields: &[(Bytes, Bytes)]) -> Body<'static> {
     Body::Object(hash.into())
 }
 
-impl Active {
+impl ActiveNamespace {
     /// With `by_source`, also an id that the source is known to have no row for.
     #[inline]
     pub(in crate::engine) fn rule_broken_by(
@@ -79,7 +79,7 @@ impl Active {
 
 impl Tx<'_> {
     #[inline(always)]
-    pub(super) fn namespace(&self, place: Place) -> Option<&Arc<Active>> {
+    pub(super) fn namespace(&self, place: Place) -> Option<&Arc<ActiveNamespace>> {
         place.namespace.map(|at| &self.locks[place.lock].1.namespaces[usize::from(at)].active)
     }
 
@@ -97,7 +97,7 @@ impl Tx<'_> {
             return self.resolve(key, place, purpose);
         };
         let (has_source, has_pins) =
-            (namespace.upstream.is_some(), !namespace.policy.pins.is_empty());
+            (namespace.load_queue.is_some(), !namespace.policy.pins.is_empty());
         if reads {
             if namespace.rule_broken_by(key, false).is_some() {
                 self.count_read(place, purpose, Counter::ValidationRejects);
@@ -125,7 +125,7 @@ impl Tx<'_> {
 
     pub(super) fn apply_pin(&mut self, key: &[u8], place: Place, slot: Slot) {
         let pinned = self.namespace(place).is_some_and(|namespace| namespace.pins(key));
-        self.space(place.lock).set_pinned(slot, pinned);
+        self.db_shard(place.lock).set_pinned(slot, pinned);
     }
 
     #[inline]
@@ -136,7 +136,7 @@ impl Tx<'_> {
         slot: Slot,
         purpose: Purpose,
     ) -> Result<Place, TxError> {
-        let entry = self.space(place.lock).entry(slot);
+        let entry = self.db_shard(place.lock).entry(slot);
         let (copy, hot) = (entry.meta().copy(), entry.uses() >= HOT_USES);
         let Some(copy) = copy else {
             if self.engine.is_durable() && self.namespace(place).is_some_and(|it| it.policy.rereads)
@@ -146,7 +146,7 @@ impl Tx<'_> {
             return Ok(place);
         };
         let now = self.now();
-        let sourced = self.namespace(place).filter(|namespace| namespace.upstream.is_some());
+        let sourced = self.namespace(place).filter(|namespace| namespace.load_queue.is_some());
         match sourced.map_or(Age::Fresh, |namespace| namespace.age(copy, now)) {
             Age::Fresh => Ok(place),
             Age::Ageing if !hot => Ok(place),
@@ -165,7 +165,7 @@ impl Tx<'_> {
     ) -> Result<Place, TxError> {
         let pinned = self.namespace(place).is_some_and(|namespace| namespace.pins(key));
         let must_wait = age == Age::LastResort && !pinned && self.can_wait();
-        let flight = match self.space(place.lock).flights.get(key).cloned() {
+        let flight = match self.db_shard(place.lock).flights.get(key).cloned() {
             Some(flight) => Some(flight),
             None => {
                 let priority = if must_wait { Priority::Known } else { Priority::Background };
@@ -188,24 +188,24 @@ impl Tx<'_> {
     fn reread_if_due(&mut self, key: &[u8], place: Place, slot: Slot, purpose: Purpose) {
         let (now, engine) = (self.now(), self.engine);
         let Some(lifetimes) = self.namespace(place).map(|it| it.policy.lifetimes) else { return };
-        let space = self.space(place.lock);
-        let meta = space.entry(slot).meta();
+        let db_shard = self.db_shard(place.lock);
+        let meta = db_shard.entry(slot).meta();
         if meta.freshness.is_some_and(|freshness| now <= freshness.until) {
             return;
         }
         let until = now + jittered(lifetimes.fresh_for.as_millis() as Millis, lifetimes.jitter);
-        space.set_meta(
+        db_shard.set_meta(
             slot,
             Meta { freshness: Some(Freshness { until, definition: Freshness::OWNED }), ..meta },
         );
-        let is_saved = !space.entry(slot).is(State::DIRTY) && !space.is_saving();
-        if meta.freshness.is_some() && is_saved && space.flights.get(key).is_none() {
-            let (_, pilot) = space.flights.start(key, Origin::Store);
+        let is_saved = !db_shard.entry(slot).is(State::DIRTY) && !db_shard.is_saving();
+        if meta.freshness.is_some() && is_saved && db_shard.flights.get(key).is_none() {
+            let (_, guard) = db_shard.flights.start(key, Loader::Store);
             if engine.cold_reads.offer(ColdRead {
-                space: space.id,
+                db_id: db_shard.id,
                 hash: place.hash,
                 key: key.into(),
-                pilot,
+                guard,
             }) {
                 engine.cold_reads.wake_reader();
                 self.count(place, Counter::Refreshes);
@@ -222,9 +222,9 @@ impl Tx<'_> {
         purpose: Purpose,
     ) -> Result<Place, TxError> {
         let (now, counted) = (self.now(), purpose == Purpose::Use);
-        let space = self.space(place.lock);
+        let db_shard = self.db_shard(place.lock);
         if let Some(flight) =
-            space.flights.get(key).filter(|it| it.origin == Origin::Source).cloned()
+            db_shard.flights.get(key).filter(|it| it.loader == Loader::Source).cloned()
         {
             match flight.outcome() {
                 None => return self.await_load(key, place, purpose, flight, true),
@@ -233,7 +233,7 @@ impl Tx<'_> {
                 Some(Outcome::LookAgain) => {}
             }
         }
-        if space.nulls().declares_absent(key, now) {
+        if db_shard.nulls().declares_absent(key, now) {
             self.count_read(place, purpose, Counter::NullHits);
             return Ok(place);
         }
@@ -288,7 +288,7 @@ impl Tx<'_> {
     }
 
     fn hasten(&self, place: Place, flight: &Arc<Flight>) {
-        self.namespace(place).and_then(|it| it.upstream.as_ref()).inspect(|it| it.hasten(flight));
+        self.namespace(place).and_then(|it| it.load_queue.as_ref()).inspect(|it| it.hasten(flight));
     }
 
     /// The namespace's fallback if it has one, or else the error.
@@ -318,16 +318,16 @@ impl Tx<'_> {
         expected: bool,
     ) -> Result<Arc<Flight>, Error> {
         let sourced =
-            self.namespace(place).and_then(|it| Some((it.clone(), it.upstream.as_ref()?)));
-        let (namespace, upstream) = sourced
-            .map(|(it, upstream)| (it, upstream.clone()))
+            self.namespace(place).and_then(|it| Some((it.clone(), it.load_queue.as_ref()?)));
+        let (namespace, load_queue) = sourced
+            .map(|(it, load_queue)| (it, load_queue.clone()))
             .expect("the namespace has a source");
         if let Some(reason) = namespace.lacks_required_feed() {
             return Err(namespace.unavailable(reason));
         }
-        let flights = &mut self.space(place.lock).flights;
-        let submitted = upstream.submit(priority, |queued| {
-            let (flight, pilot) = flights.start(key, Origin::Source);
+        let flights = &mut self.db_shard(place.lock).flights;
+        let submitted = load_queue.submit(priority, |queued| {
+            let (flight, guard) = flights.start(key, Loader::Source);
             let (key, definition) = (Bytes::copy_from_slice(key), namespace.definition());
             (
                 Load {
@@ -338,7 +338,7 @@ impl Tx<'_> {
                     expected,
                     priority,
                     queued,
-                    pilot,
+                    guard,
                 },
                 flight,
             )
@@ -388,7 +388,7 @@ impl Tx<'_> {
         let jitter = if is_new_ttl { namespace.policy.ttl_jitter } else { 0.0 };
         let asked =
             asked.map(|at| if at > now { now + jittered(at - now, jitter).max(1) } else { at });
-        if namespace.upstream.is_none() {
+        if namespace.load_queue.is_none() {
             return Meta { deadline: asked, freshness: None };
         }
         namespace.filter.admit(place.hash);
@@ -403,8 +403,8 @@ impl Tx<'_> {
 
     /// Whoever holds the key's value, or its absence, holds something out of date.
     pub(super) fn invalidate_absent(&mut self, key: &[u8], place: Place) {
-        self.space(place.lock).void_loads(key);
-        if self.namespace(place).is_some_and(|namespace| namespace.upstream.is_some()) {
+        self.db_shard(place.lock).void_loads(key);
+        if self.namespace(place).is_some_and(|namespace| namespace.load_queue.is_some()) {
             self.note(place.lock, key, Event::SILENT, true);
             // A replica may hold a copy or a null entry of its own.
             self.relay(&[b"UNLINK", key]);

@@ -6,8 +6,8 @@ use super::{Tx, TxError};
 use crate::{
     base::Millis,
     engine::{Counter, Event},
-    flight::Origin,
-    keyspace::{Counts, Db, Space, SpaceId, State},
+    flight::Loader,
+    keyspace::{Counts, Db, DbId, DbShard, State},
     store::Effect,
 };
 
@@ -17,7 +17,7 @@ impl Tx<'_> {
         self.exclusive()?;
         let mut sum = Counts::default();
         for shard in 0..self.engine.shards.len() {
-            sum.replace(Counts::default(), self.turn_to(shard)?.spaces[db.index()].counts);
+            sum.replace(Counts::default(), self.lock_only(shard)?.db_shards[db.index()].counts);
         }
         self.pause();
         Ok(sum)
@@ -28,11 +28,11 @@ impl Tx<'_> {
         const SAMPLES_PER_SHARD: u64 = 16;
         let (now, mut sum, mut count) = (self.now(), 0_u128, 0);
         for shard in 0..self.engine.shards.len() {
-            let (first, last) = self.engine.spread.hashes(shard).into_inner();
-            let space = &self.turn_to(shard)?.spaces[db.index()];
-            let span = (last - first) / space.resident().div_ceil(SAMPLES_PER_SHARD).max(1);
-            if space.counts.expiring > 0 {
-                space.visit(&(first..=first + span), |_, entry| {
+            let (first, last) = self.engine.layout.hashes(shard).into_inner();
+            let db_shard = &self.lock_only(shard)?.db_shards[db.index()];
+            let span = (last - first) / db_shard.resident().div_ceil(SAMPLES_PER_SHARD).max(1);
+            if db_shard.counts.expiring > 0 {
+                db_shard.visit(&(first..=first + span), |_, entry| {
                     if let Some(left) = entry.deadline().and_then(|at| at.checked_sub(now)) {
                         (sum, count) = (sum + u128::from(left), count + 1);
                     }
@@ -48,22 +48,24 @@ impl Tx<'_> {
         self.exclusive()?;
         let (engine, mut retired) = (self.engine, Vec::new());
         for &db in databases {
-            let id = SpaceId(engine.next_space.fetch_add(1, Relaxed));
+            let id = DbId(engine.next_db_id.fetch_add(1, Relaxed));
             for shard in 0..engine.shards.len() {
-                self.turn_to(shard)?;
+                self.lock_only(shard)?;
                 self.note_watched_keys(db, &[db]);
-                self.shard(0).preserve_all(db, engine.spread.hashes(shard));
-                let mut old =
-                    std::mem::replace(&mut self.shard(0).spaces[db.index()], engine.new_space(id));
+                self.shard(0).preserve_all(db, engine.layout.hashes(shard));
+                let mut old = std::mem::replace(
+                    &mut self.shard(0).db_shards[db.index()],
+                    engine.new_db_shard(id),
+                );
                 old.retire();
                 self.shard(0).recount_quotas(db);
                 retired.extend((old.counts.keys > 0).then_some(old));
             }
-            self.log_keyless(Effect::Flush { db, space: id });
+            self.log_keyless(Effect::Flush { db, db_id: id });
         }
         self.after_replacing(databases);
         engine.reload_pins_in(databases);
-        engine.discard_spaces(retired);
+        engine.discard_db_shards(retired);
         Ok(())
     }
 
@@ -75,22 +77,22 @@ impl Tx<'_> {
         let both = [first, second];
         let is_ours_to_refuse = !self.obeying;
         let namespaces = self
-            .turn_to(0)?
+            .lock_only(0)?
             .namespaces
             .iter()
             .filter(|_| is_ours_to_refuse)
             .map(|held| &held.active);
-        let mut sourced = namespaces.filter(|it| it.upstream.is_some() && both.contains(&it.db));
+        let mut sourced = namespaces.filter(|it| it.load_queue.is_some() && both.contains(&it.db));
         sourced.next().map_or(Ok(()), |namespace| Err(namespace.refuse_change()))?;
         for shard in 0..self.engine.shards.len() {
-            self.turn_to(shard)?;
+            self.lock_only(shard)?;
             both.into_iter().for_each(|db| self.note_watched_keys(db, &both));
             let shard = self.shard(0);
-            shard.spaces.swap(first.index(), second.index());
+            shard.db_shards.swap(first.index(), second.index());
             for db in both {
-                shard.spaces[db.index()]
+                shard.db_shards[db.index()]
                     .flights
-                    .void_if(|_, flight| flight.origin != Origin::Store);
+                    .void_if(|_, flight| flight.loader != Loader::Store);
                 shard.recount_quotas(db);
             }
         }
@@ -117,11 +119,11 @@ impl Tx<'_> {
         let (engine, client, shard) = (self.engine, self.client, self.shard(0));
         for key in shard.watchers.keys_in(db) {
             let hash = engine.hash(key);
-            let may_exist = |space: &Space| match space.find(hash, key) {
-                Some(slot) => !space.entry(slot).is(State::TOMBSTONE),
-                None => space.may_be_stored(hash),
+            let may_exist = |db_shard: &DbShard| match db_shard.find(hash, key) {
+                Some(slot) => !db_shard.entry(slot).is(State::TOMBSTONE),
+                None => db_shard.may_be_stored(hash),
             };
-            if among.iter().any(|db| may_exist(&shard.spaces[db.index()])) {
+            if among.iter().any(|db| may_exist(&shard.db_shards[db.index()])) {
                 let event = Event::SILENT;
                 shard.watchers.tell(&crate::engine::Notice {
                     db,

@@ -12,7 +12,7 @@ use crate::{
         Counter,
         shield::{Age, LEASED_DEFINITION},
     },
-    flight::{Flight, Origin, Outcome, Pilot},
+    flight::{Flight, LoadGuard, Loader, Outcome},
     keyspace::Body,
     namespace::{DEFAULT_LIFETIMES, Lifetimes},
 };
@@ -22,22 +22,22 @@ pub(crate) const LEASE_MILLIS: Millis = 10_000;
 /// The right and the duty to fill a key. If it is dropped, waiters fail.
 pub(crate) struct Lease {
     pub(crate) token: u64,
-    pilot: Pilot,
+    guard: LoadGuard,
 }
 
 impl Lease {
     /// Lets the next caller have a go.
     pub(crate) fn pass_on(&self) {
-        self.pilot.flight().land(|| Outcome::LookAgain);
+        self.guard.flight().complete(|| Outcome::LookAgain);
     }
 
     pub(crate) fn is_over(&self, now: Millis) -> bool {
-        !is_live_lease(self.pilot.flight(), now)
+        !is_live_lease(self.guard.flight(), now)
     }
 }
 
 fn is_live_lease(flight: &Flight, now: Millis) -> bool {
-    matches!(flight.origin, Origin::Lease { until, .. } if until >= now)
+    matches!(flight.loader, Loader::Lease { until, .. } if until >= now)
         && flight.outcome().is_none()
 }
 
@@ -86,7 +86,8 @@ impl Tx<'_> {
         let (copy, value) = (entry.meta().copy(), Some(found(entry)));
         let Some(copy) = copy else { return Ok((Leased::Hit, value)) };
         let now = self.now();
-        let leased = match self.namespace(place).filter(|namespace| namespace.upstream.is_some()) {
+        let leased = match self.namespace(place).filter(|namespace| namespace.load_queue.is_some())
+        {
             Some(sourced) if sourced.age(copy, now) >= Age::Stale => Leased::Stale(None),
             None if now > copy.until => {
                 self.count(place, Counter::StaleServed);
@@ -109,15 +110,15 @@ impl Tx<'_> {
         let now = self.now();
         if self
             .namespace(place)
-            .is_some_and(|it| it.upstream.is_some() || it.rule_broken_by(key, false).is_some())
+            .is_some_and(|it| it.load_queue.is_some() || it.rule_broken_by(key, false).is_some())
         {
             return Leased::Null;
         }
-        let space = self.space(place.lock);
-        let just_filled = space.flights.get(key).is_some_and(|flight| {
-            flight.origin != Origin::Store && matches!(flight.outcome(), Some(Outcome::Absent))
+        let db_shard = self.db_shard(place.lock);
+        let just_filled = db_shard.flights.get(key).is_some_and(|flight| {
+            flight.loader != Loader::Store && matches!(flight.outcome(), Some(Outcome::Absent))
         });
-        if just_filled || space.nulls().declares_absent(key, now) {
+        if just_filled || db_shard.nulls().declares_absent(key, now) {
             self.count(place, Counter::NullHits);
             return Leased::Null;
         }
@@ -130,16 +131,16 @@ impl Tx<'_> {
     /// A new lease, or the one that is still running and its end.
     fn grant(&mut self, key: &[u8], place: Place) -> Result<Lease, (Arc<Flight>, Millis)> {
         let (now, tokens) = (self.now(), &self.engine.shield.next_token);
-        let flights = &mut self.space(place.lock).flights;
+        let flights = &mut self.db_shard(place.lock).flights;
         if let Some(flight) = flights.get(key).filter(|flight| is_live_lease(flight, now))
-            && let Origin::Lease { until, .. } = flight.origin
+            && let Loader::Lease { until, .. } = flight.loader
         {
             return Err((flight.clone(), until));
         }
         let token = tokens.fetch_add(1, Relaxed);
-        let (_, pilot) = flights.start(key, Origin::Lease { token, until: now + LEASE_MILLIS });
+        let (_, guard) = flights.start(key, Loader::Lease { token, until: now + LEASE_MILLIS });
         self.count(place, Counter::SourceLoads);
-        Ok(Lease { token, pilot })
+        Ok(Lease { token, guard })
     }
 
     /// Ends a lease. False if a write, a delete or time has voided it.
@@ -154,9 +155,10 @@ impl Tx<'_> {
         let (place, now) = (self.place_in_memory(key, self.hash(key)), self.now());
         let is_ours = |flight: &&Arc<Flight>| {
             is_live_lease(flight, now)
-                && matches!(flight.origin, Origin::Lease { token: held, .. } if held == token)
+                && matches!(flight.loader, Loader::Lease { token: held, .. } if held == token)
         };
-        let Some(flight) = self.space(place.lock).flights.get(key).filter(is_ours).cloned() else {
+        let Some(flight) = self.db_shard(place.lock).flights.get(key).filter(is_ours).cloned()
+        else {
             return Ok(false);
         };
         let namespace = self.namespace(place);
@@ -173,11 +175,11 @@ impl Tx<'_> {
                 self.keep_copy(key, place, Body::Text(value), &lifetimes, definition)
             }
             Fill::Absent => {
-                flight.land(|| Outcome::Absent);
+                flight.complete(|| Outcome::Absent);
                 self.keep_absence(key, place, &lifetimes);
             }
-            Fill::Failed => flight.land(|| Outcome::LookAgain),
-            Fill::Error(error) => flight.land(|| Outcome::Failed(error.clone())),
+            Fill::Failed => flight.complete(|| Outcome::LookAgain),
+            Fill::Error(error) => flight.complete(|| Outcome::Failed(error.clone())),
         }
         if matches!(fill, Fill::Failed | Fill::Error(_)) {
             self.count(place, Counter::SourceErrors);

@@ -82,7 +82,7 @@ impl Tx<'_> {
     }
 
     /// Moves on to holding just `shard`, and returns it.
-    pub(in crate::engine) fn turn_to(&mut self, shard: usize) -> Result<&mut Shard, TxError> {
+    pub(in crate::engine) fn lock_only(&mut self, shard: usize) -> Result<&mut Shard, TxError> {
         self.pause();
         if self.exclusive {
             self.locks.push((shard, self.engine.shards[shard].lock()));
@@ -95,7 +95,7 @@ impl Tx<'_> {
     /// The place in `locks` of the shard of `hash`, valid until another shard is locked.
     #[inline(always)]
     pub(super) fn lock_of(&mut self, hash: u64) -> usize {
-        let shard = self.engine.spread.shard(hash);
+        let shard = self.engine.layout.shard(hash);
         self.locks.find(shard).unwrap_or_else(|place| self.lock_undeclared(shard, place))
     }
 

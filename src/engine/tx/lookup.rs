@@ -6,7 +6,7 @@ use super::{Intent, Tx, TxError};
 use crate::{
     base::Millis,
     engine::{Counter, Event, EventClass, shield::is_valid_copy},
-    flight::{Flight, Origin, Outcome},
+    flight::{Flight, Loader, Outcome},
     keyspace::{Entry, Slot, State},
     value::Variant,
 };
@@ -73,7 +73,7 @@ impl Tx<'_> {
     fn locate_hashed(&mut self, key: &[u8], hash: u64, purpose: Purpose) -> Result<Place, TxError> {
         let (lock, db, soon) = (self.lock_of(hash), self.db, self.soon);
         let shard = self.shard(lock);
-        let found = shard.spaces[db.index()].find_entry(hash, key);
+        let found = shard.db_shards[db.index()].find_entry(hash, key);
         let namespace = shard.namespace_of(db, key);
         if let (None, Some((slot, entry))) = (namespace, found)
             && entry.needs_no_care_before(soon)
@@ -106,7 +106,7 @@ impl Tx<'_> {
     pub(super) fn place_in_memory(&mut self, key: &[u8], hash: u64) -> Place {
         let (lock, db) = (self.lock_of(hash), self.db);
         let shard = self.shard(lock);
-        let found = shard.spaces[db.index()].find_entry(hash, key);
+        let found = shard.db_shards[db.index()].find_entry(hash, key);
         Place::new(lock, hash, found, shard.namespace_of(db, key))
     }
 
@@ -125,8 +125,8 @@ impl Tx<'_> {
             self.count_store_answer(place, purpose, Counter::FilterRejects);
         }
         let Some(slot) = place.live() else { return Ok(place) };
-        let entry = self.space(place.lock).entry(slot);
-        let (meta, wake) = (entry.meta(), entry.wake());
+        let entry = self.db_shard(place.lock).entry(slot);
+        let (meta, next_expiry) = (entry.meta(), entry.next_expiry());
         if meta.copy().is_some()
             && !is_valid_copy(self.namespace(place).map(Arc::as_ref), key, meta)
         {
@@ -134,8 +134,10 @@ impl Tx<'_> {
                 self.tidy_away(key, place, |tx| tx.remove_at(key, place, slot, Event::SILENT))
             );
         }
-        match wake {
-            Some(wake) if wake < self.soon && wake < self.now() => self.expire(key, place, slot),
+        match next_expiry {
+            Some(next_expiry) if next_expiry < self.soon && next_expiry < self.now() => {
+                self.expire(key, place, slot)
+            }
             _ => Ok(place),
         }
     }
@@ -154,7 +156,7 @@ impl Tx<'_> {
 
     /// Where there is an outside source, the store's "absent" is not the answer yet.
     pub(super) fn count_store_answer(&mut self, place: Place, purpose: Purpose, counter: Counter) {
-        if self.namespace(place).is_none_or(|namespace| namespace.upstream.is_none()) {
+        if self.namespace(place).is_none_or(|namespace| namespace.load_queue.is_none()) {
             self.count_read(place, purpose, counter);
         }
     }
@@ -167,15 +169,15 @@ impl Tx<'_> {
             return Ok(place);
         }
         let now = self.now();
-        let space = self.space(place.lock);
+        let db_shard = self.db_shard(place.lock);
         // However short its life, a copy lasts until those who waited for it have seen it.
         let just_loaded = |flight: &Arc<Flight>| {
-            flight.origin == Origin::Source && matches!(flight.outcome(), Some(Outcome::LookAgain))
+            flight.loader == Loader::Source && matches!(flight.outcome(), Some(Outcome::LookAgain))
         };
-        if space.flights.get(key).is_some_and(just_loaded) {
+        if db_shard.flights.get(key).is_some_and(just_loaded) {
             return Ok(place);
         }
-        let is_over = space.entry(slot).deadline().is_some_and(|deadline| deadline < now);
+        let is_over = db_shard.entry(slot).deadline().is_some_and(|deadline| deadline < now);
         let most = if self.changed || self.nested { usize::MAX } else { EXPIRY_STEP_PARTS };
         let place = self.tidy_away(key, place, |tx| {
             if is_over {
@@ -187,8 +189,9 @@ impl Tx<'_> {
                 });
             }
         });
-        let wake = place.live().and_then(|slot| self.space(place.lock).entry(slot).wake());
-        if wake.is_some_and(|wake| wake < now) {
+        let next_expiry =
+            place.live().and_then(|slot| self.db_shard(place.lock).entry(slot).next_expiry());
+        if next_expiry.is_some_and(|next_expiry| next_expiry < now) {
             self.waits.turn = true;
             return Err(TxError::Wait);
         }
@@ -228,7 +231,7 @@ impl Tx<'_> {
         let mut outcome = Ok(());
         for key in keys.iter().take(if self.engine.has_cold_tier() { usize::MAX } else { 0 }) {
             let hash = self.engine.hash(key);
-            let fetched = self.turn_to(self.engine.spread.shard(hash)).map(drop);
+            let fetched = self.lock_only(self.engine.layout.shard(hash)).map(drop);
             outcome =
                 fetched.and_then(|()| self.fetch_all([(*key, hash)].into_iter())).and(outcome);
         }
@@ -274,7 +277,7 @@ impl Tx<'_> {
         if is_read {
             shard.count_read(db, key, place.namespace, true);
         }
-        let entry = shard.spaces[db.index()].entry_mut(slot);
+        let entry = shard.db_shards[db.index()].entry_mut(slot);
         if touch {
             entry.touch(seconds);
         }
@@ -284,7 +287,7 @@ impl Tx<'_> {
     /// For a command that goes on to change it: the key's deadline, if the key exists.
     pub(crate) fn deadline(&mut self, key: &[u8]) -> Result<Option<Option<Millis>>, TxError> {
         let place = self.locate(key, Purpose::Upkeep)?;
-        Ok(place.live().map(|slot| self.space(place.lock).entry(slot).deadline()))
+        Ok(place.live().map(|slot| self.db_shard(place.lock).entry(slot).deadline()))
     }
 
     pub(crate) fn exists(&mut self, key: &[u8]) -> Result<bool, TxError> {
@@ -309,9 +312,9 @@ impl Tx<'_> {
     /// The entry of a key that this command has already looked up. Several can be held at once.
     pub(crate) fn found(&self, key: &[u8]) -> Option<&Entry> {
         let hash = self.hash(key);
-        let lock = self.locks.find(self.engine.spread.shard(hash)).ok()?;
-        let space = &self.locks[lock].1.spaces[self.db.index()];
-        let (_, entry) = space.find_entry(hash, key)?;
+        let lock = self.locks.find(self.engine.layout.shard(hash)).ok()?;
+        let db_shard = &self.locks[lock].1.db_shards[self.db.index()];
+        let (_, entry) = db_shard.find_entry(hash, key)?;
         (!entry.is(State::TOMBSTONE)).then_some(entry)
     }
 

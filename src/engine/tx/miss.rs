@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     engine::{Counter, cold::ColdRead},
-    flight::{Origin, Outcome},
+    flight::{Loader, Outcome},
     keyspace::Slot,
 };
 
@@ -25,7 +25,7 @@ impl Tx<'_> {
         place: Place,
         purpose: Purpose,
     ) -> Result<Option<Slot>, TxError> {
-        if self.space(place.lock).may_be_stored(place.hash) {
+        if self.db_shard(place.lock).may_be_stored(place.hash) {
             return self.ask_store(key, place, purpose);
         }
         if self.engine.is_durable() {
@@ -42,31 +42,31 @@ impl Tx<'_> {
         purpose: Purpose,
     ) -> Result<Option<Slot>, TxError> {
         let (now, can_wait) = (self.now(), self.can_wait());
-        let space = self.space(place.lock);
-        let flight = space.flights.get(key).cloned();
-        match flight.as_ref().map(|flight| (flight.origin, flight.outcome())) {
-            Some((Origin::Store, None)) if can_wait => {
+        let db_shard = self.db_shard(place.lock);
+        let flight = db_shard.flights.get(key).cloned();
+        match flight.as_ref().map(|flight| (flight.loader, flight.outcome())) {
+            Some((Loader::Store, None)) if can_wait => {
                 self.count(place, Counter::CoalescedWaits);
                 self.waits.flights.extend(flight);
                 return Err(TxError::Wait);
             }
-            Some((Origin::Store, Some(Outcome::Failed(error)))) => return Err(error.into()),
+            Some((Loader::Store, Some(Outcome::Failed(error)))) => return Err(error.into()),
             // Any other load only began because the store did not have the key.
             Some(
-                (Origin::Store, Some(Outcome::Absent)) | (Origin::Source | Origin::Lease { .. }, _),
+                (Loader::Store, Some(Outcome::Absent)) | (Loader::Source | Loader::Lease { .. }, _),
             ) => {
                 return Ok(None);
             }
             _ => {}
         }
-        if space.nulls().get(key).is_some_and(|null| null.until >= now) {
+        if db_shard.nulls().get(key).is_some_and(|null| null.until >= now) {
             self.count_store_answer(place, purpose, Counter::NullHits);
             return Ok(None);
         }
-        let id = space.id;
+        let id = db_shard.id;
         if can_wait {
-            let (flight, pilot) = space.flights.start(key, Origin::Store);
-            let read = ColdRead { space: id, hash: place.hash, key: key.into(), pilot };
+            let (flight, guard) = db_shard.flights.start(key, Loader::Store);
+            let read = ColdRead { db_id: id, hash: place.hash, key: key.into(), guard };
             if self.engine.cold_reads.offer(read) {
                 self.waits.flights.push(flight);
                 return Err(TxError::Wait);
@@ -74,7 +74,7 @@ impl Tx<'_> {
         }
         // The command cannot start again, or the readers' queue is full.
         let engine = self.engine;
-        self.space(place.lock).flights.void(key);
+        self.db_shard(place.lock).flights.void(key);
         let found = engine.read_stored(id, place.hash, key)?;
         Ok(engine.keep_stored(self.shard(place.lock), id, (place.hash, key), found))
     }

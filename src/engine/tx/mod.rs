@@ -6,16 +6,16 @@
 //! Any call may end in [`TxError::Wait`], but only while the command has changed nothing. The
 //! caller then takes back its reply, awaits [`Engine::wait`] and runs the command again.
 
+mod apply;
 mod copies;
 mod databases;
 mod held;
-mod landing;
 mod lease;
+mod loads;
 mod locking;
 mod lookup;
 mod miss;
 mod notices;
-mod obey;
 mod scan;
 mod transient;
 mod write;
@@ -30,7 +30,7 @@ pub(crate) use write::Ttl;
 use super::{Engine, Waits, shard::Shard};
 use crate::{
     base::{Error, ErrorKind, Millis},
-    keyspace::{Db, Entry, Space},
+    keyspace::{Db, DbShard, Entry},
 };
 
 /// For so few, prefetching again what a pipeline has prefetched costs more than it ever saves.
@@ -102,7 +102,7 @@ pub(crate) struct Tx<'e> {
     /// Its commands come from a primary or a file, which has already decided what expires.
     pub(crate) obeying: bool,
     /// A replica's hash without its expired fields.
-    veiled: Option<Box<crate::value::Value>>,
+    without_expired: Option<Box<crate::value::Value>>,
     effects: Vec<u8>,
     patch: Vec<u8>,
     notices: Vec<notices::PendingNotice>,
@@ -132,7 +132,7 @@ impl<'e> Tx<'e> {
             soon: engine.clock.soon(),
             hashed: (0, 0, 0),
             obeying: false,
-            veiled: None,
+            without_expired: None,
             effects: Vec::new(),
             patch: Vec::new(),
             notices: Vec::new(),
@@ -173,7 +173,7 @@ impl<'e> Tx<'e> {
     ) -> Result<(), TxError> {
         self.start(intent)?;
         self.hashed = (key.as_ptr().addr(), key.len(), hash);
-        if self.exclusive { Ok(()) } else { self.lock_shard(self.engine.spread.shard(hash)) }
+        if self.exclusive { Ok(()) } else { self.lock_shard(self.engine.layout.shard(hash)) }
     }
 
     /// Starts a command on `keys`, and has all of them that are cold fetched together.
@@ -187,9 +187,9 @@ impl<'e> Tx<'e> {
             if keys.len() > MAX_KEYS_WITHOUT_PREFETCH {
                 self.engine.prefetch(self.db, &hashes);
             }
-            let spread = self.engine.spread;
+            let layout = self.engine.layout;
             let mut shards: SmallVec<[usize; 16]> =
-                hashes.iter().map(|&h| spread.shard(h)).collect();
+                hashes.iter().map(|&h| layout.shard(h)).collect();
             shards.sort_unstable();
             shards.dedup();
             self.lock_shards(&shards)?;
@@ -299,8 +299,8 @@ impl<'e> Tx<'e> {
     }
 
     #[inline(always)]
-    fn space(&mut self, lock: usize) -> &mut Space {
-        &mut self.locks[lock].1.spaces[self.db.index()]
+    fn db_shard(&mut self, lock: usize) -> &mut DbShard {
+        &mut self.locks[lock].1.db_shards[self.db.index()]
     }
 
     /// Lets go of the flights that earlier attempts waited for.

@@ -30,11 +30,11 @@ impl Tx<'_> {
         mut list: impl FnMut(Listed<'_>),
     ) -> Result<u64, TxError> {
         let Some(mut next) = cursor.checked_mul(1 << CURSOR_SHIFT) else { return Ok(0) };
-        let (db, spread, mut seen) = (self.db, self.engine.spread, 0);
+        let (db, layout, mut seen) = (self.db, self.engine.layout, 0);
         while seen < count {
-            let shard = spread.shard(next);
-            let keys = self.turn_to(shard)?.spaces[db.index()].counts.keys;
-            let hashes = spread.hashes(shard);
+            let shard = layout.shard(next);
+            let keys = self.lock_only(shard)?.db_shards[db.index()].counts.keys;
+            let hashes = layout.hashes(shard);
             let hashes_per_key = (hashes.end() - hashes.start()) / keys.max(1);
             let span = hashes_per_key.saturating_mul((count - seen) as u64);
             let last = (next.saturating_add(span) | ((1 << CURSOR_SHIFT) - 1)).min(*hashes.end());
@@ -66,13 +66,13 @@ impl Tx<'_> {
                 list(listed);
             }
         };
-        let space = self.space(0);
-        let (id, on_disk_too) = (space.id, space.has_cold_keys());
+        let db_shard = self.db_shard(0);
+        let (id, on_disk_too) = (db_shard.id, db_shard.has_cold_keys());
         if on_disk_too && !may_block {
             return Err(TxError::WouldBlock);
         }
         let mut in_memory = KeyMap::default();
-        space.visit(hashes, |_, entry| {
+        db_shard.visit(hashes, |_, entry| {
             if on_disk_too {
                 in_memory.insert(entry.key().into(), ());
             }

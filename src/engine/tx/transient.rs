@@ -13,19 +13,19 @@ impl Tx<'_> {
     pub(super) fn loads_transiently(&mut self, place: Place) -> bool {
         self.engine.is_durable()
             && self.engine.is_following()
-            && place.slot.is_none_or(|slot| self.space(place.lock).is_transient(slot))
+            && place.slot.is_none_or(|slot| self.db_shard(place.lock).is_transient(slot))
     }
 
     pub(super) fn put_transient(&mut self, key: &[u8], place: Place, body: Body<'_>, meta: Meta) {
         let (mut entry, engine) = (Entry::new(key, body, meta), self.engine);
         entry.set_clock(engine.seconds());
-        let space = self.space(place.lock);
+        let db_shard = self.db_shard(place.lock);
         if let Some(slot) = place.slot {
-            let replaced = space.evict(place.hash, slot);
+            let replaced = db_shard.evict(place.hash, slot);
             (0..replaced.uses()).for_each(|_| entry.touch(engine.seconds()));
             engine.discard(replaced);
         }
-        let slot = space.put_transient(place.hash, entry);
+        let slot = db_shard.put_transient(place.hash, entry);
         self.apply_pin(key, place, slot);
         self.after_change(key, place, Event::SILENT);
     }
@@ -38,7 +38,7 @@ impl Tx<'_> {
         slot: Slot,
         event: Event,
     ) -> Entry {
-        let removed = self.space(place.lock).evict(place.hash, slot);
+        let removed = self.db_shard(place.lock).evict(place.hash, slot);
         // After a promotion, replicas may hold copies of their own.
         self.relay(&[b"UNLINK", key]);
         self.after_change(key, place, event);
@@ -47,8 +47,8 @@ impl Tx<'_> {
 
     #[cold]
     pub(super) fn journal_transient(&mut self, place: Place, slot: Slot) {
-        let space = &mut self.locks[place.lock].1.spaces[self.db.index()];
-        space.make_lasting(slot);
-        Effect::encode_put(self.db, space.entry(slot), Counts::default(), &mut self.effects);
+        let db_shard = &mut self.locks[place.lock].1.db_shards[self.db.index()];
+        db_shard.make_lasting(slot);
+        Effect::encode_put(self.db, db_shard.entry(slot), Counts::default(), &mut self.effects);
     }
 }

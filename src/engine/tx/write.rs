@@ -81,7 +81,7 @@ impl Tx<'_> {
         let old = place
             .live()
             .filter(|_| ttl == Ttl::Keep)
-            .map(|slot| self.space(place.lock).entry(slot).meta());
+            .map(|slot| self.db_shard(place.lock).entry(slot).meta());
         let deadline = if let Ttl::At(deadline) = ttl {
             Some(deadline)
         } else {
@@ -108,7 +108,7 @@ impl Tx<'_> {
         let Some(slot) = place.live() else { return };
         let kind = if let Body::Object(value) = body { value.kind() } else { Kind::String };
         self.note(place.lock, key, OVERWRITTEN, false);
-        if self.space(place.lock).entry(slot).kind() != kind {
+        if self.db_shard(place.lock).entry(slot).kind() != kind {
             self.note(place.lock, key, TYPE_CHANGED, false);
         }
     }
@@ -124,14 +124,14 @@ impl Tx<'_> {
     ) {
         self.before_change(key, place);
         let (db, seconds, logging) = (self.db, self.engine.seconds(), self.engine.is_logging());
-        let space = &mut self.locks[place.lock].1.spaces[db.index()];
+        let db_shard = &mut self.locks[place.lock].1.db_shards[db.index()];
         let before = match place.live() {
-            Some(slot) => space.entry(slot).counts(),
+            Some(slot) => db_shard.entry(slot).counts(),
             None => Counts::default(),
         };
-        let (slot, replaced) = space.put((place.hash, key, place.slot), body, meta, false);
-        space.counts.replace(before, Counts::of(Some(meta)));
-        let entry = space.entry_mut(slot);
+        let (slot, replaced) = db_shard.put((place.hash, key, place.slot), body, meta, false);
+        db_shard.counts.replace(before, Counts::of(Some(meta)));
+        let entry = db_shard.entry_mut(slot);
         if place.exists {
             entry.touch(seconds)
         } else {
@@ -159,7 +159,8 @@ impl Tx<'_> {
         if !shard.cursors.is_empty() {
             shard.preserve(db, place.hash, key);
         }
-        if let Some(slot) = place.live().filter(|&it| shard.spaces[db.index()].is_transient(it)) {
+        if let Some(slot) = place.live().filter(|&it| shard.db_shards[db.index()].is_transient(it))
+        {
             self.journal_transient(place, slot);
         }
     }
@@ -169,7 +170,7 @@ impl Tx<'_> {
         self.changed = true;
         let (db, shard) = (self.db, self.shard(place.lock));
         shard.counters_of(place.namespace.map(usize::from)).add(Counter::Changes);
-        shard.spaces[db.index()].void_loads(key);
+        shard.db_shards[db.index()].void_loads(key);
         self.note(place.lock, key, event, true);
     }
 
@@ -206,14 +207,14 @@ impl Tx<'_> {
     }
 
     fn take_at(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) -> Entry {
-        if self.space(place.lock).is_transient(slot) {
+        if self.db_shard(place.lock).is_transient(slot) {
             return self.take_transient(key, place, slot, event);
         }
         self.before_change(key, place);
-        let space = self.space(place.lock);
-        let removed = space.delete(place.hash, slot);
+        let db_shard = self.db_shard(place.lock);
+        let removed = db_shard.delete(place.hash, slot);
         let before = Counts::of(Some(removed.meta()));
-        space.counts.replace(before, Counts::default());
+        db_shard.counts.replace(before, Counts::default());
         self.log(key, before, Counts::default(), KeyChange::Delete);
         self.after_change(key, place, event);
         removed
@@ -221,7 +222,7 @@ impl Tx<'_> {
 
     /// Drops the entry at `slot` of the one shard that is held, to make room.
     pub(in crate::engine) fn evict(&mut self, hash: u64, slot: Slot) {
-        let key: Box<[u8]> = self.space(0).entry(slot).key().into();
+        let key: Box<[u8]> = self.db_shard(0).entry(slot).key().into();
         let place = self.place_in_memory(&key, hash);
         self.remove_at(&key, place, slot, Event::EVICTED);
         self.count(place, Counter::Evicted);
@@ -229,8 +230,8 @@ impl Tx<'_> {
 
     /// Drops a key of the one shard that is held, if it is in memory and among `victims`.
     pub(in crate::engine) fn evict_if(&mut self, hash: u64, key: &[u8], victims: Victims) -> bool {
-        let space = self.space(0);
-        let slot = space.find(hash, key).filter(|&slot| victims.include(space.entry(slot)));
+        let db_shard = self.db_shard(0);
+        let slot = db_shard.find(hash, key).filter(|&slot| victims.include(db_shard.entry(slot)));
         slot.map(|slot| self.evict(hash, slot)).is_some()
     }
 
@@ -249,7 +250,7 @@ impl Tx<'_> {
         let place =
             self.locate(key, if deadline.is_some() { Purpose::Upkeep } else { Purpose::Use })?;
         let Some(slot) = place.live() else { return Ok(false) };
-        let old = self.space(place.lock).entry(slot).meta();
+        let old = self.db_shard(place.lock).entry(slot).meta();
         let deadline = self.meta_in_namespace(key, place, deadline, true).deadline;
         let meta = match (old.copy(), deadline) {
             // A TTL can only shorten a copy's life.
@@ -271,11 +272,12 @@ impl Tx<'_> {
         event: Event,
     ) {
         self.before_change(key, place);
-        let space = self.space(place.lock);
-        let [before, after] = [space.entry(slot).meta(), meta].map(|meta| Counts::of(Some(meta)));
-        space.set_meta(slot, meta);
-        space.record_patch(slot, &[]);
-        space.counts.replace(before, after);
+        let db_shard = self.db_shard(place.lock);
+        let [before, after] =
+            [db_shard.entry(slot).meta(), meta].map(|meta| Counts::of(Some(meta)));
+        db_shard.set_meta(slot, meta);
+        db_shard.record_patch(slot, &[]);
+        db_shard.counts.replace(before, after);
         self.log(key, before, after, KeyChange::SetMeta(meta));
         self.after_change(key, place, event);
     }
@@ -323,7 +325,7 @@ impl Tx<'_> {
         change: impl FnOnce(&mut T, &mut Patch<'_>) -> R,
     ) -> Result<R, TxError> {
         let seconds = self.engine.seconds();
-        let entry = self.space(place.lock).entry_mut(slot);
+        let entry = self.db_shard(place.lock).entry_mut(slot);
         if entry.kind() != T::KIND {
             return Err(TxError::WrongType);
         }
@@ -349,9 +351,9 @@ impl Tx<'_> {
         } else {
             Patch::discarding()
         };
-        let space = &mut self.locks[place.lock].1.spaces[self.db.index()];
-        let result =
-            space.edit(slot, |value| catch_unwind(AssertUnwindSafe(|| change(value, &mut patch))));
+        let db_shard = &mut self.locks[place.lock].1.db_shards[self.db.index()];
+        let result = db_shard
+            .edit(slot, |value| catch_unwind(AssertUnwindSafe(|| change(value, &mut patch))));
         let changed = patch.changed();
         let result = result.unwrap_or_else(|panic| {
             self.after_broken_edit(key, place, slot, event);
@@ -367,7 +369,7 @@ impl Tx<'_> {
     /// own rules. It is rebuilt from its encoding and journalled whole, or failing that deleted.
     #[cold]
     fn after_broken_edit(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) {
-        let entry = self.space(place.lock).entry(slot);
+        let entry = self.db_shard(place.lock).entry(slot);
         let rebuilt = catch_unwind(AssertUnwindSafe(|| {
             let mut encoded = Vec::new();
             entry.encode_value(&mut encoded);
@@ -384,8 +386,8 @@ impl Tx<'_> {
     }
 
     fn after_edit(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) {
-        let space = &mut self.locks[place.lock].1.spaces[self.db.index()];
-        let entry = space.entry(slot);
+        let db_shard = &mut self.locks[place.lock].1.db_shards[self.db.index()];
+        let entry = db_shard.entry(slot);
         if entry.object().is_some_and(Value::ends_key) {
             self.note(place.lock, key, event, false);
             return self.remove_at(key, place, slot, Event::DEL);
@@ -396,7 +398,7 @@ impl Tx<'_> {
             Effect::Key { db: self.db, key, before: counts, after: counts, change }
                 .encode(&mut self.effects);
         }
-        space.record_patch(slot, &self.patch);
+        db_shard.record_patch(slot, &self.patch);
         self.after_change(key, place, event);
     }
 
@@ -410,8 +412,8 @@ impl Tx<'_> {
         event: Event,
     ) -> Result<usize, TxError> {
         let place = self.locate(key, Purpose::Use)?;
-        let space = self.space(place.lock);
-        let entry = place.live().map(|slot| space.entry(slot));
+        let db_shard = self.db_shard(place.lock);
+        let entry = place.live().map(|slot| db_shard.entry(slot));
         let old = entry.map_or(Some(&[][..]), Entry::text).ok_or(TxError::WrongType)?;
         let end = offset + bytes.len();
         let length = old.len().max(end);
@@ -427,7 +429,7 @@ impl Tx<'_> {
             self.before_change(key, place);
             self.patch.clear();
             LongString::record_write(offset, bytes, &mut Patch::writing_to(&mut self.patch));
-            self.space(place.lock).write_inline(slot, offset, bytes);
+            self.db_shard(place.lock).write_inline(slot, offset, bytes);
             self.after_edit(key, place, slot, event);
         } else {
             self.upsert(key, event, |text: &mut LongString, patch| {

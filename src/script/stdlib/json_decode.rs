@@ -3,8 +3,10 @@
 
 use std::borrow::Cow;
 
-use super::MAX_DEPTH;
-use super::json::{ARRAY_MARK, Setting, expect_one_argument};
+use super::{
+    MAX_DEPTH,
+    json::{ARRAY_MARK, Setting, expect_one_argument},
+};
 use crate::script::vm::{Flow, Raise, Stack};
 
 pub(super) fn decode(stack: &mut Stack) -> Result<Flow, Raise> {

@@ -1,9 +1,13 @@
 //! `cjson.encode`. Strings are bytes, so any that are not UTF-8 pass through as they are.
 
-use super::MAX_DEPTH;
-use super::json::{ARRAY_MARK, Setting, expect_one_argument};
-use crate::script::args::write_general;
-use crate::script::vm::{Flow, Raise, Slot, Stack, Value};
+use super::{
+    MAX_DEPTH,
+    json::{ARRAY_MARK, Setting, expect_one_argument},
+};
+use crate::script::{
+    args::write_general,
+    vm::{Flow, Raise, Slot, Stack, Value},
+};
 
 pub(super) fn encode(stack: &mut Stack) -> Result<Flow, Raise> {
     expect_one_argument(stack)?;

@@ -1,7 +1,9 @@
 //! The `cmsgpack` library.
 
-use rmp::Marker;
-use rmp::encode::{self, ByteBuf};
+use rmp::{
+    Marker,
+    encode::{self, ByteBuf},
+};
 
 use super::MAX_DEPTH;
 use crate::script::vm::{Flow, Native, Raise, Slot, Stack, Value};

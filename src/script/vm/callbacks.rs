@@ -1,9 +1,11 @@
 //! Everything that Lua calls: the allocator, the instruction hook and native functions.
 
-use std::alloc::{self, Layout};
-use std::ffi::{CStr, c_int, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
+use std::{
+    alloc::{self, Layout},
+    ffi::{CStr, c_int, c_void},
+    panic::{AssertUnwindSafe, catch_unwind},
+    ptr,
+};
 
 use mlua::ffi::{self, lua_State};
 

@@ -18,16 +18,17 @@
 mod callbacks;
 mod stack;
 
-use std::cell::{Cell, RefCell};
-use std::ffi::c_int;
-use std::ptr::NonNull;
+use std::{
+    cell::{Cell, RefCell},
+    ffi::c_int,
+    ptr::NonNull,
+};
 
 use mlua::ffi;
 
 pub(super) use stack::{Handle, Slot, Stack, Value};
 
-use super::Host;
-use super::api::State;
+use super::{Host, api::State};
 
 /// The most that the memory limit may be: a table of this size is still one that Lua can grow.
 const MAX_MEMORY_LIMIT_BYTES: usize = 1 << 30;

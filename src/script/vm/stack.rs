@@ -3,8 +3,10 @@
 //! A call's arguments cannot be popped, so strings among them may be borrowed for the whole call.
 //! Any other value is borrowed only until the stack next changes. Misuse panics.
 
-use std::ffi::{CStr, c_int, c_void};
-use std::ptr;
+use std::{
+    ffi::{CStr, c_int, c_void},
+    ptr,
+};
 
 use mlua::ffi::{self, lua_State};
 

@@ -20,7 +20,7 @@ use regex::Regex;
 
 use super::{coverage::same_name, plan::Declared, text};
 use crate::source::sql::{
-    feed::{Batch, FollowerId, Notice, Position},
+    feed::{Batch, LogEvent, Position, SubscriberId},
     key::{Key, KeyKind, wrap_integer},
 };
 
@@ -136,7 +136,7 @@ pub(super) fn position(name: &str, offset: u64) -> Option<Position> {
 
 #[derive(Default)]
 pub(super) struct Decoder {
-    pub tables: HashMap<FollowerId, Followed>,
+    pub tables: HashMap<SubscriberId, Followed>,
     /// Whether a statement may have altered a followed table since this was last cleared.
     pub saw_statement: bool,
     /// MySQL's names of the transactions that ended since this was last emptied.
@@ -148,10 +148,10 @@ pub(super) struct Decoder {
     /// Whether anything that changes rows was read since the last transaction ended.
     in_transaction: bool,
     /// Rows are logged before their transaction's outcome.
-    held: Vec<(FollowerId, Notice)>,
+    held: Vec<(SubscriberId, LogEvent)>,
     held_bytes: usize,
     /// Followers for which the transaction's rows are not known.
-    reset: Vec<FollowerId>,
+    reset: Vec<SubscriberId>,
 }
 
 impl Decoder {
@@ -214,7 +214,7 @@ impl Decoder {
     }
 
     /// Notes a follower that is new in `tables`. It has missed any rows of a half-read transaction.
-    pub fn join(&mut self, id: FollowerId) {
+    pub fn join(&mut self, id: SubscriberId) {
         if self.in_transaction {
             self.reset.push(id);
         }
@@ -223,7 +223,7 @@ impl Decoder {
     fn commit(&mut self, batch: &mut Batch) {
         let reset = std::mem::take(&mut self.reset);
         batch.notices.extend(self.held.drain(..).filter(|(id, _)| !reset.contains(id)));
-        batch.notices.extend(reset.into_iter().map(|id| (id, Notice::Reset)));
+        batch.notices.extend(reset.into_iter().map(|id| (id, LogEvent::Reset)));
         batch.reached = batch.reached.max(self.read_to);
         self.ended_gtids.extend(self.gtid.take());
         (self.ended_at, self.held_bytes, self.in_transaction) = (self.read_to, 0, false);
@@ -273,9 +273,9 @@ impl Decoder {
                     None => Some(None),
                 };
                 let (old, new) = (id_of(&old)?, id_of(&new)?);
-                let cost = |id: &Vec<u8>| id.len() + size_of::<(FollowerId, Notice)>();
+                let cost = |id: &Vec<u8>| id.len() + size_of::<(SubscriberId, LogEvent)>();
                 self.held_bytes += old.iter().chain(&new).map(cost).sum::<usize>();
-                self.held.extend(Notice::of_row(old, new, table.unique).map(|it| (*id, it)));
+                self.held.extend(LogEvent::of_row(old, new, table.unique).map(|it| (*id, it)));
                 (self.held_bytes <= MAX_HELD_BYTES).then_some(())
             });
             if understood.is_none() {

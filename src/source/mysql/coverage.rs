@@ -9,7 +9,7 @@ use super::{
     binlog::{Followed, KeyReader},
     plan::{Table, show},
 };
-use crate::source::sql::{Fault, feed::Follower, name_parts, quote_table};
+use crate::source::sql::{Fault, feed::Subscriber, name_parts, quote_table};
 
 /// The settings that a feed depends on, by their names in lower case.
 #[derive(Default)]
@@ -85,19 +85,20 @@ pub(super) async fn examine(
     connection: &mut Conn,
     settings: &Settings,
     [logged, ignored]: [&str; 2],
-    follower: &Follower,
+    subscriber: &Subscriber,
 ) -> Result<(Followed, String), Fault> {
     static NEXT_ID: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r" AUTO_INCREMENT=\d+").expect("a valid pattern"));
 
     let table =
-        Table::describe(connection, &quote_table(&follower.table, '`'), &follower.lookup).await?;
+        Table::describe(connection, &quote_table(&subscriber.table, '`'), &subscriber.lookup)
+            .await?;
     let refusal =
-        |flaw: &str| Fault::Mistake(format!("{} has no change feed: {flaw}", follower.table));
+        |flaw: &str| Fault::Mistake(format!("{} has no change feed: {flaw}", subscriber.table));
     if let Some(flaw) = flaw(&table.definition) {
         return Err(refusal(&flaw));
     }
-    let mut names = name_parts(&follower.table, '`');
+    let mut names = name_parts(&subscriber.table, '`');
     let name = names.pop().unwrap_or_default();
     let schema = names.pop().unwrap_or_else(|| settings.get("database").to_owned());
     let ignores_case = settings.get("lower_case_table_names") != "0";

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::source::sql::{
     Dialect, Fault, Purpose,
-    feed::{Batch, ChangeLog, Follower, FollowerId, Position, Survey, Verdict},
+    feed::{Batch, ChangeLog, Coverage, Polled, Position, Subscriber, SubscriberId},
 };
 
 /// Most changes to settings and tables show in the log at once. This finds the rest.
@@ -31,7 +31,7 @@ pub(in crate::source) struct Binlog {
     stream: Option<BinlogStream>,
     decoder: Decoder,
     settings: Settings,
-    verdicts: HashMap<FollowerId, Verdict>,
+    coverages: HashMap<SubscriberId, Coverage>,
     examined_at: Instant,
     /// On MariaDB, how far the log is known to be visible.
     visible_to: Position,
@@ -44,7 +44,7 @@ impl ChangeLog<MySql> for Binlog {
         let mut monitor = source.connect(Purpose::LongWork).await?;
         // Some modes change how `SHOW CREATE TABLE` is written.
         monitor.query_drop("SET sql_mode = '', sql_quote_show_create = 1").await?;
-        let (decoder, settings, verdicts) = Default::default();
+        let (decoder, settings, coverages) = Default::default();
         let examined_at = Instant::now();
         Ok(Self {
             source,
@@ -52,17 +52,17 @@ impl ChangeLog<MySql> for Binlog {
             stream: None,
             decoder,
             settings,
-            verdicts,
+            coverages,
             examined_at,
             visible_to: 0,
         })
     }
 
-    async fn survey(&mut self, followers: &[Arc<Follower>]) -> Result<Survey, Fault> {
+    async fn poll(&mut self, subscribers: &[Arc<Subscriber>]) -> Result<Polled, Fault> {
         let examine = std::mem::take(&mut self.decoder.saw_statement)
             || self.stream.is_none()
             || self.examined_at.elapsed() >= EXAMINE_EVERY
-            || followers.iter().any(|follower| !self.verdicts.contains_key(&follower.id));
+            || subscribers.iter().any(|subscriber| !self.coverages.contains_key(&subscriber.id));
         if examine {
             self.settings = Settings::read(&mut self.monitor).await?;
         }
@@ -76,14 +76,14 @@ impl ChangeLog<MySql> for Binlog {
         };
         let end = offset.parse().ok().and_then(|offset| position(&file, offset));
         let Some(end) = end.filter(|_| cures.is_empty()) else {
-            let verdict = Verdict::Uncovered(format!("a change feed needs: {}", cures.join(" ")));
-            return Ok(Survey { end: Position::MAX, verdicts: vec![verdict; followers.len()] });
+            let coverage = Coverage::Uncovered(format!("a change feed needs: {}", cures.join(" ")));
+            return Ok(Polled { end: Position::MAX, coverages: vec![coverage; subscribers.len()] });
         };
         if examine {
-            self.examine(followers, [&logged, &ignored]).await?;
+            self.examine(subscribers, [&logged, &ignored]).await?;
         }
-        let verdicts = followers.iter().map(|follower| self.verdicts[&follower.id].clone());
-        Ok(Survey { end, verdicts: verdicts.collect() })
+        let coverages = subscribers.iter().map(|subscriber| self.coverages[&subscriber.id].clone());
+        Ok(Polled { end, coverages: coverages.collect() })
     }
 
     /// Starts after what is visible, which may be short of what is logged.
@@ -152,28 +152,29 @@ impl ChangeLog<MySql> for Binlog {
 impl Binlog {
     async fn examine(
         &mut self,
-        followers: &[Arc<Follower>],
+        subscribers: &[Arc<Subscriber>],
         lists: [&str; 2],
     ) -> Result<(), Fault> {
         self.examined_at = Instant::now();
         let known = std::mem::take(&mut self.decoder.tables);
-        self.verdicts.clear();
-        for follower in followers {
-            let verdict =
-                match coverage::examine(&mut self.monitor, &self.settings, lists, follower).await {
+        self.coverages.clear();
+        for subscriber in subscribers {
+            let coverage =
+                match coverage::examine(&mut self.monitor, &self.settings, lists, subscriber).await
+                {
                     Ok((table, definition)) => {
-                        self.decoder.tables.insert(follower.id, table);
-                        if !known.contains_key(&follower.id) {
-                            self.decoder.join(follower.id);
+                        self.decoder.tables.insert(subscriber.id, table);
+                        if !known.contains_key(&subscriber.id) {
+                            self.decoder.join(subscriber.id);
                         }
-                        Verdict::Covered(definition)
+                        Coverage::Covered(definition)
                     }
                     Err(Fault::Mistake(reason) | Fault::Failed(reason)) => {
-                        Verdict::Uncovered(reason)
+                        Coverage::Uncovered(reason)
                     }
                     Err(lost) => return Err(lost),
                 };
-            self.verdicts.insert(follower.id, verdict);
+            self.coverages.insert(subscriber.id, coverage);
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use mysql_async::{
 
 use super::binlog::{Decoder, Followed, KeyReader};
 use crate::source::sql::{
-    feed::{Batch, Notice},
+    feed::{Batch, LogEvent},
     key::{Key, KeyColumn, KeyKind},
 };
 
@@ -92,10 +92,10 @@ pub(crate) fn check(data: &[u8]) {
         }
         assert_eq!(batch.reached, decoder.ended_at);
         let rows = std::mem::take(&mut uncommitted);
-        if batch.notices != [(0, Notice::Reset)] {
+        if batch.notices != [(0, LogEvent::Reset)] {
             assert_eq!(batch.notices.len(), rows.len());
             for ((_, notice), row) in batch.notices.iter().zip(rows) {
-                assert!(matches!(notice, Notice::Changed(_, id) if !is_verbatim || id == row));
+                assert!(matches!(notice, LogEvent::Changed(_, id) if !is_verbatim || id == row));
             }
         }
     }

@@ -4,7 +4,7 @@
 use tokio_postgres::{Client, types::Type};
 
 use super::{pgoutput::Oid, plan};
-use crate::source::sql::{Fault, comma_list, feed::Follower, key::Key, quote, quote_table};
+use crate::source::sql::{Fault, comma_list, feed::Subscriber, key::Key, quote, quote_table};
 
 /// The table `name`, with its partitions and heirs at every depth.
 const TREE: &str = "
@@ -17,7 +17,7 @@ const TREE: &str = "
 ///
 /// Only flushed log is streamed, and an open transaction can leave the end unflushed for many
 /// seconds. Taking a transaction id makes this query commit, which has the log flushed.
-pub(super) fn survey_query(server_version: i32) -> String {
+pub(super) fn poll_query(server_version: i32) -> String {
     let published_schemas = match server_version {
         ..150_000 => "NULL",
         _ => "(SELECT sum(oid::int8) FROM pg_publication_namespace WHERE pnpubid = p.oid)",
@@ -44,7 +44,7 @@ pub(super) fn survey_query(server_version: i32) -> String {
 }
 
 /// What it takes to read a covered table's changes.
-pub(super) struct Coverage {
+pub(super) struct CoveredTable {
     pub key: Key,
     /// The table itself, or those that hold its rows.
     pub parts: Vec<Oid>,
@@ -55,10 +55,10 @@ pub(super) struct Coverage {
 pub(super) async fn examine(
     client: &Client,
     publication: &str,
-    follower: &Follower,
-) -> Result<Coverage, Fault> {
-    let key = plan::plan(client, &follower.lookup).await?.key;
-    let table = quote_table(&follower.table, '"');
+    subscriber: &Subscriber,
+) -> Result<CoveredTable, Fault> {
+    let key = plan::plan(client, &subscriber.lookup).await?.key;
+    let table = quote_table(&subscriber.table, '"');
     let parts = parts(client, publication, &table, &key).await?;
     let Some(root) = parts.first() else { return Err(Fault::Failed(format!("{table} is gone"))) };
     if let Some((part, flaw)) = parts.iter().find_map(|part| Some((part, part.flaw.as_ref()?))) {
@@ -108,7 +108,7 @@ pub(super) async fn examine(
     }
     if cures.is_empty() {
         let unique = root.unique && parts[1..].iter().all(|part| part.is_partition);
-        return Ok(Coverage { key, unique, parts: holders().map(|part| part.oid).collect() });
+        return Ok(CoveredTable { key, unique, parts: holders().map(|part| part.oid).collect() });
     }
     cures.extend(role_cure(client).await?);
     Err(Fault::Mistake(format!("a change feed for {} needs: {}", root.name, cures.join(" "))))

@@ -10,7 +10,7 @@ use tokio_postgres::{Statement, config::Host, types::PgLsn};
 
 use super::{
     Connection, Postgres,
-    coverage::{self, Coverage},
+    coverage::{self, CoveredTable},
     pgoutput::{self, Cell, Image, Message, Oid},
 };
 use crate::source::{
@@ -18,7 +18,8 @@ use crate::source::{
     sql::{
         Dialect, Fault, Purpose,
         feed::{
-            Batch, ChangeLog, Follower, FollowerId, Notice, Survey, Verdict, WAITING_FOR_WRITERS,
+            Batch, ChangeLog, Coverage, LogEvent, Polled, Subscriber, SubscriberId,
+            WAITING_FOR_WRITERS,
         },
         quote, quote_table,
     },
@@ -31,9 +32,9 @@ const MAX_UNREAD_MESSAGES: usize = 128;
 pub(in crate::source) struct Wal {
     source: Arc<Postgres>,
     monitor: Connection,
-    survey: Statement,
+    poll: Statement,
     stream: Option<Stream>,
-    tables: HashMap<FollowerId, Table>,
+    tables: HashMap<SubscriberId, Table>,
     /// For each table that the stream has described, its columns' names, or `None` for those
     /// outside the replica identity.
     relations: HashMap<Oid, Vec<Option<Vec<u8>>>>,
@@ -52,7 +53,7 @@ impl Drop for Stream {
 
 struct Table {
     fingerprint: String,
-    coverage: Result<Coverage, String>,
+    coverage: Result<CoveredTable, String>,
     /// A transaction that wrote before the table was covered may have those writes left out. All
     /// such transactions are older than this one. `None` once they have ended.
     horizon: Option<u32>,
@@ -72,21 +73,24 @@ impl ChangeLog<Postgres> for Wal {
             return Err(Fault::Mistake(needed.into()));
         }
         monitor.client.batch_execute("SET plan_cache_mode = force_generic_plan").await?;
-        let survey = monitor.client.prepare(&coverage::survey_query(version)).await?;
+        let poll = monitor.client.prepare(&coverage::poll_query(version)).await?;
         let (tables, relations) = Default::default();
-        Ok(Self { source, monitor, survey, stream: None, tables, relations, unseen: Vec::new() })
+        Ok(Self { source, monitor, poll, stream: None, tables, relations, unseen: Vec::new() })
     }
 
-    async fn survey(&mut self, followers: &[Arc<Follower>]) -> Result<Survey, Fault> {
+    async fn poll(&mut self, subscribers: &[Arc<Subscriber>]) -> Result<Polled, Fault> {
         let (client, publication) = (&self.monitor.client, &self.source.publication);
-        let names: Vec<_> = followers.iter().map(|it| quote_table(&it.table, '"')).collect();
-        let answer = client.query_one(&self.survey, &[publication, &names]).await?;
-        self.tables.retain(|id, _| followers.iter().any(|follower| follower.id == *id));
-        for (follower, fingerprint) in followers.iter().zip(answer.try_get::<_, Vec<String>>(1)?) {
-            if self.tables.get(&follower.id).is_some_and(|known| known.fingerprint == fingerprint) {
+        let names: Vec<_> = subscribers.iter().map(|it| quote_table(&it.table, '"')).collect();
+        let answer = client.query_one(&self.poll, &[publication, &names]).await?;
+        self.tables.retain(|id, _| subscribers.iter().any(|subscriber| subscriber.id == *id));
+        for (subscriber, fingerprint) in
+            subscribers.iter().zip(answer.try_get::<_, Vec<String>>(1)?)
+        {
+            if self.tables.get(&subscriber.id).is_some_and(|known| known.fingerprint == fingerprint)
+            {
                 continue;
             }
-            let coverage = match coverage::examine(client, publication, follower).await {
+            let coverage = match coverage::examine(client, publication, subscriber).await {
                 Err(Fault::Mistake(reason)) => Err(reason),
                 result => Ok(result?),
             };
@@ -96,7 +100,7 @@ impl ChangeLog<Postgres> for Wal {
                 horizon = Some(now.try_get::<_, i64>(0)? as u32);
             }
             let is_new = horizon.is_some();
-            self.tables.insert(follower.id, Table { fingerprint, coverage, horizon });
+            self.tables.insert(subscriber.id, Table { fingerprint, coverage, horizon });
             // On a busy server some transaction is always open, and most end at once.
             for pause_ms in [1, 10, 50].into_iter().filter(|_| is_new) {
                 if pass_horizons(&self.monitor, &mut self.tables).await? {
@@ -107,12 +111,12 @@ impl ChangeLog<Postgres> for Wal {
         }
         pass_horizons(&self.monitor, &mut self.tables).await?;
 
-        let verdicts = followers.iter().map(|follower| match &self.tables[&follower.id] {
-            Table { coverage: Err(reason), .. } => Verdict::Uncovered(reason.clone()),
-            Table { horizon: Some(_), .. } => Verdict::Uncovered(WAITING_FOR_WRITERS.into()),
-            Table { fingerprint, .. } => Verdict::Covered(fingerprint.clone()),
+        let coverages = subscribers.iter().map(|subscriber| match &self.tables[&subscriber.id] {
+            Table { coverage: Err(reason), .. } => Coverage::Uncovered(reason.clone()),
+            Table { horizon: Some(_), .. } => Coverage::Uncovered(WAITING_FOR_WRITERS.into()),
+            Table { fingerprint, .. } => Coverage::Covered(fingerprint.clone()),
         });
-        Ok(Survey { end: answer.try_get::<_, PgLsn>(0)?.into(), verdicts: verdicts.collect() })
+        Ok(Polled { end: answer.try_get::<_, PgLsn>(0)?.into(), coverages: coverages.collect() })
     }
 
     async fn start(&mut self) -> Result<(), Fault> {
@@ -188,16 +192,16 @@ impl Wal {
                 for (id, table) in covered.filter(|(_, table)| table.parts.contains(&oid)) {
                     match row_notices(table, columns, &old, &new) {
                         Some(notices) => batch.notices.extend(notices.map(|notice| (id, notice))),
-                        // The table was altered, as the next survey will find.
-                        None if batch.notices.last() == Some(&(id, Notice::Reset)) => {}
-                        None => batch.notices.push((id, Notice::Reset)),
+                        // The table was altered, as the next poll will find.
+                        None if batch.notices.last() == Some(&(id, LogEvent::Reset)) => {}
+                        None => batch.notices.push((id, LogEvent::Reset)),
                     }
                 }
             }
             Message::Truncate(oids) => {
                 let hit =
                     covered.filter(|(_, table)| oids.iter().any(|it| table.parts.contains(it)));
-                batch.notices.extend(hit.map(|(id, _)| (id, Notice::Reset)));
+                batch.notices.extend(hit.map(|(id, _)| (id, LogEvent::Reset)));
             }
             Message::Other => {}
         }
@@ -240,11 +244,11 @@ impl Wal {
 
 /// `None` if the message does not say which ids it touches.
 fn row_notices(
-    table: &Coverage,
+    table: &CoveredTable,
     columns: &[Option<Vec<u8>>],
     old: &Image<'_>,
     new: &Image<'_>,
-) -> Option<impl Iterator<Item = Notice> + use<>> {
+) -> Option<impl Iterator<Item = LogEvent> + use<>> {
     let id_in = |cells: &[Cell<'_>]| {
         let texts = table.key.names().map(|name| {
             let place = columns.iter().position(|it| it.as_deref() == Some(name.as_bytes()))?;
@@ -266,13 +270,13 @@ fn row_notices(
         Image::SameIdentity => new.clone(),
         Image::Cells(cells) => id_in(cells)?,
     };
-    Some(Notice::of_row(old, new, table.unique))
+    Some(LogEvent::of_row(old, new, table.unique))
 }
 
 /// Forgets the horizons that every open transaction is younger than. True if none is left.
 async fn pass_horizons(
     monitor: &Connection,
-    tables: &mut HashMap<FollowerId, Table>,
+    tables: &mut HashMap<SubscriberId, Table>,
 ) -> Result<bool, Fault> {
     if tables.values().any(|table| table.horizon.is_some()) {
         let oldest_open = Snapshot::take(monitor).await?.oldest_open;

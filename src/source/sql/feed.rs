@@ -1,18 +1,18 @@
 //! One change feed for each source, shared by its namespaces.
 //!
-//! A silent stream proves nothing, so a second connection *surveys* the server several times a
+//! A silent stream proves nothing, so a second connection *polls* the server several times a
 //! second: where does its log end, and does the log still cover each table? Once the stream has
-//! been delivered up to that end, the moment at which the survey began is a heartbeat.
+//! been delivered up to that end, the moment at which the poll began is a heartbeat.
 //!
 //! A feed never resumes: after any fault it starts afresh, and the engine rebuilds.
 //!
 //! | Hazard | PostgreSQL | MySQL and MariaDB |
 //! |---|---|---|
 //! | A commit is logged before others can see it, so a reload would fetch the old row | Changes wait until a new snapshot shows their transaction id | Until `Binlog_snapshot_position` (MariaDB) or `gtid_executed` (MySQL) has passed them |
-//! | Coverage is lost with no event | The survey fingerprints the `xmin` of each catalogue row involved, so even a change that was undone shows. A new fingerprint is examined, and is a reset or a break | Settings and `SHOW CREATE TABLE` are read after any statement that names the table, and every 2 s. A write logged as text resets every table |
+//! | Coverage is lost with no event | The poll fingerprints the `xmin` of each catalogue row involved, so even a change that was undone shows. A new fingerprint is examined, and is a reset or a break | Settings and `SHOW CREATE TABLE` are read after any statement that names the table, and every 2 s. A write logged as text resets every table |
 //! | A transaction wrote before coverage began | The table is not live until all older transactions have ended | The stream starts at the visible position; a follower that joins mid-transaction is reset at its end |
 //! | Rows are logged before their outcome | Only committed transactions are sent | Ids are held until the commit, 16 MB at most, and otherwise become a reset |
-//! | The log's end is not flushed, so the stream cannot reach it | The survey takes a transaction id, which has it flushed | |
+//! | The log's end is not flushed, so the stream cannot reach it | The poll takes a transaction id, which has it flushed | |
 
 use std::{
     collections::VecDeque,
@@ -34,10 +34,10 @@ use crate::{
     source::{Change, Feed, FeedEvent, Lookup, backend::Events},
 };
 
-const SURVEY_EVERY: Duration = Duration::from_millis(250);
-/// The pause between surveys while no table is covered, and the longest between reconnections.
+const POLL_EVERY: Duration = Duration::from_millis(250);
+/// The pause between polls while no table is covered, and the longest between reconnections.
 const RETRY_EVERY: Duration = Duration::from_secs(2);
-/// The limit for a survey, and for a committed change to become visible.
+/// The limit for a poll, and for a committed change to become visible.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A stream that is behind and has said nothing for this long is given up.
 const MAX_SILENCE: Duration = Duration::from_secs(60);
@@ -50,17 +50,17 @@ const MAX_MARKS: usize = 64;
 
 /// A place in a server's log. Later places are greater.
 pub(in crate::source) type Position = u64;
-pub(in crate::source) type FollowerId = u64;
+pub(in crate::source) type SubscriberId = u64;
 
 /// One session with a server's replication log. After any fault it is dropped.
 pub(in crate::source) trait ChangeLog<D>: Send + Sized {
     type Message: Send;
 
-    /// Connects, for surveys only.
+    /// Connects, for polls only.
     fn connect(dialect: Arc<D>) -> impl Answer<Self>;
 
     /// Also decides which tables [`decode`](Self::decode) reports from now on.
-    fn survey(&mut self, followers: &[Arc<Follower>]) -> impl Answer<Survey>;
+    fn poll(&mut self, subscribers: &[Arc<Subscriber>]) -> impl Answer<Polled>;
 
     /// Opens the stream.
     fn start(&mut self) -> impl Answer<()>;
@@ -75,15 +75,15 @@ pub(in crate::source) trait ChangeLog<D>: Send + Sized {
     fn is_visible(&mut self) -> impl Answer<bool>;
 }
 
-pub(in crate::source) struct Survey {
-    /// Every commit from before the survey lies at or before this place.
+pub(in crate::source) struct Polled {
+    /// Every commit from before the poll lies at or before this place.
     pub end: Position,
     /// One for each follower, in order.
-    pub verdicts: Vec<Verdict>,
+    pub coverages: Vec<Coverage>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(in crate::source) enum Verdict {
+pub(in crate::source) enum Coverage {
     /// The text changes whenever rows may have changed without a trace in the log.
     Covered(String),
     /// The cause and the cure.
@@ -93,18 +93,18 @@ pub(in crate::source) enum Verdict {
 /// What was decoded and is not yet delivered.
 #[derive(Debug, Default, PartialEq)]
 pub(in crate::source) struct Batch {
-    pub notices: Vec<(FollowerId, Notice)>,
+    pub notices: Vec<(SubscriberId, LogEvent)>,
     /// Every commit up to here has been decoded.
     pub reached: Position,
 }
 
 #[derive(Debug, PartialEq)]
-pub(in crate::source) enum Notice {
+pub(in crate::source) enum LogEvent {
     Changed(Change, Vec<u8>),
     Reset,
 }
 
-impl Notice {
+impl LogEvent {
     /// The notices for a row whose id was `old` and is now `new`. Where ids are not `unique`,
     /// another row may still have the old one, so it is not reported as gone.
     pub fn of_row(
@@ -120,8 +120,8 @@ impl Notice {
 }
 
 /// A namespace that follows a table.
-pub(in crate::source) struct Follower {
-    pub id: FollowerId,
+pub(in crate::source) struct Subscriber {
+    pub id: SubscriberId,
     pub table: String,
     pub lookup: Lookup,
     events: Events,
@@ -130,27 +130,27 @@ pub(in crate::source) struct Follower {
 
 #[derive(Default)]
 struct State {
-    verdict: Option<Verdict>,
+    coverage: Option<Coverage>,
     heartbeat: Option<Instant>,
     closed: bool,
 }
 
 impl State {
     fn is_live(&self) -> bool {
-        !self.closed && matches!(self.verdict, Some(Verdict::Covered(_)))
+        !self.closed && matches!(self.coverage, Some(Coverage::Covered(_)))
     }
 }
 
-impl Follower {
-    fn judge(&self, verdict: Verdict) {
+impl Subscriber {
+    fn judge(&self, coverage: Coverage) {
         let mut before = None;
-        self.state.send_modify(|state| before = state.verdict.replace(verdict.clone()));
-        if before.as_ref() == Some(&verdict) || self.state.borrow().closed {
+        self.state.send_modify(|state| before = state.coverage.replace(coverage.clone()));
+        if before.as_ref() == Some(&coverage) || self.state.borrow().closed {
             return;
         }
-        (self.events)(match (&before, &verdict) {
-            (_, Verdict::Uncovered(reason)) => FeedEvent::Broken(reason),
-            (Some(Verdict::Covered(_)), _) => FeedEvent::Reset,
+        (self.events)(match (&before, &coverage) {
+            (_, Coverage::Uncovered(reason)) => FeedEvent::Broken(reason),
+            (Some(Coverage::Covered(_)), _) => FeedEvent::Reset,
             _ => FeedEvent::Began,
         });
     }
@@ -175,18 +175,18 @@ struct Running {
 
 #[derive(Default)]
 struct Roster {
-    followers: Mutex<Vec<Arc<Follower>>>,
-    survey_now: Notify,
+    subscribers: Mutex<Vec<Arc<Subscriber>>>,
+    poll_now: Notify,
 }
 
 impl Roster {
-    fn followers(&self) -> Vec<Arc<Follower>> {
-        self.followers.lock().clone()
+    fn subscribers(&self) -> Vec<Arc<Subscriber>> {
+        self.subscribers.lock().clone()
     }
 
     fn break_all(&self, reason: &str) {
-        for follower in self.followers() {
-            follower.judge(Verdict::Uncovered(reason.to_owned()));
+        for subscriber in self.subscribers() {
+            subscriber.judge(Coverage::Uncovered(reason.to_owned()));
         }
     }
 }
@@ -205,24 +205,24 @@ impl<D: Dialect> Hub<D> {
         });
         *shared = Arc::downgrade(&running);
         let (id, state) = (fastrand::u64(..), watch::Sender::default());
-        let follower = Arc::new(Follower { id, table, lookup, events, state });
-        running.roster.followers.lock().push(follower.clone());
-        running.roster.survey_now.notify_one();
-        Box::new(Subscription { follower, running })
+        let subscriber = Arc::new(Subscriber { id, table, lookup, events, state });
+        running.roster.subscribers.lock().push(subscriber.clone());
+        running.roster.poll_now.notify_one();
+        Box::new(Subscription { subscriber, running })
     }
 }
 
 struct Subscription {
-    follower: Arc<Follower>,
+    subscriber: Arc<Subscriber>,
     running: Arc<Running>,
 }
 
 impl Feed for Subscription {
     fn catch_up(&self) -> BoxFuture<'_, Result<(), Error>> {
         let called = Some(Instant::now());
-        self.running.roster.survey_now.notify_one();
+        self.running.roster.poll_now.notify_one();
         Box::pin(async move {
-            let mut states = self.follower.state.subscribe();
+            let mut states = self.subscriber.state.subscribe();
             match states.wait_for(|state| !state.is_live() || state.heartbeat >= called).await {
                 Ok(state) if state.is_live() => Ok(()),
                 _ => Err(Error::new(ErrorKind::Unavailable, "the change feed is not live")),
@@ -233,8 +233,8 @@ impl Feed for Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.follower.state.send_modify(|state| state.closed = true);
-        self.running.roster.followers.lock().retain(|other| other.id != self.follower.id);
+        self.subscriber.state.send_modify(|state| state.closed = true);
+        self.running.roster.subscribers.lock().retain(|other| other.id != self.subscriber.id);
     }
 }
 
@@ -269,20 +269,20 @@ struct Session<'a, D: Dialect> {
     log: D::Log,
     roster: &'a Roster,
     batch: Batch,
-    /// Where the log ended at each survey that the stream has yet to reach, and when.
+    /// Where the log ended at each poll that the stream has yet to reach, and when.
     marks: VecDeque<(Position, Instant)>,
 }
 
 impl<D: Dialect> Session<'_, D> {
     async fn await_coverage(&mut self) -> Result<(), Fault> {
         loop {
-            let followers = self.roster.followers();
-            let survey = within(PATIENCE, self.log.survey(&followers)).await?;
-            if survey.verdicts.iter().any(|verdict| matches!(verdict, Verdict::Covered(_))) {
+            let subscribers = self.roster.subscribers();
+            let poll = within(PATIENCE, self.log.poll(&subscribers)).await?;
+            if poll.coverages.iter().any(|coverage| matches!(coverage, Coverage::Covered(_))) {
                 return Ok(());
             }
-            followers.iter().zip(survey.verdicts).for_each(|(to, verdict)| to.judge(verdict));
-            let _ = timeout(RETRY_EVERY, self.roster.survey_now.notified()).await;
+            subscribers.iter().zip(poll.coverages).for_each(|(to, coverage)| to.judge(coverage));
+            let _ = timeout(RETRY_EVERY, self.roster.poll_now.notified()).await;
         }
     }
 
@@ -297,12 +297,12 @@ impl<D: Dialect> Session<'_, D> {
 
     async fn stream(&mut self) -> Result<(), Fault> {
         let mut heard_at = Instant::now();
-        while self.survey().await? {
-            let next_survey = Instant::now() + SURVEY_EVERY;
-            while Instant::now() < next_survey {
+        while self.poll().await? {
+            let next_poll = Instant::now() + POLL_EVERY;
+            while Instant::now() < next_poll {
                 let message = tokio::select! {
-                    () = sleep_until(next_survey.into()) => break,
-                    () = self.roster.survey_now.notified() => break,
+                    () = sleep_until(next_poll.into()) => break,
+                    () = self.roster.poll_now.notified() => break,
                     message = self.log.receive() => message?,
                 };
                 heard_at = Instant::now();
@@ -319,16 +319,16 @@ impl<D: Dialect> Session<'_, D> {
     }
 
     /// False if no table is covered.
-    async fn survey(&mut self) -> Result<bool, Fault> {
-        let (followers, began) = (self.roster.followers(), Instant::now());
-        let survey = within(PATIENCE, self.log.survey(&followers)).await?;
+    async fn poll(&mut self) -> Result<bool, Fault> {
+        let (subscribers, began) = (self.roster.subscribers(), Instant::now());
+        let poll = within(PATIENCE, self.log.poll(&subscribers)).await?;
         // A follower that begins now is not told of what was decoded before.
         self.await_visibility().await?;
-        followers.iter().zip(survey.verdicts).for_each(|(to, verdict)| to.judge(verdict));
+        subscribers.iter().zip(poll.coverages).for_each(|(to, coverage)| to.judge(coverage));
         self.marks.truncate(MAX_MARKS - 1);
-        self.marks.push_back((survey.end, began));
+        self.marks.push_back((poll.end, began));
         self.deliver().await?;
-        Ok(followers.iter().any(|follower| follower.state.borrow().is_live()))
+        Ok(subscribers.iter().any(|subscriber| subscriber.state.borrow().is_live()))
     }
 
     async fn gather(
@@ -355,20 +355,20 @@ impl<D: Dialect> Session<'_, D> {
         if !self.batch.notices.is_empty() {
             self.await_visibility().await?;
         }
-        let followers = self.roster.followers();
+        let subscribers = self.roster.subscribers();
         for (id, notice) in self.batch.notices.drain(..) {
-            if let Some(follower) = followers.iter().find(|follower| follower.id == id) {
-                follower.tell(match &notice {
-                    Notice::Changed(change, id) => FeedEvent::Changed(*change, id),
-                    Notice::Reset => FeedEvent::Reset,
+            if let Some(subscriber) = subscribers.iter().find(|subscriber| subscriber.id == id) {
+                subscriber.tell(match &notice {
+                    LogEvent::Changed(change, id) => FeedEvent::Changed(*change, id),
+                    LogEvent::Reset => FeedEvent::Reset,
                 });
             }
         }
         let passed = self.marks.iter().take_while(|(end, _)| *end <= self.batch.reached).count();
         if let Some((_, moment)) = self.marks.drain(..passed).next_back() {
-            for follower in followers {
-                follower.tell(FeedEvent::Heartbeat(moment));
-                follower.state.send_modify(|state| state.heartbeat = Some(moment));
+            for subscriber in subscribers {
+                subscriber.tell(FeedEvent::Heartbeat(moment));
+                subscriber.state.send_modify(|state| state.heartbeat = Some(moment));
             }
         }
         Ok(())

@@ -22,9 +22,9 @@ impl<D: Dialect> Pool<D> {
         Self(pool.expect("only a pool with timeouts can fail to build"))
     }
 
-    pub async fn lease(&self) -> Result<Lease<D>, Fault> {
+    pub async fn lease(&self) -> Result<Pooled<D>, Fault> {
         match self.0.get().await {
-            Ok(object) => Ok(Lease { object: Some(object), pool: self.0.clone() }),
+            Ok(object) => Ok(Pooled { object: Some(object), pool: self.0.clone() }),
             Err(PoolError::Backend(fault)) => Err(fault),
             Err(other) => Err(Fault::Lost(other.to_string())),
         }
@@ -32,12 +32,12 @@ impl<D: Dialect> Pool<D> {
 }
 
 /// A connection in use. Dropped, it has its work cancelled at the server and is closed.
-pub(super) struct Lease<D: Dialect> {
+pub(super) struct Pooled<D: Dialect> {
     object: Option<Object<Dialer<D>>>,
     pool: managed::Pool<Dialer<D>>,
 }
 
-impl<D: Dialect> Lease<D> {
+impl<D: Dialect> Pooled<D> {
     pub fn connection(&mut self) -> &mut D::Connection {
         self.object.as_mut().expect("held until the lease ends")
     }
@@ -57,7 +57,7 @@ impl<D: Dialect> Lease<D> {
     }
 }
 
-impl<D: Dialect> Drop for Lease<D> {
+impl<D: Dialect> Drop for Pooled<D> {
     fn drop(&mut self) {
         let (Some(object), Ok(runtime)) =
             (self.object.take(), tokio::runtime::Handle::try_current())

@@ -18,7 +18,7 @@ use futures_util::future::BoxFuture;
 use super::{
     Dialect, Fault, Plan, SqlSource,
     key::{KeyKind, Tuple},
-    pool::Lease,
+    pool::Pooled,
     within,
 };
 use crate::{
@@ -96,7 +96,7 @@ impl<D: Dialect> Rows<D> {
 
     async fn ask_on(
         &self,
-        lease: &mut Lease<D>,
+        lease: &mut Pooled<D>,
         ids: Option<&[Bytes]>,
     ) -> Result<Vec<Option<Row>>, Fault> {
         let plan = &self.plan(lease.connection()).await?.plan;

@@ -1,10 +1,12 @@
 //! Command cases as data. Each `.txt` file here runs against Seawall and against Redis, which
 //! keeps the expectations honest. `docs/testing.md` has the format.
 
-use std::collections::BTreeSet;
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use crate::support::{Kind, Server, Value};
 

@@ -4,9 +4,11 @@
 mod redis_rs;
 mod tools;
 
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use crate::support::{Process, Server, peer_program, peers_dir, system_program};
 

@@ -1,5 +1,4 @@
-use std::collections::HashMap;
-use std::thread;
+use std::{collections::HashMap, thread};
 
 use redis::{Commands, RedisResult, Script};
 

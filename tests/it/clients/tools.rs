@@ -1,10 +1,12 @@
 //! `redis-cli`'s modes, `redis-benchmark` and the Prometheus exporter.
 
-use std::collections::BTreeSet;
-use std::fs;
-use std::io::{Read, Write};
-use std::net::TcpStream;
-use std::process::Command;
+use std::{
+    collections::BTreeSet,
+    fs,
+    io::{Read, Write},
+    net::TcpStream,
+    process::Command,
+};
 
 use super::{output_of, subject};
 use crate::support::{

@@ -1,10 +1,7 @@
 //! Random commands from the templates in this folder's `.txt` files. `docs/testing.md` has the
 //! format.
 
-use std::collections::HashMap;
-use std::fs;
-use std::ops::RangeInclusive;
-use std::path::Path;
+use std::{collections::HashMap, fs, ops::RangeInclusive, path::Path};
 
 use fastrand::Rng;
 

@@ -3,13 +3,17 @@
 pub mod grammar;
 mod likeness;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::Duration,
+};
 
 use fastrand::Rng;
 
-use crate::cases::family_files;
-use crate::support::{Client, Server, Value, encode, quote, seeded_rng, setting, wait_until};
+use crate::{
+    cases::family_files,
+    support::{Client, Server, Value, encode, quote, seeded_rng, setting, wait_until},
+};
 use grammar::{Template, Words};
 use likeness::Likeness;
 

@@ -1,7 +1,6 @@
 //! `BGSAVE`, `save` points and `redis-cli --rdb`.
 
-use std::fs;
-use std::process::Command;
+use std::{fs, process::Command};
 
 use crate::support::{Builder, Client, Kind, Server, Value, peer_program, seeded_rng, wait_until};
 

@@ -4,10 +4,12 @@
 use fastrand::Rng;
 
 use super::{assert_converges, catch_up, start, start_replica, syncs};
-use crate::cases::family_files;
-use crate::differential::grammar::{self, Template, Words};
-use crate::migration::{LIBRARY, fill_with_every_type};
-use crate::support::{Kind, Relay, Server, seeded_rng, setting, wait_until};
+use crate::{
+    cases::family_files,
+    differential::grammar::{self, Template, Words},
+    migration::{LIBRARY, fill_with_every_type},
+    support::{Kind, Relay, Server, seeded_rng, setting, wait_until},
+};
 
 const STEPS_PER_ROUND: usize = 400;
 /// Templates with these do not suit: they wait, or make what only one of the servers can hold.

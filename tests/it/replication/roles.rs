@@ -1,7 +1,6 @@
 //! What primaries and replicas answer, and changes of role.
 
-use std::thread::sleep;
-use std::time::Duration;
+use std::{thread::sleep, time::Duration};
 
 use rustix::process::Signal;
 

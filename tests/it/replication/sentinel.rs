@@ -1,12 +1,11 @@
 //! Failover by three stock Sentinels, seen through redis-py.
 
-use std::path::Path;
-use std::process::Command;
-use std::time::Instant;
+use std::{path::Path, process::Command, time::Instant};
 
 use super::{assert_converges, shield::shielding};
-use crate::support::http_mock::HttpMock;
-use crate::support::{Process, Server, Value, peer_program, wait_for, wait_until};
+use crate::support::{
+    Process, Server, Value, http_mock::HttpMock, peer_program, wait_for, wait_until,
+};
 
 const DOWN_AFTER_MILLIS: u64 = 2000;
 const HOT_KEYS: usize = 50;

@@ -1,7 +1,9 @@
 //! Penetration, breakdown and avalanche, with the queries counted at the database.
 
-use std::thread;
-use std::time::{Duration, Instant};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use super::*;
 use crate::support::{database::Engine, setting};

@@ -1,11 +1,15 @@
 //! Changes made behind the cache's back.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::thread;
+use std::{
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    thread,
+};
 
 use super::*;
-use crate::support::database::{Engine, Session};
-use crate::support::{seeded_rng, setting};
+use crate::support::{
+    database::{Engine, Session},
+    seeded_rng, setting,
+};
 
 on_each_engine!(
     copies_null_entries_and_the_filter_follow_the_table,

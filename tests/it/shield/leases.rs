@@ -1,8 +1,6 @@
 //! SW.GET and SW.FILL, with no configuration at all.
 
-use std::collections::HashSet;
-use std::thread::sleep;
-use std::time::Duration;
+use std::{collections::HashSet, thread::sleep, time::Duration};
 
 use super::*;
 

@@ -22,8 +22,11 @@ mod lookups;
 mod policies;
 mod publication_gaps;
 
-use crate::support::database::{Database, PASSWORD};
-use crate::support::{Builder, Client, Server, Value, wait_for, wait_until};
+use crate::support::{
+    Builder, Client, Server, Value,
+    database::{Database, PASSWORD},
+    wait_for, wait_until,
+};
 
 /// A namespaces file with the source `shop`. Each of `namespaces` is a prefix and its other fields.
 /// Fields are separated by ` | `.

@@ -1,7 +1,6 @@
 //! What a namespace's fields and commands do, in front of an HTTP mock.
 
-use std::thread::sleep;
-use std::time::Duration;
+use std::{thread::sleep, time::Duration};
 
 use super::*;
 use crate::support::http_mock::HttpMock;

@@ -1,7 +1,6 @@
 //! A throw-away authority, and a certificate from it.
 
-use std::path::PathBuf;
-use std::process::Command;
+use std::{path::PathBuf, process::Command};
 
 use tempfile::TempDir;
 

@@ -1,8 +1,10 @@
 //! A small blocking client that shares no code with the server.
 
-use std::collections::BTreeMap;
-use std::io::{self, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::{
+    collections::BTreeMap,
+    io::{self, BufReader, Read, Write},
+    net::{SocketAddr, TcpStream},
+};
 
 use super::{PATIENCE, Value, quote, split_words};
 

@@ -1,14 +1,16 @@
 //! Real PostgreSQL and MariaDB servers, each with a database `shop` and a user `app` who may read it.
 
-use std::fs;
-use std::os::unix::{
-    self,
-    fs::{MetadataExt, PermissionsExt},
-    process::CommandExt,
+use std::{
+    fs,
+    os::unix::{
+        self,
+        fs::{MetadataExt, PermissionsExt},
+        process::CommandExt,
+    },
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
 };
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::LazyLock;
 
 use mysql_async::prelude::Queryable;
 use parking_lot::Mutex;

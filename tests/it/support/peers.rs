@@ -1,8 +1,6 @@
 //! Where the programs that tests run beside Seawall are found.
 
-use std::env;
-use std::io::Write;
-use std::path::PathBuf;
+use std::{env, io::Write, path::PathBuf};
 
 /// The folder that `scripts/setup` fills: `SEAWALL_PEERS`, or `~/.cache/seawall/peers`.
 pub fn peers_dir() -> PathBuf {

@@ -1,12 +1,15 @@
 //! Child processes that cannot outlive the tests, and ports for them.
 
-use std::fs::{self, File};
-use std::net::Ipv4Addr;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::{LazyLock, mpsc};
-use std::{io, thread};
+use std::{
+    fs::{self, File},
+    io,
+    net::Ipv4Addr,
+    ops::Range,
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::{LazyLock, mpsc},
+    thread,
+};
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, Resource, Signal, WaitId, WaitIdOptions, getrlimit, setrlimit};

@@ -1,9 +1,11 @@
 //! Seawall and its peers as fixtures, each with a loopback port and a folder of its own.
 
-use std::fs;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+    process::{Command, ExitStatus},
+};
 
 use rustix::process::Signal;
 use tempfile::TempDir;

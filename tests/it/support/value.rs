@@ -1,7 +1,9 @@
 //! A decoded reply, and the one-line notation that tests compare it with.
 
-use std::fmt;
-use std::io::{self, BufRead, Read};
+use std::{
+    fmt,
+    io::{self, BufRead, Read},
+};
 
 /// Displays as `+OK`, `-ERR text`, `5`, `"bulk"`, `nil`, `[a, b]`, and so on; see each variant.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -1,8 +1,8 @@
-//! The file in which a run keeps its long values, since sled reads, copies and caches any value
+//! The file in which a partition keeps its long values, since sled reads, copies and caches any value
 //! together with its neighbours.
 //!
-//! It only grows. A value is a chain of pieces: the whole of it, and then patches. Each piece is a
-//! checksum, the place of the piece before, and the record as of then. A piece is synced before a
+//! It only grows. A value is a chain of log records: the whole of it, and then patches. Each log record is a
+//! checksum, the place of the log record before, and the record as of then. A log record is synced before a
 //! page refers to it.
 
 use std::{
@@ -48,9 +48,9 @@ static KEPT_FILES: LazyLock<Semaphore> = LazyLock::new(|| {
     Semaphore::new(kept_files(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)) as usize)
 });
 
-/// Of a piece. The default is nowhere.
+/// Of a log record. The default is nowhere.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Place {
+pub(super) struct Extent {
     pub(super) offset: u64,
     pub(super) bytes: u64,
 }
@@ -60,7 +60,7 @@ fn decode_size(input: &mut Reader<'_>) -> Result<u64, Corrupt> {
     if size <= MAX_BYTES { Ok(size) } else { Err(Corrupt("a value is impossibly long")) }
 }
 
-impl Place {
+impl Extent {
     pub(super) fn end(self) -> u64 {
         self.offset + self.bytes
     }
@@ -74,14 +74,14 @@ impl Place {
     }
 }
 
-/// All that a page knows of a long value. The default has no pieces, and cannot be read.
+/// All that a page knows of a long value. The default has no log records, and cannot be read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Chain {
-    pub(super) last: Place,
-    /// The pieces after the first, and their bytes.
+    pub(super) last: Extent,
+    /// The log records after the first, and their bytes.
     pub(super) patches: u64,
     pub(super) patch_bytes: u64,
-    /// Of all pieces.
+    /// Of all log records.
     pub(super) bytes: u64,
 }
 
@@ -95,27 +95,27 @@ impl Chain {
     }
 
     pub(super) fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
-        let (last, patches) = (Place::decode(input)?, decode_size(input)?);
+        let (last, patches) = (Extent::decode(input)?, decode_size(input)?);
         let (patch_bytes, bytes) =
             if patches > 0 { (decode_size(input)?, decode_size(input)?) } else { (0, last.bytes) };
         Ok(Self { last, patches, patch_bytes, bytes })
     }
 }
 
-pub(super) struct Piece {
+pub(super) struct LogRecord {
     bytes: Vec<u8>,
     record_at: usize,
 }
 
-impl Piece {
+impl LogRecord {
     pub(super) fn record(&self) -> &[u8] {
         &self.bytes[self.record_at..]
     }
 }
 
 #[derive(Default)]
-pub(super) struct ValueFile {
-    /// Zero until the run is first written in format 3.
+pub(super) struct ValueLog {
+    /// Zero until the partition is first written in format 3.
     pub(super) id: u64,
     /// No page refers to anything beyond this.
     bytes: AtomicU64,
@@ -124,7 +124,7 @@ pub(super) struct ValueFile {
     kept: OnceLock<(File, SemaphorePermit<'static>)>,
 }
 
-impl ValueFile {
+impl ValueLog {
     /// It need not exist until it is written.
     pub(super) fn new(id: u64) -> Arc<Self> {
         Arc::new(Self { id, ..Self::default() })
@@ -153,11 +153,11 @@ impl ValueFile {
         self.move_failed_at.lock().is_some_and(|at| at.elapsed() < REST_AFTER_FAILED_MOVE)
     }
 
-    pub(super) fn check(&self, place: Place) -> Result<(), Corrupt> {
+    pub(super) fn check(&self, place: Extent) -> Result<(), Corrupt> {
         if place.end() <= self.bytes() { Ok(()) } else { Err(CUT_SHORT) }
     }
 
-    /// Bound to its place, so that no piece passes for another.
+    /// Bound to its place, so that no log record passes for another.
     fn checksum(&self, offset: u64, link: &[u8], record: &[u8]) -> u64 {
         xxh3_64_with_seed(record, xxh3_64_with_seed(link, offset ^ self.id.reverse_bits()))
     }
@@ -174,9 +174,13 @@ impl ValueFile {
         Ok(())
     }
 
-    /// The pieces of the chain that ends in `last`, from that one back.
-    pub(super) fn read(&self, folder: &Folder, last: Place) -> Result<SmallVec<[Piece; 1]>, Error> {
-        let (mut pieces, mut place) = (SmallVec::new(), last);
+    /// The log records of the chain that ends in `last`, from that one back.
+    pub(super) fn read(
+        &self,
+        folder: &Folder,
+        last: Extent,
+    ) -> Result<SmallVec<[LogRecord; 1]>, Error> {
+        let (mut log_records, mut place) = (SmallVec::new(), last);
         while place.bytes > 0 {
             self.check(place)?;
             let mut bytes = vec![0; place.bytes as usize];
@@ -186,29 +190,29 @@ impl ValueFile {
                 Ok(()) => {}
             }
             let input = &mut Reader::new(&bytes);
-            let (checksum, link, previous) = (input.word()?, input.rest(), Place::decode(input)?);
+            let (checksum, link, previous) = (input.word()?, input.rest(), Extent::decode(input)?);
             let (link, record) = link.split_at(link.len() - input.rest().len());
             if checksum != self.checksum(place.offset, link, record) {
                 return Err(Corrupt("a value's checksum is wrong; see `seawall check`").into());
             }
-            pieces.push(Piece { record_at: bytes.len() - record.len(), bytes });
+            log_records.push(LogRecord { record_at: bytes.len() - record.len(), bytes });
             place = previous;
         }
-        Ok(pieces)
+        Ok(log_records)
     }
 }
 
-/// Adds pieces to a file, which may be read once they are synced.
+/// Adds log records to a file, which may be read once they are synced.
 pub(super) struct Appender<'a> {
     folder: &'a Folder,
-    file: Arc<ValueFile>,
-    /// While there are pieces to sync: the open file, and its end.
+    file: Arc<ValueLog>,
+    /// While there are log records to sync: the open file, and its end.
     open: Option<(BufWriter<File>, u64)>,
     header: Vec<u8>,
 }
 
 impl<'a> Appender<'a> {
-    pub(super) fn new(folder: &'a Folder, file: Arc<ValueFile>) -> Self {
+    pub(super) fn new(folder: &'a Folder, file: Arc<ValueLog>) -> Self {
         Self { folder, file, open: None, header: Vec::new() }
     }
 
@@ -216,7 +220,7 @@ impl<'a> Appender<'a> {
         self.open.is_none()
     }
 
-    /// Returns `chain` with `record` as its last piece.
+    /// Returns `chain` with `record` as its last log record.
     pub(super) fn append(&mut self, chain: Chain, record: &[u8]) -> Result<Chain, Error> {
         let last = self
             .write(chain.last, record)
@@ -230,7 +234,7 @@ impl<'a> Appender<'a> {
         })
     }
 
-    fn write(&mut self, previous: Place, record: &[u8]) -> io::Result<Place> {
+    fn write(&mut self, previous: Extent, record: &[u8]) -> io::Result<Extent> {
         let (out, end) = match &mut self.open {
             Some(open) => open,
             closed => {
@@ -245,7 +249,7 @@ impl<'a> Appender<'a> {
         previous.encode(&mut self.header);
         let checksum = self.file.checksum(*end, &self.header, record).to_le_bytes();
         let parts = [&checksum, &self.header[..], record];
-        let place = Place { offset: *end, bytes: parts.iter().map(|it| it.len() as u64).sum() };
+        let place = Extent { offset: *end, bytes: parts.iter().map(|it| it.len() as u64).sum() };
         parts.into_iter().try_for_each(|part| out.write_all(part))?;
         *end = place.end();
         Ok(place)

@@ -1,6 +1,6 @@
-//! What a space keeps for the next checkpoint, and how it hands that over.
+//! What a database shard keeps for the next checkpoint, and how it hands that over.
 
-use super::Space;
+use super::DbShard;
 use crate::keyspace::{Entry, Slot, State, meter::Usage};
 
 /// A smaller value is saved whole, which is no dearer than keeping patches for it.
@@ -17,7 +17,7 @@ fn patch_usage(patches: &[u8]) -> Usage {
     Usage { bytes: patches.len() as i64, dirty_bytes: patches.len() as i64 + 1, entries: 0 }
 }
 
-impl Space {
+impl DbShard {
     /// Marks the entry dirty. For a large value it keeps `patch`, so that only that is saved.
     #[inline]
     pub(crate) fn record_patch(&mut self, slot: Slot, patch: &[u8]) {

@@ -5,12 +5,12 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Instant};
 
-use super::Keeper;
+use super::Checkpointer;
 use crate::{
-    base::{Courtesy, Error},
+    base::{Error, Throttle},
     engine::{StorageReport, Tx, TxError},
-    keyspace::{Db, Space, SpaceId},
-    store::{Applied, Batch, Manifest, RunId, StoredDb},
+    keyspace::{Db, DbId, DbShard},
+    store::{Applied, Batch, Manifest, PartitionId, StoredDb},
 };
 
 /// Batches are gathered up to this size, to share one sync of the journal and one flush of sled.
@@ -25,7 +25,7 @@ fn is_worth_cleaning(report: &StorageReport) -> bool {
     report.sled_file_bytes > CLEAN_SLACK_BYTES + usual.min(2 * report.pressure.spare_bytes)
 }
 
-impl Keeper<'_> {
+impl Checkpointer<'_> {
     pub(in crate::engine) fn checkpoint(&mut self) -> Result<(), Error> {
         let started = Instant::now();
         self.storage.report.lock().checkpoint_running = true;
@@ -37,7 +37,7 @@ impl Keeper<'_> {
         report.checkpoint = self.manifest.checkpoint;
         outcome?;
         report.checkpoints += 1;
-        (report.keeper_failure, report.evicted_bytes) = (None, 0);
+        (report.checkpoint_failure, report.evicted_bytes) = (None, 0);
         drop(report);
         self.measure()?;
         self.engine.memory.freed.notify_waiters();
@@ -56,18 +56,18 @@ impl Keeper<'_> {
         mut next: Manifest,
     ) -> Result<(), Error> {
         let (engine, storage) = (self.engine, self.storage);
-        self.save_changes(next.next_space)?;
-        let current: Vec<SpaceId> = engine.run_blocking(Db::SYSTEM, |tx| {
-            Ok(tx.turn_to(0)?.spaces.iter().map(|space| space.id).collect())
+        self.save_changes(next.next_db_id)?;
+        let current: Vec<DbId> = engine.run_blocking(Db::SYSTEM, |tx| {
+            Ok(tx.lock_only(0)?.db_shards.iter().map(|db_shard| db_shard.id).collect())
         })?;
         for database in &mut next.databases {
-            // A space flushed since the moment was not saved, so the journal's patches may not fit
+            // A database shard flushed since the moment was not saved, so the journal's patches may not fit
             // its records. Recovery can do without it, since it goes on to the flush.
-            if !current.contains(&database.space) {
-                database.space = SpaceId::VOID;
+            if !current.contains(&database.db_id) {
+                database.db_id = DbId::VOID;
             }
             for (shard, revision) in database.revisions.iter_mut().enumerate() {
-                *revision = storage.records.revision(RunId { space: database.space, shard });
+                *revision = storage.records.revision(PartitionId { db_id: database.db_id, shard });
             }
         }
         // A key deleted or flushed since the moment was not saved, so its end must be durable.
@@ -76,27 +76,27 @@ impl Keeper<'_> {
         next.write(&storage.folder)?;
         self.manifest = next;
         storage.journal.trim(self.manifest.checkpoint)?;
-        storage.records.retain_spaces(&self.needed_spaces())
+        storage.records.retain_databases(&self.needed_db_ids())
     }
 
-    /// A space from `next_space` on is left to the checkpoint whose manifest names it.
-    pub(in crate::engine) fn save_changes(&mut self, next_space: u64) -> Result<(), Error> {
+    /// A database shard from `next_db_id` on is left to the checkpoint whose manifest names it.
+    pub(in crate::engine) fn save_changes(&mut self, next_db_id: u64) -> Result<(), Error> {
         let (engine, storage) = (self.engine, self.storage);
-        let mut group: Vec<(RunId, Batch)> = Vec::new();
-        let mut courtesy = Courtesy::new();
+        let mut group: Vec<(PartitionId, Batch)> = Vec::new();
+        let mut throttle = Throttle::new();
         for shard in 0..engine.shards.len() {
-            courtesy.step_aside();
+            throttle.yield_now();
             engine.run_blocking(Db::SYSTEM, |tx| {
-                let spaces = tx.turn_to(shard)?.spaces.iter_mut();
+                let db_shards = tx.lock_only(shard)?.db_shards.iter_mut();
                 let stamp = storage.journal.appended();
-                for space in
-                    spaces.filter(|space| space.dirty_bytes() > 0 && space.id.0 < next_space)
+                for db_shard in db_shards
+                    .filter(|db_shard| db_shard.dirty_bytes() > 0 && db_shard.id.0 < next_db_id)
                 {
-                    let mut batch = Batch::with_capacity(space.dirty_bytes());
-                    space.begin_saving(|hash, entry, unsaved| {
+                    let mut batch = Batch::with_capacity(db_shard.dirty_bytes());
+                    db_shard.begin_saving(|hash, entry, unsaved| {
                         batch.push(hash, entry, unsaved, stamp)
                     });
-                    group.push((RunId { space: space.id, shard }, batch));
+                    group.push((PartitionId { db_id: db_shard.id, shard }, batch));
                 }
                 Ok(())
             })?;
@@ -113,48 +113,54 @@ impl Keeper<'_> {
         tx.exclusive()?;
         let mut databases: Vec<StoredDb> = Vec::new();
         for shard in 0..self.engine.shards.len() {
-            let spaces = &tx.turn_to(shard)?.spaces;
+            let db_shards = &tx.lock_only(shard)?.db_shards;
             if shard == 0 {
-                let empty = |space: &Space| StoredDb::empty(space.id, self.engine.spread);
-                databases.extend(spaces.iter().map(empty));
+                let empty = |db_shard: &DbShard| StoredDb::empty(db_shard.id, self.engine.layout);
+                databases.extend(db_shards.iter().map(empty));
             }
             databases
                 .iter_mut()
-                .zip(spaces.iter())
-                .for_each(|(db, space)| db.counts[shard] = space.journalled_counts());
+                .zip(db_shards.iter())
+                .for_each(|(db, db_shard)| db.counts[shard] = db_shard.journalled_counts());
         }
         // Having held every shard behind the closed gate, we know that nobody is still writing.
-        let (checkpoint, next_space) =
-            (self.storage.journal.appended(), self.engine.next_space.load(Relaxed));
-        Ok(Manifest { checkpoint, next_space, databases, ..self.manifest.clone() })
+        let (checkpoint, next_db_id) =
+            (self.storage.journal.appended(), self.engine.next_db_id.load(Relaxed));
+        Ok(Manifest { checkpoint, next_db_id, databases, ..self.manifest.clone() })
     }
 
-    fn save_group(&mut self, group: Vec<(RunId, Batch)>) -> Result<(), Error> {
+    fn save_group(&mut self, group: Vec<(PartitionId, Batch)>) -> Result<(), Error> {
         if group.is_empty() {
             return Ok(());
         }
-        let first_time: Vec<bool> =
-            group.iter().map(|(run, _)| self.storage.records.revision(*run) == 0).collect();
+        let first_time: Vec<bool> = group
+            .iter()
+            .map(|(partition, _)| self.storage.records.revision(*partition) == 0)
+            .collect();
         let applied = self.write_group(&group).inspect_err(|_| self.take_back(&group))?;
         let mut outgrown = Vec::new();
-        for (((run, batch), applied), first_time) in group.into_iter().zip(applied).zip(first_time)
+        for (((partition, batch), applied), first_time) in
+            group.into_iter().zip(applied).zip(first_time)
         {
             let new_filter = first_time
                 .then(|| self.new_filter(applied.added.len() as u64, batch.bytes() as u64));
-            self.with_space(run, |space| {
-                space.change_filter(|filter| {
+            self.with_db_shard(partition, |db_shard| {
+                db_shard.change_filter(|filter| {
                     *filter = new_filter.or(filter.take());
                     if let Some(filter) = filter {
                         applied.added.iter().for_each(|&hash| filter.add(hash));
                         applied.removed.iter().for_each(|&hash| filter.remove(hash));
                     }
                 });
-                batch.deletions().for_each(|record| space.forget_deleted(record.hash, record.key));
-                space.end_saving();
-                outgrown
-                    .extend(space.filter().is_some_and(super::survey::is_ill_sized).then_some(run));
+                batch
+                    .deletions()
+                    .for_each(|record| db_shard.forget_deleted(record.hash, record.key));
+                db_shard.end_saving();
+                outgrown.extend(
+                    db_shard.filter().is_some_and(super::scan::is_ill_sized).then_some(partition),
+                );
             });
-            applied.wake.inspect(|&wake| self.note_wake(run, wake));
+            applied.next_expiry.inspect(|&next_expiry| self.note_expiry(partition, next_expiry));
         }
         let measured = self.measure();
         self.storage.report.lock().saving_bytes = 0;
@@ -162,20 +168,20 @@ impl Keeper<'_> {
         self.engine.review_disk();
         self.engine.spill(self.engine.shards.len());
         self.engine.memory.freed.notify_waiters();
-        outgrown.into_iter().try_for_each(|run| self.rebuild_filter(run))
+        outgrown.into_iter().try_for_each(|partition| self.rebuild_filter(partition))
     }
 
-    fn write_group(&self, group: &[(RunId, Batch)]) -> Result<Vec<Applied>, Error> {
+    fn write_group(&self, group: &[(PartitionId, Batch)]) -> Result<Vec<Applied>, Error> {
         // After a power cut sled must not know of an effect that the journal has lost.
         self.storage.journal.sync()?;
         let (records, report) = (&self.storage.records, self.storage.report());
         let (mut applied, cleaning) = (Vec::new(), is_worth_cleaning(&report));
         let thrifty = report.pressure.spare_bytes < report.live_bytes;
-        for (run, batch) in group {
-            applied.push(records.apply(*run, batch)?);
-            records.reclaim_values(*run, thrifty)?;
+        for (partition, batch) in group {
+            applied.push(records.apply(*partition, batch)?);
+            records.reclaim_values(*partition, thrifty)?;
             if cleaning {
-                records.clean(run.shard)?;
+                records.clean(partition.shard)?;
             }
         }
         records.flush()?;
@@ -183,26 +189,26 @@ impl Keeper<'_> {
     }
 
     /// Any part of the group may or may not be in the store, so all of it is unsaved again.
-    fn take_back(&mut self, group: &[(RunId, Batch)]) {
+    fn take_back(&mut self, group: &[(PartitionId, Batch)]) {
         self.storage.report.lock().saving_bytes = 0;
-        for (run, batch) in group {
-            self.with_space(*run, |space| {
-                batch.records().for_each(|record| space.mark_unsaved(record.hash, record.key));
-                space.change_filter(|filter| *filter = None);
-                space.end_saving();
+        for (partition, batch) in group {
+            self.with_db_shard(*partition, |db_shard| {
+                batch.records().for_each(|record| db_shard.mark_unsaved(record.hash, record.key));
+                db_shard.change_filter(|filter| *filter = None);
+                db_shard.end_saving();
             });
-            if !self.unsurveyed.contains(run) {
-                self.unsurveyed.push(*run);
+            if !self.unscanned.contains(partition) {
+                self.unscanned.push(*partition);
             }
         }
     }
 
-    /// Does nothing if the run's database has been flushed.
-    pub(super) fn with_space<R>(
+    /// Does nothing if the partition's database has been flushed.
+    pub(super) fn with_db_shard<R>(
         &self,
-        run: RunId,
-        work: impl FnOnce(&mut Space) -> R,
+        partition: PartitionId,
+        work: impl FnOnce(&mut DbShard) -> R,
     ) -> Option<R> {
-        self.engine.shards[run.shard].lock().space_named(run.space).map(work)
+        self.engine.shards[partition.shard].lock().db_shard_named(partition.db_id).map(work)
     }
 }

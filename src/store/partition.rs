@@ -1,16 +1,16 @@
-//! A run: the stored keys of one database in one shard, each in exactly one of its layers.
+//! A partition: the stored keys of one database in one shard, each in exactly one of its layers.
 //!
 //! A key is changed and deleted where it lies. New keys would land on a different page each, so a
 //! checkpoint writes them together as a new layer, and layers are merged when there are many.
-//! One insert switches a run to layers that have been written whole.
+//! One insert switches a partition to layers that have been written whole.
 
 use std::ops::{ControlFlow, Range, RangeInclusive};
 
 use super::{
     layer::{Layer, LayerWriter, filter_of, visit_in_order},
     record::{Loaded, Payload, Raw, Record, find_record, raw_records},
-    shortcuts::{Shortcut, Shortcuts},
     tree::{Tree, guarded},
+    value_index::{IndexEntry, ValueIndex},
     values::{Mover, Values},
 };
 use crate::{
@@ -18,14 +18,14 @@ use crate::{
         Error,
         codec::{Corrupt, Reader, Write},
     },
-    keyspace::Spread,
+    keyspace::ShardLayout,
 };
 
-/// The most layers that a run keeps. It varies with the shard, so that they do not all merge in
+/// The most layers that a partition keeps. It varies with the shard, so that they do not all merge in
 /// the same checkpoint.
 const MAX_LAYERS: Range<usize> = 12..20;
 
-/// The bits of a run's flags.
+/// The bits of a partition's flags.
 const CHANGING: u64 = 1;
 const HAS_VALUES: u64 = 2;
 
@@ -33,7 +33,7 @@ const HAS_VALUES: u64 = 2;
 pub(super) const ALL_HASHES: RangeInclusive<u64> = 0..=u64::MAX;
 
 #[derive(Clone, Default)]
-pub(super) struct Run {
+pub(super) struct Partition {
     /// The oldest first. Only that one ever gains keys, and so it has no filter.
     pub(super) layers: Vec<Layer>,
     /// How often it has been written.
@@ -44,7 +44,7 @@ pub(super) struct Run {
     pub(super) values: Values,
 }
 
-impl Run {
+impl Partition {
     pub(super) fn encode(&self) -> Vec<u8> {
         let (mut out, none) = (Vec::new(), Layer::default());
         let (first, later) = self.layers.split_first().unwrap_or((&none, &[]));
@@ -119,17 +119,17 @@ impl Run {
     pub(super) fn read(
         &self,
         tree: &Tree,
-        spread: Spread,
+        layout: ShardLayout,
         (hash, key): (u64, &[u8]),
     ) -> Result<Option<Loaded>, Error> {
         // What is wrong with another key's value is no concern of this one.
-        if let Some(place) = self.values.shortcuts.find(hash)
+        if let Some(place) = self.values.index.find(hash)
             && let Ok(loaded) = guarded(|| self.values.load(&tree.folder, place, (hash, key), &[]))
         {
             return Ok(Some(loaded));
         }
         for layer in self.layers.iter().rev().filter(|layer| layer.may_hold(hash)) {
-            if let Some(page) = layer.page(tree, layer.index(spread, hash))?
+            if let Some(page) = layer.page(tree, layer.index(layout, hash))?
                 && let Some(record) = find_record(&page, hash, key)?
             {
                 return guarded(|| self.load(tree, &record, &[])).map(Some);
@@ -138,18 +138,18 @@ impl Run {
         Ok(None)
     }
 
-    /// Visits every record, and returns the run with its filters and shortcuts built and its sums
+    /// Visits every record, and returns the partition with its filters and value index built and its sums
     /// right. Fails unless those were.
-    pub(super) fn survey(
+    pub(super) fn scan_all(
         &self,
         tree: &Tree,
         mut visit: impl FnMut(&Record<'_>),
     ) -> Result<Self, Error> {
         let mut counted = Self { changing: false, blob_bytes: 0, ..self.clone() };
         let (mut as_stated, mut hashes) = (true, Vec::new());
-        let (mut value_bytes, mut shortcuts) = (0, Vec::new());
+        let (mut value_bytes, mut entries) = (0, Vec::new());
         // The writer keeps them right, unless it was cut short.
-        let lacks_shortcuts = self.changing || self.values.shortcuts.bytes() == 0;
+        let lacks_index = self.changing || self.values.index.bytes() == 0;
         for (at, layer) in counted.layers.iter_mut().enumerate() {
             let stated = (std::mem::take(&mut layer.page_bytes), std::mem::take(&mut layer.digest));
             let lacks_filter = at > 0 && layer.members.is_none();
@@ -162,8 +162,8 @@ impl Run {
                     if let Some(chain) = record.chain() {
                         self.values.file.check(chain.last)?;
                         value_bytes += chain.bytes;
-                        let shortcut = || Shortcut::new(record.hash, Some(chain.last));
-                        shortcuts.extend(lacks_shortcuts.then(shortcut));
+                        let entry = || IndexEntry::new(record.hash, Some(chain.last));
+                        entries.extend(lacks_index.then(entry));
                     }
                     hashes.extend(lacks_filter.then_some(record.hash));
                     visit(&record);
@@ -177,27 +177,27 @@ impl Run {
         as_stated &= (counted.blob_bytes, value_bytes) == (self.blob_bytes, self.values.live_bytes);
         if self.changing || as_stated {
             counted.values.live_bytes = value_bytes;
-            if lacks_shortcuts {
-                counted.values.shortcuts = Shortcuts::default().changed(shortcuts);
+            if lacks_index {
+                counted.values.index = ValueIndex::default().changed(entries);
             }
             return Ok(counted);
         }
         Err(Corrupt("pages are missing or out of date; see `seawall check`").into())
     }
 
-    /// Copies the run as one new layer, within its generation or into another. With `move_values`
+    /// Copies the partition as one new layer, within its generation or into another. With `move_values`
     /// its long values go to a new file, which then holds nothing else.
     pub(super) fn copy(
         &self,
         (from, to): (&Tree, &Tree),
-        spread: Spread,
+        layout: ShardLayout,
         new_id: &dyn Fn() -> u64,
         move_values: bool,
     ) -> Result<Self, Error> {
-        let mut writer = LayerWriter::new(to, spread, new_id, self.page_bytes(self.all_layers()));
+        let mut writer = LayerWriter::new(to, layout, new_id, self.page_bytes(self.all_layers()));
         let mut mover = move_values.then(|| Mover::new(&to.folder, &self.values, new_id()));
         let mut moved = Vec::new();
-        visit_in_order(&self.layers, from, spread, &ALL_HASHES, |raw| {
+        visit_in_order(&self.layers, from, layout, &ALL_HASHES, |raw| {
             let (record, mut raw) = (raw.parse()?, raw);
             if let (Some(chain), Some(mover)) = (record.chain(), &mut mover) {
                 let payload = Payload::InFile(mover.take(record.hash, chain)?);

@@ -1,14 +1,14 @@
-//! What takes a read of a whole run: building its filter, and expiring keys that are only on disk.
+//! What takes a read of a whole partition: building its filter, and expiring keys that are only on disk.
 
 use std::time::Instant;
 
-use super::Keeper;
+use super::Checkpointer;
 use crate::{
     base::{Error, Millis},
     bloom::CountingFilter,
     engine::{Tx, TxError},
     keyspace::Db,
-    store::RunId,
+    store::PartitionId,
 };
 
 /// The first of these that keeps the filters within half of the memory budget is used.
@@ -17,16 +17,16 @@ const MIN_FILTER_BUDGET_BYTES: u64 = 32 << 20;
 const MIN_FILTER_KEYS: u64 = 32;
 /// A filter is rebuilt from all records, so where those are this large it gets more room to grow.
 const LARGE_RECORD_BYTES: u64 = 256;
-/// Keys expired from one reading of a run.
+/// Keys expired from one reading of a partition.
 const MAX_SWEEP_KEYS: usize = 16 * 1024;
-/// Looking for expired keys takes at most one part in this many of the keeper's time.
+/// Looking for expired keys takes at most one part in this many of the checkpointer's time.
 pub(super) const SWEEP_REST_FACTOR: u32 = 10;
 
 pub(super) fn is_ill_sized(filter: &CountingFilter) -> bool {
     filter.len() > filter.capacity() || filter.len() + MIN_FILTER_KEYS < filter.capacity() / 4
 }
 
-impl Keeper<'_> {
+impl Checkpointer<'_> {
     /// An empty filter for `keys` that take `bytes`, and for some growth.
     pub(super) fn new_filter(&self, keys: u64, bytes: u64) -> CountingFilter {
         let growth = if bytes > keys * LARGE_RECORD_BYTES { keys } else { keys / 3 };
@@ -43,27 +43,32 @@ impl Keeper<'_> {
     }
 
     /// The old filter serves until the new one is whole.
-    pub(super) fn rebuild_filter(&mut self, run: RunId) -> Result<(), Error> {
-        if self.with_space(run, |_| ()).is_none() {
+    pub(super) fn rebuild_filter(&mut self, partition: PartitionId) -> Result<(), Error> {
+        if self.with_db_shard(partition, |_| ()).is_none() {
             return Ok(());
         }
-        let (mut hashes, mut bytes, mut wake) = (Vec::new(), 0, Millis::MAX);
-        let surveyed = self.storage.records.survey(run, |record| {
+        let (mut hashes, mut bytes, mut next_expiry) = (Vec::new(), 0, Millis::MAX);
+        let scanned = self.storage.records.scan_all(partition, |record| {
             hashes.push(record.hash);
             bytes += record.stored_bytes();
-            wake = wake.min(record.wake.unwrap_or(Millis::MAX));
+            next_expiry = next_expiry.min(record.next_expiry.unwrap_or(Millis::MAX));
         });
-        let Some(()) = self.tolerate_damage(surveyed)? else { return Ok(()) };
-        self.note_wake(run, wake);
+        let Some(()) = self.tolerate_damage(scanned)? else { return Ok(()) };
+        self.note_expiry(partition, next_expiry);
         let mut rebuilt = self.new_filter(hashes.len() as u64, bytes);
         hashes.into_iter().for_each(|hash| rebuilt.add(hash));
-        self.with_space(run, |space| space.change_filter(|filter| *filter = Some(rebuilt)));
+        self.with_db_shard(partition, |db_shard| {
+            db_shard.change_filter(|filter| *filter = Some(rebuilt))
+        });
         Ok(())
     }
 
-    pub(super) fn note_wake(&mut self, run: RunId, wake: Millis) {
-        if wake != Millis::MAX {
-            self.wakes.entry(run).and_modify(|known| *known = wake.min(*known)).or_insert(wake);
+    pub(super) fn note_expiry(&mut self, partition: PartitionId, next_expiry: Millis) {
+        if next_expiry != Millis::MAX {
+            self.next_expiries
+                .entry(partition)
+                .and_modify(|known| *known = next_expiry.min(*known))
+                .or_insert(next_expiry);
         }
     }
 
@@ -72,15 +77,19 @@ impl Keeper<'_> {
         if started < self.next_sweep {
             return Ok(());
         }
-        let mut due: Vec<_> =
-            self.wakes.iter().filter(|(_, wake)| **wake < now).map(|(r, w)| (*w, *r)).collect();
-        due.sort_unstable_by_key(|(wake, _)| *wake);
-        for (_, run) in due {
-            // While all of a run's keys are in memory, the janitor sees to them.
-            match self.with_space(run, |space| space.has_cold_keys()) {
-                Some(true) => self.sweep(run, now)?,
+        let mut due: Vec<_> = self
+            .next_expiries
+            .iter()
+            .filter(|(_, next_expiry)| **next_expiry < now)
+            .map(|(r, w)| (*w, *r))
+            .collect();
+        due.sort_unstable_by_key(|(next_expiry, _)| *next_expiry);
+        for (_, partition) in due {
+            // While all of a partition's keys are in memory, the maintenance thread sees to them.
+            match self.with_db_shard(partition, |db_shard| db_shard.has_cold_keys()) {
+                Some(true) => self.sweep(partition, now)?,
                 Some(false) => {}
-                None => drop(self.wakes.remove(&run)),
+                None => drop(self.next_expiries.remove(&partition)),
             }
             if started.elapsed() > super::POLL {
                 break;
@@ -89,33 +98,37 @@ impl Keeper<'_> {
         Ok(())
     }
 
-    fn sweep(&mut self, run: RunId, now: Millis) -> Result<(), Error> {
+    fn sweep(&mut self, partition: PartitionId, now: Millis) -> Result<(), Error> {
         let started = Instant::now();
-        let (mut due, mut wake) = (Vec::<Box<[u8]>>::new(), Millis::MAX);
-        let surveyed = self.storage.records.survey(run, |record| match record.wake {
+        let (mut due, mut next_expiry) = (Vec::<Box<[u8]>>::new(), Millis::MAX);
+        let scanned = self.storage.records.scan_all(partition, |record| match record.next_expiry {
             Some(at) if at < now && due.len() < MAX_SWEEP_KEYS => due.push(record.key.into()),
-            at => wake = wake.min(at.unwrap_or(Millis::MAX)),
+            at => next_expiry = next_expiry.min(at.unwrap_or(Millis::MAX)),
         });
         self.next_sweep = self.next_sweep.max(started) + started.elapsed() * SWEEP_REST_FACTOR;
-        if self.tolerate_damage(surveyed)?.is_none() {
-            (due, wake) = (Vec::new(), Millis::MAX);
+        if self.tolerate_damage(scanned)?.is_none() {
+            (due, next_expiry) = (Vec::new(), Millis::MAX);
         }
         for key in due {
-            self.on_stored_key(run, |tx| tx.expire_if_due(&key))?;
+            self.on_stored_key(partition, |tx| tx.expire_if_due(&key))?;
         }
-        self.wakes.remove(&run);
-        self.note_wake(run, wake);
+        self.next_expiries.remove(&partition);
+        self.note_expiry(partition, next_expiry);
         Ok(())
     }
 
-    /// Runs `work` in the run's shard and database, unless that is flushed or the key is damaged.
+    /// Runs `work` in the partition's shard and database, unless that is flushed or the key is damaged.
     pub(super) fn on_stored_key<R>(
         &self,
-        run: RunId,
+        partition: PartitionId,
         mut work: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
     ) -> Result<Option<R>, Error> {
         let outcome = self.engine.run_blocking(Db::SYSTEM, |tx| {
-            let db = tx.turn_to(run.shard)?.spaces.iter().position(|space| space.id == run.space);
+            let db = tx
+                .lock_only(partition.shard)?
+                .db_shards
+                .iter()
+                .position(|db_shard| db_shard.id == partition.db_id);
             db.map(|db| tx.in_db(Db(db as u16), &mut work)).transpose()
         });
         Ok(self.tolerate_damage(outcome.map_err(Error::from))?.flatten())

@@ -1,8 +1,8 @@
-//! Which entry leaves a space next, of all of them or of those under one quota.
+//! Which entry leaves a database shard next, of all of them or of those under one quota.
 
 use std::sync::Arc;
 
-use super::{Space, usage};
+use super::{DbShard, usage};
 use crate::keyspace::{
     Entry, Slot, Victims,
     quota::{Quota, Shares},
@@ -11,7 +11,7 @@ use crate::keyspace::{
 /// A smaller table is searched in vain quickly.
 const MIN_REMEMBERED_SEARCH_ENTRIES: usize = 64;
 
-impl Space {
+impl DbShard {
     /// The saved entry that should leave memory next, of those with at most `max_uses`.
     pub(crate) fn victim_to_spill(
         &mut self,

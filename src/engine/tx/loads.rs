@@ -11,7 +11,7 @@ use crate::{
     engine::{
         Counter, Engine, Event,
         shard::HeldNamespace,
-        shield::{Active, Age, Load, Priority, copy_meta, null_entry},
+        shield::{ActiveNamespace, Age, Load, Priority, copy_meta, null_entry},
     },
     flight::{Flight, Outcome},
     keyspace::Body,
@@ -21,23 +21,23 @@ use crate::{
 
 impl Engine {
     /// Stores the source's answer to each load, or with none only counts the failure.
-    pub(in crate::engine) async fn land_loads(
+    pub(in crate::engine) async fn complete_loads(
         &self,
         loads: &[Load],
         rows: Option<Vec<Option<Row>>>,
     ) {
         let Some(db) = loads.first().map(|load| load.namespace.db) else { return };
-        let mut landed = 0;
-        let landing = self.run_unsettled(db, |tx| {
-            for load in &loads[landed..] {
+        let mut completed = 0;
+        let loads = self.run_in_background(db, |tx| {
+            for load in &loads[completed..] {
                 tx.begin_copy(&load.key, load.hash)?;
-                tx.land(load, rows.as_ref().map(|rows| rows[landed].as_ref()));
+                tx.complete(load, rows.as_ref().map(|rows| rows[completed].as_ref()));
                 tx.finish();
-                landed += 1;
+                completed += 1;
             }
             Ok(())
         });
-        let _pilots_fail_their_waiters = landing.await;
+        let _guards_fail_their_waiters = loads.await;
         self.make_room();
         self.enforce_quotas();
     }
@@ -53,8 +53,8 @@ impl Tx<'_> {
     }
 
     /// `answer` is `None` if the query failed.
-    pub(in crate::engine) fn land(&mut self, load: &Load, answer: Option<Option<&Row>>) {
-        let (key, namespace, flight) = (&load.key[..], &load.namespace, load.pilot.flight());
+    pub(in crate::engine) fn complete(&mut self, load: &Load, answer: Option<Option<&Row>>) {
+        let (key, namespace, flight) = (&load.key[..], &load.namespace, load.guard.flight());
         // While a flight owns a key, the store has nothing for it that memory lacks.
         let place = self.place_in_memory(key, load.hash);
         self.count(place, Counter::SourceLoads);
@@ -67,8 +67,8 @@ impl Tx<'_> {
         let Some(row) = answer else { return self.count(place, Counter::SourceErrors) };
         let is_current = load.definition == namespace.definition()
             && self.namespace(place).is_some_and(|current| Arc::ptr_eq(current, namespace));
-        if !is_current || !self.space(place.lock).flights.is_owned_by(key, &load.pilot) {
-            return flight.land(|| Outcome::LookAgain);
+        if !is_current || !self.db_shard(place.lock).flights.is_owned_by(key, &load.guard) {
+            return flight.complete(|| Outcome::LookAgain);
         }
         let lifetimes = &namespace.policy.lifetimes;
         match row.filter(|row| row.exists()) {
@@ -83,11 +83,11 @@ impl Tx<'_> {
                     namespace.filter.note_false_positive();
                     self.count(place, Counter::FilterFalsePositives);
                 }
-                flight.land(|| Outcome::Absent);
+                flight.complete(|| Outcome::Absent);
                 self.keep_absence(key, place, lifetimes);
             }
         }
-        self.space(place.lock).flights.hold(key, flight);
+        self.db_shard(place.lock).flights.hold(key, flight);
     }
 
     pub(super) fn keep_copy(
@@ -98,7 +98,8 @@ impl Tx<'_> {
         lifetimes: &Lifetimes,
         definition: u64,
     ) {
-        let pinned = self.namespace(place).is_some_and(|it| it.upstream.is_some() && it.pins(key));
+        let pinned =
+            self.namespace(place).is_some_and(|it| it.load_queue.is_some() && it.pins(key));
         let meta = copy_meta(lifetimes, definition, pinned, self.now());
         if self.loads_transiently(place) {
             self.put_transient(key, place, body, meta);
@@ -112,7 +113,7 @@ impl Tx<'_> {
         self.count(place, Counter::SourceAbsences);
         match place.live() {
             Some(slot) => self.remove_at(key, place, slot, Event::SILENT),
-            None => self.space(place.lock).void_loads(key),
+            None => self.db_shard(place.lock).void_loads(key),
         }
         let (null, engine, db) = (null_entry(lifetimes, true, self.now()), self.engine, self.db);
         engine.keep_null(self.shard(place.lock), db, key, null);
@@ -121,7 +122,7 @@ impl Tx<'_> {
     /// The source's row has changed.
     pub(in crate::engine) fn invalidate(
         &mut self,
-        namespace: &Arc<Active>,
+        namespace: &Arc<ActiveNamespace>,
         key: &[u8],
     ) -> Result<(), TxError> {
         let place = self.locate(key, Purpose::Upkeep)?;
@@ -139,7 +140,7 @@ impl Tx<'_> {
     /// Brings a key into memory, and starts a background load unless it is fresh and not wanted `again`.
     pub(in crate::engine) fn preload(
         &mut self,
-        namespace: &Arc<Active>,
+        namespace: &Arc<ActiveNamespace>,
         key: &[u8],
         again: bool,
     ) -> Result<Option<Arc<Flight>>, TxError> {
@@ -147,18 +148,18 @@ impl Tx<'_> {
         let (place, now) = (self.locate(key, Purpose::Upkeep)?, self.now());
         let owns_key = self.namespace(place).is_some_and(|owner| Arc::ptr_eq(owner, namespace));
         if !owns_key
-            || namespace.upstream.is_none()
+            || namespace.load_queue.is_none()
             || namespace.rule_broken_by(key, true).is_some()
         {
             return Ok(None);
         }
-        let space = self.space(place.lock);
+        let db_shard = self.db_shard(place.lock);
         let needs_load = match place.live() {
-            Some(slot) => (space.entry(slot).meta().copy())
+            Some(slot) => (db_shard.entry(slot).meta().copy())
                 .is_some_and(|copy| again || namespace.age(copy, now) >= Age::Stale),
-            None => again || !space.nulls().declares_absent(key, now),
+            None => again || !db_shard.nulls().declares_absent(key, now),
         };
-        match space.flights.get(key).filter(|flight| flight.outcome().is_none()) {
+        match db_shard.flights.get(key).filter(|flight| flight.outcome().is_none()) {
             _ if !needs_load => Ok(None),
             Some(flight) => Ok(Some(flight.clone())),
             None => Ok(Some(self.start_load(key, place, Priority::Background, false)?)),
@@ -168,12 +169,12 @@ impl Tx<'_> {
     /// Gives every shard the new namespaces, as one step.
     pub(in crate::engine) fn install_namespaces(
         &mut self,
-        active: &[Arc<Active>],
+        active: &[Arc<ActiveNamespace>],
     ) -> Result<(), TxError> {
         self.exclusive()?;
         let engine = self.engine;
         for index in 0..engine.shards.len() {
-            let shard = self.turn_to(index)?;
+            let shard = self.lock_only(index)?;
             let mut old = std::mem::take(&mut shard.namespaces);
             for active in active {
                 let same_name = |held: &HeldNamespace| {
@@ -192,14 +193,14 @@ impl Tx<'_> {
             for gone in old {
                 shard.counters += &gone.counters;
                 if !active.iter().any(|kept| Arc::ptr_eq(kept, &gone.active)) {
-                    shard.spaces[gone.active.db.index()]
+                    shard.db_shards[gone.active.db.index()]
                         .change_nulls(|nulls| nulls.clear_if(|_| true));
                 }
             }
             for db in engine.databases() {
-                shard.spaces[db.index()]
+                shard.db_shards[db.index()]
                     .flights
-                    .void_if(|_, flight| flight.origin != crate::flight::Origin::Store);
+                    .void_if(|_, flight| flight.loader != crate::flight::Loader::Store);
                 shard.recount_quotas(db);
             }
         }

@@ -1,42 +1,43 @@
-//! A shard's space for each database, by [`Db::index`].
+//! A shard's database shard for each database, by [`Db::index`].
 
 use std::ops::{Index, IndexMut};
 
-use crate::keyspace::{Db, Space};
+use crate::keyspace::{Db, DbShard};
 
-/// Most traffic is in the first database, so its space lies beside the shard's lock. The hot parts
+/// Most traffic is in the first database, so its database shard lies beside the shard's lock. The hot parts
 /// of all shards then share a few pages, and a lookup follows one pointer fewer.
 #[repr(C)]
-pub(super) struct Spaces {
-    first: Space,
-    system: Box<Space>,
-    later: Vec<Space>,
+pub(super) struct DbShards {
+    first: DbShard,
+    system: Box<DbShard>,
+    later: Vec<DbShard>,
 }
 
 const SYSTEM: usize = Db::SYSTEM.0 as usize;
 const FIRST: usize = Db::FIRST.0 as usize;
 
-impl Spaces {
-    /// `spaces` has at least the hidden database and the first.
-    pub(super) fn new(mut spaces: impl Iterator<Item = Space>) -> Self {
-        let [system, first] = [(); 2].map(|()| spaces.next().expect("there is a first database"));
-        Self { first, system: Box::new(system), later: spaces.collect() }
+impl DbShards {
+    /// `db_shards` has at least the hidden database and the first.
+    pub(super) fn new(mut db_shards: impl Iterator<Item = DbShard>) -> Self {
+        let [system, first] =
+            [(); 2].map(|()| db_shards.next().expect("there is a first database"));
+        Self { first, system: Box::new(system), later: db_shards.collect() }
     }
 
     pub(super) fn len(&self) -> usize {
         FIRST + 1 + self.later.len()
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Space> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &DbShard> {
         [&*self.system, &self.first].into_iter().chain(&self.later)
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Space> {
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut DbShard> {
         [&mut *self.system, &mut self.first].into_iter().chain(&mut self.later)
     }
 
-    pub(super) fn extend(&mut self, spaces: impl Iterator<Item = Space>) {
-        self.later.extend(spaces);
+    pub(super) fn extend(&mut self, db_shards: impl Iterator<Item = DbShard>) {
+        self.later.extend(db_shards);
     }
 
     pub(super) fn swap(&mut self, one: usize, other: usize) {
@@ -48,11 +49,11 @@ impl Spaces {
     }
 }
 
-impl Index<usize> for Spaces {
-    type Output = Space;
+impl Index<usize> for DbShards {
+    type Output = DbShard;
 
     #[inline(always)]
-    fn index(&self, index: usize) -> &Space {
+    fn index(&self, index: usize) -> &DbShard {
         match index {
             FIRST => &self.first,
             SYSTEM => &self.system,
@@ -61,9 +62,9 @@ impl Index<usize> for Spaces {
     }
 }
 
-impl IndexMut<usize> for Spaces {
+impl IndexMut<usize> for DbShards {
     #[inline(always)]
-    fn index_mut(&mut self, index: usize) -> &mut Space {
+    fn index_mut(&mut self, index: usize) -> &mut DbShard {
         match index {
             FIRST => &mut self.first,
             SYSTEM => &mut self.system,

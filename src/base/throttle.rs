@@ -7,19 +7,19 @@ const GENEROSITY: f64 = 3.0;
 
 /// Lets background work share a core with commands. The kernel alone would have a command wait
 /// for the rest of a time slice; a low priority would starve the work under load.
-pub(crate) struct Courtesy {
+pub(crate) struct Throttle {
     resumed: Instant,
     /// Seconds that others are owed, or if negative have had in advance.
     owed: f64,
 }
 
-impl Courtesy {
+impl Throttle {
     pub(crate) fn new() -> Self {
         Self { resumed: Instant::now(), owed: 0.0 }
     }
 
     /// Call between short steps, with no lock held.
-    pub(crate) fn step_aside(&mut self) {
+    pub(crate) fn yield_now(&mut self) {
         let paused = Instant::now();
         let worked = paused - self.resumed;
         if worked < STEP {

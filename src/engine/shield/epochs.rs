@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Active, Age, Eras, VOID_NOTE, is_valid_copy, namespace_of};
+use super::{ActiveNamespace, Age, Epochs, VOID_NOTE, is_valid_copy, namespace_of};
 use crate::{
     base::Error,
     engine::{Engine, Event, Intent, Listed, Ttl, Tx, TxError},
@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Deletes void copies in the background, one pass at a time however often they are voided.
-pub(super) async fn purge_when_asked(engine: Arc<Engine>, namespace: Arc<Active>) {
+pub(super) async fn purge_when_asked(engine: Arc<Engine>, namespace: Arc<ActiveNamespace>) {
     loop {
         namespace.purge_wanted.notified().await;
         let db = namespace.db;
@@ -22,17 +22,21 @@ impl Engine {
     /// Voids every copy, null entry and load of a namespace.
     pub(crate) async fn invalidate_namespace(self: &Arc<Self>, prefix: &[u8]) -> Result<(), Error> {
         for namespace in self.namespaces_named(Some(prefix))? {
-            self.begin_era(&namespace, Age::Void).await?;
+            self.begin_epoch(&namespace, Age::Void).await?;
             self.off_thread(move |engine| engine.purge_void_copies(namespace.db)).await?;
         }
         Ok(())
     }
 
     /// Makes all that was loaded so far at least `age`, and forgets what was not found.
-    pub(super) async fn begin_era(&self, namespace: &Active, age: Age) -> Result<(), Error> {
+    pub(super) async fn begin_epoch(
+        &self,
+        namespace: &ActiveNamespace,
+        age: Age,
+    ) -> Result<(), Error> {
         self.forget_earlier(namespace, age);
         let saved = self.run(Db::SYSTEM, |tx| {
-            save_eras(tx, namespace)?;
+            save_epochs(tx, namespace)?;
             if age == Age::Void {
                 let note = [VOID_NOTE, &namespace.policy.prefix].concat();
                 tx.in_db(namespace.db, |tx| tx.relay(&[b"PING", &note]));
@@ -42,8 +46,8 @@ impl Engine {
         saved.await
     }
 
-    pub(super) fn forget_earlier(&self, namespace: &Active, age: Age) {
-        namespace.begin_era(age, self.seconds());
+    pub(super) fn forget_earlier(&self, namespace: &ActiveNamespace, age: Age) {
+        namespace.begin_epoch(age, self.seconds());
         self.forget_absences(namespace);
         namespace.reload_pins();
         if age == Age::Void {
@@ -51,11 +55,11 @@ impl Engine {
         }
     }
 
-    pub(super) fn forget_absences(&self, namespace: &Active) {
+    pub(super) fn forget_absences(&self, namespace: &ActiveNamespace) {
         for shard in &self.shards {
-            let space = &mut shard.lock().spaces[namespace.db.index()];
-            space.change_nulls(|nulls| nulls.clear_if(|group| group == namespace.null_group));
-            space.flights.void_if(|key, _| key.starts_with(&namespace.policy.prefix));
+            let db_shard = &mut shard.lock().db_shards[namespace.db.index()];
+            db_shard.change_nulls(|nulls| nulls.clear_if(|group| group == namespace.null_group));
+            db_shard.flights.void_if(|key, _| key.starts_with(&namespace.policy.prefix));
         }
     }
 
@@ -74,11 +78,11 @@ impl Engine {
     }
 }
 
-pub(super) fn save_eras(tx: &mut Tx<'_>, namespace: &Active) -> Result<(), TxError> {
-    let key = Eras::key(&namespace.policy);
-    let saved = tx
-        .begin(Intent::Write, &[&key])
-        .and_then(|()| tx.put_string(&key, &namespace.eras().encode(), Ttl::Clear, Event::SILENT));
+pub(super) fn save_epochs(tx: &mut Tx<'_>, namespace: &ActiveNamespace) -> Result<(), TxError> {
+    let key = Epochs::key(&namespace.policy);
+    let saved = tx.begin(Intent::Write, &[&key]).and_then(|()| {
+        tx.put_string(&key, &namespace.epochs().encode(), Ttl::Clear, Event::SILENT)
+    });
     tx.finish();
     saved
 }

@@ -10,8 +10,8 @@ use crossbeam::channel::{self, Receiver, Sender};
 
 use super::{Engine, Tx, TxError};
 use crate::{
-    base::Courtesy,
-    keyspace::{Db, Entry, Space},
+    base::Throttle,
+    keyspace::{Db, DbShard, Entry},
     value::{Kind, Value},
 };
 
@@ -19,7 +19,7 @@ const TICK: Duration = Duration::from_millis(100);
 const TICKS_PER_TIDY: usize = 10;
 /// Keys expired under one hold of a shard's lock.
 const EXPIRY_STEP_KEYS: usize = 128;
-/// A collection this large is freed by the janitor.
+/// A collection this large is freed by the maintenance thread.
 const MIN_DEFERRED_BYTES: usize = 64 << 10;
 /// When this many wait to be freed, the next is freed on the spot.
 const MAX_DEFERRED: usize = 1024;
@@ -41,25 +41,25 @@ impl Engine {
             value.kind() != Kind::String && value.heap_bytes() >= MIN_DEFERRED_BYTES
         };
         if entry.object().is_some_and(slow_to_free) {
-            let _freed_here_if_full = self.janitor.0.try_send(Box::new(entry));
+            let _freed_here_if_full = self.maintenance.0.try_send(Box::new(entry));
         }
     }
 
-    pub(super) fn discard_spaces(&self, spaces: Vec<Space>) {
-        if !spaces.is_empty() {
-            let _freed_here_if_full = self.janitor.0.try_send(Box::new(spaces));
+    pub(super) fn discard_db_shards(&self, db_shards: Vec<DbShard>) {
+        if !db_shards.is_empty() {
+            let _freed_here_if_full = self.maintenance.0.try_send(Box::new(db_shards));
             self.storage.as_ref().inspect(|storage| storage.note_flush());
         }
     }
 
-    pub(super) fn run_janitor(&self) {
+    pub(super) fn run_maintenance(&self) {
         for tick in 0.. {
             let next_tick = Instant::now() + TICK;
             self.tick(tick);
             loop {
                 channel::select_biased! {
                     recv(self.stop.receiver) -> _ => return,
-                    recv(self.janitor.1) -> garbage => drop(garbage),
+                    recv(self.maintenance.1) -> garbage => drop(garbage),
                     default(next_tick.saturating_duration_since(Instant::now())) => {},
                 }
                 if Instant::now() >= next_tick {
@@ -72,13 +72,13 @@ impl Engine {
     pub(super) fn tick(&self, tick: usize) {
         let now = self.now();
         self.seconds.store((now / 1000) as u32, Relaxed);
-        let (started, mut courtesy) = (Instant::now(), Courtesy::new());
+        let (started, mut throttle) = (Instant::now(), Throttle::new());
         // What is due on a replica mostly stays so, until its primary speaks.
-        while self.expire_some(&mut courtesy) && !self.is_following() && started.elapsed() < TICK {}
+        while self.expire_some(&mut throttle) && !self.is_following() && started.elapsed() < TICK {}
         self.update_hints();
         for shard in self.shards.iter().skip(tick % TICKS_PER_TIDY).step_by(TICKS_PER_TIDY) {
-            shard.lock().spaces.iter_mut().for_each(|space| space.tidy(now));
-            courtesy.step_aside();
+            shard.lock().db_shards.iter_mut().for_each(|db_shard| db_shard.tidy(now));
+            throttle.yield_now();
         }
         self.enforce_quotas();
         match &self.storage {
@@ -97,11 +97,11 @@ impl Engine {
     }
 
     /// Takes one step in every shard, and says whether more is due.
-    fn expire_some(&self, courtesy: &mut Courtesy) -> bool {
+    fn expire_some(&self, throttle: &mut Throttle) -> bool {
         let mut more = false;
         for shard in 0..self.shards.len() {
             more |= self.run_blocking(Db::FIRST, |tx| expire_step(tx, shard)).unwrap_or(false);
-            courtesy.step_aside();
+            throttle.yield_now();
         }
         more
     }
@@ -109,8 +109,8 @@ impl Engine {
 
 fn expire_step(tx: &mut Tx<'_>, shard: usize) -> Result<bool, TxError> {
     let now = tx.now();
-    let spaces = tx.turn_to(shard)?.spaces.iter_mut().enumerate();
-    let due = spaces.map(|(db, space)| (Db(db as u16), space.due(now, EXPIRY_STEP_KEYS)));
+    let db_shards = tx.lock_only(shard)?.db_shards.iter_mut().enumerate();
+    let due = db_shards.map(|(db, db_shard)| (Db(db as u16), db_shard.due(now, EXPIRY_STEP_KEYS)));
     let due: Vec<_> = due.filter(|(_, keys)| !keys.is_empty()).collect();
     for (db, keys) in &due {
         match tx.in_db(*db, |tx| keys.iter().try_for_each(|key| tx.expire_if_due(key))) {

@@ -29,7 +29,7 @@ impl Tx<'_> {
         if self.obeying {
             return Some(place);
         }
-        let (now, meta) = (self.now(), self.space(place.lock).entry(slot).meta());
+        let (now, meta) = (self.now(), self.db_shard(place.lock).entry(slot).meta());
         let defers =
             self.engine.is_following() && self.intent == Intent::Read && meta.copy().is_none();
         // With no slot, the place is only good for reading.
@@ -53,16 +53,16 @@ impl Tx<'_> {
         }
         let mut unexpired = Box::new(value.clone());
         unexpired.expire_parts(now, usize::MAX, &mut Patch::discarding());
-        Ok(T::of(self.veiled.insert(unexpired)).filter(|value| !value.ends_key()))
+        Ok(T::of(self.without_expired.insert(unexpired)).filter(|value| !value.ends_key()))
     }
 
     /// Makes a key that this command has just written look idle for that long.
     pub(crate) fn backdate(&mut self, key: &[u8], idle_seconds: u32) {
         let (hash, seconds) = (self.hash(key), self.engine.seconds());
         let lock = self.lock_of(hash);
-        let space = self.space(lock);
-        if let Some(slot) = space.find(hash, key) {
-            space.entry_mut(slot).set_clock(seconds.wrapping_sub(idle_seconds));
+        let db_shard = self.db_shard(lock);
+        if let Some(slot) = db_shard.find(hash, key) {
+            db_shard.entry_mut(slot).set_clock(seconds.wrapping_sub(idle_seconds));
         }
     }
 
@@ -98,7 +98,7 @@ impl Tx<'_> {
                 self.set_meta_at(key, place, slot, Meta { freshness, ..meta }, Event::SILENT)
             }
             (KeyChange::Patch { kind, patch }, Some(slot))
-                if self.space(place.lock).entry(slot).kind() == kind =>
+                if self.db_shard(place.lock).entry(slot).kind() == kind =>
             {
                 let replayed = self.edit_at(key, place, slot, Event::SILENT, |value, record| {
                     value.replay(patch)?;
@@ -120,14 +120,14 @@ impl Tx<'_> {
     /// Has replicas run a command that changes no key here, in order with this transaction.
     #[inline]
     pub(crate) fn relay(&mut self, words: &[&[u8]]) {
-        let Some(feed) = self.engine.feed() else { return };
+        let Some(sink) = self.engine.sink() else { return };
         let mut counted = Vec::new();
         words.iter().for_each(|word| counted.counted(word));
         let on_its_own = !self.nested && self.effects.is_empty();
         Effect::Relay { db: self.db, words: &counted }.encode(&mut self.effects);
         if on_its_own {
             // The journal has no use for it.
-            feed.take(&self.effects);
+            sink.take(&self.effects);
             self.effects.clear();
         }
     }

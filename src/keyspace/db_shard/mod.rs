@@ -9,7 +9,7 @@ use std::{ops::RangeInclusive, sync::Arc};
 pub(crate) use saving::Unsaved;
 
 use super::{
-    Body, Counts, Entry, KeyMap, Meta, Slot, SpaceId, Spread, State, Totals,
+    Body, Counts, DbId, Entry, KeyMap, Meta, ShardLayout, Slot, State, Totals,
     eviction::Policy,
     flights::Flights,
     meter::{Meter, Usage},
@@ -29,7 +29,7 @@ const MAX_PATCHED_DIRTY_BYTES: i64 = 256 * 1024;
 
 /// What every command reads comes first.
 #[repr(C)]
-pub(crate) struct Space {
+pub(crate) struct DbShard {
     table: Table,
     /// Set by the engine, from the same numbers that it journals.
     pub(crate) counts: Counts,
@@ -44,7 +44,7 @@ pub(crate) struct Space {
     meter: Meter,
     shares: Shares,
     policy: Policy,
-    pub(crate) id: SpaceId,
+    pub(crate) id: DbId,
     /// Counts the keys that the store holds. `None` until it is built, and then anything may be.
     filter: Option<CountingFilter>,
     /// For each `PATCHED` entry, what changed since it was last saved.
@@ -55,7 +55,7 @@ pub(crate) struct Space {
     unspillable_uses: Option<u8>,
 }
 
-/// An entry's part in the space's sums.
+/// An entry's part in the database shard's sums.
 #[inline(always)]
 fn usage(entry: &Entry) -> Usage {
     let bytes = entry.footprint() as i64;
@@ -68,16 +68,16 @@ fn usage(entry: &Entry) -> Usage {
     Usage { bytes, dirty_bytes, entries }
 }
 
-impl Space {
+impl DbShard {
     pub(crate) fn new(
-        id: SpaceId,
+        id: DbId,
         durable: bool,
-        spread: Spread,
+        layout: ShardLayout,
         hasher: Arc<KeyHasher>,
         totals: Arc<Totals>,
     ) -> Self {
         Self {
-            table: Table::new(spread, hasher),
+            table: Table::new(layout, hasher),
             counts: Counts::default(),
             resident: 0,
             durable,
@@ -163,7 +163,7 @@ impl Space {
     }
 
     pub(crate) fn change_filter(&mut self, change: impl FnOnce(&mut Option<CountingFilter>)) {
-        let bytes = |space: &Self| space.filter().map_or(0, CountingFilter::bytes);
+        let bytes = |db_shard: &Self| db_shard.filter().map_or(0, CountingFilter::bytes);
         let before = bytes(self);
         change(&mut self.filter);
         self.meter.replace_overhead(before, bytes(self));
@@ -237,7 +237,7 @@ impl Space {
             && state & (State::DIRTY | State::TOMBSTONE | State::PATCHED) == dirt
             && entry.overwrite(text, meta)
         {
-            self.table.note_wake(slot);
+            self.table.note_expiry(slot);
             return (slot, None);
         }
         self.drop_patches(slot);
@@ -341,7 +341,7 @@ impl Space {
             self.shares.charge(entry.key(), after.bytes - before.bytes);
         }
         self.account(before, after);
-        self.table.note_wake(slot);
+        self.table.note_expiry(slot);
         result
     }
 
@@ -395,7 +395,7 @@ impl Space {
         assert_eq!((self.bytes(), self.counts, self.resident), (bytes as u64, counts, counts.keys));
     }
 
-    /// Ends a flushed space's part in the totals and sends its waiters to look again.
+    /// Ends a flushed database shard's part in the totals and sends its waiters to look again.
     pub(crate) fn retire(&mut self) {
         self.meter.clear();
         self.shares = Shares::default();

@@ -3,7 +3,7 @@
 
 mod checkpoint;
 mod eviction;
-mod survey;
+mod scan;
 
 use std::{
     collections::HashMap,
@@ -15,8 +15,8 @@ use std::{
 use super::{Engine, StorageReport, disk::DISK_PER_SAVED_BYTE, storage::Storage};
 use crate::{
     base::{Error, ErrorKind, Millis},
-    keyspace::SpaceId,
-    store::{Lsn, Manifest, RESERVE_BYTES, RunId},
+    keyspace::DbId,
+    store::{Lsn, Manifest, PartitionId, RESERVE_BYTES},
 };
 
 const POLL: Duration = Duration::from_millis(100);
@@ -38,7 +38,7 @@ const MAX_FILE_PER_LIVE_BYTE: f64 = 3.0;
 const FILE_SLACK_BYTES: u64 = 32 << 20;
 const MIN_COMPACTION_STEP: Duration = Duration::from_millis(50);
 
-pub(super) struct Keeper<'e> {
+pub(super) struct Checkpointer<'e> {
     engine: &'e Engine,
     storage: &'e Storage,
     manifest: Manifest,
@@ -47,10 +47,10 @@ pub(super) struct Keeper<'e> {
     checkpoint_time: Duration,
     /// The journal's end, and since when it has been that.
     lull: (Lsn, Instant),
-    /// Runs whose filter is still to be built.
-    unsurveyed: Vec<RunId>,
-    /// For each run, a moment before which nothing in it expires.
-    wakes: HashMap<RunId, Millis>,
+    /// Partitions whose filter is still to be built.
+    unscanned: Vec<PartitionId>,
+    /// For each partition, a moment before which nothing in it expires.
+    next_expiries: HashMap<PartitionId, Millis>,
     next_sweep: Instant,
     next_eviction: Instant,
     /// Where the search for keys to evict goes on.
@@ -59,7 +59,7 @@ pub(super) struct Keeper<'e> {
     next_compaction: Instant,
 }
 
-impl<'e> Keeper<'e> {
+impl<'e> Checkpointer<'e> {
     pub(super) fn new(engine: &'e Engine, storage: &'e Storage, manifest: Manifest) -> Self {
         let now = Instant::now();
         Self {
@@ -69,8 +69,8 @@ impl<'e> Keeper<'e> {
             last_checkpoint: now,
             checkpoint_time: Duration::ZERO,
             lull: (0, now),
-            unsurveyed: storage.records.runs(),
-            wakes: HashMap::new(),
+            unscanned: storage.records.partitions(),
+            next_expiries: HashMap::new(),
             next_sweep: now,
             next_eviction: now,
             eviction_shard: 0,
@@ -81,9 +81,9 @@ impl<'e> Keeper<'e> {
 
     pub(super) fn run(engine: &'e Engine, manifest: Manifest) {
         let Some(storage) = &engine.storage else { return };
-        let mut keeper = Self::new(engine, storage, manifest);
+        let mut checkpointer = Self::new(engine, storage, manifest);
         // Entries may now look saved that are not, so the journal must never be trimmed again.
-        if catch_unwind(AssertUnwindSafe(|| keeper.run_until_stopped())).is_err() {
+        if catch_unwind(AssertUnwindSafe(|| checkpointer.run_until_stopped())).is_err() {
             storage.folder.fail(Error::new(ErrorKind::Io, "the thread that saves keys panicked"));
         }
     }
@@ -91,7 +91,7 @@ impl<'e> Keeper<'e> {
     fn run_until_stopped(&mut self) {
         let (engine, storage) = (self.engine, self.storage);
         let mut pause = Duration::ZERO;
-        while storage.keeper_bell.sleep(pause, &engine.stop) {
+        while storage.checkpointer_bell.sleep(pause, &engine.stop) {
             pause = match self.step() {
                 Ok(true) => Duration::ZERO,
                 Ok(false) => POLL,
@@ -118,7 +118,7 @@ impl<'e> Keeper<'e> {
 
     /// Writes that add data are refused until a checkpoint has succeeded.
     fn after_failure(&mut self, error: Error) {
-        if self.storage.report.lock().keeper_failure.replace(error.clone()).is_none() {
+        if self.storage.report.lock().checkpoint_failure.replace(error.clone()).is_none() {
             tracing::error!("keys cannot be saved: {error}");
         }
         self.engine.review_disk();
@@ -153,15 +153,15 @@ impl<'e> Keeper<'e> {
         }
         let compacting = self.compact(settled)?;
         if self.storage.filter_rebuild_wanted.swap(false, Relaxed) {
-            self.unsurveyed = self.storage.records.runs();
+            self.unscanned = self.storage.records.partitions();
         }
-        if let Some(run) = self.unsurveyed.pop() {
-            self.rebuild_filter(run).inspect_err(|_| self.unsurveyed.insert(0, run))?;
-            // The survey has built the run's shortcuts too, which take memory.
+        if let Some(partition) = self.unscanned.pop() {
+            self.rebuild_filter(partition).inspect_err(|_| self.unscanned.insert(0, partition))?;
+            // The scan has built the partition's value index too, which take memory.
             self.measure()?;
         }
         self.expire_on_disk()?;
-        Ok(compacting || !self.unsurveyed.is_empty())
+        Ok(compacting || !self.unscanned.is_empty())
     }
 
     fn is_checkpoint_due(&mut self, flushed: bool) -> bool {
@@ -180,7 +180,7 @@ impl<'e> Keeper<'e> {
             || age > MAX_CHECKPOINT_INTERVAL;
         self.storage.checkpoint_wanted.load(Relaxed)
             || (self.storage.compaction_wanted.load(Relaxed) && age > RETRY_AFTER_FAILURE)
-            || report.keeper_failure.is_some()
+            || report.checkpoint_failure.is_some()
             || (report.journal_bytes > 0 && worthwhile)
     }
 
@@ -191,22 +191,27 @@ impl<'e> Keeper<'e> {
         }
         let saved = self.manifest.databases.iter().flat_map(|db| &db.counts).map(|it| it.keys);
         let in_shard = |shard: usize| -> u64 {
-            self.engine.shards[shard].lock().spaces.iter().map(|space| space.counts.keys).sum()
+            self.engine.shards[shard]
+                .lock()
+                .db_shards
+                .iter()
+                .map(|db_shard| db_shard.counts.keys)
+                .sum()
         };
         let keys: u64 = (0..self.engine.shards.len()).map(in_shard).sum();
         let mean_bytes = totals.bytes() / totals.entries().max(1);
         keys.saturating_sub(saved.sum()).saturating_mul(mean_bytes) > journal_bytes / 2
     }
 
-    /// The spaces that the databases have now.
-    fn current_spaces(&self) -> Vec<SpaceId> {
-        self.engine.shards[0].lock().spaces.iter().map(|space| space.id).collect()
+    /// The database shards that the databases have now.
+    fn current_db_ids(&self) -> Vec<DbId> {
+        self.engine.shards[0].lock().db_shards.iter().map(|db_shard| db_shard.id).collect()
     }
 
     /// Those and the manifest's, from which a recovery would start even if they have been flushed.
-    fn needed_spaces(&self) -> Vec<SpaceId> {
-        let mut needed = self.current_spaces();
-        needed.extend(self.manifest.databases.iter().map(|db| db.space));
+    fn needed_db_ids(&self) -> Vec<DbId> {
+        let mut needed = self.current_db_ids();
+        needed.extend(self.manifest.databases.iter().map(|db| db.db_id));
         needed.sort_unstable();
         needed.dedup();
         needed
@@ -214,7 +219,7 @@ impl<'e> Keeper<'e> {
 
     fn measure(&self) -> Result<(), Error> {
         let records = &self.storage.records;
-        let volume = records.volume(&self.current_spaces());
+        let volume = records.volume(&self.current_db_ids());
         let sled_file_bytes = records.sled_file_bytes()?;
         let mut report = self.storage.report.lock();
         (report.live_bytes, report.pages, report.file_bytes) =
@@ -242,7 +247,7 @@ impl<'e> Keeper<'e> {
     }
 
     pub(super) fn compact_for(&mut self, duration: Duration) -> Result<bool, Error> {
-        let in_use = self.needed_spaces();
+        let in_use = self.needed_db_ids();
         self.storage.report.lock().compaction_running = true;
         self.storage.compaction_wanted.store(false, Relaxed);
         let outcome = self.storage.records.compact_some(&mut self.manifest, &in_use, duration);

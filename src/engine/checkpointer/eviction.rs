@@ -5,11 +5,11 @@
 
 use std::time::Instant;
 
-use super::{Keeper, POLL, survey::SWEEP_REST_FACTOR};
+use super::{Checkpointer, POLL, scan::SWEEP_REST_FACTOR};
 use crate::{
     base::Error,
     keyspace::{Db, Meta, State, Victims},
-    store::{Lsn, RunId},
+    store::{Lsn, PartitionId},
 };
 
 /// Eviction goes below the bound by one part in this many, so that it is not needed again at once.
@@ -54,13 +54,13 @@ impl Timeline {
 
 struct Candidate {
     worth: Worth,
-    run: RunId,
+    partition: PartitionId,
     hash: u64,
     key: Box<[u8]>,
     bytes: u64,
 }
 
-impl Keeper<'_> {
+impl Checkpointer<'_> {
     pub(super) fn evict_to_fit(&mut self) -> Result<(), Error> {
         let (report, started) = (self.storage.report(), Instant::now());
         let (bound, mut kept) = (report.pressure.bound, report.kept_bytes());
@@ -99,8 +99,9 @@ impl Keeper<'_> {
         let (shards, mut sample, mut sampled_bytes) = (self.engine.shards.len(), Vec::new(), 0);
         for _ in 0..shards {
             self.eviction_shard = (self.eviction_shard + 1) % shards;
-            for space in self.current_spaces() {
-                let found = self.candidates(RunId { space, shard: self.eviction_shard }, victims);
+            for db_id in self.current_db_ids() {
+                let found =
+                    self.candidates(PartitionId { db_id, shard: self.eviction_shard }, victims);
                 let found = self.tolerate_damage(found)?.unwrap_or_default();
                 sampled_bytes += found.iter().map(|candidate| candidate.bytes).sum::<u64>();
                 sample.extend(found);
@@ -118,10 +119,10 @@ impl Keeper<'_> {
             chosen
         });
         // In the order of the pages, each of which is then read once.
-        sample.sort_unstable_by_key(|candidate| (candidate.run.space, candidate.hash));
+        sample.sort_unstable_by_key(|candidate| (candidate.partition.db_id, candidate.hash));
         let mut freed = 0;
-        for Candidate { run, hash, key, bytes, .. } in sample {
-            let dropped = self.on_stored_key(run, |tx| {
+        for Candidate { partition, hash, key, bytes, .. } in sample {
+            let dropped = self.on_stored_key(partition, |tx| {
                 tx.expire_if_due(&key)?;
                 Ok(tx.evict_if(hash, &key, victims))
             })?;
@@ -130,17 +131,23 @@ impl Keeper<'_> {
         Ok(freed)
     }
 
-    fn candidates(&self, run: RunId, victims: Victims) -> Result<Vec<Candidate>, Error> {
+    fn candidates(
+        &self,
+        partition: PartitionId,
+        victims: Victims,
+    ) -> Result<Vec<Candidate>, Error> {
         let mut found = Vec::new();
-        let shard = self.engine.shards[run.shard].lock();
-        let spaces = || shard.spaces.iter().skip(Db::FIRST.index());
+        let shard = self.engine.shards[partition.shard].lock();
+        let db_shards = || shard.db_shards.iter().skip(Db::FIRST.index());
         // A copy has a deadline too.
-        let counts = spaces().find(|space| space.id == run.space).map(|space| space.counts);
+        let counts = db_shards()
+            .find(|db_shard| db_shard.id == partition.db_id)
+            .map(|db_shard| db_shard.counts);
         drop(shard);
         if counts.is_none_or(|counts| victims != Victims::Any && counts.expiring == 0) {
             return Ok(found);
         }
-        self.storage.records.survey(run, |record| {
+        self.storage.records.scan_all(partition, |record| {
             if victims.include_meta(record.meta) {
                 let worth = match record.meta {
                     Meta { deadline: Some(at), .. } if victims == Victims::SoonestExpiring => {
@@ -149,22 +156,22 @@ impl Keeper<'_> {
                     _ => Worth::Idle(record.stamp),
                 };
                 let (hash, key, bytes) = (record.hash, record.key.into(), record.stored_bytes());
-                found.push(Candidate { worth, run, hash, key, bytes });
+                found.push(Candidate { worth, partition, hash, key, bytes });
             }
         })?;
         let now = self.engine.seconds();
-        self.with_space(run, |space| {
+        self.with_db_shard(partition, |db_shard| {
             found.retain_mut(|candidate| {
-                let Some(slot) = space.find(candidate.hash, &candidate.key) else {
+                let Some(slot) = db_shard.find(candidate.hash, &candidate.key) else {
                     // If it has only just left memory, it may be in constant use.
                     if let Worth::Idle(stamp) = &mut candidate.worth
-                        && space.take_reprieve(candidate.hash)
+                        && db_shard.take_reprieve(candidate.hash)
                     {
                         *stamp = Lsn::MAX;
                     }
                     return true;
                 };
-                let entry = space.entry(slot);
+                let entry = db_shard.entry(slot);
                 if let Worth::Idle(stamp) = candidate.worth {
                     let used = self.timeline.at(now.saturating_sub(entry.idle_seconds(now)));
                     let latest = if entry.is(State::DIRTY) { Lsn::MAX } else { stamp.max(used) };

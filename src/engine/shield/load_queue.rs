@@ -21,13 +21,13 @@ use tokio::{
 };
 
 use super::{
-    Active,
+    ActiveNamespace,
     breaker::{Breaker, BreakerState},
 };
 use crate::{
     base::{Error, ErrorKind},
     engine::{Counter, Engine},
-    flight::{Flight, Outcome, Pilot},
+    flight::{Flight, LoadGuard, Outcome},
     namespace::SourceServer,
     source::Row,
 };
@@ -52,7 +52,7 @@ pub(in crate::engine) enum Priority {
 }
 
 pub(in crate::engine) struct Load {
-    pub(in crate::engine) namespace: Arc<Active>,
+    pub(in crate::engine) namespace: Arc<ActiveNamespace>,
     pub(in crate::engine) key: Bytes,
     pub(in crate::engine) hash: u64,
     /// The namespace's, from before the query began.
@@ -61,21 +61,21 @@ pub(in crate::engine) struct Load {
     pub(in crate::engine) expected: bool,
     pub(in crate::engine) priority: Priority,
     pub(in crate::engine) queued: Instant,
-    pub(in crate::engine) pilot: Pilot,
+    pub(in crate::engine) guard: LoadGuard,
 }
 
 impl Load {
     fn fail(&self, reason: impl Into<crate::base::BoxError>) {
-        self.pilot.flight().land(|| Outcome::Failed(self.namespace.unavailable(reason)));
+        self.guard.flight().complete(|| Outcome::Failed(self.namespace.unavailable(reason)));
     }
 
     /// A write or an invalidation has displaced it, or it ran out of time.
     fn is_over(&self) -> bool {
-        self.pilot.flight().outcome().is_some()
+        self.guard.flight().outcome().is_some()
     }
 }
 
-pub(in crate::engine) struct Upstream {
+pub(in crate::engine) struct LoadQueue {
     pub(super) server: Arc<SourceServer>,
     state: Mutex<State>,
     arrived: Notify,
@@ -107,7 +107,7 @@ fn pace(max_qps: u32) -> Quota {
     Quota::with_period(period).expect("the period is not zero").allow_burst(burst)
 }
 
-impl Upstream {
+impl LoadQueue {
     pub(super) fn new(server: Arc<SourceServer>) -> Arc<Self> {
         Arc::new(Self {
             server,
@@ -119,11 +119,11 @@ impl Upstream {
 
     pub(super) fn start(self: &Arc<Self>, engine: &Arc<Engine>, runtime: &Handle) {
         self.started.call_once(|| {
-            let (upstream, engine, stop) =
+            let (load_queue, engine, stop) =
                 (self.clone(), engine.clone(), engine.stop.token.clone());
             runtime.spawn(async move {
-                stop.run_until_cancelled(upstream.dispatch(engine)).await;
-                upstream.state.lock().queues.iter_mut().for_each(VecDeque::clear);
+                stop.run_until_cancelled(load_queue.dispatch(engine)).await;
+                load_queue.state.lock().queues.iter_mut().for_each(VecDeque::clear);
             });
         });
     }
@@ -156,7 +156,7 @@ impl Upstream {
         }
         let queues = &mut self.state.lock().queues;
         let background = &mut queues[Priority::Background as usize];
-        let place = background.iter().position(|load| Arc::ptr_eq(load.pilot.flight(), flight));
+        let place = background.iter().position(|load| Arc::ptr_eq(load.guard.flight(), flight));
         if let Some(load) = place.and_then(|place| background.remove(place)) {
             let (priority, queued) = (Priority::Known, Instant::now());
             queues[priority as usize].push_back(Load { priority, queued, ..load });
@@ -211,7 +211,7 @@ impl Upstream {
         drop(state);
         for load in late.iter().filter(|load| !load.is_over()) {
             load.fail("the source is at its bounds, so the load was shed");
-            let mut shard = engine.shards[engine.spread.shard(load.hash)].lock();
+            let mut shard = engine.shards[engine.layout.shard(load.hash)].lock();
             let namespace = shard.namespace_of(load.namespace.db, &load.key);
             shard.counters_of(namespace).add(Counter::LimiterSheds);
         }
@@ -261,11 +261,15 @@ impl Upstream {
         if let Err(error) = &answer {
             batch.iter().for_each(|load| load.fail(error.clone()));
         }
-        engine.land_loads(&batch, answer.ok()).await;
+        engine.complete_loads(&batch, answer.ok()).await;
     }
 
     /// Those who waited in the queue are told sooner than the query is given up.
-    async fn ask(&self, namespace: &Active, batch: &[Load]) -> Result<Vec<Option<Row>>, Error> {
+    async fn ask(
+        &self,
+        namespace: &ActiveNamespace,
+        batch: &[Load],
+    ) -> Result<Vec<Option<Row>>, Error> {
         let failed = |reason: String| Error::new(ErrorKind::Unavailable, reason);
         let Some(source) = &namespace.policy.source else {
             return Err(failed("there is no source".into()));
@@ -300,7 +304,7 @@ impl Upstream {
         Err(too_slow())
     }
 
-    fn record(&self, namespace: &Active, failure: Option<&Error>, only_pins: bool) {
+    fn record(&self, namespace: &ActiveNamespace, failure: Option<&Error>, only_pins: bool) {
         let (name, mut state) = (&self.server.name, self.state.lock());
         if let Some(error) = failure.filter(|_| state.failure.is_none()) {
             tracing::warn!(
@@ -330,7 +334,7 @@ impl Upstream {
     }
 }
 
-impl Active {
+impl ActiveNamespace {
     fn max_batch(&self) -> usize {
         self.policy.source.as_ref().map_or(1, |source| source.backend.max_batch())
     }
