@@ -121,7 +121,7 @@ impl Cache {
         mut work: impl FnMut(&mut Tx<'_>) -> Result<R, TxError>,
     ) -> impl Future<Output = Result<R, Error>> {
         let hash = self.engine().hash(key);
-        self.engine().prefetch_bucket(self.db, hash);
+        self.engine().shards.prefetch_bucket(self.db, hash);
         self.engine().run(self.db, move |tx| {
             tx.begin_one(intent, key, hash)?;
             work(tx)
@@ -173,7 +173,7 @@ impl Cache {
             for step in keys[values.len()..].chunks(KEYS_PER_STEP) {
                 let hashes: SmallVec<[u64; KEYS_PER_STEP]> =
                     step.iter().map(|key| engine.hash(key)).collect();
-                engine.prefetch(self.db, &hashes);
+                engine.shards.prefetch(self.db, &hashes);
                 for (key, hash) in step.iter().zip(hashes) {
                     let value = tx
                         .begin_one(Intent::Read, key, hash)

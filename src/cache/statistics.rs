@@ -19,12 +19,12 @@ macro_rules! statistics {
 
         impl Statistics {
             pub(super) fn of(engine: &Engine) -> Self {
-                let statistics = engine.statistics();
+                let statistics = engine.shards.statistics();
                 Self {
                     $($field: statistics.counters[Counter::$counter],)+
                     resident_keys: statistics.resident_keys,
                     null_entries: statistics.null_entries,
-                    memory_bytes: engine.memory_report().used_bytes,
+                    memory_bytes: engine.memory.report().used_bytes,
                     breakers_open: engine.breakers_open() as u64,
                 }
             }

@@ -336,7 +336,7 @@ impl Shared {
 
     /// What all clients may hold, and whether the largest comes on top of that.
     fn client_allowance(&self) -> (u64, bool) {
-        let memory = self.engine.memory_report().limit_bytes;
+        let memory = self.engine.memory.report().limit_bytes;
         match self.config.load().maxmemory_clients {
             // Any one client is bounded by its own limits, so a lone big request is let through.
             Share::Bytes(0) | Share::Percent(0) => {

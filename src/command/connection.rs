@@ -93,7 +93,7 @@ fn hello(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -
     reply.field("proto").int(if protocol == Protocol::Resp3 { 3 } else { 2 });
     reply.field("id").int(session.client.id as i64);
     reply.field("mode").bulk("standalone");
-    reply.field("role").bulk(if session.shared.engine.is_following() {
+    reply.field("role").bulk(if session.shared.engine.role.is_following() {
         "replica"
     } else {
         "master"
@@ -105,7 +105,7 @@ fn hello(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -
 fn reset(session: &mut Session, tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     session.reset();
     session.take_pushes(reply);
-    (tx.no_touch, reply.protocol) = (false, Protocol::Resp2);
+    (tx.origin, reply.protocol) = (session.origin(), Protocol::Resp2);
     reply.status("RESET");
     Ok(())
 }

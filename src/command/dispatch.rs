@@ -37,14 +37,13 @@ impl<'a> Call<'a> {
 
 /// Whether this client may run the command now. `Wait` comes with `Session::next` set.
 #[inline(always)]
-fn admit(session: &mut Session, call: Call<'_>) -> Outcome {
+fn admit(session: &mut Session, tx: &Tx<'_>, call: Call<'_>) -> Outcome {
     if !session.authenticated && !call.spec.row.flags.contains(Flags::NO_AUTH) {
         let error = CommandError::coded("NOAUTH Authentication required.");
         return Err(session.reject(Some(call.spec), error));
     }
     acl::check(session, call, acl::Context::TopLevel)?;
-    check_state(session, call.spec.row.flags)
-        .map_err(|error| session.reject(Some(call.spec), error))?;
+    check_state(tx, call.spec.row.flags).map_err(|error| session.reject(Some(call.spec), error))?;
     if session.view.is_paused && session.blocked.is_none() {
         pause::hold(session, call.spec)?;
     }
@@ -54,9 +53,9 @@ fn admit(session: &mut Session, call: Call<'_>) -> Outcome {
 /// Whether the server's state allows a command with these flags. Transactions and scripts ask up
 /// front, so as not to be refused halfway.
 #[inline]
-pub(super) fn check_state(session: &Session, flags: Flags) -> Outcome {
-    let mode = session.shared.engine.mode();
-    if mode.intersects(Mode::RESTRICTING) && !session.is_replaying {
+pub(super) fn check_state(tx: &Tx<'_>, flags: Flags) -> Outcome {
+    let mode = tx.engine().role.mode();
+    if mode.intersects(Mode::RESTRICTING) && !tx.origin.is_replay() {
         check_mode(mode, flags)
     } else {
         Ok(())
@@ -71,7 +70,7 @@ pub(super) fn submit(
     call: Call<'_>,
     reply: &mut Reply,
 ) -> Outcome {
-    if let Err(error) = admit(session, call) {
+    if let Err(error) = admit(session, tx, call) {
         return Err(transaction::refuse(session, Some(call.spec), error));
     }
     let is_plain = !session.transaction.is_open()
@@ -187,9 +186,9 @@ pub(crate) fn run(
 /// Each `?` looks at the outcome where the handler left it. Moving it as a whole would stall.
 #[inline(always)]
 fn handle(session: &mut Session, tx: &mut Tx<'_>, call: Call<'_>, reply: &mut Reply) -> Outcome {
-    if !tx.is_nested() || session.is_replaying {
+    if !tx.is_nested() || tx.origin.is_replay() {
         // A primary has already applied what it sends.
-        let limit = if session.is_replaying { usize::MAX } else { session.view.reply_limit_bytes };
+        let limit = if tx.origin.is_replay() { usize::MAX } else { session.view.reply_limit_bytes };
         session.reply_end = reply.len().saturating_add(limit);
     }
     reply.limit_to(session.reply_end);
@@ -235,8 +234,8 @@ pub(crate) fn run_on_keys(
 ) -> Outcome {
     lock_keys(tx, call)?;
     // The role may have changed since the command was admitted. Now that it has its locks, it cannot.
-    let mode = tx.engine().mode();
-    if mode.intersects(Mode::READ_ONLY | Mode::LOADING) && !tx.obeying {
+    let mode = tx.engine().role.mode();
+    if mode.intersects(Mode::READ_ONLY | Mode::LOADING) && !tx.origin.is_replay() {
         check_mode(mode, call.spec.row.flags)?;
     }
     handler(tx, Args::new(call.spec, call.words), reply)?;

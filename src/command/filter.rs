@@ -90,7 +90,7 @@ fn not_found() -> CommandError {
 /// A filter is wholly in memory while in use, and is copied once when it is stored.
 fn max_filter_bytes(tx: &Tx<'_>) -> usize {
     const ALWAYS_ALLOWED: u64 = 16 << 20;
-    (tx.engine().memory_budget() / 4).clamp(ALWAYS_ALLOWED, MAX_BYTES as u64) as usize
+    (tx.engine().memory.budget() / 4).clamp(ALWAYS_ALLOWED, MAX_BYTES as u64) as usize
 }
 
 /// An integer. `unreadable` is the message for other text, and `subject` starts that for one

@@ -90,7 +90,7 @@ impl Pipeline {
     ) -> Stop {
         let max_bulk_bytes = shared.config.load().proto_max_bulk_len as usize;
         let tx = &mut Tx::new(&shared.engine, session.db, &mut self.waits);
-        (tx.client, tx.no_touch, tx.input) = (session.client.id, session.no_touch, buffer);
+        tx.input = buffer;
         let mut words = std::mem::take(&mut self.words);
         let stop = loop {
             let limits = Limits { max_bulk_bytes, authenticated: session.authenticated };
@@ -223,17 +223,17 @@ fn execute(
 ) -> Option<Stop> {
     match hashes[..] {
         [] => {}
-        [hash] => tx.engine().prefetch_bucket(session.db, hash),
-        _ => tx.engine().prefetch(session.db, hashes),
+        [hash] => tx.engine().shards.prefetch_bucket(session.db, hash),
+        _ => tx.engine().shards.prefetch(session.db, hashes),
     }
     if *opens_values && hashes.len() > 1 {
         let member = |at: &usize| words.get(*at).copied().unwrap_or_default();
         let wanted = hashes.iter().copied().zip(members.iter().map(member));
-        tx.engine().prefetch_values(session.db, wanted);
+        tx.engine().shards.prefetch_values(session.db, wanted);
     }
     session.begin_window(window.len());
     for (at, parsed) in window.iter().enumerate() {
-        (tx.db, tx.requester) = (session.db, session.view.requester);
+        (tx.db, tx.origin) = (session.db, session.origin());
         let start = reply.mark();
         let outcome = match parsed.call(words) {
             Some(call) => dispatch::submit(session, tx, call, reply),

@@ -59,8 +59,7 @@ impl Host for Shared {
     }
 
     fn executor(self: Arc<Self>) -> Box<dyn Executor> {
-        let mut session = Session::new(self);
-        session.is_replaying = true;
+        let session = Session::new(self);
         Box::new(Replay { session, table: Table::new(), discarded: Reply::default() })
     }
 }

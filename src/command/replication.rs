@@ -72,7 +72,7 @@ fn replicaof(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Rep
         Some((host.to_owned(), args.int_in(0..=u16::MAX.into(), "Invalid master port")? as u16))
     };
     tx.exclusive()?;
-    check_mode(tx.engine().mode() & Mode::LOADING, Flags::empty())?;
+    check_mode(tx.engine().role.mode() & Mode::LOADING, Flags::empty())?;
     let changed = Replication::set_primary(shared.clone(), tx, primary.clone())?;
     if changed && primary.is_some() {
         shared.clients.all().iter().for_each(|client| _ = client.unblock(Unblock::Error));
@@ -192,7 +192,7 @@ fn block(
             _ = tokio::time::timeout(timeout.unwrap_or(Duration::MAX), ready) => None,
             ending = unblocked => ending.ok(),
         };
-        if shared.engine.is_following() {
+        if shared.engine.role.is_following() {
             reply.error("UNBLOCKED force unblock from blocking operation, instance state changed (master -> replica?)");
         } else if matches!(ending, Some(Unblock::Error)) {
             reply.error("UNBLOCKED client unblocked via CLIENT UNBLOCK");
@@ -205,7 +205,7 @@ fn block(
 }
 
 fn refuse_on_replica(tx: &Tx, name: &str) -> Outcome {
-    if tx.engine().is_following() {
+    if tx.engine().role.is_following() {
         return Err(CommandError::err(format!("{name} cannot be used with replica instances.")));
     }
     Ok(())

@@ -22,7 +22,8 @@ use super::{
     admin::{Vitals, client::Replies, pause::Pause},
     blocking::{Blocked, Blocking},
     clients::{ClientState, Clients, Peer},
-    observe::{self, Event, Observed, Trace},
+    observe,
+    observe::{Event, Observed, Trace},
     push::{Hub, Mailbox, Subscriptions, Tracking, pubsub, tracking},
     scripting::Scripting,
     table::Table,
@@ -31,7 +32,7 @@ use super::{
 use crate::{
     base::Error,
     config::Config,
-    engine::Engine,
+    engine::{Engine, Origin},
     keyspace::Db,
     rdb::Backups,
     replication::{Downstream, Introduction, Replication},
@@ -232,8 +233,6 @@ pub(crate) struct Session {
     /// There are pushes among the unsent replies.
     pub(crate) took_pushes: bool,
     pub(super) introduction: Option<Box<Introduction>>,
-    /// Its commands come from a primary or a file.
-    pub(super) is_replaying: bool,
 }
 
 /// A session's copy of what rarely changes, so that a command reads one shared word: the revision.
@@ -333,10 +332,18 @@ impl Session {
             leases: Default::default(),
             took_pushes: false,
             introduction: None,
-            is_replaying: false,
         };
         session.start_timing();
         session
+    }
+
+    #[inline(always)]
+    pub(super) fn origin(&self) -> Origin {
+        Origin::Client {
+            id: self.client.id,
+            requester: self.view.requester,
+            touches: !self.no_touch,
+        }
     }
 
     #[inline(always)]

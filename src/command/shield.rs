@@ -105,7 +105,7 @@ fn get(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) ->
         }
     };
     // A replica could not be filled, so it gives out no token.
-    lease.take_if(|_| tx.engine().is_following()).inspect(Lease::pass_on);
+    lease.take_if(|_| tx.engine().role.is_following()).inspect(Lease::pass_on);
     reply.insert_at(start, |reply| {
         reply.array(3);
         reply.bulk(state);

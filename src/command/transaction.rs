@@ -142,7 +142,7 @@ impl Transaction {
     fn unwatch(&mut self, engine: &Engine) {
         if let Some(watch) = self.watch.take() {
             let watcher: Arc<dyn Watcher> = watch.touched;
-            watch.keys.iter().for_each(|(db, key)| engine.unwatch(*db, key, &watcher));
+            watch.keys.iter().for_each(|(db, key)| engine.shards.unwatch(*db, key, &watcher));
         }
     }
 }
@@ -261,7 +261,7 @@ fn exec(session: &mut Session, tx: &mut Tx, args: Args, reply: &mut Reply) -> Ou
 fn run_queue(session: &mut Session, tx: &mut Tx, queue: &Queue, reply: &mut Reply) -> Outcome {
     let words = queue.words();
     for call in queue.calls(&words) {
-        dispatch::check_state(session, call.spec.row.flags)?;
+        dispatch::check_state(tx, call.spec.row.flags)?;
     }
     if queue.flags.intersects(Flags::DENYOOM | Flags::MAY_REPLICATE) {
         match lack_of_room(session, tx, &[])? {

@@ -1,105 +1,88 @@
 //! The cache itself, shared by the server and the library.
 //!
-//! All access goes through a [`Tx`], on the caller's thread. Beside the callers run a maintenance thread
-//! (expiry, eviction) and, with a store, the readers, the syncer and the checkpointer (checkpoints).
+//! An [`Engine`] is its parts, and each owns its work:
+//!
+//! - `shards`: the locks, the gate and all that they protect.
+//! - `tx`: a [`Tx`] locks, finds and commits. All access to keys goes through one.
+//! - `memory`: the budget, eviction and expiry.
+//! - `storage`: durability, cold reads, checkpoints and what the disk can take.
+//! - `shield`: namespaces, their sources and their defences.
+//! - `role`: whether this is a primary or a replica.
 //!
 //! Lock order: the gate, shards in ascending order, then any one leaf (the journal's buffer, a
 //! flight, a watcher's own lock). No lock is held across an `.await`.
 
-mod check;
-mod checkpointer;
-mod cold;
-mod db_shards;
-mod disk;
-mod gate;
-mod maintenance;
 mod memory;
 #[cfg(all(test, feature = "loom"))]
 mod models;
 mod open;
 mod options;
-mod prefetch;
-mod replay;
 mod role;
-mod sample;
-mod shard;
+mod run;
+mod shards;
 #[cfg(all(test, not(feature = "loom")))]
 mod sharing_tests;
 mod shield;
 mod snapshot;
-mod stats;
 mod storage;
 #[cfg(all(test, not(feature = "loom")))]
 mod tests;
+mod threads;
 mod tx;
-mod wait;
-mod watch;
 
-use std::{
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
-    },
-    thread::JoinHandle,
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::Relaxed},
 };
 
 use arc_swap::ArcSwap;
-use crossbeam::utils::CachePadded;
 
 pub(crate) use open::STORE_FOLDER;
 pub use options::{EvictionPolicy, Fsync};
 pub(crate) use options::{Limits, Options};
 pub(crate) use role::{EffectSink, Mode};
-pub(crate) use sample::Sample;
-pub(crate) use shield::{BreakerState, Histogram, NamespaceReport, Timings, VOID_NOTE};
-pub(crate) use snapshot::Snapshot;
-pub(crate) use stats::{Counter, Counters, Statistics};
-pub(crate) use storage::StorageReport;
-pub(crate) use tx::{
-    Fill, FillLifetimes, Intent, LEASE_MILLIS, Lease, Leased, Listed, Ttl, Tx, TxError,
+pub(crate) use run::{Waits, closed};
+pub(crate) use shards::{
+    sample::Sample,
+    stats::{Counter, Counters, Statistics},
+    watch::{Event, EventClass, Notice, Observer, Watcher},
 };
-pub(crate) use wait::{Waits, closed};
-pub(crate) use watch::{Event, EventClass, Notice, Observer, Watcher};
+pub(crate) use shield::{
+    BreakerState, Fill, FillLifetimes, Histogram, LEASE_MILLIS, Lease, Leased, NamespaceReport,
+    Timings, VOID_NOTE,
+};
+pub(crate) use snapshot::Snapshot;
+pub(crate) use storage::{StorageReport, check::check};
+pub(crate) use tx::{Intent, Listed, Origin, Ttl, Tx, TxError};
 
 use crate::{
-    base::{Clock, KeyHasher, Millis},
-    keyspace::{Db, ShardLayout},
-    sync::Mutex,
+    base::{Clock, Millis},
+    keyspace::Db,
 };
 
 pub(crate) struct Engine {
-    shards: Box<[CachePadded<Mutex<shard::Shard>>]>,
-    layout: ShardLayout,
-    hints: Box<[prefetch::Hint]>,
-    hasher: Arc<KeyHasher>,
-    gate: CachePadded<gate::Gate>,
+    pub(crate) shards: shards::Shards,
+    pub(crate) memory: memory::Memory,
+    pub(crate) storage: Option<storage::Storage>,
+    pub(crate) role: role::Role,
+    pub(crate) observer: shards::watch::ObserverSlot,
+    cold_reads: storage::cold_reads::Queue,
+    shield: shield::Shield,
     clock: Clock,
-    /// The time to the second, for access clocks. The maintenance thread keeps it.
+    /// The time to the second, for access clocks. Memory maintenance keeps it.
     seconds: AtomicU32,
     /// How many databases clients can select.
     databases: u16,
-    durable: bool,
-    next_db_id: AtomicU64,
     limits: ArcSwap<Limits>,
-    memory: memory::Memory,
-    storage: Option<storage::Storage>,
-    cold_reads: cold::Queue,
-    shield: shield::Shield,
-    maintenance: maintenance::Inbox,
-    observer: OnceLock<Box<dyn Observer>>,
-    observed: AtomicBool,
-    /// The bits of a [`Mode`].
-    mode: std::sync::atomic::AtomicU8,
-    sink: OnceLock<Arc<dyn EffectSink>>,
-    stop: wait::Stop,
-    threads: parking_lot::Mutex<Vec<JoinHandle<()>>>,
+    stop: Arc<threads::Stop>,
+    threads: threads::Threads,
     closing: parking_lot::Mutex<()>,
 }
 
 impl Engine {
     #[inline(always)]
     pub(crate) fn hash(&self, key: &[u8]) -> u64 {
-        self.hasher.hash(key)
+        self.shards.hasher.hash(key)
     }
 
     pub(crate) fn now(&self) -> Millis {
@@ -111,8 +94,14 @@ impl Engine {
         self.seconds.load(Relaxed)
     }
 
+    /// Whether anything takes effects. Ask with the key's lock held.
+    #[inline(always)]
+    fn is_logging(&self) -> bool {
+        self.storage.is_some() || self.role.mode().contains(Mode::FEEDING)
+    }
+
     pub(crate) fn is_durable(&self) -> bool {
-        self.durable
+        self.shards.durable
     }
 
     /// The database that clients know by `number`, if there is one.

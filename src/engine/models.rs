@@ -66,10 +66,7 @@ fn set(engine: &Engine, key: &[u8], value: &[u8]) {
 }
 
 fn in_db_shard<R>(engine: &Engine, work: impl FnOnce(&mut DbShard) -> R) -> R {
-    work(
-        &mut engine.shards[engine.layout.shard(engine.hash(KEY))].lock().db_shards
-            [Db::FIRST.index()],
-    )
+    work(&mut engine.shards.of(engine.hash(KEY)).lock().db_shards[Db::FIRST.index()])
 }
 
 fn in_memory(engine: &Engine) -> Option<Vec<u8>> {
@@ -225,7 +222,7 @@ fn loom_only_what_a_checkpoint_has_stored_leaves_memory() {
 
 /// Two keys in different shards, with one unit each.
 fn two_accounts(engine: &Engine) -> [&'static [u8]; 2] {
-    let shard = |key: &[u8]| engine.layout.shard(engine.hash(key));
+    let shard = |key: &[u8]| engine.shards.layout.shard(engine.hash(key));
     let other =
         [b"a", b"b", b"c", b"d", b"e", b"f"].into_iter().find(|key| shard(*key) != shard(KEY));
     let accounts = [KEY, other.unwrap()];

@@ -1,24 +1,23 @@
 //! Starting and stopping an engine.
 
 use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
-    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
-    thread,
-    time::Duration,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use arc_swap::ArcSwap;
 
 use super::{
-    Engine, Options, checkpointer::Checkpointer, cold, maintenance, memory::Memory, replay::Replay,
-    shard::Shard, storage::Storage, wait::Stop,
+    Engine, Options,
+    memory::{Memory, maintenance},
+    shards::Shards,
+    storage::{Storage, checkpointer::Checkpointer, cold_reads, replay::Replay},
+    threads::Stop,
 };
 use crate::{
     base::{Error, KeyHasher},
-    keyspace::{Db, DbId, DbShard, ShardLayout},
+    keyspace::{Db, DbId, ShardLayout},
     store::{Folder, Journal, Manifest, Records, StoredDb},
-    sync::Mutex,
 };
 
 /// The store's folder, under the user's `dir`.
@@ -28,7 +27,6 @@ const SHARD_BITS: u32 = 8;
 const ENTRIES_PER_SHARD: u64 = 2048;
 /// Enough to keep a disk busy; reads from the page cache only need one.
 const READER_THREADS: usize = 4;
-const RESTART_AFTER_PANIC: Duration = Duration::from_secs(1);
 
 impl Engine {
     pub(crate) fn holds_store(folder: &Path) -> bool {
@@ -57,10 +55,10 @@ impl Engine {
     }
 
     fn start_threads(self: &Arc<Self>, manifest: Manifest) -> Result<(), Error> {
-        self.spawn("janitor", Self::run_maintenance)?;
+        self.spawn("memory", maintenance::run)?;
         if self.storage.is_some() {
             self.spawn("syncer", Self::run_syncer)?;
-            self.spawn("keeper", move |engine| Checkpointer::run(engine, manifest.clone()))?;
+            self.spawn("checkpointer", move |engine| Checkpointer::run(engine, manifest.clone()))?;
             (0..READER_THREADS).try_for_each(|_| self.spawn("reader", Self::serve_cold_reads))?;
         }
         Ok(())
@@ -72,62 +70,28 @@ impl Engine {
         work: impl Fn(&Self) + Send + 'static,
     ) -> Result<(), Error> {
         let engine = self.clone();
-        let until_done = move || {
-            while catch_unwind(AssertUnwindSafe(|| work(&engine))).is_err()
-                && engine.stop.sleep(RESTART_AFTER_PANIC)
-            {}
-        };
-        let thread = thread::Builder::new().name(format!("seawall-{name}")).spawn(until_done);
-        self.threads
-            .lock()
-            .push(thread.map_err(|cause| Error::io("cannot start a thread", cause))?);
-        Ok(())
+        self.threads.spawn(name, self.stop.clone(), move || work(&engine))
     }
 
     /// An engine with the manifest's counts and nothing in memory.
     pub(super) fn empty(options: &Options, manifest: &Manifest, half_of_machine: u64) -> Self {
-        let mut engine = Self {
-            shards: Box::default(),
-            layout: manifest.layout,
-            hints: super::prefetch::Hint::for_all(manifest.layout),
-            hasher: Arc::new(manifest.hasher.clone()),
-            gate: Default::default(),
+        let memory = Memory::new(&options.limits, half_of_machine);
+        Self {
+            shards: Shards::new(manifest, options.folder.is_some(), memory.totals.clone()),
+            memory,
+            storage: None,
+            role: Default::default(),
+            observer: Default::default(),
+            cold_reads: cold_reads::Queue::new(),
+            shield: super::shield::Shield::new(),
             clock: options.clock.clone(),
             seconds: ((options.clock.now() / 1000) as u32).into(),
             databases: options.databases,
-            durable: options.folder.is_some(),
-            next_db_id: manifest.next_db_id.into(),
             limits: ArcSwap::from_pointee(options.limits),
-            memory: Memory::new(half_of_machine),
-            storage: None,
-            cold_reads: cold::Queue::new(),
-            shield: super::shield::Shield::new(),
-            maintenance: maintenance::Inbox::new(),
-            observer: OnceLock::new(),
-            observed: false.into(),
-            mode: 0.into(),
-            sink: OnceLock::new(),
-            stop: Stop::new(),
+            stop: Arc::new(Stop::new()),
             threads: Default::default(),
             closing: Default::default(),
-        };
-        let shard = |shard| {
-            let db_shard = |db: &StoredDb| {
-                let mut db_shard = engine.new_db_shard(db.db_id);
-                db_shard.counts = db.counts[shard];
-                db_shard
-            };
-            Mutex::new(Shard::new(super::db_shards::DbShards::new(
-                manifest.databases.iter().map(db_shard),
-            )))
-            .into()
-        };
-        engine.shards = (0..manifest.layout.shards()).map(shard).collect();
-        engine
-    }
-
-    pub(super) fn new_db_shard(&self, id: DbId) -> DbShard {
-        DbShard::new(id, self.durable, self.layout, self.hasher.clone(), self.memory.totals.clone())
+        }
     }
 
     pub(super) fn recover(
@@ -162,10 +126,10 @@ impl Engine {
     /// Gives a store that had fewer databases the rest, and refuses to hide keys of one that had more.
     fn fit_databases(&mut self, manifest: &mut Manifest) -> Result<(), Error> {
         let (stored, wanted) = (manifest.databases.len(), Db::numbered(self.databases).index());
-        manifest.next_db_id = self.next_db_id.load(Relaxed);
+        manifest.next_db_id = self.shards.next_db_id.load(Relaxed);
         add_databases(manifest, self.databases);
-        self.next_db_id.store(manifest.next_db_id, Relaxed);
-        for shard in &self.shards {
+        self.shards.next_db_id.store(manifest.next_db_id, Relaxed);
+        for shard in self.shards.iter() {
             let mut shard = shard.lock();
             let db_shards = &mut shard.db_shards;
             if let Some(hidden) =
@@ -176,8 +140,9 @@ impl Engine {
                     "the store has keys in database {number}; set `databases` to at least {hidden}"
                 )));
             }
-            db_shards
-                .extend(manifest.databases[stored..].iter().map(|db| self.new_db_shard(db.db_id)));
+            db_shards.extend(
+                manifest.databases[stored..].iter().map(|db| self.shards.new_db_shard(db.db_id)),
+            );
             db_shards.iter_mut().for_each(|db_shard| db_shard.tidy(0));
         }
         Ok(())
@@ -187,12 +152,12 @@ impl Engine {
     /// This blocks. Transactions then end in `Closed`, and another engine may open the store.
     pub(crate) fn close(&self) -> Result<(), Error> {
         let _one_at_a_time = self.closing.lock();
-        if self.gate.is_sealed() {
+        if self.shards.gate.is_sealed() {
             return Ok(());
         }
         self.remember_hot_sets();
         self.stop_threads();
-        self.gate.seal();
+        self.shards.gate.seal();
         // Whoever passed the gate before it closed is done once we have had each lock.
         self.shards.iter().for_each(|shard| drop(shard.lock()));
         let Some(storage) = &self.storage else { return Ok(()) };
@@ -203,12 +168,7 @@ impl Engine {
 
     fn stop_threads(&self) {
         self.stop.signal();
-        let threads = std::mem::take(&mut *self.threads.lock());
-        for thread in threads {
-            if thread.join().is_err() {
-                tracing::error!("a background thread had panicked");
-            }
-        }
+        self.threads.join();
     }
 }
 

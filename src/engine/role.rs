@@ -1,12 +1,9 @@
-//! What replication asks of the engine: a feed of its effects, and a replica's deference.
+//! What replication asks of the engine: a stream of its effects, and a replica's deference.
 
-use std::{
-    path::Path,
-    sync::{Arc, atomic::Ordering::Relaxed},
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicU8, Ordering::Relaxed},
 };
-
-use super::{Engine, Tx, TxError};
-use crate::{base::Error, store::Lsn};
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +32,14 @@ pub(crate) trait EffectSink: Send + Sync {
     fn take(&self, effects: &[u8]);
 }
 
-impl Engine {
+#[derive(Default)]
+pub(crate) struct Role {
+    /// The bits of a [`Mode`].
+    mode: AtomicU8,
+    sink: OnceLock<Arc<dyn EffectSink>>,
+}
+
+impl Role {
     #[inline(always)]
     pub(crate) fn mode(&self) -> Mode {
         Mode::from_bits_retain(self.mode.load(Relaxed))
@@ -46,8 +50,8 @@ impl Engine {
         self.mode().contains(Mode::FOLLOWING)
     }
 
-    /// Transactions that are running may or may not see the change, unless the caller is
-    /// [alone](Tx::quiesce).
+    /// Transactions that are running may or may not see the change, unless the caller has
+    /// quiesced them.
     pub(crate) fn set_mode(&self, mode: Mode, on: bool) {
         if on {
             self.mode.fetch_or(mode.bits(), Relaxed);
@@ -56,46 +60,13 @@ impl Engine {
         }
     }
 
-    /// Installs the one feed. It gets nothing outside [`Mode::FEEDING`].
+    /// Installs the one sink. It gets nothing outside [`Mode::FEEDING`].
     pub(crate) fn set_sink(&self, sink: Arc<dyn EffectSink>) {
         self.sink.get_or_init(|| sink);
-    }
-
-    /// Whether anything takes effects. Ask with the key's lock held.
-    #[inline(always)]
-    pub(super) fn is_logging(&self) -> bool {
-        self.storage.is_some() || self.mode().contains(Mode::FEEDING)
     }
 
     #[inline(always)]
     pub(super) fn sink(&self) -> Option<&dyn EffectSink> {
         if self.mode().contains(Mode::FEEDING) { self.sink.get().map(Arc::as_ref) } else { None }
-    }
-}
-
-impl Tx<'_> {
-    /// Becomes exclusive, and waits for the transactions that had already begun.
-    pub(crate) fn quiesce(&mut self) -> Result<(), TxError> {
-        self.exclusive()?;
-        (0..self.engine().shards.len()).try_for_each(|shard| self.lock_only(shard).map(drop))
-    }
-}
-
-/// What backups and replicas need to know of the store.
-impl Engine {
-    pub(crate) fn folder(&self) -> Option<&Path> {
-        self.storage.as_ref().map(|storage| storage.folder.path())
-    }
-
-    /// How far the journal is appended, and how far synced.
-    pub(crate) fn journal_positions(&self) -> Option<(Lsn, Lsn)> {
-        self.storage.as_ref().map(|storage| (storage.journal.appended(), storage.journal.synced()))
-    }
-
-    /// Makes every change so far survive the death of the process. This blocks.
-    pub(crate) fn write_journal(&self) -> Result<(), Error> {
-        self.storage
-            .iter()
-            .try_for_each(|storage| storage.journal.write_through(storage.journal.appended()))
     }
 }

@@ -61,9 +61,9 @@ fn who_waited_at_the_gate_goes_before_the_next_exclusive_transaction() {
 fn a_wait_for_one_exclusive_transaction_ends_although_another_follows() {
     let (engine, _) = engine();
     let mut settled = pin!(engine.await_durable_pushes());
-    assert!(engine.gate.try_close() && (&mut settled).now_or_never().is_none());
-    engine.gate.open();
-    assert!(engine.gate.try_close() && settled.now_or_never().is_some());
+    assert!(engine.shards.gate.try_close() && (&mut settled).now_or_never().is_none());
+    engine.shards.gate.open();
+    assert!(engine.shards.gate.try_close() && settled.now_or_never().is_some());
 }
 
 #[test]
@@ -100,8 +100,8 @@ fn a_panic_in_a_nested_command_opens_the_gate_and_logs_what_had_changed() {
         }
     }
     let ((engine, _), logged) = (engine(), Arc::new(Counted::default()));
-    engine.set_sink(logged.clone());
-    engine.set_mode(Mode::FEEDING, true);
+    engine.role.set_sink(logged.clone());
+    engine.role.set_mode(Mode::FEEDING, true);
     let broken = |tx: &mut Tx<'_>| {
         tx.exclusive()?;
         tx.nest(|tx| -> Result<(), TxError> {

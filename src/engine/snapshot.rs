@@ -21,7 +21,7 @@ use std::{
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Engine, Tx, TxError, shard::Shard};
+use super::{Engine, Tx, TxError, shards::shard::Shard};
 use crate::{
     base::{Error, Throttle},
     keyspace::{Db, DbId, DbShard, Entry, State},
@@ -174,7 +174,7 @@ impl Tx<'_> {
         let db_ids: Vec<_> =
             engine.databases().map(|db| (db, first.db_shards[db.index()].id)).collect();
         let max_held_bytes =
-            (engine.memory_report().limit_bytes / MEMORY_SHARE).max(MIN_MEMORY_BYTES);
+            (engine.memory.report().limit_bytes / MEMORY_SHARE).max(MIN_MEMORY_BYTES);
         let shared = Arc::new(Shared {
             encode: Box::new(encode),
             images: Mutex::new(vec![Vec::new(); db_ids.len()]),
@@ -184,7 +184,8 @@ impl Tx<'_> {
             failure: OnceLock::new(),
         });
         for index in 0..engine.shards.len() {
-            let (shard, next) = (self.lock_only(index)?, *engine.layout.hashes(index).start());
+            let (shard, next) =
+                (self.lock_only(index)?, *engine.shards.layout.hashes(index).start());
             for (place, &(db, db_id)) in shared.db_ids.iter().enumerate() {
                 if shard.db_shards[db.index()].counts.keys > 0 {
                     let (snapshot, done) = (Arc::downgrade(&shared), BTreeSet::new());
@@ -242,7 +243,7 @@ impl Snapshot {
     /// Memory comes first, since the disk may hold an older version of what is there. A key that
     /// is not in memory then is on disk as it was, and stays so for as long as it is not marked.
     fn step(&self, engine: &Engine, index: usize, id: DbId) -> Result<bool, Error> {
-        let (shared, hashes) = (&self.0, engine.layout.hashes(index));
+        let (shared, hashes) = (&self.0, engine.shards.layout.hashes(index));
         let find = |shard: &Shard| shard.cursors.iter().position(|cursor| cursor.is_of(shared, id));
         let mut shard = engine.shards[index].lock();
         let Some(mut at) = find(&shard) else { return Ok(false) };

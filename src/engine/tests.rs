@@ -14,7 +14,10 @@ use std::{
 
 use tempfile::TempDir;
 
-use super::{Engine, Event, Limits, Options, Ttl, Tx, TxError, checkpointer::Checkpointer};
+use super::{
+    Engine, Event, Limits, Options, Ttl, Tx, TxError, memory::maintenance,
+    storage::checkpointer::Checkpointer,
+};
 use crate::{
     base::{Clock, Millis},
     keyspace::Db,
@@ -166,7 +169,7 @@ fn a_crash_at_any_stage_of_checkpoints_and_compactions_keeps_every_change() {
                 }
             }
         });
-        let findings = Engine::check(store.path(), None).unwrap();
+        let findings = super::check(store.path(), None).unwrap();
         assert_eq!(findings.problems, [""; 0], "life {life}");
     }
 }
@@ -222,7 +225,7 @@ fn the_clock_can_jump_either_way() {
         set(engine, b"hot", Ttl::At(START + 1000));
 
         store.clock.store(START - 400 * DAY, SeqCst);
-        engine.tick(0);
+        maintenance::tick(engine, 0);
         checkpointer.step().unwrap();
         assert_eq!(state(engine), ([true; 4], Some(2), 5));
 
@@ -231,7 +234,7 @@ fn the_clock_can_jump_either_way() {
         // Nobody reads them: the maintenance thread and the checkpointer must find them.
         for tick in 0..5000 {
             if key_count(engine, Db::FIRST) > 3 {
-                engine.tick(tick);
+                maintenance::tick(engine, tick);
                 checkpointer.step().unwrap();
             }
         }

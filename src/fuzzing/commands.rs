@@ -64,8 +64,8 @@ impl Server {
         let options =
             Options { folder: None, databases: 2, limits, clock: Clock::Manual(clock.clone()) };
         let (engine, effects) = (Engine::open(options).unwrap(), Arc::new(Effects::default()));
-        engine.set_sink(effects.clone());
-        engine.set_mode(Mode::FEEDING, true);
+        engine.role.set_sink(effects.clone());
+        engine.role.set_mode(Mode::FEEDING, true);
         let directives = SETTINGS.map(|line| line.split_once(' ').unwrap());
         let config = Config::from_directives(&directives.map(|(a, b)| (a.into(), b.into())));
         let shared = Shared::new(engine, config.unwrap(), CancellationToken::new()).unwrap();
@@ -188,8 +188,8 @@ fn check(data: &[u8]) {
         });
         compare.unwrap();
         model.apply(&server.take_effects()).unwrap();
-        assert_eq!(engine.statistics().resident_keys, model.0.len() as u64);
-        engine.assert_sums();
+        assert_eq!(engine.shards.statistics().resident_keys, model.0.len() as u64);
+        engine.shards.assert_sums();
         for ((db, key), (meta, value)) in &model.0 {
             let mut expected = Vec::new();
             value.encode(&mut expected);

@@ -57,7 +57,7 @@ impl Backups {
     }
 
     fn changes(&self) -> u64 {
-        self.engine.statistics().counters[Counter::Changes]
+        self.engine.shards.statistics().counters[Counter::Changes]
     }
 
     /// Has a backup start soon, once no other is running.
@@ -89,7 +89,8 @@ impl Backups {
         config: &Config,
     ) -> Result<Option<JoinHandle<io::Result<()>>>, TxError> {
         tx.exclusive()?;
-        if self.status.lock().running_since.is_some() || self.engine.mode().contains(Mode::LOADING)
+        if self.status.lock().running_since.is_some()
+            || self.engine.role.mode().contains(Mode::LOADING)
         {
             return Ok(None);
         }

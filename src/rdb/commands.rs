@@ -7,7 +7,7 @@ use std::{io::Read, ops::Range};
 use super::error::{ReadError, Result};
 use crate::{
     base::{codec::Corrupt, number::parse_int},
-    engine::{Intent, Tx, TxError},
+    engine::{Intent, Origin, Tx, TxError},
     keyspace::Db,
     resp::{Limits, Parser, Request},
 };
@@ -138,7 +138,7 @@ impl Replayer {
         tx: &mut Tx<'_>,
         executor: &dyn Executor,
     ) -> std::result::Result<(), TxError> {
-        tx.obeying = true;
+        tx.origin = Origin::Replay;
         if tx.engine().is_durable() {
             tx.begin(Intent::Grow, &[])?;
             let mut fetched = Ok(());

@@ -150,13 +150,13 @@ impl Import {
             }
             Some(Source::AppendOnly(files)) => {
                 // Like a primary's commands, these say themselves when keys expired.
-                engine.set_mode(Mode::FOLLOWING, true);
+                engine.role.set_mode(Mode::FOLLOWING, true);
                 for path in files {
                     let may_be_cut = self.forgives_cut_tail && Some(path) == files.last();
                     let log = |mut input: Input| input.log(engine, executor, may_be_cut);
                     Input::open(path).and_then(log).map_err(|cause| failed(path, cause))?;
                 }
-                engine.set_mode(Mode::FOLLOWING, false);
+                engine.role.set_mode(Mode::FOLLOWING, false);
             }
         }
         engine.check_for_hidden_keys()

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     base::{Error, number::parse_int},
-    engine::{Engine, Event, Intent, Tx, TxError},
+    engine::{Engine, Event, Intent, Origin, Tx, TxError},
     keyspace::{Db, Entry},
 };
 
@@ -100,7 +100,7 @@ fn apply<R>(
     mut body: impl FnMut(&mut Tx<'_>) -> std::result::Result<R, TxError>,
 ) -> Result<R> {
     let outcome = engine.run_blocking(Db::FIRST, |tx| {
-        tx.obeying = true;
+        tx.origin = Origin::Replay;
         body(tx)
     });
     Ok(outcome.map_err(Error::from)?)

@@ -82,7 +82,7 @@ impl Downstream {
             return Ok(Err(Refusal::NoPrimary));
         }
         let address = (introduction.host.clone().unwrap_or_default(), introduction.port);
-        let (client, counts) = (tx.client, &replication.counts);
+        let (client, counts) = (tx.origin.client(), &replication.counts);
         let replica = |offset| Replica::new(client, address.clone(), offset, dropped.clone());
         let mut greeting = String::new();
         if let SyncRequest::From { id, next_byte } = request {
@@ -111,7 +111,7 @@ impl Downstream {
         if introduction.only.is_none() {
             if primary.is_none() {
                 (history.recording, history.translator.db) = (true, None);
-                tx.engine().set_mode(Mode::FEEDING, true);
+                tx.engine().role.set_mode(Mode::FEEDING, true);
             }
             image.facts.push((STREAM_DB, history.translator.db.unwrap_or(0).to_string()));
             let newcomer = replica(history.end());

@@ -78,7 +78,7 @@ pub(super) fn receive(
                 fs::rename(arriving, arrived)
                     .map_err(|cause| Error::io("cannot keep the snapshot", cause))?;
             }
-            tx.engine().set_mode(Mode::LOADING, true);
+            tx.engine().role.set_mode(Mode::LOADING, true);
             replication.history.lock().abandon();
             Ok(())
         })
@@ -103,7 +103,7 @@ pub(super) fn receive(
     let mut history = replication.history.lock();
     history.restart(id.to_owned(), offset);
     (history.recording, history.translator.db) = (true, Some(stream_db));
-    engine.set_mode(Mode::LOADING, false);
+    engine.role.set_mode(Mode::LOADING, false);
     Ok(())
 }
 

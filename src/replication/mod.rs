@@ -94,7 +94,7 @@ fn good_replicas(history: &History, config: &Config) -> usize {
 impl Replication {
     pub(crate) fn new(engine: Arc<Engine>) -> Self {
         let history = Arc::new(Mutex::new(History::new()));
-        engine.set_sink(history.clone());
+        engine.role.set_sink(history.clone());
         let (primary, news, receiving, counts, tasks, shutdown) = Default::default();
         let clocks = Clocks { pinged: Instant::now(), had_replicas: Instant::now() }.into();
         let snapshots = Arc::new(Semaphore::new(MAX_SNAPSHOTS));
@@ -132,8 +132,8 @@ impl Replication {
         }
         followed.take().inspect(|old| old.unwanted.cancel());
         let mut history = this.history.lock();
-        this.engine.set_mode(Mode::FOLLOWING, primary.is_some());
-        this.engine.set_mode(Mode::FEEDING, primary.is_none() && history.recording);
+        this.engine.role.set_mode(Mode::FOLLOWING, primary.is_some());
+        this.engine.role.set_mode(Mode::FEEDING, primary.is_none() && history.recording);
         if let Some((name, port)) = primary {
             tracing::info!("Now a replica of {name}:{port}");
             history.replicas.clear();
@@ -167,7 +167,7 @@ impl Replication {
         let mut history = self.history.lock();
         let OutputLimit { hard, soft, soft_seconds } = config.client_output_buffer_limit.replica;
         let affordable =
-            (self.engine.memory_report().limit_bytes / MEMORY_SHARE).max(MIN_LAG_BYTES);
+            (self.engine.memory.report().limit_bytes / MEMORY_SHARE).max(MIN_LAG_BYTES);
         let hard = if hard == 0 { affordable } else { hard.min(affordable) };
         history.kept_bytes = config.repl_backlog_size;
         history.limit =
@@ -178,9 +178,9 @@ impl Replication {
         } else {
             config.min_replicas_to_write
         };
-        self.engine.set_mode(Mode::READ_ONLY, primary.is_some() && config.replica_read_only);
-        self.engine.set_mode(Mode::CUT_OFF, is_down && !config.replica_serve_stale_data);
-        self.engine.set_mode(Mode::TOO_FEW_REPLICAS, good_replicas(&history, config) < wanted);
+        self.engine.role.set_mode(Mode::READ_ONLY, primary.is_some() && config.replica_read_only);
+        self.engine.role.set_mode(Mode::CUT_OFF, is_down && !config.replica_serve_stale_data);
+        self.engine.role.set_mode(Mode::TOO_FEW_REPLICAS, good_replicas(&history, config) < wanted);
     }
 
     /// The periodic work: pings, timeouts, and giving up a backlog that nobody came back for.
@@ -192,9 +192,9 @@ impl Replication {
                 .run(Db::FIRST, |tx| {
                     tx.quiesce()?;
                     let mut history = self.history.lock();
-                    if history.replicas.is_empty() && !self.engine.is_following() {
+                    if history.replicas.is_empty() && !self.engine.role.is_following() {
                         history.abandon();
-                        self.engine.set_mode(Mode::FEEDING, false);
+                        self.engine.role.set_mode(Mode::FEEDING, false);
                     }
                     Ok(())
                 })
@@ -207,7 +207,7 @@ impl Replication {
         let (mut history, mut clocks) = (self.history.lock(), self.clocks.lock());
         history.drop_silent_replicas(Duration::from_secs(config.repl_timeout));
         history.trim();
-        if !self.engine.mode().contains(Mode::FEEDING) {
+        if !self.engine.role.mode().contains(Mode::FEEDING) {
             return false;
         }
         if !history.replicas.is_empty() {
@@ -242,12 +242,12 @@ impl Replication {
         loop {
             let mut news = pin!(self.news.notified());
             news.as_mut().enable();
-            if self.confirmations(offset, safety) >= wanted || self.engine.is_following() {
+            if self.confirmations(offset, safety) >= wanted || self.engine.role.is_following() {
                 return;
             }
             if !std::mem::replace(&mut asked, true) {
                 let mut history = self.history.lock();
-                if self.engine.mode().contains(Mode::FEEDING) {
+                if self.engine.role.mode().contains(Mode::FEEDING) {
                     history.append(b"*3\r\n$8\r\nREPLCONF\r\n$6\r\nGETACK\r\n$1\r\n*\r\n");
                 }
             }

@@ -9,6 +9,7 @@ use std::{
 use super::program::print;
 use crate::{
     base::Error,
+    engine,
     engine::{Engine, STORE_FOLDER},
 };
 
@@ -34,7 +35,7 @@ pub(super) fn run(arguments: &[String]) -> Result<ExitCode, Error> {
             hook(panic);
         }
     }));
-    let found = Engine::check(&store, salvage.as_deref())?;
+    let found = engine::check(&store, salvage.as_deref())?;
 
     let mut text = String::new();
     let mut say = |line: String| writeln!(text, "{line}").expect("a string takes any text");

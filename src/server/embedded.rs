@@ -63,7 +63,7 @@ impl Server {
                 "{name} cannot be set on a server inside another program"
             )));
         }
-        if engine.has_observer() {
+        if engine.observer.is_installed() {
             return Err(Error::config("this cache has been served before"));
         }
         let mut config = Config::from_directives(&self.directives)?;

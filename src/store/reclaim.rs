@@ -69,7 +69,7 @@ impl Records {
     /// Not for the middle of a compaction's step, whose new files no partition has yet.
     pub(super) fn delete_unused_value_files(&self) -> Result<(), Error> {
         let mut unused: HashSet<u64> = self.folder.value_files()?.into_iter().collect();
-        for shard in &self.shards {
+        for shard in self.shards.iter() {
             let shard = shard.read();
             shard.tree.as_ref().map_err(Error::clone)?;
             shard

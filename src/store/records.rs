@@ -442,7 +442,7 @@ impl Records {
     /// The volume of the spaces that are still `in_use`.
     pub(crate) fn volume(&self, in_use: &[DbId]) -> Volume {
         let mut volume = Volume::default();
-        for shard in &self.shards {
+        for shard in self.shards.iter() {
             let shard = shard.read();
             for (db_id, held) in &shard.partitions {
                 let partition = held.partition();

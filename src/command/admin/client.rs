@@ -245,7 +245,7 @@ fn no_evict(session: &mut Session, _: &mut Tx, args: Args, reply: &mut Reply) ->
 
 fn no_touch(session: &mut Session, tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
     session.no_touch = switch(args)?;
-    (tx.no_touch, session.client.state.lock().no_touch) = (session.no_touch, session.no_touch);
+    (tx.origin, session.client.state.lock().no_touch) = (session.origin(), session.no_touch);
     reply.ok();
     Ok(())
 }

@@ -154,7 +154,7 @@ pub(in crate::command) fn write_settings(
 
 fn resetstat(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     session.shared.observed.statistics.reset();
-    session.shared.engine.reset_statistics();
+    session.shared.engine.shards.reset_statistics();
     reply.ok();
     Ok(())
 }

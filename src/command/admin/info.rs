@@ -118,7 +118,7 @@ fn clients(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
 }
 
 fn memory(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
-    let (config, memory) = (shared.config.load(), shared.engine.memory_report());
+    let (config, memory) = (shared.config.load(), shared.engine.memory.report());
     info.bytes("used_memory", memory.used_bytes);
     info.bytes("used_memory_peak", shared.vitals.peak_memory(memory.used_bytes));
     if let Some(usage) = ProcessUsage::read() {
@@ -151,7 +151,7 @@ fn memory(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
 fn persistence(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     let store = shared.engine.storage_report();
     let refusal = store.as_ref().and_then(|store| store.refusal.as_ref());
-    info.flag("loading", shared.engine.mode().contains(Mode::LOADING));
+    info.flag("loading", shared.engine.role.mode().contains(Mode::LOADING));
     info.flag("async_loading", false);
     shared.backups.describe(&mut |name, value| info.add(name, value));
     info.flag("aof_enabled", store.is_some());
@@ -179,7 +179,7 @@ fn persistence(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
 
 fn stats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     let (totals, counters) =
-        (shared.observed.statistics.totals(), shared.engine.statistics().counters);
+        (shared.observed.statistics.totals(), shared.engine.shards.statistics().counters);
     let [commands, input, output] = shared.vitals.rates();
     info.add("total_commands_processed", totals.calls());
     info.add("instantaneous_ops_per_sec", commands.round());
@@ -227,7 +227,7 @@ fn cpu(info: &mut Info, _: &Shared, _: &mut Tx) -> Outcome {
 }
 
 fn shield(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
-    let statistics = shared.engine.statistics();
+    let statistics = shared.engine.shards.statistics();
     let in_stats = [Counter::Expired, Counter::Evicted];
     for counter in Counter::ALL.iter().filter(|counter| !in_stats.contains(counter)) {
         info.add(counter.name(), statistics.counters[*counter]);

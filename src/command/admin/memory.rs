@@ -39,7 +39,7 @@ fn usage(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
 }
 
 fn stats(session: &mut Session, tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
-    let (memory, statistics) = (tx.engine().memory_report(), tx.engine().statistics());
+    let (memory, statistics) = (tx.engine().memory.report(), tx.engine().shards.statistics());
     let figures = [
         ("peak.allocated", session.shared.vitals.peak_memory(memory.used_bytes)),
         ("total.allocated", memory.used_bytes),
@@ -63,7 +63,7 @@ fn stats(session: &mut Session, tx: &mut Tx, _: Args, reply: &mut Reply) -> Outc
 }
 
 fn doctor(tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
-    let memory = tx.engine().memory_report();
+    let memory = tx.engine().memory.report();
     let beyond = if tx.engine().is_durable() {
         "colder keys leave memory and are read from disk"
     } else {

@@ -52,7 +52,7 @@ impl Vitals {
 impl Shared {
     /// Rates are taken over about a second, however often this is called.
     pub(crate) fn sample_vitals(&self) {
-        self.vitals.peak_memory(self.engine.memory_report().used_bytes);
+        self.vitals.peak_memory(self.engine.memory.report().used_bytes);
         if self.vitals.latest.lock().at.elapsed().as_secs() == 0 {
             return;
         }

@@ -136,7 +136,7 @@ pub(super) fn bitfield(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcom
     let Some(length) = written.map(|step| step.field.bytes().end).max() else {
         return read_all(tx, key, &steps, reply);
     };
-    if steps.len().saturating_mul(key.len()) > MAX_KEY_BYTES_IN_ALL && !tx.obeying {
+    if steps.len().saturating_mul(key.len()) > MAX_KEY_BYTES_IN_ALL && !tx.origin.is_replay() {
         return Err(CommandError::err("too many BITFIELD operations for a key of this length"));
     }
     let mut changed = false;

@@ -198,14 +198,14 @@ pub(super) fn run(
         Err(CommandError::Wait) => return outcome,
         Err(CommandError::Block(block)) if let Some(blocked) = &mut session.blocked => {
             blocked.retry_alarm = alarm(block.retry.after);
-            blocking.pass(tx.client);
+            blocking.pass(tx.origin.client());
         }
         Err(CommandError::Block(block)) => {
             let Block { kind, keys, timeout, retry } = *block;
             blocking.join(tx, kind, keys, retry.on_loss);
             session.blocked = Some(Blocked {
                 shared: session.shared.clone(),
-                client: tx.client,
+                client: tx.origin.client(),
                 kind,
                 retry_alarm: alarm(retry.after),
                 retry,

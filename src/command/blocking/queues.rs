@@ -229,13 +229,13 @@ impl Blocking {
                     new_watchers.push((awaited.clone(), watcher.clone()));
                     Queue { clients: BTreeMap::new(), watcher, is_due: false }
                 });
-                if queue.clients.insert(arrival, tx.client).is_none() {
+                if queue.clients.insert(arrival, tx.origin.client()).is_none() {
                     all_awaited.push(awaited);
                 }
             }
             let waiter =
                 Waiter { arrival, awaited: all_awaited, on_loss, waker: None, is_away: false };
-            state.waiters.insert(tx.client, waiter);
+            state.waiters.insert(tx.origin.client(), waiter);
         });
         for (awaited, watcher) in new_watchers {
             tx.watch(&awaited.key, watcher);
@@ -257,7 +257,7 @@ impl Blocking {
             }
         });
         for (awaited, queue) in emptied {
-            engine.unwatch(awaited.db, &awaited.key, &queue.watcher);
+            engine.shards.unwatch(awaited.db, &awaited.key, &queue.watcher);
         }
     }
 

@@ -53,7 +53,7 @@ pub(crate) struct Hub {
 impl Hub {
     pub(crate) fn start(config: &Config, engine: &Engine) -> Arc<Self> {
         let hub = Arc::new(Self::default());
-        engine.set_observer(Box::new(hub.clone()));
+        engine.observer.install(Box::new(hub.clone()));
         hub.configure(config, engine);
         hub
     }
@@ -101,7 +101,7 @@ impl Hub {
         let result = change(&mut tracker);
         let (events, has_trackers) = (self.settings.load().events, tracker.clients() > 0);
         self.has_trackers.store(has_trackers, Relaxed);
-        engine.set_observed(has_trackers || events.has('K') || events.has('E'));
+        engine.observer.switch(has_trackers || events.has('K') || events.has('E'));
         result
     }
 

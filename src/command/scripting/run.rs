@@ -66,10 +66,10 @@ impl<'a> Run<'a> {
         let mut is_read_only = self.request.spec().row.flags.contains(Flags::READONLY);
         match script.flags {
             Some(declared) => {
-                self.check_declared(declared, is_read_only, session)?;
+                self.check_declared(declared, is_read_only, tx)?;
                 is_read_only |= declared.contains(script::Flags::NO_WRITES);
             }
-            None => dispatch::check_state(session, Flags::LOADING)?,
+            None => dispatch::check_state(tx, Flags::LOADING)?,
         }
         if session.view.is_paused && !tx.is_nested() {
             pause::hold_if(session, !is_read_only)?;
@@ -93,17 +93,12 @@ impl<'a> Run<'a> {
     }
 
     /// A script that declares flags is refused whole if the server could refuse any of its calls.
-    fn check_declared(
-        &mut self,
-        declared: script::Flags,
-        is_read_only: bool,
-        session: &Session,
-    ) -> Outcome {
+    fn check_declared(&mut self, declared: script::Flags, is_read_only: bool, tx: &Tx) -> Outcome {
         let writes = !declared.contains(script::Flags::NO_WRITES);
         let mut flags = Flags::LOADING;
         flags.set(Flags::WRITE, writes);
         flags.set(Flags::STALE, declared.contains(script::Flags::ALLOW_STALE));
-        dispatch::check_state(session, flags)?;
+        dispatch::check_state(tx, flags)?;
         if writes && is_read_only {
             return Err(CommandError::err(
                 "Can not execute a script with write flag using *_ro command.",
@@ -144,7 +139,7 @@ impl Caller<'_, '_> {
     #[inline]
     fn check(&mut self, flags: Flags) -> Outcome {
         if !self.stopwatch.has_written() {
-            dispatch::check_state(self.session, flags)?;
+            dispatch::check_state(self.tx, flags)?;
         }
         if self.is_read_only && flags.intersects(Flags::WRITE | Flags::MAY_REPLICATE) {
             return Err(CommandError::err(

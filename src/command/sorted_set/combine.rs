@@ -141,7 +141,7 @@ impl<'a> Combination<'a> {
         keys.iter().try_for_each(|key| tx.get(key).map(drop))?;
         let inputs = keys.iter().map(|key| Ok((Members::of(tx, key)?, 1.0)));
         let mut inputs = inputs.collect::<Result<Vec<_>, CommandError>>()?;
-        if !tx.obeying {
+        if !tx.origin.is_replay() {
             check_repeats(keys, &inputs)?;
         }
         let mut aggregate = Aggregate::Sum;

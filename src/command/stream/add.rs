@@ -176,10 +176,10 @@ pub(super) fn xadd(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         }
     }
     let new_id = args.optional().map_or(Ok(NewId::Automatic), NewId::parse)?;
-    if origin.is_some() && new_id != NewId::Automatic && !tx.obeying {
+    if origin.is_some() && new_id != NewId::Automatic && !tx.origin.is_replay() {
         return refuse("syntax error, IDMP/IDMPAUTO can be used only with auto-generated IDs");
     }
-    trim.check(tx.obeying, false)?;
+    trim.check(tx.origin.is_replay(), false)?;
     let fields = args.pairs()?;
     if fields.is_empty() {
         return Err(args.wrong_arity());
@@ -231,7 +231,7 @@ pub(super) fn xtrim(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let (key, mut trim) = (args.key()?, TrimOptions::default());
     while trim.take(&mut args)? {}
     args.end()?;
-    trim.check(tx.obeying, true)?;
+    trim.check(tx.origin.is_replay(), true)?;
     reply.count(tx.update(key, TRIMMED, |stream, patch| trim.apply(stream, patch))?.unwrap_or(0));
     Ok(())
 }

@@ -191,7 +191,7 @@ struct Member<'a> {
 const MAX_NAME_BYTES: usize = 1024;
 
 fn check_new_name(tx: &Tx<'_>, name: &[u8]) -> Result<(), CommandError> {
-    let fits = name.len() <= MAX_NAME_BYTES || tx.obeying;
+    let fits = name.len() <= MAX_NAME_BYTES || tx.origin.is_replay();
     fits.then_some(()).ok_or(CommandError::err("a group's or consumer's name is longer than 1 KB"))
 }
 

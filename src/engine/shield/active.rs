@@ -25,7 +25,7 @@ use super::{Timings, follow::FeedState, load_queue::LoadQueue};
 use crate::{
     base::{Error, ErrorKind, Millis},
     bloom::LiveFilter,
-    engine::cold::jittered,
+    engine::storage::cold_reads::jittered,
     keyspace::{Db, Freshness, Meta, Null, NullGroup, Quota},
     namespace::{Lifetimes, Namespace},
 };

@@ -31,7 +31,7 @@ impl Engine {
         file: Option<&Path>,
         runtime: &Handle,
     ) -> Result<(), Error> {
-        let memory_limit = self.memory_report().limit_bytes;
+        let memory_limit = self.memory.report().limit_bytes;
         let file = file.map(|path| NamespacesFile::read(path, memory_limit)).transpose()?;
         let next = Declared { in_code: in_code.into_iter().map(Arc::new).collect(), file };
         self.declare(&mut self.shield.declared.lock(), next, runtime)
@@ -49,7 +49,7 @@ impl Engine {
                 .file
                 .as_ref()
                 .ok_or_else(no_file)?
-                .read_again(engine.memory_report().limit_bytes)?;
+                .read_again(engine.memory.report().limit_bytes)?;
             let next = Declared { file: Some(file), in_code: declared.in_code.clone() };
             engine.declare(&mut declared, next, &runtime)
         })

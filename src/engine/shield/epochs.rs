@@ -51,12 +51,12 @@ impl Engine {
         self.forget_absences(namespace);
         namespace.reload_pins();
         if age == Age::Void {
-            self.observer().inspect(|observer| observer.replaced(&[namespace.db]));
+            self.observer.get().inspect(|observer| observer.replaced(&[namespace.db]));
         }
     }
 
     pub(super) fn forget_absences(&self, namespace: &ActiveNamespace) {
-        for shard in &self.shards {
+        for shard in self.shards.iter() {
             let db_shard = &mut shard.lock().db_shards[namespace.db.index()];
             db_shard.change_nulls(|nulls| nulls.clear_if(|group| group == namespace.null_group));
             db_shard.flights.void_if(|key, _| key.starts_with(&namespace.policy.prefix));

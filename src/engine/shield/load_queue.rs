@@ -211,7 +211,7 @@ impl LoadQueue {
         drop(state);
         for load in late.iter().filter(|load| !load.is_over()) {
             load.fail("the source is at its bounds, so the load was shed");
-            let mut shard = engine.shards[engine.layout.shard(load.hash)].lock();
+            let mut shard = engine.shards.of(load.hash).lock();
             let namespace = shard.namespace_of(load.namespace.db, &load.key);
             shard.counters_of(namespace).add(Counter::LimiterSheds);
         }

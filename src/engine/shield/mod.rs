@@ -14,7 +14,10 @@ mod breaker;
 mod declare;
 mod epochs;
 mod follow;
+mod lease;
 mod load_queue;
+mod loads;
+mod lookup;
 mod quota;
 mod replica;
 mod report;
@@ -36,6 +39,7 @@ pub(super) use active::{
     ActiveNamespace, Age, Epochs, LEASED_DEFINITION, copy_meta, is_valid_copy, null_entry,
 };
 pub(crate) use breaker::BreakerState;
+pub(crate) use lease::{Fill, FillLifetimes, LEASE_MILLIS, Lease, Leased};
 pub(super) use load_queue::{Load, Priority};
 pub(crate) use replica::VOID_NOTE;
 pub(crate) use report::NamespaceReport;

@@ -67,7 +67,7 @@ impl Engine {
         namespace: &ActiveNamespace,
         max_bytes: u64,
     ) -> Result<bool, TxError> {
-        let keeps_owned = self.is_durable() || self.is_following();
+        let keeps_owned = self.is_durable() || self.role.is_following();
         let droppable =
             if keeps_owned { Victims::Copies } else { self.limits().eviction.victims() };
         let (mut shard, mut failures) = (fastrand::usize(..self.shards.len()), 0);
@@ -78,7 +78,7 @@ impl Engine {
             if self.is_durable()
                 && let Some((hash, slot)) = db_shard.victim_under(&namespace.quota, Victims::Saved)
             {
-                self.discard(db_shard.evict(hash, slot));
+                self.memory.discard(db_shard.evict(hash, slot));
                 held.counters.add(Counter::Spilled);
             } else if let Some((hash, slot)) = db_shard.victim_under(&namespace.quota, droppable) {
                 tx.evict(hash, slot);

@@ -136,7 +136,7 @@ impl Engine {
     /// one would answer. The caller must hold no shard lock.
     pub(crate) fn explain(&self, db: Db, key: &[u8]) -> Vec<(&'static str, String)> {
         let (hash, now) = (self.hash(key), self.now());
-        let shard = self.shards[self.layout.shard(hash)].lock();
+        let shard = self.shards.of(hash).lock();
         let namespace = shard.namespace_of(db, key).map(|at| &*shard.namespaces[at].active);
         let (db_shard, source) = (&shard.db_shards[db.index()], namespace.and_then(source_report));
         let slot = db_shard.find(hash, key);

@@ -176,7 +176,7 @@ impl Engine {
         for (index, shard) in self.shards.iter().enumerate() {
             let mut room = MAX_HOT_IDS.div_ceil(self.shards.len());
             shard.lock().db_shards[namespace.db.index()].visit(
-                &self.layout.hashes(index),
+                &self.shards.layout.hashes(index),
                 |_, entry| {
                     if room > 0
                         && entry.uses() >= MIN_HOT_USES

@@ -20,18 +20,18 @@ impl Tx<'_> {
     /// replayed late must not do that, since the next one may extend the key's life.
     #[inline]
     pub(crate) fn is_past(&mut self, deadline: Millis) -> bool {
-        deadline == 0 || (!self.obeying && deadline <= self.now())
+        deadline == 0 || (!self.origin.is_replay() && deadline <= self.now())
     }
 
     /// On a replica an owned key stays, hidden from clients, until the primary deletes it: a
     /// command that extends its life may be on its way. `None` if it is to expire as usual.
     pub(super) fn defer_to_primary(&mut self, place: Place, slot: Slot) -> Option<Place> {
-        if self.obeying {
+        if self.origin.is_replay() {
             return Some(place);
         }
         let (now, meta) = (self.now(), self.db_shard(place.lock).entry(slot).meta());
         let defers =
-            self.engine.is_following() && self.intent == Intent::Read && meta.copy().is_none();
+            self.engine.role.is_following() && self.intent == Intent::Read && meta.copy().is_none();
         // With no slot, the place is only good for reading.
         let hidden = Place { slot: None, exists: false, ..place };
         defers.then_some(if meta.deadline.is_some_and(|deadline| deadline < now) {
@@ -120,7 +120,7 @@ impl Tx<'_> {
     /// Has replicas run a command that changes no key here, in order with this transaction.
     #[inline]
     pub(crate) fn relay(&mut self, words: &[&[u8]]) {
-        let Some(sink) = self.engine.sink() else { return };
+        let Some(sink) = self.engine.role.sink() else { return };
         let mut counted = Vec::new();
         words.iter().for_each(|word| counted.counted(word));
         let on_its_own = !self.nested && self.effects.is_empty();

@@ -28,7 +28,7 @@ impl Tx<'_> {
         const SAMPLES_PER_SHARD: u64 = 16;
         let (now, mut sum, mut count) = (self.now(), 0_u128, 0);
         for shard in 0..self.engine.shards.len() {
-            let (first, last) = self.engine.layout.hashes(shard).into_inner();
+            let (first, last) = self.engine.shards.layout.hashes(shard).into_inner();
             let db_shard = &self.lock_only(shard)?.db_shards[db.index()];
             let span = (last - first) / db_shard.resident().div_ceil(SAMPLES_PER_SHARD).max(1);
             if db_shard.counts.expiring > 0 {
@@ -48,14 +48,14 @@ impl Tx<'_> {
         self.exclusive()?;
         let (engine, mut retired) = (self.engine, Vec::new());
         for &db in databases {
-            let id = DbId(engine.next_db_id.fetch_add(1, Relaxed));
+            let id = DbId(engine.shards.next_db_id.fetch_add(1, Relaxed));
             for shard in 0..engine.shards.len() {
                 self.lock_only(shard)?;
                 self.note_watched_keys(db, &[db]);
-                self.shard(0).preserve_all(db, engine.layout.hashes(shard));
+                self.shard(0).preserve_all(db, engine.shards.layout.hashes(shard));
                 let mut old = std::mem::replace(
                     &mut self.shard(0).db_shards[db.index()],
-                    engine.new_db_shard(id),
+                    engine.shards.new_db_shard(id),
                 );
                 old.retire();
                 self.shard(0).recount_quotas(db);
@@ -65,7 +65,10 @@ impl Tx<'_> {
         }
         self.after_replacing(databases);
         engine.reload_pins_in(databases);
-        engine.discard_db_shards(retired);
+        if !retired.is_empty() {
+            engine.memory.discard_db_shards(retired);
+            engine.storage.as_ref().inspect(|storage| storage.note_flush());
+        }
         Ok(())
     }
 
@@ -75,7 +78,7 @@ impl Tx<'_> {
             return Ok(());
         }
         let both = [first, second];
-        let is_ours_to_refuse = !self.obeying;
+        let is_ours_to_refuse = !self.origin.is_replay();
         let namespaces = self
             .lock_only(0)?
             .namespaces
@@ -111,12 +114,12 @@ impl Tx<'_> {
         self.shard(0).counters.add(Counter::Changes);
         self.changed = true;
         self.pause();
-        self.engine.observer().inspect(|observer| observer.replaced(databases));
+        self.engine.observer.get().inspect(|observer| observer.replaced(databases));
     }
 
     /// Tells the held shard's watchers in `db` whose key exists, or may, in any of `among`.
     fn note_watched_keys(&mut self, db: Db, among: &[Db]) {
-        let (engine, client, shard) = (self.engine, self.client, self.shard(0));
+        let (engine, client, shard) = (self.engine, self.origin.client(), self.shard(0));
         for key in shard.watchers.keys_in(db) {
             let hash = engine.hash(key);
             let may_exist = |db_shard: &DbShard| match db_shard.find(hash, key) {

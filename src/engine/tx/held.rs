@@ -2,13 +2,13 @@
 
 use std::ops::{Index, IndexMut};
 
-use crate::{engine::shard::Shard, sync::MutexGuard};
+use crate::{engine::shards::shard::Shard, sync::MutexGuard};
 
 /// A shard's number, and its lock.
 type Held<'e> = (usize, MutexGuard<'e, Shard>);
 
 #[derive(Default)]
-pub(super) struct Locks<'e> {
+pub(in crate::engine) struct Locks<'e> {
     first: Option<Held<'e>>,
     later: Vec<Held<'e>>,
 }

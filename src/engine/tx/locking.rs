@@ -1,7 +1,7 @@
 //! How a transaction comes by its shards, or by the gate that gives it all of them.
 
 use super::{Tx, TxError};
-use crate::{engine::shard::Shard, sync::lock_unless};
+use crate::{engine::shards::shard::Shard, sync::lock_unless};
 
 impl Tx<'_> {
     /// Locks one shard of an ordinary transaction.
@@ -9,7 +9,7 @@ impl Tx<'_> {
     pub(in crate::engine) fn lock_shard(&mut self, shard: usize) -> Result<(), TxError> {
         let guard = self.engine.shards[shard].try_lock();
         match guard {
-            Some(guard) if !self.engine.gate.is_closed() => {
+            Some(guard) if !self.engine.shards.gate.is_closed() => {
                 self.locks.push((shard, guard));
                 Ok(())
             }
@@ -22,7 +22,7 @@ impl Tx<'_> {
 
     #[inline(never)]
     pub(super) fn lock_shards(&mut self, ascending: &[usize]) -> Result<(), TxError> {
-        let (gate, mut has_waited) = (&self.engine.gate, false);
+        let (gate, mut has_waited) = (&self.engine.shards.gate, false);
         // The second try is for a gate that opened soon. If it has closed again, queue up.
         for _ in 0..2 {
             // An exclusive transaction locks in any order, so we must not wait for it while
@@ -56,7 +56,7 @@ impl Tx<'_> {
         }
         debug_assert!(!self.changed);
         self.commit();
-        let gate = &self.engine.gate;
+        let gate = &self.engine.shards.gate;
         gate.give_back(self.waits.pass.take());
         for _ in 0..2 {
             if gate.has_passes_out(&self.engine.clock) {
@@ -94,8 +94,8 @@ impl Tx<'_> {
 
     /// The place in `locks` of the shard of `hash`, valid until another shard is locked.
     #[inline(always)]
-    pub(super) fn lock_of(&mut self, hash: u64) -> usize {
-        let shard = self.engine.layout.shard(hash);
+    pub(in crate::engine) fn lock_of(&mut self, hash: u64) -> usize {
+        let shard = self.engine.shards.layout.shard(hash);
         self.locks.find(shard).unwrap_or_else(|place| self.lock_undeclared(shard, place))
     }
 
@@ -104,5 +104,11 @@ impl Tx<'_> {
         assert!(self.exclusive, "a command used a key that its row does not declare");
         self.locks.insert(place, (shard, self.engine.shards[shard].lock()));
         place
+    }
+
+    /// Becomes exclusive, and waits for the transactions that had already begun.
+    pub(crate) fn quiesce(&mut self) -> Result<(), TxError> {
+        self.exclusive()?;
+        (0..self.engine().shards.len()).try_for_each(|shard| self.lock_only(shard).map(drop))
     }
 }

@@ -18,7 +18,7 @@ const EXPIRY_STEP_PARTS: usize = 1024;
 
 /// Why a key is looked up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(in crate::engine) enum Purpose {
     /// The command depends on what the key holds.
     Use,
     /// It only needs to know what it replaces.
@@ -31,16 +31,16 @@ pub(super) enum Purpose {
 
 /// Where a key is, or would be. Valid until the next lookup.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
-    pub(super) lock: usize,
-    pub(super) hash: u64,
+pub(in crate::engine) struct Place {
+    pub(in crate::engine) lock: usize,
+    pub(in crate::engine) hash: u64,
     /// Its entry or its tombstone.
-    pub(super) slot: Option<Slot>,
-    pub(super) exists: bool,
+    pub(in crate::engine) slot: Option<Slot>,
+    pub(in crate::engine) exists: bool,
     /// Its namespace's place in the shard's list.
-    pub(super) namespace: Option<u16>,
+    pub(in crate::engine) namespace: Option<u16>,
     /// It does not exist, but a fallback value stands in for it.
-    pub(super) stands_in: bool,
+    pub(in crate::engine) stands_in: bool,
 }
 
 impl Place {
@@ -57,7 +57,7 @@ impl Place {
     }
 
     #[inline(always)]
-    pub(super) fn live(self) -> Option<Slot> {
+    pub(in crate::engine) fn live(self) -> Option<Slot> {
         self.slot.filter(|_| self.exists)
     }
 }
@@ -65,7 +65,11 @@ impl Place {
 impl Tx<'_> {
     /// Finds a key, with everything that is due to happen to it done first.
     #[inline(always)]
-    pub(super) fn locate(&mut self, key: &[u8], purpose: Purpose) -> Result<Place, TxError> {
+    pub(in crate::engine) fn locate(
+        &mut self,
+        key: &[u8],
+        purpose: Purpose,
+    ) -> Result<Place, TxError> {
         self.locate_hashed(key, self.hash(key), purpose)
     }
 
@@ -103,7 +107,7 @@ impl Tx<'_> {
     }
 
     /// What memory has for the key, whether or not it is due to go.
-    pub(super) fn place_in_memory(&mut self, key: &[u8], hash: u64) -> Place {
+    pub(in crate::engine) fn place_in_memory(&mut self, key: &[u8], hash: u64) -> Place {
         let (lock, db) = (self.lock_of(hash), self.db);
         let shard = self.shard(lock);
         let found = shard.db_shards[db.index()].find_entry(hash, key);
@@ -112,7 +116,7 @@ impl Tx<'_> {
 
     /// Adds what the store has to a place in memory, and takes away what has expired or is void.
     #[inline(always)]
-    pub(super) fn resolve(
+    pub(in crate::engine) fn resolve(
         &mut self,
         key: &[u8],
         mut place: Place,
@@ -143,19 +147,29 @@ impl Tx<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn count(&mut self, place: Place, counter: Counter) {
+    pub(in crate::engine) fn count(&mut self, place: Place, counter: Counter) {
         self.shard(place.lock).counters_of(place.namespace.map(usize::from)).add(counter);
     }
 
     #[inline(always)]
-    pub(super) fn count_read(&mut self, place: Place, purpose: Purpose, counter: Counter) {
+    pub(in crate::engine) fn count_read(
+        &mut self,
+        place: Place,
+        purpose: Purpose,
+        counter: Counter,
+    ) {
         if purpose == Purpose::Use && self.intent == Intent::Read {
             self.count(place, counter);
         }
     }
 
     /// Where there is an outside source, the store's "absent" is not the answer yet.
-    pub(super) fn count_store_answer(&mut self, place: Place, purpose: Purpose, counter: Counter) {
+    pub(in crate::engine) fn count_store_answer(
+        &mut self,
+        place: Place,
+        purpose: Purpose,
+        counter: Counter,
+    ) {
         if self.namespace(place).is_none_or(|namespace| namespace.load_queue.is_none()) {
             self.count_read(place, purpose, counter);
         }
@@ -208,7 +222,7 @@ impl Tx<'_> {
     }
 
     /// Starts the loads that these keys need, all at once.
-    pub(super) fn fetch_all<'k>(
+    pub(in crate::engine) fn fetch_all<'k>(
         &mut self,
         keys: impl Iterator<Item = (&'k [u8], u64)>,
     ) -> Result<(), TxError> {
@@ -231,7 +245,7 @@ impl Tx<'_> {
         let mut outcome = Ok(());
         for key in keys.iter().take(if self.engine.has_cold_tier() { usize::MAX } else { 0 }) {
             let hash = self.engine.hash(key);
-            let fetched = self.lock_only(self.engine.layout.shard(hash)).map(drop);
+            let fetched = self.lock_only(self.engine.shards.layout.shard(hash)).map(drop);
             outcome =
                 fetched.and_then(|()| self.fetch_all([(*key, hash)].into_iter())).and(outcome);
         }
@@ -243,7 +257,7 @@ impl Tx<'_> {
     /// The key's entry, as a use of it.
     #[inline(always)]
     pub(crate) fn get(&mut self, key: &[u8]) -> Result<Option<&Entry>, TxError> {
-        self.fetch(key, !self.no_touch)
+        self.fetch(key, self.origin.touches())
     }
 
     /// The key's entry, without making it any less likely to be evicted.
@@ -264,7 +278,12 @@ impl Tx<'_> {
 
     /// The entry at `place`, counted as a hit or a miss.
     #[inline(always)]
-    pub(super) fn use_entry(&mut self, key: &[u8], place: Place, touch: bool) -> Option<&Entry> {
+    pub(in crate::engine) fn use_entry(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        touch: bool,
+    ) -> Option<&Entry> {
         let (db, is_read, seconds) = (self.db, self.intent == Intent::Read, self.engine.seconds());
         let Some(slot) = place.live() else {
             if is_read {
@@ -302,7 +321,10 @@ impl Tx<'_> {
     /// The key's collection. For strings use [`string`](Self::string).
     #[inline]
     pub(crate) fn read<T: Variant>(&mut self, key: &[u8]) -> Result<Option<&T>, TxError> {
-        if T::KIND == crate::value::Kind::Hash && self.engine.is_following() && !self.obeying {
+        if T::KIND == crate::value::Kind::Hash
+            && self.engine.role.is_following()
+            && !self.origin.is_replay()
+        {
             return self.read_unexpired(key);
         }
         let typed = |entry| Entry::object(entry).and_then(T::of).ok_or(TxError::WrongType);
@@ -312,7 +334,7 @@ impl Tx<'_> {
     /// The entry of a key that this command has already looked up. Several can be held at once.
     pub(crate) fn found(&self, key: &[u8]) -> Option<&Entry> {
         let hash = self.hash(key);
-        let lock = self.locks.find(self.engine.layout.shard(hash)).ok()?;
+        let lock = self.locks.find(self.engine.shards.layout.shard(hash)).ok()?;
         let db_shard = &self.locks[lock].1.db_shards[self.db.index()];
         let (_, entry) = db_shard.find_entry(hash, key)?;
         (!entry.is(State::TOMBSTONE)).then_some(entry)

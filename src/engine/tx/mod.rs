@@ -7,14 +7,11 @@
 //! caller then takes back its reply, awaits [`Engine::wait`] and runs the command again.
 
 mod apply;
-mod copies;
+mod cold;
 mod databases;
 mod held;
-mod lease;
-mod loads;
 mod locking;
-mod lookup;
-mod miss;
+pub(super) mod lookup;
 mod notices;
 mod scan;
 mod transient;
@@ -23,15 +20,14 @@ mod write;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-pub(crate) use lease::{Fill, FillLifetimes, LEASE_MILLIS, Lease, Leased};
-pub(crate) use scan::Listed;
-pub(crate) use write::Ttl;
-
-use super::{Engine, Waits, shard::Shard};
+use super::{Engine, Waits, shards::shard::Shard};
 use crate::{
     base::{Error, ErrorKind, Millis},
     keyspace::{Db, DbShard, Entry},
 };
+
+pub(crate) use scan::Listed;
+pub(crate) use write::Ttl;
 
 /// For so few, prefetching again what a pipeline has prefetched costs more than it ever saves.
 const MAX_KEYS_WITHOUT_PREFETCH: usize = 8;
@@ -73,24 +69,57 @@ pub(crate) enum Intent {
     Grow,
 }
 
+/// Who a transaction works for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// The engine itself, or a library's caller.
+    Local,
+    Client {
+        id: u64,
+        /// Whose misses these are, for `client_miss_rate`.
+        requester: u64,
+        /// Its reads count as uses of their keys.
+        touches: bool,
+    },
+    /// A primary or a file, which has already decided what is allowed and what expires.
+    Replay,
+}
+
+impl Origin {
+    #[inline(always)]
+    pub(crate) fn is_replay(self) -> bool {
+        matches!(self, Self::Replay)
+    }
+
+    /// The client's id, or 0 for none.
+    pub(crate) fn client(self) -> u64 {
+        if let Self::Client { id, .. } = self { id } else { 0 }
+    }
+
+    /// 0 is nobody, whose misses are not limited.
+    pub(super) fn requester(self) -> u64 {
+        if let Self::Client { requester, .. } = self { requester } else { 0 }
+    }
+
+    #[inline(always)]
+    pub(super) fn touches(self) -> bool {
+        !matches!(self, Self::Client { touches: false, .. })
+    }
+}
+
 pub(crate) struct Tx<'e> {
-    engine: &'e Engine,
-    waits: &'e mut Waits,
+    pub(super) engine: &'e Engine,
+    pub(super) waits: &'e mut Waits,
     pub(crate) db: Db,
-    /// Who is asking, for notices. 0 is nobody.
-    pub(crate) client: u64,
-    /// Whose misses these are, for `client_miss_rate`. 0 is not limited.
-    pub(crate) requester: u64,
-    /// Reads do not count as uses of their keys.
-    pub(crate) no_touch: bool,
+    pub(crate) origin: Origin,
     /// The buffer that the commands lie in. A value that fills it is kept there, and not copied.
     pub(crate) input: Option<&'e Bytes>,
-    locks: held::Locks<'e>,
+    pub(super) locks: held::Locks<'e>,
     exclusive: bool,
     /// Inside a script or a `MULTI`.
     nested: bool,
     may_block: bool,
-    intent: Intent,
+    pub(super) intent: Intent,
     /// The current command has changed something, and so cannot be run again.
     changed: bool,
     /// Read when first needed. 0 is not yet.
@@ -99,15 +128,13 @@ pub(crate) struct Tx<'e> {
     soon: Millis,
     /// The address and length of a key of the current command, and its hash.
     hashed: (usize, usize, u64),
-    /// Its commands come from a primary or a file, which has already decided what expires.
-    pub(crate) obeying: bool,
     /// A replica's hash without its expired fields.
     without_expired: Option<Box<crate::value::Value>>,
     effects: Vec<u8>,
     patch: Vec<u8>,
     notices: Vec<notices::PendingNotice>,
     /// The fallback value of the latest lookup that needed one.
-    stand_in: Option<Entry>,
+    pub(super) stand_in: Option<Entry>,
 }
 
 impl<'e> Tx<'e> {
@@ -117,10 +144,8 @@ impl<'e> Tx<'e> {
             engine,
             waits,
             db,
-            client: 0,
-            requester: 0,
+            origin: Origin::Local,
             stand_in: None,
-            no_touch: false,
             input: None,
             locks: Default::default(),
             exclusive: false,
@@ -131,7 +156,6 @@ impl<'e> Tx<'e> {
             now: 0,
             soon: engine.clock.soon(),
             hashed: (0, 0, 0),
-            obeying: false,
             without_expired: None,
             effects: Vec::new(),
             patch: Vec::new(),
@@ -139,7 +163,7 @@ impl<'e> Tx<'e> {
         }
     }
 
-    pub(super) fn blocking(mut self) -> Self {
+    pub(in crate::engine) fn blocking(mut self) -> Self {
         self.may_block = true;
         self
     }
@@ -173,7 +197,7 @@ impl<'e> Tx<'e> {
     ) -> Result<(), TxError> {
         self.start(intent)?;
         self.hashed = (key.as_ptr().addr(), key.len(), hash);
-        if self.exclusive { Ok(()) } else { self.lock_shard(self.engine.layout.shard(hash)) }
+        if self.exclusive { Ok(()) } else { self.lock_shard(self.engine.shards.layout.shard(hash)) }
     }
 
     /// Starts a command on `keys`, and has all of them that are cold fetched together.
@@ -185,9 +209,9 @@ impl<'e> Tx<'e> {
         let hashes: SmallVec<[u64; 16]> = keys.iter().map(|key| self.engine.hash(key)).collect();
         if !self.exclusive {
             if keys.len() > MAX_KEYS_WITHOUT_PREFETCH {
-                self.engine.prefetch(self.db, &hashes);
+                self.engine.shards.prefetch(self.db, &hashes);
             }
-            let layout = self.engine.layout;
+            let layout = self.engine.shards.layout;
             let mut shards: SmallVec<[usize; 16]> =
                 hashes.iter().map(|&h| layout.shard(h)).collect();
             shards.sort_unstable();
@@ -251,7 +275,7 @@ impl<'e> Tx<'e> {
         }
         self.commit();
         if std::mem::take(&mut self.exclusive) {
-            self.engine.gate.open();
+            self.engine.shards.gate.open();
         }
     }
 
@@ -279,12 +303,12 @@ impl<'e> Tx<'e> {
     }
 
     /// Whether the command came by [`begin_one`](Self::begin_one).
-    fn has_one_key(&self) -> bool {
+    pub(super) fn has_one_key(&self) -> bool {
         self.hashed.0 != 0
     }
 
     #[inline(always)]
-    fn hash(&self, key: &[u8]) -> u64 {
+    pub(super) fn hash(&self, key: &[u8]) -> u64 {
         let (address, length, hash) = self.hashed;
         if (address, length) == (key.as_ptr().addr(), key.len()) {
             hash
@@ -294,12 +318,12 @@ impl<'e> Tx<'e> {
     }
 
     #[inline(always)]
-    fn shard(&mut self, lock: usize) -> &mut Shard {
+    pub(super) fn shard(&mut self, lock: usize) -> &mut Shard {
         &mut self.locks[lock].1
     }
 
     #[inline(always)]
-    fn db_shard(&mut self, lock: usize) -> &mut DbShard {
+    pub(super) fn db_shard(&mut self, lock: usize) -> &mut DbShard {
         &mut self.locks[lock].1.db_shards[self.db.index()]
     }
 
@@ -316,6 +340,6 @@ impl Drop for Tx<'_> {
     fn drop(&mut self) {
         self.nested = false;
         self.finish();
-        self.engine.gate.give_back(self.waits.pass.take());
+        self.engine.shards.gate.give_back(self.waits.pass.take());
     }
 }

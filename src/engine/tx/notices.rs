@@ -8,7 +8,7 @@ use crate::{
     keyspace::Db,
 };
 
-pub(super) struct PendingNotice {
+pub(in crate::engine) struct PendingNotice {
     shard: usize,
     db: Db,
     key: Box<[u8]>,
@@ -30,22 +30,22 @@ impl Tx<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn note(&mut self, lock: usize, key: &[u8], event: Event, changed: bool) {
+    pub(in crate::engine) fn note(&mut self, lock: usize, key: &[u8], event: Event, changed: bool) {
         let (shard, guard) = &self.locks[lock];
-        if self.engine.observer().is_some() || (changed && guard.watchers.cover(key)) {
+        if self.engine.observer.get().is_some() || (changed && guard.watchers.cover(key)) {
             let (shard, db, key) = (*shard, self.db, key.into());
             self.notices.push(PendingNotice { shard, db, key, event, changed });
         }
     }
 
     #[cold]
-    pub(super) fn deliver_notices(&mut self) {
+    pub(in crate::engine) fn deliver_notices(&mut self) {
         for PendingNotice { shard, db, key, event, changed } in std::mem::take(&mut self.notices) {
-            let notice = Notice { db, key: &key, event, changed, client: self.client };
+            let notice = Notice { db, key: &key, event, changed, client: self.origin.client() };
             if changed && let Ok(lock) = self.locks.find(shard) {
                 self.locks[lock].1.watchers.tell(&notice);
             }
-            if let Some(observer) = self.engine.observer().filter(|_| db != Db::SYSTEM) {
+            if let Some(observer) = self.engine.observer.get().filter(|_| db != Db::SYSTEM) {
                 observer.notice(&notice);
             }
         }

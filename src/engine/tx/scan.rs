@@ -30,7 +30,7 @@ impl Tx<'_> {
         mut list: impl FnMut(Listed<'_>),
     ) -> Result<u64, TxError> {
         let Some(mut next) = cursor.checked_mul(1 << CURSOR_SHIFT) else { return Ok(0) };
-        let (db, layout, mut seen) = (self.db, self.engine.layout, 0);
+        let (db, layout, mut seen) = (self.db, self.engine.shards.layout, 0);
         while seen < count {
             let shard = layout.shard(next);
             let keys = self.lock_only(shard)?.db_shards[db.index()].counts.keys;

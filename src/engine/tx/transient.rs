@@ -10,20 +10,26 @@ use crate::{
 
 impl Tx<'_> {
     /// A load that replaces what the journal or the store has must be journalled too.
-    pub(super) fn loads_transiently(&mut self, place: Place) -> bool {
+    pub(in crate::engine) fn loads_transiently(&mut self, place: Place) -> bool {
         self.engine.is_durable()
-            && self.engine.is_following()
+            && self.engine.role.is_following()
             && place.slot.is_none_or(|slot| self.db_shard(place.lock).is_transient(slot))
     }
 
-    pub(super) fn put_transient(&mut self, key: &[u8], place: Place, body: Body<'_>, meta: Meta) {
+    pub(in crate::engine) fn put_transient(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        body: Body<'_>,
+        meta: Meta,
+    ) {
         let (mut entry, engine) = (Entry::new(key, body, meta), self.engine);
         entry.set_clock(engine.seconds());
         let db_shard = self.db_shard(place.lock);
         if let Some(slot) = place.slot {
             let replaced = db_shard.evict(place.hash, slot);
             (0..replaced.uses()).for_each(|_| entry.touch(engine.seconds()));
-            engine.discard(replaced);
+            engine.memory.discard(replaced);
         }
         let slot = db_shard.put_transient(place.hash, entry);
         self.apply_pin(key, place, slot);
@@ -31,7 +37,7 @@ impl Tx<'_> {
     }
 
     #[cold]
-    pub(super) fn take_transient(
+    pub(in crate::engine) fn take_transient(
         &mut self,
         key: &[u8],
         place: Place,
@@ -46,7 +52,7 @@ impl Tx<'_> {
     }
 
     #[cold]
-    pub(super) fn journal_transient(&mut self, place: Place, slot: Slot) {
+    pub(in crate::engine) fn journal_transient(&mut self, place: Place, slot: Slot) {
         let db_shard = &mut self.locks[place.lock].1.db_shards[self.db.index()];
         db_shard.make_lasting(slot);
         Effect::encode_put(self.db, db_shard.entry(slot), Counts::default(), &mut self.effects);

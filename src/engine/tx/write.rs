@@ -91,7 +91,7 @@ impl Tx<'_> {
             None => Meta { deadline, freshness: None },
             Some(_) => self.meta_in_namespace(key, place, deadline, ttl != Ttl::Keep),
         };
-        if ttl != Ttl::Keep && self.engine.observer().is_some() {
+        if ttl != Ttl::Keep && self.engine.observer.get().is_some() {
             self.note_overwrite(key, place, &body);
         }
         let body = match (body, self.input) {
@@ -114,7 +114,7 @@ impl Tx<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn put_at(
+    pub(in crate::engine) fn put_at(
         &mut self,
         key: &[u8],
         place: Place,
@@ -149,7 +149,7 @@ impl Tx<'_> {
         }
         self.after_change(key, place, event);
         if let Some(replaced) = replaced {
-            self.engine.discard(replaced);
+            self.engine.memory.discard(replaced);
         }
     }
 
@@ -166,7 +166,7 @@ impl Tx<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn after_change(&mut self, key: &[u8], place: Place, event: Event) {
+    pub(in crate::engine) fn after_change(&mut self, key: &[u8], place: Place, event: Event) {
         self.changed = true;
         let (db, shard) = (self.db, self.shard(place.lock));
         shard.counters_of(place.namespace.map(usize::from)).add(Counter::Changes);
@@ -184,7 +184,7 @@ impl Tx<'_> {
     /// Says whether the key existed.
     pub(crate) fn delete(&mut self, key: &[u8], event: Event) -> Result<bool, TxError> {
         let removed = self.take(key, event)?;
-        Ok(removed.map(|entry| self.engine.discard(entry)).is_some())
+        Ok(removed.map(|entry| self.engine.memory.discard(entry)).is_some())
     }
 
     /// Deletes a key and hands over its entry.
@@ -192,7 +192,7 @@ impl Tx<'_> {
         let place = self.locate(key, Purpose::Upkeep)?;
         // An application deletes the key of a row that it has just made, too.
         if let Some(namespace) = self.namespace(place) {
-            namespace.announce(place.hash, self.obeying);
+            namespace.announce(place.hash, self.origin.is_replay());
             namespace.reload_if_pinned(key);
         }
         if !place.exists {
@@ -201,9 +201,15 @@ impl Tx<'_> {
         Ok(place.live().map(|slot| self.take_at(key, place, slot, event)))
     }
 
-    pub(super) fn remove_at(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) {
+    pub(in crate::engine) fn remove_at(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        slot: Slot,
+        event: Event,
+    ) {
         let removed = self.take_at(key, place, slot, event);
-        self.engine.discard(removed);
+        self.engine.memory.discard(removed);
     }
 
     fn take_at(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) -> Entry {
@@ -263,7 +269,7 @@ impl Tx<'_> {
         Ok(true)
     }
 
-    pub(super) fn set_meta_at(
+    pub(in crate::engine) fn set_meta_at(
         &mut self,
         key: &[u8],
         place: Place,
@@ -336,7 +342,7 @@ impl Tx<'_> {
     }
 
     #[inline]
-    pub(super) fn edit_at<R>(
+    pub(in crate::engine) fn edit_at<R>(
         &mut self,
         key: &[u8],
         place: Place,

@@ -34,7 +34,7 @@ pub(super) async fn overview(
 
 fn describe(watch: &Watch, visitor: &Visitor, focus: Focus) -> Value {
     let (shared, history) = (&watch.shared, watch.history.lock());
-    let (memory, store) = (shared.engine.memory_report(), shared.engine.storage_report());
+    let (memory, store) = (shared.engine.memory.report(), shared.engine.storage_report());
     let focus = focus.prefix.and_then(|prefix| history.trails.get(&Scope { prefix, db: focus.db }));
     let ticks = focus.map_or(&history.ticks, |trail| &trail.ticks);
     let sees_sources = visitor.may_run(&[b"sw.namespaces"]);

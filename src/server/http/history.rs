@@ -34,7 +34,7 @@ pub(super) fn scopes(engine: &Engine, totals: &Statistics) -> BTreeMap<Scope, Na
     };
     let outside = NamespaceReport {
         counters: totals.outside_namespaces,
-        memory_bytes: rest(engine.memory_report().used_bytes, |it| it.memory_bytes),
+        memory_bytes: rest(engine.memory.report().used_bytes, |it| it.memory_bytes),
         null_entries: rest(totals.null_entries, |it| it.null_entries),
         null_bytes: rest(totals.null_bytes, |it| it.null_bytes),
         ..NamespaceReport::default()
@@ -150,8 +150,9 @@ pub(super) struct History {
 
 impl History {
     pub(super) fn begin(engine: &Engine) -> Self {
-        engine.take_samples();
-        let (totals, trail) = (engine.statistics(), |latest| Trail { latest, ..Trail::default() });
+        engine.shards.take_samples();
+        let (totals, trail) =
+            (engine.shards.statistics(), |latest| Trail { latest, ..Trail::default() });
         let reports = scopes(engine, &totals).into_iter();
         Self {
             taken_at: Instant::now(),
@@ -164,9 +165,9 @@ impl History {
     }
 
     pub(super) fn advance(&mut self, engine: &Engine) {
-        let totals = engine.statistics();
+        let totals = engine.shards.statistics();
         let (reports, samples, now) =
-            (scopes(engine, &totals), engine.take_samples(), Instant::now());
+            (scopes(engine, &totals), engine.shards.take_samples(), Instant::now());
         let seconds = (now - self.taken_at).as_secs_f64();
         (self.taken_at, self.resident_keys) = (now, totals.resident_keys);
         self.hottest.advance(samples.hits, seconds);

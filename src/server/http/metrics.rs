@@ -48,10 +48,10 @@ impl fmt::Debug for Scrape {
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (out, shared) = (&mut Output(encoder), &self.0.shared);
-        let totals = shared.engine.statistics();
+        let totals = shared.engine.shards.statistics();
         let reports = scopes(&shared.engine, &totals);
         let reports: Vec<_> = reports.iter().map(|(scope, it)| (labels(scope), it)).collect();
-        namespaces(out, &reports, shared.engine.memory_report().used_bytes)?;
+        namespaces(out, &reports, shared.engine.memory.report().used_bytes)?;
         sources(out, &reports)?;
         traffic(out, &self.0)?;
         server(out, shared, &totals)?;
@@ -226,7 +226,7 @@ fn server(out: &mut Output, shared: &Shared, totals: &Statistics) -> fmt::Result
     out.one("uptime_seconds", "Time since the start.", shared.vitals.started.elapsed().as_secs_f64())?;
     out.one("connected_clients", "Open connections.", shared.clients.all().len() as f64)?;
 
-    let memory = shared.engine.memory_report();
+    let memory = shared.engine.memory.report();
     out.one("memory_used_bytes", "Memory of keys, tables, filters and null entries.", memory.used_bytes as f64)?;
     out.one("memory_limit_bytes", "maxmemory, or its default.", memory.limit_bytes as f64)?;
     out.one("memory_dirty_bytes", "Memory of changes that only the journal has.", memory.dirty_bytes as f64)?;

@@ -166,7 +166,7 @@ async fn serve(listener: TcpListener, routes: Router, config: Config) {
 /// A failing source or a full disk leaves the server ready: it still answers what it can.
 async fn readiness(State(site): State<Site>) -> Result<&'static str, Failure> {
     let shared = &site.watch()?.shared;
-    match shared.engine.mode() {
+    match shared.engine.role.mode() {
         _ if shared.shutdown.is_cancelled() => Err(unavailable("stopping")),
         mode if mode.contains(Mode::LOADING) => Err(unavailable("loading")),
         mode if mode.contains(Mode::CUT_OFF) => Err(unavailable("cut off from the primary")),

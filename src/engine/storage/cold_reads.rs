@@ -7,11 +7,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crossbeam::channel::{self, Receiver, Sender};
+use crossbeam::{
+    channel,
+    channel::{Receiver, Sender},
+};
 
-use super::{Counter, Engine, shard::Shard, shield::null_entry, wait::Bell};
 use crate::{
     base::{Error, Millis},
+    engine::{Counter, Engine, shards::shard::Shard, shield::null_entry, threads::Bell},
     flight::{LoadGuard, Outcome},
     keyspace::{Db, DbId, Entry, Null, NullGroup, Slot},
     namespace::{Amount, DEFAULT_LIFETIMES},
@@ -27,16 +30,16 @@ const QUICK_STREAK: u32 = 32;
 /// Lets a shard hold a few null entries under any budget.
 const MIN_NULL_BYTES_PER_SHARD: usize = 128;
 
-pub(super) struct ColdRead {
-    pub(super) db_id: DbId,
-    pub(super) hash: u64,
-    pub(super) key: Box<[u8]>,
-    pub(super) guard: LoadGuard,
+pub(in crate::engine) struct ColdRead {
+    pub(in crate::engine) db_id: DbId,
+    pub(in crate::engine) hash: u64,
+    pub(in crate::engine) key: Box<[u8]>,
+    pub(in crate::engine) guard: LoadGuard,
 }
 
-pub(super) struct Queue {
+pub(in crate::engine) struct Queue {
     sender: Sender<ColdRead>,
-    pub(super) receiver: Receiver<ColdRead>,
+    pub(in crate::engine) receiver: Receiver<ColdRead>,
     bell: Bell,
     awake: AtomicUsize,
     /// While reads come from the kernel's cache, more readers than this only crowd the cores.
@@ -44,7 +47,7 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new() -> Self {
+    pub(in crate::engine) fn new() -> Self {
         let (sender, receiver) = channel::bounded(MAX_QUEUED);
         let usual_readers =
             std::thread::available_parallelism().map_or(1, NonZeroUsize::get).div_ceil(2);
@@ -52,18 +55,18 @@ impl Queue {
     }
 
     /// Wakes nobody, so that a pipeline's reads cost one switch of threads between them.
-    pub(super) fn offer(&self, read: ColdRead) -> bool {
+    pub(in crate::engine) fn offer(&self, read: ColdRead) -> bool {
         self.sender.try_send(read).is_ok()
     }
 
-    pub(super) fn wake_reader(&self) {
+    pub(in crate::engine) fn wake_reader(&self) {
         if !self.sender.is_empty() && self.awake.load(SeqCst) < self.usual_readers {
             self.bell.ring();
         }
     }
 
     /// For when the readers that are awake may be held up.
-    pub(super) fn wake_another_reader(&self) {
+    pub(in crate::engine) fn wake_another_reader(&self) {
         if !self.sender.is_empty() {
             self.bell.ring();
         }
@@ -71,17 +74,17 @@ impl Queue {
 }
 
 /// `life`, shortened at random by up to the share `jitter` of it.
-pub(super) fn jittered(life: Millis, jitter: f64) -> Millis {
+pub(in crate::engine) fn jittered(life: Millis, jitter: f64) -> Millis {
     life - (life as f64 * jitter * fastrand::f64()) as Millis
 }
 
 impl Engine {
     #[inline]
     pub(crate) fn has_cold_tier(&self) -> bool {
-        self.durable || self.shield.is_in_use()
+        self.shards.durable || self.shield.is_in_use()
     }
 
-    pub(super) fn serve_cold_reads(&self) {
+    pub(in crate::engine) fn serve_cold_reads(&self) {
         let queue = &self.cold_reads;
         while queue.bell.sleep(Duration::MAX, &self.stop) {
             queue.awake.fetch_add(1, SeqCst);
@@ -114,7 +117,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn read_stored(
+    pub(in crate::engine) fn read_stored(
         &self,
         db_id: DbId,
         hash: u64,
@@ -125,9 +128,13 @@ impl Engine {
     }
 
     /// Keeps what was read, unless a write came first.
-    pub(super) fn complete_cold_read(&self, read: ColdRead, found: Result<Option<Entry>, Error>) {
+    pub(in crate::engine) fn complete_cold_read(
+        &self,
+        read: ColdRead,
+        found: Result<Option<Entry>, Error>,
+    ) {
         let ColdRead { db_id, hash, key, guard } = read;
-        let mut shard = self.shards[self.layout.shard(hash)].lock();
+        let mut shard = self.shards.of(hash).lock();
         if !shard
             .db_shard_named(db_id)
             .is_some_and(|db_shard| db_shard.flights.is_owned_by(&key, &guard))
@@ -145,7 +152,7 @@ impl Engine {
     }
 
     /// Puts the store's answer in memory: an entry, or a null entry.
-    pub(super) fn keep_stored(
+    pub(in crate::engine) fn keep_stored(
         &self,
         shard: &mut Shard,
         db_id: DbId,
@@ -175,7 +182,7 @@ impl Engine {
     }
 
     /// Keeps a null entry, within its namespace's budget for them.
-    pub(super) fn keep_null(&self, shard: &mut Shard, db: Db, key: &[u8], null: Null) {
+    pub(in crate::engine) fn keep_null(&self, shard: &mut Shard, db: Db, key: &[u8], null: Null) {
         let namespace = shard.namespace_of(db, key).map(|at| &shard.namespaces[at].active);
         let memory = namespace.and_then(|it| it.policy.max_memory).unwrap_or(self.memory.budget());
         let budget =

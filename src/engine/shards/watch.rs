@@ -1,13 +1,16 @@
 //! Tells others of changes: watchers of single keys, and one observer of everything.
 //!
 //! Both are called with shard locks held, so they only note the news or queue it. Whoever passes
-//! it on to a client first awaits [`Engine::await_durable_pushes`].
+//! it on to a client first awaits `Engine::await_durable_pushes`.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use smallvec::SmallVec;
 
-use super::Engine;
+use super::Shards;
 use crate::keyspace::{Db, KeyMap};
 
 /// The classes of keyspace notifications, by their letters in `notify-keyspace-events`.
@@ -77,25 +80,25 @@ pub(crate) trait Observer: Send + Sync {
 type Watching = SmallVec<[(Db, Arc<dyn Watcher>); 1]>;
 
 #[derive(Default)]
-pub(super) struct Watchers(KeyMap<Watching>);
+pub(in crate::engine) struct Watchers(KeyMap<Watching>);
 
 impl Watchers {
     #[inline(always)]
-    pub(super) fn cover(&self, key: &[u8]) -> bool {
+    pub(in crate::engine) fn cover(&self, key: &[u8]) -> bool {
         !self.0.is_empty() && self.0.contains_key(key)
     }
 
-    pub(super) fn add(&mut self, db: Db, key: &[u8], watcher: Arc<dyn Watcher>) {
+    pub(in crate::engine) fn add(&mut self, db: Db, key: &[u8], watcher: Arc<dyn Watcher>) {
         self.0.entry(key.into()).or_default().push((db, watcher));
     }
 
-    pub(super) fn keys_in(&self, db: Db) -> impl Iterator<Item = &[u8]> {
+    pub(in crate::engine) fn keys_in(&self, db: Db) -> impl Iterator<Item = &[u8]> {
         let watched = self.0.iter().filter(move |(_, all)| all.iter().any(|(of, _)| *of == db));
         watched.map(|(key, _)| &**key)
     }
 
     /// Calls the key's watchers, in the order they came.
-    pub(super) fn tell(&self, notice: &Notice<'_>) {
+    pub(in crate::engine) fn tell(&self, notice: &Notice<'_>) {
         let watching = self.0.get(notice.key).into_iter().flatten();
         watching
             .filter(|(db, _)| *db == notice.db)
@@ -103,10 +106,10 @@ impl Watchers {
     }
 }
 
-impl Engine {
-    /// Undoes [`Tx::watch`](super::Tx::watch). The caller must hold no shard lock.
+impl Shards {
+    /// Undoes [`Tx::watch`](crate::engine::Tx::watch). The caller must hold no shard lock.
     pub(crate) fn unwatch(&self, db: Db, key: &[u8], watcher: &Arc<dyn Watcher>) {
-        let watchers = &mut self.shards[self.layout.shard(self.hash(key))].lock().watchers.0;
+        let watchers = &mut self.of(self.hasher.hash(key)).lock().watchers.0;
         if let Some(watching) = watchers.get_mut(key) {
             watching.retain(|(of, other)| *of != db || !Arc::ptr_eq(other, watcher));
             if watching.is_empty() {
@@ -114,23 +117,32 @@ impl Engine {
             }
         }
     }
+}
 
-    /// Installs the one observer. It hears nothing until [`set_observed`](Self::set_observed).
-    pub(crate) fn set_observer(&self, observer: Box<dyn Observer>) -> bool {
+/// The one observer, which hears nothing until it is switched on.
+#[derive(Default)]
+pub(crate) struct ObserverSlot {
+    observer: OnceLock<Box<dyn Observer>>,
+    is_on: AtomicBool,
+}
+
+impl ObserverSlot {
+    /// Says whether the slot was free.
+    pub(crate) fn install(&self, observer: Box<dyn Observer>) -> bool {
         self.observer.set(observer).is_ok()
     }
 
     #[cfg(feature = "server")]
-    pub(crate) fn has_observer(&self) -> bool {
+    pub(crate) fn is_installed(&self) -> bool {
         self.observer.get().is_some()
     }
 
-    pub(crate) fn set_observed(&self, observed: bool) {
-        self.observed.store(observed, Relaxed);
+    pub(crate) fn switch(&self, on: bool) {
+        self.is_on.store(on, Relaxed);
     }
 
     #[inline(always)]
-    pub(super) fn observer(&self) -> Option<&dyn Observer> {
-        if self.observed.load(Relaxed) { self.observer.get().map(Box::as_ref) } else { None }
+    pub(in crate::engine) fn get(&self) -> Option<&dyn Observer> {
+        if self.is_on.load(Relaxed) { self.observer.get().map(Box::as_ref) } else { None }
     }
 }

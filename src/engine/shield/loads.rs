@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{
-    Intent, Tx, TxError,
-    copies::body_of,
-    lookup::{Place, Purpose},
-};
+use super::{ActiveNamespace, Age, Load, Priority, copy_meta, lookup::body_of, null_entry};
 use crate::{
     engine::{
         Counter, Engine, Event,
-        shard::HeldNamespace,
-        shield::{ActiveNamespace, Age, Load, Priority, copy_meta, null_entry},
+        shards::shard::HeldNamespace,
+        tx::{
+            Intent, Tx, TxError,
+            lookup::{Place, Purpose},
+        },
     },
     flight::{Flight, Outcome},
     keyspace::Body,
@@ -90,7 +89,7 @@ impl Tx<'_> {
         self.db_shard(place.lock).flights.hold(key, flight);
     }
 
-    pub(super) fn keep_copy(
+    pub(in crate::engine) fn keep_copy(
         &mut self,
         key: &[u8],
         place: Place,
@@ -109,7 +108,12 @@ impl Tx<'_> {
     }
 
     /// Removes any copy, and leaves a null entry.
-    pub(super) fn keep_absence(&mut self, key: &[u8], place: Place, lifetimes: &Lifetimes) {
+    pub(in crate::engine) fn keep_absence(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        lifetimes: &Lifetimes,
+    ) {
         self.count(place, Counter::SourceAbsences);
         match place.live() {
             Some(slot) => self.remove_at(key, place, slot, Event::SILENT),

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Engine, EvictionPolicy, StorageReport};
 use crate::{
     base::{Error, ErrorKind},
+    engine::{Engine, EvictionPolicy, StorageReport},
     store::RESERVE_BYTES,
 };
 
@@ -19,7 +19,7 @@ const CRAMPED_BELOW_BYTES: u64 = 32 << 20;
 const CRAMPED_SHARE: u64 = 16;
 const ROOMY_SLED_FILE_PER_LIVE_BYTE: u64 = 4;
 /// What saving a byte may take on disk.
-pub(super) const DISK_PER_SAVED_BYTE: u64 = 3;
+pub(in crate::engine) const DISK_PER_SAVED_BYTE: u64 = 3;
 /// `maxdisk` under an eviction policy, in multiples of `maxmemory`.
 const DEFAULT_DISK_PER_MEMORY_BYTE: u64 = 10;
 /// Writers may be ahead of the bound by one part in this many while the checkpointer catches up.
@@ -36,25 +36,25 @@ const MAX_JOURNAL_BYTES: u64 = 1 << 30;
 
 /// What the latest review found.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Pressure {
+pub(in crate::engine) struct Pressure {
     /// Live bytes beyond this are evicted, or else refused.
-    pub(super) bound: u64,
+    pub(in crate::engine) bound: u64,
     /// The free space beyond what counts as full.
-    pub(super) spare_bytes: u64,
+    pub(in crate::engine) spare_bytes: u64,
     /// The journal is at its bound, or the disk will soon have no room for a checkpoint.
-    pub(super) journal_due: bool,
+    pub(in crate::engine) journal_due: bool,
     /// Only a checkpoint can tell which side of the bound we are on.
-    pub(super) near_bound: bool,
+    pub(in crate::engine) near_bound: bool,
     /// Writers wait for the checkpointer.
-    pub(super) behind: bool,
+    pub(in crate::engine) behind: bool,
     /// The refusal covers writes that add nothing, too.
-    pub(super) read_only: bool,
+    pub(in crate::engine) read_only: bool,
 }
 
 impl Engine {
     /// Called ten times a second, after every so many journalled bytes, and by the checkpointer.
     #[cold]
-    pub(super) fn review_disk(&self) {
+    pub(in crate::engine) fn review_disk(&self) {
         let Some(storage) = &self.storage else { return };
         let _one_at_a_time = storage.reviewing.lock();
         // In this order, bytes on their way to the store may be counted twice but are not missed.
@@ -76,7 +76,7 @@ impl Engine {
             + (report.file_bytes - report.sled_file_bytes) / 4 * 3;
         let roomy = if cramped { roomy } else { u64::MAX };
         // A replica holds what its primary does, for as long as the disk can take it.
-        let bound = if self.is_following() { u64::MAX } else { max_disk.min(roomy) };
+        let bound = if self.role.is_following() { u64::MAX } else { max_disk.min(roomy) };
         let at_bound = report.kept_bytes() >= bound
             && report.nothing_to_evict
             && storage.unmeasured_flushes.load(Relaxed) == 0;
@@ -124,11 +124,11 @@ impl Engine {
     }
 
     /// `maxdisk`, or its default.
-    pub(super) fn max_disk(&self) -> u64 {
+    pub(in crate::engine) fn max_disk(&self) -> u64 {
         let limits = self.limits();
         limits.max_disk.unwrap_or_else(|| match limits.eviction {
             EvictionPolicy::NoEviction => u64::MAX,
-            _ => self.memory_report().limit_bytes.saturating_mul(DEFAULT_DISK_PER_MEMORY_BYTE),
+            _ => self.memory.report().limit_bytes.saturating_mul(DEFAULT_DISK_PER_MEMORY_BYTE),
         })
     }
 

@@ -24,7 +24,7 @@ const SPINS: usize = if cfg!(feature = "loom") { 0 } else { 200 };
 const PASS_MILLIS: Millis = 10;
 
 #[derive(Default)]
-pub(super) struct Gate {
+pub(in crate::engine) struct Gate {
     closed: AtomicBool,
     /// It will never open again.
     sealed: AtomicBool,
@@ -46,7 +46,7 @@ struct Queue {
 }
 
 /// A turn that is owed after the opening with this number.
-pub(super) struct Pass(u64);
+pub(in crate::engine) struct Pass(u64);
 
 impl Queue {
     fn join(&mut self) -> Pass {
@@ -66,15 +66,15 @@ impl Drop for Waiter<'_> {
 
 impl Gate {
     #[inline(always)]
-    pub(super) fn is_closed(&self) -> bool {
+    pub(in crate::engine) fn is_closed(&self) -> bool {
         self.closed.load(Ordering::Acquire)
     }
 
-    pub(super) fn try_close(&self) -> bool {
+    pub(in crate::engine) fn try_close(&self) -> bool {
         self.closed.compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
 
-    pub(super) fn open(&self) {
+    pub(in crate::engine) fn open(&self) {
         let mut queue = self.queue.lock();
         let (openings, passes_out) = (queue.openings + 1, queue.waiting);
         let woken =
@@ -88,7 +88,7 @@ impl Gate {
 
     /// Whether an exclusive transaction should let others go first.
     #[inline]
-    pub(super) fn has_passes_out(&self, clock: &Clock) -> bool {
+    pub(in crate::engine) fn has_passes_out(&self, clock: &Clock) -> bool {
         self.has_passes_out.load(Ordering::Relaxed) && {
             let now = clock.now();
             now.abs_diff(*self.queue.lock().passes_since.get_or_insert(now)) < PASS_MILLIS
@@ -96,7 +96,7 @@ impl Gate {
     }
 
     #[inline(always)]
-    pub(super) fn give_back(&self, pass: Option<Pass>) {
+    pub(in crate::engine) fn give_back(&self, pass: Option<Pass>) {
         if let Some(pass) = pass {
             self.cancel(pass);
         }
@@ -113,7 +113,7 @@ impl Gate {
         }
     }
 
-    pub(super) fn opens_soon(&self) -> bool {
+    pub(in crate::engine) fn opens_soon(&self) -> bool {
         (0..SPINS).any(|_| {
             std::hint::spin_loop();
             !self.is_closed()
@@ -121,7 +121,7 @@ impl Gate {
     }
 
     /// Resolves once whoever held the gate at the call has let go.
-    pub(super) async fn passed(&self) -> Option<Pass> {
+    pub(in crate::engine) async fn passed(&self) -> Option<Pass> {
         if !self.is_closed() {
             return None;
         }
@@ -141,7 +141,7 @@ impl Gate {
     }
 
     /// The same for a thread. It also returns once the gate is sealed.
-    pub(super) fn block_until_passed(&self) -> Option<Pass> {
+    pub(in crate::engine) fn block_until_passed(&self) -> Option<Pass> {
         let mut queue = self.queue.lock();
         let pass = self.is_closed().then(|| queue.join())?;
         while queue.openings < pass.0 && !self.is_sealed() {
@@ -150,12 +150,12 @@ impl Gate {
         Some(pass)
     }
 
-    pub(super) fn is_sealed(&self) -> bool {
+    pub(in crate::engine) fn is_sealed(&self) -> bool {
         self.sealed.load(Ordering::Acquire)
     }
 
     /// Closes it for good, once no exclusive transaction is running.
-    pub(super) fn seal(&self) {
+    pub(in crate::engine) fn seal(&self) {
         while !self.try_close() && !self.is_sealed() {
             self.give_back(self.block_until_passed());
         }

@@ -2,7 +2,7 @@
 
 use std::ops::{AddAssign, Index};
 
-use super::Engine;
+use super::Shards;
 
 macro_rules! counters {
     ($($(#[doc = $help:literal])+ $variant:ident => $name:literal,)+) => {
@@ -75,7 +75,7 @@ pub(crate) struct Counters([u64; Counter::ALL.len()]);
 
 impl Counters {
     #[inline(always)]
-    pub(super) fn add(&mut self, counter: Counter) {
+    pub(in crate::engine) fn add(&mut self, counter: Counter) {
         self.0[counter as usize] += 1;
     }
 }
@@ -118,11 +118,11 @@ pub(crate) struct Statistics {
     pub(crate) filter_warming: bool,
 }
 
-impl Engine {
+impl Shards {
     /// Takes each shard's lock in turn, so the caller must hold none.
     pub(crate) fn statistics(&self) -> Statistics {
         let mut sum = Statistics::default();
-        for shard in &self.shards {
+        for shard in &self.locks {
             let shard = shard.lock();
             sum.counters += &shard.counters;
             sum.outside_namespaces += &shard.counters;
@@ -148,13 +148,13 @@ impl Engine {
 
     #[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
     pub(crate) fn assert_sums(&self) {
-        for shard in &self.shards {
+        for shard in &self.locks {
             shard.lock().db_shards.iter().for_each(|db_shard| db_shard.assert_sums());
         }
     }
 
     pub(crate) fn reset_statistics(&self) {
-        for shard in &self.shards {
+        for shard in &self.locks {
             let mut shard = shard.lock();
             shard.counters = Counters::default();
             shard.namespaces.iter_mut().for_each(|held| held.counters = Counters::default());

@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{
-    Intent, Tx, TxError,
-    lookup::{Place, Purpose},
-};
+use super::{ActiveNamespace, Age, Load, Priority, copy_meta};
 use crate::{
     base::{Error, ErrorKind, Millis},
     engine::{
         Counter, Event,
-        cold::{ColdRead, jittered},
-        shield::{ActiveNamespace, Age, Load, Priority, copy_meta},
+        storage::cold_reads::{ColdRead, jittered},
+        tx::{
+            Intent, Tx, TxError,
+            lookup::{Place, Purpose},
+        },
     },
     flight::{Flight, Loader, Outcome},
     keyspace::{Body, Entry, Freshness, Meta, Slot, State},
@@ -25,7 +25,7 @@ use crate::{
 /// A copy with this many recent uses is reloaded before it goes stale.
 const HOT_USES: u8 = 3;
 
-pub(super) fn body_of(row: &Row) -> Body<'_> {
+pub(in crate::engine) fn body_of(row: &Row) -> Body<'_> {
     match row {
         Row::Value(bytes) => Body::Text(bytes),
         Row::Fields(fields) => hash_of(fields),
@@ -54,20 +54,20 @@ impl ActiveNamespace {
     }
 
     #[cold]
-    pub(super) fn refuse(&self, reason: std::fmt::Arguments<'_>) -> TxError {
+    pub(in crate::engine) fn refuse(&self, reason: std::fmt::Arguments<'_>) -> TxError {
         Error::new(ErrorKind::Refused, format!("namespace {:?} {reason}", self.policy.name()))
             .into()
     }
 
     #[cold]
-    pub(super) fn refuse_change(&self) -> TxError {
+    pub(in crate::engine) fn refuse_change(&self) -> TxError {
         self.refuse(format_args!(
             "holds copies from an outside source, so its keys can be read, SET outright or deleted, \
              but not changed or moved: change the source instead"
         ))
     }
 
-    pub(super) fn check_writable(&self, key: &[u8]) -> Result<(), TxError> {
+    pub(in crate::engine) fn check_writable(&self, key: &[u8]) -> Result<(), TxError> {
         match self.rule_broken_by(key, false) {
             Some(rule) => {
                 Err(self.refuse(format_args!("cannot hold this key: its id breaks `{rule}`")))
@@ -79,13 +79,13 @@ impl ActiveNamespace {
 
 impl Tx<'_> {
     #[inline(always)]
-    pub(super) fn namespace(&self, place: Place) -> Option<&Arc<ActiveNamespace>> {
+    pub(in crate::engine) fn namespace(&self, place: Place) -> Option<&Arc<ActiveNamespace>> {
         place.namespace.map(|at| &self.locks[place.lock].1.namespaces[usize::from(at)].active)
     }
 
     /// `place` is where memory has the key, if it does.
     #[inline(always)]
-    pub(super) fn locate_in_namespace(
+    pub(in crate::engine) fn locate_in_namespace(
         &mut self,
         key: &[u8],
         place: Place,
@@ -93,7 +93,7 @@ impl Tx<'_> {
     ) -> Result<Place, TxError> {
         let uses = matches!(purpose, Purpose::Use | Purpose::Prepare);
         let reads = uses && self.intent == Intent::Read;
-        let Some(namespace) = self.namespace(place).filter(|_| !self.obeying) else {
+        let Some(namespace) = self.namespace(place).filter(|_| !self.origin.is_replay()) else {
             return self.resolve(key, place, purpose);
         };
         let (has_source, has_pins) =
@@ -123,7 +123,7 @@ impl Tx<'_> {
         }
     }
 
-    pub(super) fn apply_pin(&mut self, key: &[u8], place: Place, slot: Slot) {
+    pub(in crate::engine) fn apply_pin(&mut self, key: &[u8], place: Place, slot: Slot) {
         let pinned = self.namespace(place).is_some_and(|namespace| namespace.pins(key));
         self.db_shard(place.lock).set_pinned(slot, pinned);
     }
@@ -250,7 +250,7 @@ impl Tx<'_> {
             return Ok(place);
         }
         let priority = if listed == Some(true) { Priority::Known } else { Priority::Unknown };
-        let started = match namespace.allows_miss_by(self.requester) {
+        let started = match namespace.allows_miss_by(self.origin.requester()) {
             true => self.start_load(key, place, priority, listed == Some(true)),
             false => Err(namespace.unavailable("this client is over `client_miss_rate`")),
         };
@@ -310,7 +310,7 @@ impl Tx<'_> {
     }
 
     /// Makes a load from the source the owner of the key, unless it is shed.
-    pub(super) fn start_load(
+    pub(in crate::engine) fn start_load(
         &mut self,
         key: &[u8],
         place: Place,
@@ -348,12 +348,12 @@ impl Tx<'_> {
 
     /// What a client's value is kept as. Where copies are hashes, a JSON object becomes one, and
     /// any other text gives `None`: it only tells that the row has changed.
-    pub(super) fn as_source_would_give<'b>(
+    pub(in crate::engine) fn as_source_would_give<'b>(
         &self,
         place: Place,
         body: Body<'b>,
     ) -> Result<Option<Body<'b>>, TxError> {
-        let namespace = self.namespace(place).filter(|_| !self.obeying);
+        let namespace = self.namespace(place).filter(|_| !self.origin.is_replay());
         let Some((namespace, source)) =
             namespace.and_then(|it| Some((it, it.policy.source.as_ref()?)))
         else {
@@ -369,7 +369,7 @@ impl Tx<'_> {
     }
 
     /// The meta that a client's write gives a key of a namespace.
-    pub(super) fn meta_in_namespace(
+    pub(in crate::engine) fn meta_in_namespace(
         &mut self,
         key: &[u8],
         place: Place,
@@ -380,7 +380,7 @@ impl Tx<'_> {
         let Some(namespace) = self.namespace(place) else {
             return Meta { deadline: asked, freshness: None };
         };
-        if self.obeying {
+        if self.origin.is_replay() {
             // If it is a copy, the primary says so next.
             namespace.announce(place.hash, true);
             return Meta { deadline: asked, freshness: None };
@@ -402,7 +402,7 @@ impl Tx<'_> {
     }
 
     /// Whoever holds the key's value, or its absence, holds something out of date.
-    pub(super) fn invalidate_absent(&mut self, key: &[u8], place: Place) {
+    pub(in crate::engine) fn invalidate_absent(&mut self, key: &[u8], place: Place) {
         self.db_shard(place.lock).void_loads(key);
         if self.namespace(place).is_some_and(|namespace| namespace.load_queue.is_some()) {
             self.note(place.lock, key, Event::SILENT, true);
@@ -425,17 +425,17 @@ impl Tx<'_> {
 
     #[inline]
     fn heed_room(&mut self, room: Result<(), TxError>) -> Result<(), TxError> {
-        let room = if self.can_wait() && !self.obeying { room } else { Ok(()) };
+        let room = if self.can_wait() && !self.origin.is_replay() { room } else { Ok(()) };
         self.waits.quotas |= matches!(room, Err(TxError::Wait));
         room
     }
 
     /// Refuses the whole of a write before it has changed its first key.
-    pub(super) fn check_all_writable<'k>(
+    pub(in crate::engine) fn check_all_writable<'k>(
         &mut self,
         keys: impl Iterator<Item = (&'k [u8], u64)>,
     ) -> Result<(), TxError> {
-        for (key, hash) in keys.take(if self.obeying { 0 } else { usize::MAX }) {
+        for (key, hash) in keys.take(if self.origin.is_replay() { 0 } else { usize::MAX }) {
             let lock = self.lock_of(hash);
             let shard = &self.locks[lock].1;
             if let Some(at) = shard.namespace_of(self.db, key) {

@@ -2,36 +2,36 @@
 
 use std::sync::Arc;
 
-use super::{
-    Counter, Counters, db_shards::DbShards, sample::Samplers, shield::ActiveNamespace,
-    watch::Watchers,
+use super::{db_shards::DbShards, sample::Samplers, watch::Watchers};
+use crate::{
+    engine::{Counter, Counters, shield::ActiveNamespace},
+    keyspace::{Db, DbId, DbShard},
 };
-use crate::keyspace::{Db, DbId, DbShard};
 
 /// What every command reads comes first, to share a cache line with the lock.
 #[repr(C)]
-pub(super) struct Shard {
+pub(crate) struct Shard {
     /// Longest prefix first.
-    pub(super) namespaces: Vec<HeldNamespace>,
+    pub(in crate::engine) namespaces: Vec<HeldNamespace>,
     /// Only while somebody takes the samples.
-    pub(super) samplers: Option<Box<Samplers>>,
+    pub(in crate::engine) samplers: Option<Box<Samplers>>,
     /// Of keys in no namespace, and of the store.
-    pub(super) counters: Counters,
+    pub(in crate::engine) counters: Counters,
     /// Of the snapshots that are running.
-    pub(super) cursors: Vec<super::snapshot::Cursor>,
-    pub(super) watchers: Watchers,
+    pub(in crate::engine) cursors: Vec<crate::engine::snapshot::Cursor>,
+    pub(in crate::engine) watchers: Watchers,
     /// One for each database, the hidden one first.
-    pub(super) db_shards: DbShards,
+    pub(in crate::engine) db_shards: DbShards,
 }
 
 #[repr(C)]
-pub(super) struct HeldNamespace {
-    pub(super) active: Arc<ActiveNamespace>,
-    pub(super) counters: Counters,
+pub(in crate::engine) struct HeldNamespace {
+    pub(in crate::engine) active: Arc<ActiveNamespace>,
+    pub(in crate::engine) counters: Counters,
 }
 
 impl Shard {
-    pub(super) fn new(db_shards: DbShards) -> Self {
+    pub(in crate::engine) fn new(db_shards: DbShards) -> Self {
         Self {
             db_shards,
             cursors: Vec::new(),
@@ -43,17 +43,17 @@ impl Shard {
     }
 
     /// The database that a stored name belongs to, wherever `SWAPDB` has put it. `None` once it is flushed.
-    pub(super) fn db_named(&self, id: DbId) -> Option<Db> {
+    pub(in crate::engine) fn db_named(&self, id: DbId) -> Option<Db> {
         self.db_shards.iter().position(|db_shard| db_shard.id == id).map(|index| Db(index as u16))
     }
 
-    pub(super) fn db_shard_named(&mut self, id: DbId) -> Option<&mut DbShard> {
+    pub(in crate::engine) fn db_shard_named(&mut self, id: DbId) -> Option<&mut DbShard> {
         self.db_named(id).map(|db| &mut self.db_shards[db.index()])
     }
 
     /// The place in `namespaces` of the one that holds `key`.
     #[inline(always)]
-    pub(super) fn namespace_of(&self, db: Db, key: &[u8]) -> Option<usize> {
+    pub(in crate::engine) fn namespace_of(&self, db: Db, key: &[u8]) -> Option<usize> {
         if self.namespaces.is_empty() {
             return None;
         }
@@ -61,12 +61,18 @@ impl Shard {
     }
 
     #[inline(always)]
-    pub(super) fn counters_of(&mut self, namespace: Option<usize>) -> &mut Counters {
+    pub(in crate::engine) fn counters_of(&mut self, namespace: Option<usize>) -> &mut Counters {
         namespace.map_or(&mut self.counters, |at| &mut self.namespaces[at].counters)
     }
 
     #[inline(always)]
-    pub(super) fn count_read(&mut self, db: Db, key: &[u8], namespace: Option<u16>, found: bool) {
+    pub(in crate::engine) fn count_read(
+        &mut self,
+        db: Db,
+        key: &[u8],
+        namespace: Option<u16>,
+        found: bool,
+    ) {
         let counter = if found { Counter::Hits } else { Counter::Misses };
         self.counters_of(namespace.map(usize::from)).add(counter);
         if let Some(samplers) = &mut self.samplers {
@@ -75,7 +81,7 @@ impl Shard {
     }
 
     /// Call when a database's namespaces, or its whole contents, have changed.
-    pub(super) fn recount_quotas(&mut self, db: Db) {
+    pub(in crate::engine) fn recount_quotas(&mut self, db: Db) {
         let in_db = self.namespaces.iter().filter(|held| held.active.db == db);
         self.db_shards[db.index()].set_quotas(in_db.map(|held| held.active.quota.clone()));
     }

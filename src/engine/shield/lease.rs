@@ -2,15 +2,15 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use super::{
-    Intent, Tx, TxError,
-    lookup::{Place, Purpose},
-};
+use super::{Age, LEASED_DEFINITION};
 use crate::{
     base::{Error, Millis},
     engine::{
         Counter,
-        shield::{Age, LEASED_DEFINITION},
+        tx::{
+            Intent, Tx, TxError,
+            lookup::{Place, Purpose},
+        },
     },
     flight::{Flight, LoadGuard, Loader, Outcome},
     keyspace::Body,
@@ -77,7 +77,7 @@ impl Tx<'_> {
         found: impl FnOnce(&crate::keyspace::Entry) -> R,
     ) -> Result<(Leased, Option<R>), TxError> {
         let place = self.locate(key, Purpose::Use)?;
-        let Some(entry) = self.use_entry(key, place, !self.no_touch) else {
+        let Some(entry) = self.use_entry(key, place, self.origin.touches()) else {
             return Ok((self.lease_absent(key, place), None));
         };
         if entry.text().is_none() {

@@ -7,7 +7,7 @@ use crate::keyspace::{Db, DbShard};
 /// Most traffic is in the first database, so its database shard lies beside the shard's lock. The hot parts
 /// of all shards then share a few pages, and a lookup follows one pointer fewer.
 #[repr(C)]
-pub(super) struct DbShards {
+pub(in crate::engine) struct DbShards {
     first: DbShard,
     system: Box<DbShard>,
     later: Vec<DbShard>,
@@ -18,29 +18,29 @@ const FIRST: usize = Db::FIRST.0 as usize;
 
 impl DbShards {
     /// `db_shards` has at least the hidden database and the first.
-    pub(super) fn new(mut db_shards: impl Iterator<Item = DbShard>) -> Self {
+    pub(in crate::engine) fn new(mut db_shards: impl Iterator<Item = DbShard>) -> Self {
         let [system, first] =
             [(); 2].map(|()| db_shards.next().expect("there is a first database"));
         Self { first, system: Box::new(system), later: db_shards.collect() }
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(in crate::engine) fn len(&self) -> usize {
         FIRST + 1 + self.later.len()
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &DbShard> {
+    pub(in crate::engine) fn iter(&self) -> impl Iterator<Item = &DbShard> {
         [&*self.system, &self.first].into_iter().chain(&self.later)
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut DbShard> {
+    pub(in crate::engine) fn iter_mut(&mut self) -> impl Iterator<Item = &mut DbShard> {
         [&mut *self.system, &mut self.first].into_iter().chain(&mut self.later)
     }
 
-    pub(super) fn extend(&mut self, db_shards: impl Iterator<Item = DbShard>) {
+    pub(in crate::engine) fn extend(&mut self, db_shards: impl Iterator<Item = DbShard>) {
         self.later.extend(db_shards);
     }
 
-    pub(super) fn swap(&mut self, one: usize, other: usize) {
+    pub(in crate::engine) fn swap(&mut self, one: usize, other: usize) {
         let mut both =
             self.iter_mut().enumerate().filter(|(index, _)| [one, other].contains(index));
         if let (Some((_, one)), Some((_, other))) = (both.next(), both.next()) {

@@ -1,6 +1,13 @@
 //! The engine's hold on its store, and the promise that nothing is shown before it is journalled.
 
+pub(super) mod admission;
+pub(super) mod check;
+pub(super) mod checkpointer;
+pub(super) mod cold_reads;
+pub(super) mod replay;
+
 use std::{
+    path::Path,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -11,7 +18,8 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{Engine, Fsync, disk::Pressure, wait::Bell};
+use self::admission::Pressure;
+use super::{Engine, Fsync, threads::Bell};
 use crate::{
     base::Error,
     store::{Folder, Journal, Lsn, Records},
@@ -19,7 +27,7 @@ use crate::{
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) struct Storage {
+pub(crate) struct Storage {
     pub(super) folder: Arc<Folder>,
     pub(super) journal: Journal,
     pub(super) records: Records,
@@ -160,7 +168,7 @@ impl Engine {
                 self.memory.disk_is_tight.store(true, Relaxed);
             }
         }
-        if let Some(sink) = self.sink() {
+        if let Some(sink) = self.role.sink() {
             sink.take(effects);
         }
     }
@@ -226,5 +234,24 @@ impl Engine {
             }
         }
         sync();
+    }
+}
+
+/// What backups and replicas need to know of the store.
+impl Engine {
+    pub(crate) fn folder(&self) -> Option<&Path> {
+        self.storage.as_ref().map(|storage| storage.folder.path())
+    }
+
+    /// How far the journal is appended, and how far synced.
+    pub(crate) fn journal_positions(&self) -> Option<(Lsn, Lsn)> {
+        self.storage.as_ref().map(|storage| (storage.journal.appended(), storage.journal.synced()))
+    }
+
+    /// Makes every change so far survive the death of the process. This blocks.
+    pub(crate) fn write_journal(&self) -> Result<(), Error> {
+        self.storage
+            .iter()
+            .try_for_each(|storage| storage.journal.write_through(storage.journal.appended()))
     }
 }

@@ -1,11 +1,8 @@
 //! Waiting, which a transaction never does itself: it says what for, and is run again.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
-use tokio_util::sync::CancellationToken;
-
-use super::{Engine, Tx, TxError, gate::Pass};
+use super::{Engine, Tx, TxError, shards::gate::Pass};
 use crate::{
     base::{Error, ErrorKind},
     flight::Flight,
@@ -64,7 +61,7 @@ impl Engine {
             self.enforce_quotas();
         }
         if std::mem::take(&mut waits.gate) {
-            waits.pass = self.gate.passed().await;
+            waits.pass = self.shards.gate.passed().await;
         } else if std::mem::take(&mut waits.turn) {
             tokio::task::yield_now().await;
         }
@@ -130,9 +127,9 @@ impl Engine {
             let outcome = body(&mut Tx::new(self, db, &mut waits).blocking());
             match outcome {
                 Err(TxError::Wait) if std::mem::take(&mut waits.room) => self.block_for_room(),
-                Err(TxError::Wait) if self.gate.is_sealed() => return Err(closed().into()),
+                Err(TxError::Wait) if self.shards.gate.is_sealed() => return Err(closed().into()),
                 Err(TxError::Wait) if std::mem::take(&mut waits.turn) => yield_now(),
-                Err(TxError::Wait) => waits.pass = self.gate.block_until_passed(),
+                Err(TxError::Wait) => waits.pass = self.shards.gate.block_until_passed(),
                 outcome => return outcome,
             }
         }
@@ -153,59 +150,7 @@ impl Engine {
     /// Like [`await_durable`](Self::await_durable), for news that an exclusive transaction may have queued
     /// before it journalled its effects.
     pub(crate) async fn await_durable_pushes(&self) -> Result<(), Error> {
-        self.gate.give_back(self.gate.passed().await);
+        self.shards.gate.give_back(self.shards.gate.passed().await);
         self.await_durable().await
-    }
-}
-
-/// Tells the engine's threads and tasks to end.
-pub(super) struct Stop {
-    /// Dropping it is the signal, which every receiver sees.
-    sender: parking_lot::Mutex<Option<Sender<Infallible>>>,
-    pub(super) receiver: Receiver<Infallible>,
-    pub(super) token: CancellationToken,
-}
-
-impl Stop {
-    pub(super) fn new() -> Self {
-        let (sender, receiver) = channel::bounded(0);
-        Self { sender: Some(sender).into(), receiver, token: CancellationToken::new() }
-    }
-
-    pub(super) fn signal(&self) {
-        self.token.cancel();
-        self.sender.lock().take();
-    }
-
-    pub(super) fn is_signalled(&self) -> bool {
-        self.token.is_cancelled()
-    }
-
-    /// Sleeps, and says whether to go on.
-    pub(super) fn sleep(&self, duration: Duration) -> bool {
-        self.receiver.recv_timeout(duration) == Err(RecvTimeoutError::Timeout)
-    }
-}
-
-/// Wakes a thread. Rings that come while it is busy count as one.
-pub(super) struct Bell(Sender<()>, Receiver<()>);
-
-impl Bell {
-    pub(super) fn new() -> Self {
-        let (sender, receiver) = channel::bounded(1);
-        Self(sender, receiver)
-    }
-
-    pub(super) fn ring(&self) {
-        let _already_rung = self.0.try_send(());
-    }
-
-    /// Sleeps until a ring or the timeout, and says whether to go on.
-    pub(super) fn sleep(&self, timeout: Duration, stop: &Stop) -> bool {
-        channel::select_biased! {
-            recv(stop.receiver) -> _ => false,
-            recv(self.1) -> _ => true,
-            default(timeout) => true,
-        }
     }
 }

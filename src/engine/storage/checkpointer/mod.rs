@@ -12,9 +12,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Engine, StorageReport, disk::DISK_PER_SAVED_BYTE, storage::Storage};
+use super::{Storage, admission::DISK_PER_SAVED_BYTE};
 use crate::{
     base::{Error, ErrorKind, Millis},
+    engine::{Engine, StorageReport},
     keyspace::DbId,
     store::{Lsn, Manifest, PartitionId, RESERVE_BYTES},
 };
@@ -38,7 +39,7 @@ const MAX_FILE_PER_LIVE_BYTE: f64 = 3.0;
 const FILE_SLACK_BYTES: u64 = 32 << 20;
 const MIN_COMPACTION_STEP: Duration = Duration::from_millis(50);
 
-pub(super) struct Checkpointer<'e> {
+pub(in crate::engine) struct Checkpointer<'e> {
     engine: &'e Engine,
     storage: &'e Storage,
     manifest: Manifest,
@@ -60,7 +61,11 @@ pub(super) struct Checkpointer<'e> {
 }
 
 impl<'e> Checkpointer<'e> {
-    pub(super) fn new(engine: &'e Engine, storage: &'e Storage, manifest: Manifest) -> Self {
+    pub(in crate::engine) fn new(
+        engine: &'e Engine,
+        storage: &'e Storage,
+        manifest: Manifest,
+    ) -> Self {
         let now = Instant::now();
         Self {
             engine,
@@ -79,7 +84,7 @@ impl<'e> Checkpointer<'e> {
         }
     }
 
-    pub(super) fn run(engine: &'e Engine, manifest: Manifest) {
+    pub(in crate::engine) fn run(engine: &'e Engine, manifest: Manifest) {
         let Some(storage) = &engine.storage else { return };
         let mut checkpointer = Self::new(engine, storage, manifest);
         // Entries may now look saved that are not, so the journal must never be trimmed again.
@@ -127,7 +132,7 @@ impl<'e> Checkpointer<'e> {
     }
 
     /// Does a little of everything that is due, and says whether more is.
-    pub(super) fn step(&mut self) -> Result<bool, Error> {
+    pub(in crate::engine) fn step(&mut self) -> Result<bool, Error> {
         self.storage.records.reopen_if_broken(&self.manifest)?;
         self.storage.records.allow_cache(self.engine.store_cache_bytes())?;
         self.timeline.note(self.engine.seconds(), self.storage.journal.appended());
@@ -246,7 +251,7 @@ impl<'e> Checkpointer<'e> {
         self.compact_for(self.checkpoint_time.max(MIN_COMPACTION_STEP))
     }
 
-    pub(super) fn compact_for(&mut self, duration: Duration) -> Result<bool, Error> {
+    pub(in crate::engine) fn compact_for(&mut self, duration: Duration) -> Result<bool, Error> {
         let in_use = self.needed_db_ids();
         self.storage.report.lock().compaction_running = true;
         self.storage.compaction_wanted.store(false, Relaxed);

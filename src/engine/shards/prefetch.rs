@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{Engine, shard::Shard};
+use super::{Shards, shard::Shard};
 use crate::{
     base::{prefetch, prefetch_pair, prefetch_start, prefetch_to_write},
     keyspace::{Db, DbShard, ShardLayout, TableAddress},
@@ -21,13 +21,13 @@ const FIRST_TABLE_OFFSET: usize = size_of::<usize>() + std::mem::offset_of!(Shar
 /// Where a table was when it was last seen, which spares the first step its lock. A hint that is
 /// out of date costs one useless prefetch.
 #[derive(Default)]
-pub(super) struct Hint {
+pub(in crate::engine) struct Hint {
     buckets: AtomicUsize,
     bucket_count: AtomicUsize,
 }
 
 impl Hint {
-    pub(super) fn for_all(layout: ShardLayout) -> Box<[Self]> {
+    pub(in crate::engine) fn for_all(layout: ShardLayout) -> Box<[Self]> {
         (0..layout.shards() * HINTED_DATABASES).map(|_| Self::default()).collect()
     }
 
@@ -41,17 +41,20 @@ impl Hint {
     }
 }
 
-impl Engine {
+impl Shards {
     #[inline(always)]
     fn hint(&self, db: Db, shard: usize) -> &Hint {
         &self.hints[(db.index() % HINTED_DATABASES) << self.layout.shard_bits | shard]
     }
 
     /// For callers that only ever take the first step.
-    pub(super) fn update_hints(&self) {
-        for (index, shard) in self.shards.iter().enumerate() {
+    pub(in crate::engine) fn update_hints(&self) {
+        for (index, shard) in self.locks.iter().enumerate() {
             let Some(shard) = shard.try_lock() else { continue };
-            for db in self.databases().take(HINTED_DATABASES) {
+            for db in (Db::FIRST.index()..shard.db_shards.len())
+                .take(HINTED_DATABASES)
+                .map(|at| Db(at as u16))
+            {
                 self.hint(db, index).update(&shard.db_shards[db.index()]);
             }
         }
@@ -64,7 +67,7 @@ impl Engine {
         let Hint { buckets, bucket_count } = self.hint(db, index);
         let (buckets, bucket_count) = (buckets.load(Relaxed), bucket_count.load(Relaxed));
         prefetch_pair(TableAddress { buckets, bucket_count }.of_bucket(self.layout, hash));
-        let shard = self.shards.as_ptr().wrapping_add(index).addr();
+        let shard = self.locks.as_ptr().wrapping_add(index).addr();
         prefetch_to_write(shard);
         prefetch(shard + FIRST_TABLE_OFFSET);
     }
@@ -107,7 +110,7 @@ impl Engine {
     /// Skips a shard that is busy.
     #[inline(always)]
     fn in_db_shard(&self, db: Db, hash: u64, step: impl FnOnce(&DbShard)) {
-        if let Some(shard) = self.shards[self.layout.shard(hash)].try_lock() {
+        if let Some(shard) = self.locks[self.layout.shard(hash)].try_lock() {
             step(&shard.db_shards[db.index()]);
         }
     }

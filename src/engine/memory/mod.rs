@@ -1,5 +1,7 @@
 //! Keeps memory within its budget: by spilling to the store, or without one by dropping keys.
 
+pub(super) mod maintenance;
+
 use std::{
     sync::{
         Arc,
@@ -12,7 +14,7 @@ use crossbeam::utils::CachePadded;
 use smallvec::SmallVec;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use super::{Counter, Engine, Tx, TxError, Waits};
+use super::{Counter, Engine, Limits, Tx, TxError, Waits};
 use crate::{
     base::{Error, ErrorKind},
     keyspace::{Db, DbShard, Entry, Slot, Totals, Victims},
@@ -51,7 +53,7 @@ const HUGE_SHARE: u64 = 8;
 const MIN_HUGE_BYTES: u64 = 1 << 20;
 const IN_USE_SECONDS: u32 = 5;
 
-pub(super) struct Memory {
+pub(crate) struct Memory {
     pub(super) totals: Arc<Totals>,
     /// For entries, tables, filters and null entries.
     budget: AtomicU64,
@@ -60,7 +62,10 @@ pub(super) struct Memory {
     pub(super) disk_is_tight: AtomicBool,
     /// What the engine's user holds, such as the buffers of connections.
     outside_bytes: AtomicU64,
+    /// `maxmemory`, or its default.
+    limit: AtomicU64,
     half_of_machine: u64,
+    garbage: maintenance::Garbage,
     next_shard: CachePadded<AtomicUsize>,
     pub(super) freed: tokio::sync::Notify,
 }
@@ -77,14 +82,16 @@ pub(crate) struct MemoryReport {
 }
 
 impl Memory {
-    pub(super) fn new(half_of_machine: u64) -> Self {
+    pub(super) fn new(limits: &Limits, half_of_machine: u64) -> Self {
         Self {
             totals: Arc::default(),
             budget: AtomicU64::new(u64::MAX),
             max_entries: AtomicU64::new(u64::MAX),
             disk_is_tight: AtomicBool::new(false),
             outside_bytes: AtomicU64::new(0),
+            limit: limits.max_memory.unwrap_or(half_of_machine).into(),
             half_of_machine,
+            garbage: maintenance::Garbage::new(),
             next_shard: CachePadded::default(),
             freed: tokio::sync::Notify::new(),
         }
@@ -98,7 +105,17 @@ impl Memory {
         Ok(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) / 2)
     }
 
-    pub(super) fn budget(&self) -> u64 {
+    pub(crate) fn report(&self) -> MemoryReport {
+        MemoryReport {
+            used_bytes: self.totals.bytes(),
+            dirty_bytes: self.totals.dirty_bytes(),
+            budget_bytes: self.budget(),
+            limit_bytes: self.limit.load(Relaxed),
+        }
+    }
+
+    /// The bytes that entries are kept within.
+    pub(crate) fn budget(&self) -> u64 {
         self.budget.load(Relaxed)
     }
 
@@ -132,20 +149,6 @@ impl Memory {
 }
 
 impl Engine {
-    /// The bytes that entries are kept within.
-    pub(crate) fn memory_budget(&self) -> u64 {
-        self.memory.budget()
-    }
-
-    pub(crate) fn memory_report(&self) -> MemoryReport {
-        MemoryReport {
-            used_bytes: self.memory.totals.bytes(),
-            dirty_bytes: self.memory.totals.dirty_bytes(),
-            budget_bytes: self.memory.budget(),
-            limit_bytes: self.limits().max_memory.unwrap_or(self.memory.half_of_machine),
-        }
-    }
-
     /// Counts memory held outside the engine against `maxmemory`, so that entries spill for it.
     pub(crate) fn set_outside_bytes(&self, bytes: u64) {
         if self.memory.outside_bytes.swap(bytes, Relaxed) != bytes {
@@ -154,12 +157,13 @@ impl Engine {
     }
 
     pub(super) fn store_cache_bytes(&self) -> u64 {
-        let share = self.memory_report().limit_bytes / STORE_CACHE_SHARE;
+        let share = self.memory.report().limit_bytes / STORE_CACHE_SHARE;
         share.clamp(MIN_CACHED_BYTES, MAX_STORE_CACHE_BYTES)
     }
 
     pub(super) fn update_budget(&self) {
-        let limit = self.memory_report().limit_bytes;
+        let limit = self.limits().max_memory.unwrap_or(self.memory.half_of_machine);
+        self.memory.limit.store(limit, Relaxed);
         let budget = self.storage.as_ref().map_or(limit, |storage| {
             let reserve = STORE_RESERVE_BYTES
                 + self.store_cache_bytes() * RESIDENT_PER_CACHED_BYTE
@@ -274,7 +278,7 @@ impl Engine {
                 spilled.iter().for_each(|_| shard.counters.add(Counter::Spilled));
             }
             failures = if spilled.is_empty() { failures + 1 } else { 0 };
-            spilled.into_iter().for_each(|entry| self.discard(entry));
+            spilled.into_iter().for_each(|entry| self.memory.discard(entry));
         }
     }
 
@@ -282,8 +286,8 @@ impl Engine {
         let limits = self.limits();
         // As in Redis, a cache without a store and without a stated bound keeps all that it owns.
         // So does a replica, whose primary evicts for it.
-        let bounded =
-            (limits.max_memory.is_some() || limits.max_entries.is_some()) && !self.is_following();
+        let bounded = (limits.max_memory.is_some() || limits.max_entries.is_some())
+            && !self.role.is_following();
         let victims = if bounded { limits.eviction.victims() } else { Victims::Copies };
         let droppable = |db, db_shard: &mut DbShard| db_shard.victim(victims, |_| db != Db::SYSTEM);
         let attempts = if bounded { self.shards.len() } else { INLINE_ATTEMPTS };
@@ -306,7 +310,7 @@ impl Engine {
 
 /// A victim from one of a shard's database shards, each as likely as it has entries.
 fn choose(
-    db_shards: &mut super::db_shards::DbShards,
+    db_shards: &mut crate::engine::shards::db_shards::DbShards,
     victim: impl Fn(Db, &mut DbShard) -> Option<(u64, Slot)>,
 ) -> Option<(Db, u64, Slot)> {
     let mut ticket = fastrand::u64(0..=db_shards.iter().map(DbShard::resident).sum::<u64>());

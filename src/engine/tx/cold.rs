@@ -6,20 +6,20 @@ use super::{
     lookup::{Place, Purpose},
 };
 use crate::{
-    engine::{Counter, cold::ColdRead},
+    engine::{Counter, storage::cold_reads::ColdRead},
     flight::{Loader, Outcome},
     keyspace::Slot,
 };
 
 impl Tx<'_> {
     /// Whether the command can still be sent away to wait.
-    pub(super) fn can_wait(&self) -> bool {
+    pub(in crate::engine) fn can_wait(&self) -> bool {
         !(self.changed || self.nested || self.may_block)
     }
 
     /// Brings the key into memory if the store has it.
     #[inline]
-    pub(super) fn find_on_disk(
+    pub(in crate::engine) fn find_on_disk(
         &mut self,
         key: &[u8],
         place: Place,

@@ -115,7 +115,8 @@ impl Checkpointer<'_> {
         for shard in 0..self.engine.shards.len() {
             let db_shards = &tx.lock_only(shard)?.db_shards;
             if shard == 0 {
-                let empty = |db_shard: &DbShard| StoredDb::empty(db_shard.id, self.engine.layout);
+                let empty =
+                    |db_shard: &DbShard| StoredDb::empty(db_shard.id, self.engine.shards.layout);
                 databases.extend(db_shards.iter().map(empty));
             }
             databases
@@ -125,7 +126,7 @@ impl Checkpointer<'_> {
         }
         // Having held every shard behind the closed gate, we know that nobody is still writing.
         let (checkpoint, next_db_id) =
-            (self.storage.journal.appended(), self.engine.next_db_id.load(Relaxed));
+            (self.storage.journal.appended(), self.engine.shards.next_db_id.load(Relaxed));
         Ok(Manifest { checkpoint, next_db_id, databases, ..self.manifest.clone() })
     }
 

@@ -7,15 +7,15 @@
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
-use super::{Engine, shard::Shard};
 use crate::{
     base::{Error, codec::Corrupt},
+    engine::{Engine, shards::shard::Shard},
     keyspace::{Body, Db, DbId, DbShard, Meta, State},
     store::{Effect, KeyChange, Lsn, Records},
     value::{Kind, Value},
 };
 
-pub(super) struct Replay<'a> {
+pub(in crate::engine) struct Replay<'a> {
     engine: &'a Engine,
     records: &'a Records,
     /// How many the store has, which may differ from the number configured.
@@ -31,30 +31,33 @@ fn db_shard_of(shard: &mut Shard, db: Db) -> Result<&mut DbShard, Corrupt> {
 }
 
 impl<'a> Replay<'a> {
-    pub(super) fn new(engine: &'a Engine, records: &'a Records) -> Self {
+    pub(in crate::engine) fn new(engine: &'a Engine, records: &'a Records) -> Self {
         let databases = engine.shards[0].lock().db_shards.len();
         Self { engine, records, databases, stamps: HashMap::new() }
     }
 
     /// Overlaps the cache misses of those in the first one's database.
-    pub(super) fn apply_all(&mut self, effects: &[(Lsn, Effect<'_>)]) -> Result<(), Error> {
+    pub(in crate::engine) fn apply_all(
+        &mut self,
+        effects: &[(Lsn, Effect<'_>)],
+    ) -> Result<(), Error> {
         let keys = effects.iter().filter_map(|(_, effect)| match *effect {
             Effect::Key { db, key, .. } => Some((db, key)),
             _ => None,
         });
         if let Some((db, _)) = keys.clone().next().filter(|(db, _)| db.index() < self.databases) {
             let hashes: SmallVec<[u64; 32]> = keys.map(|(_, key)| self.engine.hash(key)).collect();
-            self.engine.prefetch(db, &hashes);
+            self.engine.shards.prefetch(db, &hashes);
         }
         effects.iter().try_for_each(|&(lsn, effect)| self.apply(lsn, effect))
     }
 
-    pub(super) fn apply(&mut self, lsn: Lsn, effect: Effect<'_>) -> Result<(), Error> {
+    pub(in crate::engine) fn apply(&mut self, lsn: Lsn, effect: Effect<'_>) -> Result<(), Error> {
         let engine = self.engine;
         match effect {
             Effect::Key { db, key, before, after, change } => {
                 let hash = engine.hash(key);
-                let mut shard = engine.shards[engine.layout.shard(hash)].lock();
+                let mut shard = engine.shards.of(hash).lock();
                 let db_shard = db_shard_of(&mut shard, db)?;
                 db_shard.counts.replace(before, after);
                 let mut slot = db_shard.find(hash, key);
@@ -108,16 +111,20 @@ impl<'a> Replay<'a> {
             }
             Effect::Flush { db, db_id: id } => {
                 engine
+                    .shards
                     .next_db_id
                     .fetch_max(id.0.saturating_add(1), std::sync::atomic::Ordering::Relaxed);
-                for shard in &engine.shards {
-                    std::mem::replace(db_shard_of(&mut shard.lock(), db)?, engine.new_db_shard(id))
-                        .retire();
+                for shard in engine.shards.iter() {
+                    std::mem::replace(
+                        db_shard_of(&mut shard.lock(), db)?,
+                        engine.shards.new_db_shard(id),
+                    )
+                    .retire();
                 }
             }
             Effect::Relay { .. } => {}
             Effect::Swap(first, second) => {
-                for shard in &engine.shards {
+                for shard in engine.shards.iter() {
                     let mut shard = shard.lock();
                     db_shard_of(&mut shard, first.max(second))?;
                     shard.db_shards.swap(first.index(), second.index());

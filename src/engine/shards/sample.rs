@@ -4,7 +4,7 @@
 //! are random, so that no rhythm in the traffic can hide a key, and they follow the shard's load:
 //! on a quiet shard every read is a sample.
 
-use super::Engine;
+use super::Shards;
 use crate::keyspace::Db;
 
 /// What a shard aims for between two takings.
@@ -30,14 +30,14 @@ pub(crate) struct Samples {
 }
 
 #[derive(Default)]
-pub(super) struct Samplers {
+pub(in crate::engine) struct Samplers {
     hits: Sampler,
     misses: Sampler,
 }
 
 impl Samplers {
     #[inline(always)]
-    pub(super) fn offer(&mut self, db: Db, key: &[u8], found: bool) {
+    pub(in crate::engine) fn offer(&mut self, db: Db, key: &[u8], found: bool) {
         let sampler = if found { &mut self.hits } else { &mut self.misses };
         match sampler.to_skip.checked_sub(1) {
             Some(left) => sampler.to_skip = left,
@@ -74,12 +74,12 @@ impl Sampler {
     }
 }
 
-impl Engine {
+impl Shards {
     /// The samples since the last call. The first call turns sampling on. Takes each shard's lock
     /// in turn, so the caller must hold none.
     pub(crate) fn take_samples(&self) -> Samples {
         let mut samples = Samples::default();
-        for shard in &self.shards {
+        for shard in &self.locks {
             let mut shard = shard.lock();
             let samplers = shard.samplers.get_or_insert_default();
             samplers.hits.take(&mut samples.hits);
