@@ -21,5 +21,56 @@ pub(crate) fn replace_by_draft(
 
 /// Makes the creation, renaming or deletion of `path` durable.
 pub(crate) fn sync_parent(path: &Path) -> io::Result<()> {
-    File::open(path.parent().unwrap_or(path))?.sync_all()
+    open_to_sync(path.parent().unwrap_or(path))?.sync_all()
+}
+
+#[cfg(unix)]
+pub(crate) use std::os::unix::fs::FileExt;
+#[cfg(windows)]
+pub(crate) use windows::{FileExt, open_to_sync};
+
+/// Opens a file or a folder.
+#[cfg(unix)]
+pub(crate) fn open_to_sync(path: &Path) -> io::Result<File> {
+    File::open(path)
+}
+
+#[cfg(windows)]
+mod windows {
+    use std::{
+        fs::File,
+        io,
+        os::windows::fs::{FileExt as _, OpenOptionsExt},
+        path::Path,
+    };
+
+    /// Windows syncs only what is open for writing, and opens a folder only with this flag.
+    pub(crate) fn open_to_sync(path: &Path) -> io::Result<File> {
+        const FILE_FLAG_BACKUP_SEMANTICS: u32 = 0x0200_0000;
+        File::options().write(true).custom_flags(FILE_FLAG_BACKUP_SEMANTICS).open(path)
+    }
+
+    /// Unix's calls of these names, except that they move the file's cursor.
+    pub(crate) trait FileExt {
+        fn read_exact_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<()>;
+        fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+    }
+
+    impl FileExt for File {
+        fn read_exact_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+            match self.seek_read(bytes, offset)? {
+                read if read == bytes.len() => Ok(()),
+                0 => Err(io::ErrorKind::UnexpectedEof.into()),
+                read => self.read_exact_at(&mut bytes[read..], offset + read as u64),
+            }
+        }
+
+        fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+            match self.seek_write(bytes, offset)? {
+                written if written == bytes.len() => Ok(()),
+                0 => Err(io::ErrorKind::WriteZero.into()),
+                written => self.write_all_at(&bytes[written..], offset + written as u64),
+            }
+        }
+    }
 }

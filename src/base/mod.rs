@@ -9,6 +9,8 @@ pub(crate) mod glob;
 mod hash;
 pub(crate) mod number;
 mod prefetch;
+mod rate_limit;
+mod tasks;
 mod throttle;
 mod time;
 #[cfg(feature = "tls")]
@@ -18,9 +20,11 @@ pub(crate) mod words;
 pub(crate) use allocation::{allocation_size, fills};
 pub(crate) use compare::same_bytes;
 pub use error::{BoxError, Error, ErrorKind};
-pub(crate) use files::{replace_by_draft, sync_parent};
+pub(crate) use files::{FileExt, open_to_sync, replace_by_draft, sync_parent};
 pub(crate) use hash::KeyHasher;
 pub(crate) use prefetch::{LINE_BYTES, prefetch, prefetch_pair, prefetch_start, prefetch_to_write};
+pub(crate) use rate_limit::RateLimit;
+pub(crate) use tasks::keep_running;
 pub(crate) use throttle::Throttle;
 pub(crate) use time::{Clock, Millis};
 

@@ -1,6 +1,7 @@
 //! What users say about a key prefix: in code through [`Namespace`], or in the namespaces file.
 
 mod custom;
+#[cfg_attr(not(feature = "namespaces-file"), path = "no_file.rs")]
 mod file;
 mod ids;
 #[cfg(feature = "server")]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Deserializer, de};
 
-use super::endpoint::Protocol;
+use super::{Shape, endpoint::Protocol};
 use crate::base::Error;
 
 /// The fields of a namespace that its source's driver reads.
@@ -19,14 +19,6 @@ pub(crate) struct Lookup {
     pub path: Option<String>,
     pub value: Option<String>,
     pub shape: Shape,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Shape {
-    #[default]
-    Json,
-    Hash,
 }
 
 /// Column names, written as one string or as a list of them.

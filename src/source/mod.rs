@@ -6,16 +6,20 @@
 // Only the SQL drivers have change feeds.
 #[cfg_attr(not(any(feature = "postgres", feature = "mysql")), allow(dead_code))]
 mod backend;
+#[cfg(feature = "namespaces-file")]
 mod connector;
+#[cfg(feature = "namespaces-file")]
 mod endpoint;
 #[cfg(feature = "http-source")]
 mod http;
+#[cfg(feature = "namespaces-file")]
 mod lookup;
 #[cfg(feature = "mysql")]
 pub(crate) mod mysql;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
 mod row;
+#[cfg(feature = "namespaces-file")]
 mod settings;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod sql;
@@ -23,8 +27,12 @@ mod sql;
 mod tls;
 
 pub(crate) use backend::{Backend, Change, Events, Feed, FeedEvent, Found};
+#[cfg(feature = "namespaces-file")]
 pub(crate) use connector::Connector;
+#[cfg(feature = "namespaces-file")]
 pub(crate) use endpoint::Endpoint;
-pub(crate) use lookup::{Lookup, Names, Shape};
-pub(crate) use row::Row;
+#[cfg(feature = "namespaces-file")]
+pub(crate) use lookup::{Lookup, Names};
+pub(crate) use row::{Row, Shape};
+#[cfg(feature = "namespaces-file")]
 pub(crate) use settings::{Period, Share, SourceTable, TlsMode};

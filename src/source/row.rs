@@ -2,7 +2,16 @@
 
 use bytes::Bytes;
 use indexmap::IndexMap;
+use serde::Deserialize;
 use serde_json::value::RawValue;
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Shape {
+    #[default]
+    Json,
+    Hash,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Row {

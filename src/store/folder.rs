@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::Lsn;
-use crate::base::{Error, ErrorKind, replace_by_draft, sync_parent};
+use crate::base::{Error, ErrorKind, open_to_sync, replace_by_draft, sync_parent};
 
 const MANIFEST: &str = "manifest";
 const RESERVE: &str = "reserve";
@@ -54,7 +54,10 @@ impl Folder {
         if is_new {
             sync_parent(&path).map_err(at("sync the folder of", &path))?;
         }
-        let handle = File::open(&path).map_err(at("open", &path))?;
+        // Windows cannot lock a folder.
+        let handle =
+            if cfg!(windows) { File::create(path.join("lock")) } else { File::open(&path) };
+        let handle = handle.map_err(at("open", &path))?;
         match handle.try_lock() {
             Ok(()) => Ok(Self { path, handle, failure: OnceLock::new() }),
             Err(TryLockError::Error(cause)) => Err(at("lock", &path)(cause)),
@@ -71,10 +74,6 @@ impl Folder {
 
     pub(crate) fn path(&self) -> &Path {
         &self.path
-    }
-
-    pub(super) fn handle(&self) -> &File {
-        &self.handle
     }
 
     pub(super) fn reserve(&self) -> PathBuf {
@@ -166,11 +165,18 @@ impl Folder {
 
     /// Makes the folder's list of files durable.
     pub(super) fn sync_names(&self) -> Result<(), Error> {
-        self.sync(&self.path, || self.handle.sync_all())
+        self.sync(&self.path, || {
+            // On Unix the folder is open already, so a lack of file descriptors fails no sync.
+            if cfg!(windows) {
+                open_to_sync(&self.path)?.sync_all()
+            } else {
+                self.handle.sync_all()
+            }
+        })
     }
 
     pub(super) fn sync_path(&self, path: &Path) -> Result<(), Error> {
-        let file = File::open(path).map_err(at("open", path))?;
+        let file = open_to_sync(path).map_err(at("open", path))?;
         self.sync(path, || file.sync_all())
     }
 }

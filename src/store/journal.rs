@@ -8,7 +8,6 @@
 
 use std::{
     fs::{self, File},
-    os::unix::fs::FileExt,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -20,7 +19,7 @@ use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Folder, folder::at};
-use crate::base::{Error, KeyHasher};
+use crate::base::{Error, FileExt, KeyHasher};
 
 /// A position in the history of effects, in bytes.
 pub(crate) type Lsn = u64;

@@ -7,7 +7,6 @@
 use std::{
     fs::{self, File},
     io::{self, BufReader, Read, Seek, SeekFrom},
-    os::unix::fs::FileExt,
     path::Path,
     sync::Arc,
 };
@@ -19,7 +18,7 @@ use super::{
     folder::at,
     journal::{FrameHeader, HEADER_BYTES, MAGIC, checksum_seed},
 };
-use crate::base::{Error, ErrorKind};
+use crate::base::{Error, ErrorKind, FileExt};
 
 /// As many as a replay can prefetch for.
 const EFFECTS_PER_STEP: usize = 32;

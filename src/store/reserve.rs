@@ -1,11 +1,9 @@
 //! Disk space held back in a file of no other use, so that on a full disk the journal can still
 //! take deletes and sled can still be opened.
 
-use std::fs::{self, File};
-
-use rustix::{
-    fs::{FallocateFlags, fallocate, fstatvfs},
-    io::Errno,
+use std::{
+    fs::{self, File},
+    io,
 };
 
 use super::{Folder, folder::at};
@@ -19,10 +17,9 @@ const JOURNAL_STEP_BYTES: u64 = 256 << 10;
 
 impl Folder {
     pub(super) fn free_bytes(&self) -> Result<u64, Error> {
-        let disk =
-            fstatvfs(self.handle()).map_err(|cause| at("measure", self.path())(cause.into()))?;
+        let disk = fs4::statvfs(self.path()).map_err(at("measure", self.path()))?;
         // Some network file systems report no size at all.
-        Ok(if disk.f_blocks == 0 { u64::MAX / 2 } else { disk.f_bavail * disk.f_frsize })
+        Ok(if disk.total_space() == 0 { u64::MAX / 2 } else { disk.available_space() })
     }
 
     fn reserved_bytes(&self) -> u64 {
@@ -39,11 +36,11 @@ impl Folder {
             return Ok(());
         }
         let path = self.reserve();
-        let file = File::options().create(true).append(true).open(&path);
+        let file = File::options().create(true).truncate(false).write(true).open(&path);
         let file = file.map_err(at("create", &path))?;
-        match fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES) {
-            Ok(()) | Err(Errno::OPNOTSUPP) => Ok(()),
-            Err(cause) => Err(at("reserve space in", &path)(cause.into())),
+        match fs4::FileExt::allocate(&file, RESERVE_BYTES) {
+            Err(cause) if cause.kind() == io::ErrorKind::Unsupported => Ok(()),
+            reserved => reserved.map_err(at("reserve space in", &path)),
         }
     }
 

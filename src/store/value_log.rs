@@ -8,7 +8,6 @@
 use std::{
     fs::{self, File},
     io::{self, BufWriter, Write as _},
-    os::unix::fs::FileExt,
     sync::{
         Arc, LazyLock, OnceLock,
         atomic::{
@@ -20,14 +19,13 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
 use smallvec::SmallVec;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Folder, folder::at};
 use crate::base::{
-    Error,
+    Error, FileExt,
     codec::{Corrupt, Reader, Write},
 };
 
@@ -45,7 +43,11 @@ pub(crate) fn kept_files(limit: u64) -> u64 {
 }
 
 static KEPT_FILES: LazyLock<Semaphore> = LazyLock::new(|| {
-    Semaphore::new(kept_files(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)) as usize)
+    #[cfg(unix)]
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    #[cfg(not(unix))]
+    let limit = None;
+    Semaphore::new(kept_files(limit.unwrap_or(u64::MAX)) as usize)
 });
 
 /// Of a log record. The default is nowhere.

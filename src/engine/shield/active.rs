@@ -4,7 +4,7 @@
 //! began. A new epoch makes every earlier copy stale or void at once, wherever it is stored.
 
 use std::{
-    num::NonZeroU32,
+    collections::HashMap,
     sync::{
         Arc,
         atomic::{
@@ -12,18 +12,17 @@ use std::{
             Ordering::{Relaxed, SeqCst},
         },
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use governor::{DefaultKeyedRateLimiter, Quota as Rate};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Timings, follow::FeedState, load_queue::LoadQueue};
 use crate::{
-    base::{Error, ErrorKind, Millis},
+    base::{Error, ErrorKind, Millis, RateLimit},
     bloom::LiveFilter,
     engine::storage::cold_reads::jittered,
     keyspace::{Db, Freshness, Meta, Null, NullGroup, Quota},
@@ -92,7 +91,8 @@ pub(in crate::engine) struct ActiveNamespace {
     pub(super) pins_wanted: Notify,
     /// Its keys are over `max_memory`, and none of them may be dropped.
     pub(super) is_full: AtomicBool,
-    pub(super) client_limiter: Option<DefaultKeyedRateLimiter<u64>>,
+    /// For `client_miss_rate`, by requester.
+    pub(super) client_limits: Mutex<HashMap<u64, RateLimit>>,
     pub(super) stop: CancellationToken,
 }
 
@@ -110,7 +110,6 @@ impl ActiveNamespace {
     ) -> Self {
         static NULL_GROUPS: AtomicUsize = AtomicUsize::new(1);
         let definition = policy.source.as_ref().map_or("", |source| &source.definition);
-        let rate = policy.client_miss_rate.and_then(NonZeroU32::new).map(Rate::per_second);
         Self {
             db,
             load_queue,
@@ -131,7 +130,7 @@ impl ActiveNamespace {
             purge_wanted: Notify::new(),
             pins_wanted: Notify::new(),
             is_full: false.into(),
-            client_limiter: rate.map(DefaultKeyedRateLimiter::keyed),
+            client_limits: Mutex::default(),
             stop,
             policy,
         }
@@ -217,9 +216,11 @@ impl ActiveNamespace {
 
     /// Whether `requester` may cause one more load. 0 is the cache itself, or a library's caller.
     pub(in crate::engine) fn allows_miss_by(&self, requester: u64) -> bool {
-        self.client_limiter
-            .as_ref()
-            .is_none_or(|limiter| requester == 0 || limiter.check_key(&requester).is_ok())
+        self.policy.client_miss_rate.filter(|_| requester != 0).is_none_or(|rate| {
+            let (now, mut limits) = (Instant::now(), self.client_limits.lock());
+            let limit = limits.entry(requester).or_insert_with(|| RateLimit::new(rate, rate, now));
+            limit.check(now).is_ok()
+        })
     }
 
     pub(in crate::engine) fn unavailable(&self, reason: impl Into<crate::base::BoxError>) -> Error {

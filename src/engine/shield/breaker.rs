@@ -1,6 +1,6 @@
 //! Stops asking a source that keeps failing, and finds out by single probes when it is back.
 
-use std::time::Instant;
+use tokio::time::Instant;
 
 use crate::namespace::SourceBounds;
 

@@ -2,12 +2,13 @@
 
 use std::{cmp::Reverse, path::Path, sync::Arc};
 
+use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{ActiveNamespace, Epochs, epochs, follow, load_queue::LoadQueue, namespace_of, warm};
 use crate::{
-    base::Error,
+    base::{Error, keep_running},
     engine::{Engine, Listed},
     keyspace::Db,
     namespace::{Namespace, NamespacesFile},
@@ -89,12 +90,15 @@ impl Engine {
         };
         before.iter().filter(|old| !is_among(&active, old)).for_each(|old| old.stop.cancel());
         for fresh in active.iter().filter(|fresh| !is_among(&before, fresh)) {
-            let work = futures_util::future::join3(
-                follow::keep_in_step(self.clone(), fresh.clone()),
-                warm::keep_warm(self.clone(), fresh.clone()),
-                epochs::purge_when_asked(self.clone(), fresh.clone()),
-            );
-            runtime.spawn(fresh.stop.clone().run_until_cancelled_owned(work));
+            let (engine, namespace) = (self.clone(), fresh.clone());
+            keep_running(runtime, fresh.stop.clone(), move || {
+                futures_util::future::join3(
+                    follow::keep_in_step(engine.clone(), namespace.clone()),
+                    warm::keep_warm(engine.clone(), namespace.clone()),
+                    epochs::purge_when_asked(engine.clone(), namespace.clone()),
+                )
+                .map(drop)
+            });
             fresh.load_queue.as_ref().inspect(|load_queue| load_queue.start(self, runtime));
         }
         if changed {

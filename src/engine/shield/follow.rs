@@ -9,7 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -17,7 +17,7 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, Fuse, FusedFuture},
 };
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::Instant};
 
 use super::{ActiveNamespace, Age};
 use crate::{
@@ -151,7 +151,7 @@ fn forward(
             FeedEvent::Began => Message::Began,
             FeedEvent::Changed(change, id) => Message::Changed(change, namespace.key(id).into()),
             FeedEvent::Reset => Message::Reset,
-            FeedEvent::Heartbeat(at) => Message::Heartbeat(at),
+            FeedEvent::Heartbeat(at) => Message::Heartbeat(at.into()),
             FeedEvent::Broken(reason) => Message::Broken(reason.into()),
         };
         // Changes leave room for the messages that say whether there is a feed at all.
@@ -364,7 +364,8 @@ impl FeedConsumer {
     }
 
     fn watch_for_drift(&mut self) {
-        self.namespace.client_limiter.as_ref().inspect(|limiter| limiter.retain_recent());
+        let now = Instant::now();
+        self.namespace.client_limits.lock().retain(|_, limit| !limit.is_idle(now));
         let Some(filter) = self.namespace.filter.report().filter(|_| self.scan.is_terminated())
         else {
             return;

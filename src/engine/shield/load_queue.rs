@@ -3,29 +3,28 @@
 
 use std::{
     collections::VecDeque,
-    num::NonZeroU32,
     panic::AssertUnwindSafe,
     pin::pin,
     sync::{Arc, Once},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use governor::{DefaultDirectRateLimiter, Quota, clock::Clock};
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
     sync::{Notify, OwnedSemaphorePermit, Semaphore},
-    time::{sleep, timeout, timeout_at},
+    time::{Instant, sleep, timeout, timeout_at},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{
     ActiveNamespace,
     breaker::{Breaker, BreakerState},
 };
 use crate::{
-    base::{Error, ErrorKind},
+    base::{Error, ErrorKind, RateLimit, keep_running},
     engine::{Counter, Engine},
     flight::{Flight, LoadGuard, Outcome},
     namespace::SourceServer,
@@ -100,11 +99,20 @@ impl State {
 }
 
 /// No second has more than `max_qps` queries: a burst is paid for by a lower steady rate.
-fn pace(max_qps: u32) -> Quota {
-    let burst = NonZeroU32::new(max_qps / BURST_DIVISOR).unwrap_or(NonZeroU32::MIN);
-    let steady = u64::from(max_qps.saturating_sub(burst.get()) + 1);
-    let period = Duration::from_nanos(1_000_000_000_u64.div_ceil(steady));
-    Quota::with_period(period).expect("the period is not zero").allow_burst(burst)
+fn pace(max_qps: u32, now: Instant) -> RateLimit {
+    let burst = (max_qps / BURST_DIVISOR).max(1);
+    RateLimit::new(max_qps - burst + 1, burst, now)
+}
+
+/// The loads of one query. If their runtime shuts down under them, their readers ask again.
+struct Batch(Vec<Load>);
+
+impl Drop for Batch {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.0.iter().for_each(|load| load.guard.flight().complete(|| Outcome::LookAgain));
+        }
+    }
 }
 
 impl LoadQueue {
@@ -119,11 +127,13 @@ impl LoadQueue {
 
     pub(super) fn start(self: &Arc<Self>, engine: &Arc<Engine>, runtime: &Handle) {
         self.started.call_once(|| {
-            let (load_queue, engine, stop) =
-                (self.clone(), engine.clone(), engine.stop.token.clone());
-            runtime.spawn(async move {
-                stop.run_until_cancelled(load_queue.dispatch(engine)).await;
-                load_queue.state.lock().queues.iter_mut().for_each(VecDeque::clear);
+            let (load_queue, engine) = (self.clone(), engine.clone());
+            keep_running(runtime, CancellationToken::new(), move || {
+                let (load_queue, engine) = (load_queue.clone(), engine.clone());
+                async move {
+                    engine.stop.token.run_until_cancelled(load_queue.dispatch(&engine)).await;
+                    load_queue.state.lock().queues.iter_mut().for_each(VecDeque::clear);
+                }
             });
         });
     }
@@ -173,24 +183,22 @@ impl LoadQueue {
         )
     }
 
-    async fn dispatch(self: &Arc<Self>, engine: Arc<Engine>) {
+    async fn dispatch(self: &Arc<Self>, engine: &Arc<Engine>) {
         let bounds = self.server.bounds;
         let slots = Arc::new(Semaphore::new(bounds.max_concurrency));
-        let limiter = DefaultDirectRateLimiter::direct(pace(bounds.max_qps));
-        // It ends when the last namespace of its source has gone.
-        while Arc::strong_count(self) > 1 {
-            if !self.shed_late_loads(&engine) {
+        let mut limiter = pace(bounds.max_qps, Instant::now());
+        // It ends when the last namespace of its source has gone, and only the task holds it.
+        while Arc::strong_count(self) > 2 {
+            if !self.shed_late_loads(engine) {
                 let _checks_again = timeout(IDLE_CHECK, self.arrived.notified()).await;
             } else if let Ok(Ok(slot)) = timeout(PATROL, slots.clone().acquire_owned()).await {
-                match limiter.check() {
+                match limiter.check(Instant::now()) {
                     Ok(()) => drop(tokio::spawn(self.clone().query(
                         engine.clone(),
-                        self.take_batch(),
+                        Batch(self.take_batch()),
                         slot,
                     ))),
-                    Err(early) => {
-                        sleep(early.wait_time_from(limiter.clock().now()).min(PATROL)).await
-                    }
+                    Err(early) => sleep(early.min(PATROL)).await,
                 }
             }
         }
@@ -247,13 +255,14 @@ impl LoadQueue {
     async fn query(
         self: Arc<Self>,
         engine: Arc<Engine>,
-        mut batch: Vec<Load>,
+        mut batch: Batch,
         slot: OwnedSemaphorePermit,
     ) {
+        let batch = &mut batch.0;
         let Some(namespace) = batch.first().map(|load| load.namespace.clone()) else { return };
         batch.sort_by_key(|load| load.queued);
         let started = Instant::now();
-        let answer = self.ask(&namespace, &batch).await;
+        let answer = self.ask(&namespace, batch).await;
         namespace.timings.lock().query.record(started.elapsed());
         drop(slot);
         let only_pins = batch.iter().all(|load| namespace.pins(&load.key));
@@ -261,7 +270,7 @@ impl LoadQueue {
         if let Err(error) = &answer {
             batch.iter().for_each(|load| load.fail(error.clone()));
         }
-        engine.complete_loads(&batch, answer.ok()).await;
+        engine.complete_loads(batch, answer.ok()).await;
     }
 
     /// Those who waited in the queue are told sooner than the query is given up.
@@ -275,12 +284,7 @@ impl LoadQueue {
             return Err(failed("there is no source".into()));
         };
         let (patience, started) = (self.server.bounds.timeout, Instant::now());
-        let too_slow = || {
-            failed(format!(
-                "the source did not answer within {}",
-                humantime::format_duration(patience)
-            ))
-        };
+        let too_slow = || failed(format!("the source did not answer within {patience:?}"));
         let ids: Vec<Bytes> =
             batch.iter().map(|load| load.key.slice(namespace.policy.prefix.len()..)).collect();
         let mut answer =
@@ -288,7 +292,7 @@ impl LoadQueue {
         let awaited = batch.iter().filter(|load| load.priority != Priority::Background);
         for load in awaited.map(Some).chain([None]) {
             let deadline = load.map_or(started, |load| load.queued) + patience;
-            match timeout_at(deadline.into(), &mut answer).await {
+            match timeout_at(deadline, &mut answer).await {
                 Ok(Ok(Ok(rows))) if rows.len() != ids.len() => {
                     return Err(failed(format!(
                         "the source gave {} answers for {} ids",
@@ -342,23 +346,21 @@ impl ActiveNamespace {
 
 #[cfg(test)]
 mod tests {
-    use governor::{RateLimiter, clock::FakeRelativeClock};
-
     use super::*;
 
     #[test]
     fn no_second_has_more_than_max_qps_even_after_a_lull() {
         for max_qps in [1, 7, 99, 100, 2000] {
-            let clock = FakeRelativeClock::default();
-            let limiter = RateLimiter::direct_with_clock(pace(max_qps), clock.clone());
+            let mut now = Instant::now();
+            let mut limiter = pace(max_qps, now);
             for _lull in 0..2 {
                 let mut sent = 0;
                 for _ in 0..10_000 {
-                    sent += std::iter::from_fn(|| limiter.check().ok()).count() as u32;
-                    clock.advance(Duration::from_micros(100));
+                    sent += std::iter::from_fn(|| limiter.check(now).ok()).count() as u32;
+                    now += Duration::from_micros(100);
                 }
                 assert!((max_qps * 99 / 100..=max_qps).contains(&sent), "{sent} of {max_qps}");
-                clock.advance(Duration::from_secs(5));
+                now += Duration::from_secs(5);
             }
         }
     }
