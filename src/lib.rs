@@ -40,6 +40,8 @@ mod resp;
 mod script;
 #[cfg(feature = "server")]
 pub mod server;
+#[cfg(feature = "server")]
+mod session;
 mod source;
 mod store;
 mod sync;

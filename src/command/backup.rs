@@ -2,8 +2,11 @@
 
 use futures_util::FutureExt;
 
-use super::{Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Session};
-use crate::{engine::Tx, resp::Reply};
+use crate::{
+    engine::Tx,
+    resp::Reply,
+    session::{Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Session},
+};
 
 const ADMIN: Flags = Flags::ADMIN.union(Flags::NOSCRIPT);
 

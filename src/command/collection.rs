@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Args, CommandError, Outcome};
-use crate::resp::Reply;
+use crate::{
+    resp::Reply,
+    session::{Args, CommandError, Outcome},
+};
 
 /// A sample with repeats has no other bound than the count that the client chose.
 const MAX_SAMPLE_BYTES: usize = 128 << 20;

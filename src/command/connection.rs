@@ -1,15 +1,15 @@
 //! Commands about the connection itself.
 
 use super::{
-    Acl, Args,
-    Arity::*,
-    Command, CommandError, Family, Flags, Next, Outcome, Session, acl,
     admin::{REDIS_VERSION, client},
     database::db_argument,
 };
 use crate::{
     engine::Tx,
     resp::{Protocol, Reply},
+    session::{
+        Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Session, acl,
+    },
 };
 
 const ANY_TIME: &[Flags] = &[Flags::LOADING, Flags::STALE, Flags::FAST];

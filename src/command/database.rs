@@ -1,7 +1,11 @@
 //! Commands on whole databases.
 
-use super::{Acl, Args, Arity::*, Command, CommandError, Family, Outcome};
-use crate::{engine::Tx, keyspace::Db, resp::Reply};
+use crate::{
+    engine::Tx,
+    keyspace::Db,
+    resp::Reply,
+    session::{Acl, Args, Arity::*, Command, CommandError, Family, Outcome},
+};
 
 const INT_RANGE: std::ops::RangeInclusive<i64> = i32::MIN as i64..=i32::MAX as i64;
 

@@ -1,11 +1,12 @@
 //! `DUMP` and `RESTORE`, in the format of Redis.
 
-use super::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Outcome};
 use crate::{
     engine::{Event, EventClass, Tx},
     keyspace::Meta,
-    rdb::{self, Dialect},
+    rdb,
+    rdb::Dialect,
     resp::Reply,
+    session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Outcome, args},
 };
 
 const RESTORE: Event = EventClass::Generic.event("restore");
@@ -61,7 +62,7 @@ fn restore(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     if !options.replace && tx.exists(key)? {
         return Err(CommandError::coded("BUSYKEY Target key name already exists."));
     }
-    let deadline = match super::args::int(ttl)? {
+    let deadline = match args::int(ttl)? {
         ..0 => return Err(CommandError::err("Invalid TTL value, must be >= 0")),
         0 => None,
         at if options.absolute => Some(at),

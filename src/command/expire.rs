@@ -1,10 +1,13 @@
 //! Setting and reading TTLs.
 
-use super::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Outcome, args::int};
 use crate::{
     base::Millis,
     engine::{Event, Tx},
     resp::Reply,
+    session::{
+        Access, Acl, Args, Arity::*, Command, CommandError, Family, Outcome, args::int,
+        row::DataHandler,
+    },
 };
 
 #[rustfmt::skip]
@@ -29,11 +32,11 @@ pub(super) static FAMILY: Family = Family::new("generic", Acl::KEYSPACE, &[
         .docs("2.2.0", "O(1)", "key", "Removes a key's TTL."),
 ]);
 
-const fn setter(name: &'static str, handler: super::row::DataHandler) -> Command {
+const fn setter(name: &'static str, handler: DataHandler) -> Command {
     Command::new(name, AtLeast(3), handler).key(Access::Update).writes().fast()
 }
 
-const fn getter(name: &'static str, handler: super::row::DataHandler) -> Command {
+const fn getter(name: &'static str, handler: DataHandler) -> Command {
     Command::new(name, Exactly(2), handler).key(Access::Read).reads().fast()
 }
 

@@ -2,7 +2,6 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Outcome};
 use crate::{
     base::{
         codec::Reader,
@@ -10,6 +9,7 @@ use crate::{
     },
     engine::{Event, Ttl, Tx, TxError},
     resp::Reply,
+    session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Outcome},
     value::{
         Object, Patch, Variant,
         filter::{BloomFilter, DeletableFilter, FilterSettings, MAX_BYTES, Refusal, ScalingFilter},

@@ -5,16 +5,16 @@ use std::ops::ControlFlow;
 use smallvec::SmallVec;
 
 use super::{
-    Access, Acl, Args,
-    Arity::*,
-    Command, CommandError, Family, Keys, Outcome,
-    row::Positions,
-    sorted_set::{self, AddOptions, Scored},
+    sorted_set,
+    sorted_set::{AddOptions, Scored},
 };
 use crate::{
     base::number::parse_float,
     engine::{EventClass, Tx},
     resp::Reply,
+    session::{
+        Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, row::Positions,
+    },
     value::{
         SortedSet,
         geo::{Area, Point, Shape},

@@ -1,7 +1,10 @@
 //! The `HELP` subcommand of any container, written from its rows.
 
-use super::{Args, Arity, Command, Flags, Outcome, table::SPECS};
-use crate::{engine::Tx, resp::Reply};
+use crate::{
+    engine::Tx,
+    resp::Reply,
+    session::{Args, Arity, Command, Flags, Outcome, SPECS},
+};
 
 pub(super) const ROW: Command = Command::new("help", Arity::Exactly(2), help)
     .flags(&[Flags::LOADING, Flags::STALE])

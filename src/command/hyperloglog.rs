@@ -1,12 +1,12 @@
 //! Commands on HyperLogLog sketches, which are strings.
 
-use super::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome};
 use crate::{
     engine::{Event, EventClass, Ttl, Tx},
     resp::Reply,
+    session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome},
     value::{
-        LongString,
-        hyperloglog::{self, Sketch, SketchError, Union},
+        LongString, hyperloglog,
+        hyperloglog::{Sketch, SketchError, Union},
     },
 };
 

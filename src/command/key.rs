@@ -1,14 +1,15 @@
 //! Commands on keys of any type.
 
-use super::{
-    Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, args::pattern,
-    database::db_argument, scan::ScanOptions,
-};
+use super::{database::db_argument, scan::ScanOptions};
 use crate::{
     base::{glob, number::parse_int},
     engine::{Event, EventClass::Generic, Listed, Tx},
     keyspace::{Body, Db, Entry},
     resp::Reply,
+    session::{
+        Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, args::pattern,
+        row::DataHandler,
+    },
 };
 
 #[rustfmt::skip]
@@ -50,7 +51,7 @@ pub(super) static FAMILY: Family = Family::new("generic", Acl::KEYSPACE, &[
     ]).docs("2.2.3", "", "", "Looks at how a key is held."),
 ]);
 
-const fn object(name: &'static str, handler: super::row::DataHandler) -> Command {
+const fn object(name: &'static str, handler: DataHandler) -> Command {
     Command::new(name, Exactly(3), handler).keys(Keys::At(2), Access::Inspect).reads()
 }
 

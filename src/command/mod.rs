@@ -1,18 +1,13 @@
-//! Redis's commands. Each family's file holds its rows and handlers; `dispatch` does what they share.
+//! Redis's commands. Each family's file holds its rows and handlers, and `session` runs them.
 
 mod acl;
 mod admin;
-mod args;
 mod backup;
 mod bitmap;
-mod blocking;
-mod clients;
 mod collection;
 mod connection;
 mod database;
-mod dispatch;
 mod dump;
-mod error;
 mod expire;
 mod filter;
 mod geo;
@@ -21,40 +16,29 @@ mod help;
 mod hyperloglog;
 mod key;
 mod list;
-mod observe;
-mod pipeline;
-mod push;
+mod pubsub;
 #[cfg(test)]
 mod reference;
-mod replay;
 mod replication;
-mod row;
 mod scan;
 mod scripting;
-mod session;
 mod set;
 mod shield;
 mod sort;
 mod sorted_set;
 mod stream;
 mod string;
-mod table;
+#[cfg(all(test, not(feature = "loom")))]
+mod tests;
 mod transaction;
 
-pub(crate) use acl::{Refusal, Visitor};
 pub(crate) use admin::engine_limits;
 #[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
 pub(crate) use admin::syntax;
-pub(crate) use args::Args;
-pub(crate) use clients::{Peer, Role, Traffic, Unblock};
-pub(crate) use error::CommandError;
-pub(crate) use observe::Event;
-pub(crate) use pipeline::{Pipeline, Stop};
-use row::{Access, Acl, Arity, Command, Family, Flags, Keys};
-pub(crate) use session::{Client, Next, Session, Shared};
-pub(crate) use table::SPECS;
 
-static FAMILIES: &[&Family] = &[
+use crate::session::Family;
+
+pub(crate) static FAMILIES: &[&Family] = &[
     &acl::FAMILY,
     &admin::CLUSTER,
     &admin::FAMILY,
@@ -72,7 +56,7 @@ static FAMILIES: &[&Family] = &[
     &hyperloglog::FAMILY,
     &key::FAMILY,
     &list::FAMILY,
-    &push::pubsub::FAMILY,
+    &pubsub::FAMILY,
     &replication::FAMILY,
     &replication::WAITS,
     &scripting::FAMILY,
@@ -84,6 +68,3 @@ static FAMILIES: &[&Family] = &[
     &string::FAMILY,
     &transaction::FAMILY,
 ];
-
-/// What a handler returns. On an error, whatever it wrote to the reply is taken back.
-type Outcome = Result<(), CommandError>;

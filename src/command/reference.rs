@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeMap, fmt::Write, fs};
 
-use super::table::{SPECS, Spec};
+use super::FAMILIES;
+use crate::session::{SPECS, table::Spec};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/commands.md");
 const MARKER: &str = "<!-- The rest of this page is generated from the command table. -->\n";
@@ -10,8 +11,10 @@ const REGENERATE: &str = "SEAWALL_RECORD=1 cargo test --lib command::reference";
 
 fn tables() -> Result<String, std::fmt::Error> {
     let mut groups = BTreeMap::<_, Vec<&Spec>>::new();
-    for spec in
-        SPECS.iter().filter(|spec| spec.row.subcommands.is_empty() || spec.row.arity.allows(1))
+    for spec in SPECS
+        .register(FAMILIES)
+        .iter()
+        .filter(|spec| spec.row.subcommands.is_empty() || spec.row.arity.allows(1))
     {
         groups.entry(spec.group).or_default().push(spec);
     }

@@ -4,10 +4,6 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 
-use super::{
-    Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Role, Session,
-    Shared, Unblock,
-};
 use crate::{
     base::number::parse_int,
     config::Config,
@@ -15,6 +11,10 @@ use crate::{
     rdb::Scope,
     replication::{Downstream, Refusal, Replication, Safety, SyncRequest},
     resp::Reply,
+    session::{
+        Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Role, Session,
+        Shared, Unblock, args, dispatch::check_mode,
+    },
 };
 
 const ADMIN: Flags = Flags::ADMIN.union(Flags::NOSCRIPT);
@@ -42,23 +42,6 @@ pub(super) static WAITS: Family = Family::new("generic", Acl::CONNECTION, &[
     Command::session("waitaof", Exactly(4), waitaof).flags(&[Flags::BLOCKING])
         .docs("7.2.0", "O(1)", "numlocal numreplicas timeout", "Waits until every write so far is on disk, here and on replicas."),
 ]);
-
-/// Whether a command with these flags may run in this mode.
-#[cold]
-pub(super) fn check_mode(mode: Mode, flags: Flags) -> Outcome {
-    let writes = flags.contains(Flags::WRITE);
-    Err(CommandError::coded(if writes && mode.contains(Mode::TOO_FEW_REPLICAS) {
-        "NOREPLICAS Not enough good replicas to write."
-    } else if writes && mode.contains(Mode::READ_ONLY) {
-        "READONLY You can't write against a read only replica."
-    } else if mode.contains(Mode::CUT_OFF) && !flags.contains(Flags::STALE) {
-        "MASTERDOWN Link with MASTER is down and replica-serve-stale-data is set to 'no'."
-    } else if mode.contains(Mode::LOADING) && !flags.contains(Flags::LOADING) {
-        "LOADING Redis is loading the dataset in memory"
-    } else {
-        return Ok(());
-    }))
-}
 
 fn replicaof(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let (shared, host) = (&session.shared, args.bytes()?);
@@ -100,7 +83,7 @@ fn replconf(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply
         match &option.to_ascii_lowercase()[..] {
             b"listening-port" => {
                 introduction.port =
-                    super::args::int(value)?.try_into().map_err(|_| CommandError::NotInteger)?
+                    args::int(value)?.try_into().map_err(|_| CommandError::NotInteger)?
             }
             b"ip-address" => {
                 // It goes into a line of INFO that Sentinel splits at commas.

@@ -1,7 +1,10 @@
 //! The cursor and options that `SCAN` shares with `HSCAN`, `SSCAN` and `ZSCAN`.
 
-use super::{Args, CommandError, args::pattern};
-use crate::{base::glob, resp::Reply};
+use crate::{
+    base::glob,
+    resp::Reply,
+    session::{Args, CommandError, args::pattern},
+};
 
 pub(super) struct ScanOptions<'a> {
     pub(super) cursor: u64,

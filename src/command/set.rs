@@ -1,15 +1,15 @@
 //! Sets.
 
 use super::{
-    Access, Acl, Args,
-    Arity::*,
-    Command, CommandError, Family, Keys, Outcome,
     collection::{Sample, pop_count, signed_count},
     scan::ScanOptions,
 };
 use crate::{
     engine::{Event, EventClass, Ttl, Tx},
     resp::Reply,
+    session::{
+        Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, row::DataHandler,
+    },
     value::{Element, Patch, Set},
 };
 
@@ -51,7 +51,7 @@ pub(super) static FAMILY: Family = Family::new("set", Acl::SET, &[
         .docs("1.0.0", "O(all members)", "destination key [key ...]", "Stores what SDIFF would list."),
 ]);
 
-const fn storing(name: &'static str, handler: super::row::DataHandler) -> Command {
+const fn storing(name: &'static str, handler: DataHandler) -> Command {
     Command::new(name, AtLeast(3), handler)
         .key(Access::Overwrite)
         .keys(Keys::all_from(2), Access::Read)

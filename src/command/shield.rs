@@ -1,25 +1,22 @@
 //! Our own commands: leases for applications, and the shield for operators.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 
-use super::{
-    Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Session,
-};
 use crate::{
-    base::{Error, Millis},
+    base::Error,
     engine::{
         Counter, Engine, Fill, FillLifetimes, Intent, LEASE_MILLIS, Lease, Leased, NamespaceReport,
         Tx,
     },
-    flight::Flight,
     resp::Reply,
+    session::{
+        Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Session,
+    },
 };
 
-/// Leases that one connection may hold. Beyond it the oldest passes on.
-const MAX_LEASES: usize = 10_000;
 const MAX_MILLIS: i64 = 100 * 365 * 86_400_000;
 const OPERATOR: &[Flags] = &[Flags::ADMIN, Flags::NOSCRIPT, Flags::NO_MULTI];
 
@@ -42,32 +39,6 @@ pub(super) static FAMILY: Family = Family::new("shield", Acl::empty(), &[
     Command::session("sw.reload", Exactly(1), reload).flags(OPERATOR)
         .docs("0.1.0", "O(all keys)", "", "Reads the namespaces file again; a bad one changes nothing."),
 ]);
-
-/// The leases that a connection holds, which pass on when it ends, and the one it waits for.
-#[derive(Default)]
-pub(super) struct Leases {
-    held: VecDeque<Lease>,
-    /// With the moment at which the running `SW.GET` gives up.
-    awaited: Option<(Arc<Flight>, Millis)>,
-}
-
-impl Leases {
-    fn keep(&mut self, lease: Lease, now: Millis) {
-        while let Some(oldest) = self.held.front()
-            && (self.held.len() >= MAX_LEASES || oldest.is_over(now))
-        {
-            oldest.pass_on();
-            self.held.pop_front();
-        }
-        self.held.push_back(lease);
-    }
-}
-
-impl Drop for Leases {
-    fn drop(&mut self) {
-        self.held.iter().for_each(Lease::pass_on);
-    }
-}
 
 fn millis(args: &mut Args) -> Result<u64, CommandError> {
     args.int_in(0..=MAX_MILLIS, "milliseconds must be an integer from 0 to 100 years")

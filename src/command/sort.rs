@@ -2,13 +2,13 @@
 
 use std::cmp::Ordering;
 
-use super::{
-    Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, row::Positions,
-};
 use crate::{
     base::number::parse_float,
     engine::{EventClass, Intent, Ttl, Tx},
     resp::Reply,
+    session::{
+        Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, row::Positions,
+    },
     value::{Element, End, List, Patch, Value, table::Blob},
 };
 

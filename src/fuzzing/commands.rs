@@ -15,11 +15,12 @@ use super::{
 };
 use crate::{
     base::{Clock, Millis, number::parse_int, words},
-    command::{Peer, Pipeline, Session, Shared, Stop},
+    command::FAMILIES,
     config::Config,
     engine::{EffectSink, Engine, Limits, Mode, Options, Tx},
     keyspace::Db,
     resp::Reply,
+    session::{Peer, Pipeline, Session, Shared, Stop},
 };
 
 /// Lines of requests go through a server's dispatch. Each gets one well-formed reply; the effects
@@ -68,7 +69,8 @@ impl Server {
         engine.role.set_mode(Mode::FEEDING, true);
         let directives = SETTINGS.map(|line| line.split_once(' ').unwrap());
         let config = Config::from_directives(&directives.map(|(a, b)| (a.into(), b.into())));
-        let shared = Shared::new(engine, config.unwrap(), CancellationToken::new()).unwrap();
+        let shared =
+            Shared::new(FAMILIES, engine, config.unwrap(), CancellationToken::new()).unwrap();
         let runtime = Builder::new_current_thread().enable_time().build().unwrap();
         Self { shared, effects, clock, runtime }
     }

@@ -5,8 +5,9 @@ use fastrand::Rng;
 use super::{Target, halves, pick};
 use crate::{
     base::words,
-    command::Shared,
+    command::FAMILIES,
     config::{Config, Setting, raw_lines},
+    session::Shared,
 };
 
 /// A configuration file, a zero byte, and lines for `CONFIG SET`. If the file is accepted, then
@@ -52,7 +53,7 @@ fn check(data: &[u8]) {
     let load = || Config::from_args(&[file.path().display().to_string()]);
     let Ok(mut config) = load() else { return };
     if config.aclfile.is_none() && config.tls_port == 0 && !config.users.is_empty() {
-        let _either = Shared::check(&config);
+        let _either = Shared::check(FAMILIES, &config);
     }
 
     for (_, line) in raw_lines(changes) {

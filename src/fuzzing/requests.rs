@@ -3,9 +3,12 @@
 use fastrand::Rng;
 
 use super::pick;
-use crate::command::{
-    SPECS,
-    syntax::{self, Argument, Shape},
+use crate::{
+    command::{
+        FAMILIES, syntax,
+        syntax::{Argument, Shape},
+    },
+    session::SPECS,
 };
 
 /// What gives each group's commands something to work on. `%n` is `n` words, and `x*n` a long one.
@@ -47,7 +50,8 @@ pub(super) fn session(random: &mut Rng) -> Vec<u8> {
     let mut text = format!("{preparation}\n");
     for _ in 0..random.u8(1..24) {
         let own = if random.u8(..6) == 0 { random.choice(GROUPS).unwrap().0 } else { group };
-        let specs: Vec<_> = SPECS.iter().filter(|spec| spec.group == own).collect();
+        let specs: Vec<_> =
+            SPECS.register(FAMILIES).iter().filter(|spec| spec.group == own).collect();
         let spec = random.choice(specs).unwrap_or_else(|| panic!("no group is called {own}"));
         text += &spec.name.replace('|', " ");
         let repeats = random.choice([1, 1, 2, 3]).unwrap();

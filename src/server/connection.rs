@@ -5,7 +5,8 @@
 
 use std::{
     future::poll_fn,
-    io::{self, IoSlice},
+    io,
+    io::IoSlice,
     pin::{Pin, pin},
     task::{Context, Poll, ready},
     time::Duration,
@@ -19,9 +20,9 @@ use tokio::{
 
 use super::input::Input;
 use crate::{
-    command::{Event, Next, Pipeline, Session, Shared, Stop, Traffic},
     engine::Waits,
     resp::Reply,
+    session::{Event, Next, Pipeline, Session, Shared, Stop, Traffic},
 };
 
 /// Replies of this size count against the client's limits, and are not held back for more.

@@ -4,10 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{
     base::Error,
-    command::Shared,
     keyspace::Db,
     rdb::Import,
-    replication::{self, Host, Replication},
+    replication,
+    replication::{Host, Replication},
+    session::Shared,
 };
 
 const TICK: Duration = Duration::from_millis(100);

@@ -9,9 +9,10 @@ use super::{Listeners, Transport, continuity};
 use crate::{
     base::Error,
     cache::Cache,
-    command::Shared,
+    command::FAMILIES,
     config::{AppendFsync, Config, MaxmemoryPolicy},
     engine::{Engine, EvictionPolicy, Fsync},
+    session::Shared,
 };
 
 /// Directives for what the cache's builder, the listener or the program itself decides.
@@ -74,7 +75,7 @@ impl Server {
             listener.local_addr().map_err(|cause| Error::io("the listener", cause))?.port();
         listeners.tcp.push((listener, Transport::Plain));
 
-        let shared = Shared::new(engine.clone(), config, CancellationToken::new())?;
+        let shared = Shared::new(FAMILIES, engine.clone(), config, CancellationToken::new())?;
         let _if_dropped = shared.shutdown.clone().drop_guard();
         shared.replication.refresh(&shared.config.load());
         let mut serving = pin!(listeners.serve(shared.clone()));

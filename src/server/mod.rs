@@ -15,6 +15,7 @@ mod program;
 use std::{io, net::SocketAddr, os::fd::AsRawFd, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
+use listener::{UnixSocket, bind_tcp};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
@@ -25,18 +26,17 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 use tracing::{debug, info, warn};
 
+use crate::{
+    base::Error,
+    config::Config,
+    session::{Peer, Session, Shared},
+};
+
 #[doc(hidden)]
 pub use allocator::Allocator;
 pub use embedded::Server;
 #[doc(hidden)]
 pub use program::main;
-
-use crate::{
-    base::Error,
-    command::{Peer, Session, Shared},
-    config::Config,
-};
-use listener::{UnixSocket, bind_tcp};
 
 /// How often idle clients and soft limits are checked, and rates sampled.
 const HOUSEKEEPING: Duration = Duration::from_millis(200);

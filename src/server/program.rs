@@ -6,19 +6,15 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use super::{
-    Listeners, continuity,
-    http::Site,
-    logging,
-    process::{self, Process},
-};
+use super::{Listeners, continuity, http::Site, logging, process, process::Process};
 use crate::{
     base::Error,
-    command::{Shared, engine_limits},
+    command::{FAMILIES, engine_limits},
     config::{Config, DIRECTIVES, ShutdownFlag},
     engine::{Engine, Options, STORE_FOLDER},
     namespace::{Namespace, NamespacesFile, trial},
     rdb::Import,
+    session::Shared,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -128,7 +124,7 @@ fn check(config: &Config) -> Result<(), Error> {
         )));
     }
     read_namespaces(config)?;
-    Shared::check(config)
+    Shared::check(FAMILIES, config)
 }
 
 fn read_namespaces(config: &Config) -> Result<Vec<Arc<Namespace>>, Error> {
@@ -192,7 +188,7 @@ fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
     let served = runtime.block_on(async {
         let (file, runtime) = (config.namespaces.as_deref(), tokio::runtime::Handle::current());
         engine.start_shield(Vec::new(), file, &runtime)?;
-        let shared = Shared::new(engine.clone(), config, CancellationToken::new())?;
+        let shared = Shared::new(FAMILIES, engine.clone(), config, CancellationToken::new())?;
         continuity::begin(&shared, import).await?;
         let signals = Signals::catch().map_err(failed)?;
         site.inspect(|site| site.open(&shared));

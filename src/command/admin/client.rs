@@ -2,14 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{ADMIN, UNSCRIPTED, pause::Paused};
+use super::{ADMIN, UNSCRIPTED, tracking};
 use crate::{
-    command::{
-        Args, Arity::*, Client, Command, CommandError, Outcome, Role, Session, Unblock, help,
-        push::tracking,
-    },
+    command::help,
     engine::Tx,
     resp::Reply,
+    session::{
+        Args, Arity::*, Client, Command, CommandError, Outcome, Role, Session, Unblock,
+        pause::Paused, pipeline::Replies,
+    },
 };
 
 /// Names are copied into every line of `CLIENT LIST` and into the logs.
@@ -53,28 +54,6 @@ pub(in crate::command) const ROW: Command = Command::container("client", &[
     tracking::TRACKINGINFO,
     help::ROW,
 ]).docs("2.4.0", "", "", "Inspects and controls connections.");
-
-/// What `CLIENT REPLY` asked for.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Replies {
-    #[default]
-    On,
-    Off,
-    /// The current command is `CLIENT REPLY SKIP` itself.
-    SkipNext,
-    Skip,
-}
-
-impl Replies {
-    /// The state for the command after one whose reply was dropped.
-    pub(in crate::command) fn advance(self) -> Self {
-        match self {
-            Self::SkipNext => Self::Skip,
-            Self::On | Self::Skip => Self::On,
-            Self::Off => Self::Off,
-        }
-    }
-}
 
 /// Text that can stand as one field of `CLIENT LIST`. `subject` starts the error.
 pub(in crate::command) fn label(text: &[u8], subject: &str) -> Result<String, CommandError> {

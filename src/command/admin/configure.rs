@@ -5,10 +5,11 @@ use std::sync::Arc;
 use super::ADMIN;
 use crate::{
     base::glob,
-    command::{Args, Arity::*, Command, CommandError, Next, Outcome, Session, Shared, help},
+    command::help,
     config::{AppendFsync, Config, MaxmemoryPolicy, Setting, Traits},
     engine::{EvictionPolicy, Fsync, Limits, Tx},
     resp::Reply,
+    session::{Args, Arity::*, Command, CommandError, Next, Outcome, Session, Shared},
     value::stream::{StreamSettings, TokenLimits},
 };
 
@@ -51,31 +52,29 @@ pub(crate) fn engine_limits(config: &Config) -> Limits {
     }
 }
 
-impl Shared {
-    /// Puts `config` into effect, in which the directives `changed` were just set.
-    fn apply(&self, config: Config, changed: &[&str]) -> Result<(), String> {
-        if config.tls_port != 0 && changed.iter().any(|name| name.starts_with("tls-")) {
-            self.tls.store(Some(config.tls_server().map_err(|error| error.to_string())?));
-        }
-        if changed.contains(&"requirepass") {
-            self.users.require_password(config.requirepass.as_deref());
-        }
-        if changed.iter().any(|name| {
-            ["maxmemory", "maxmemory-policy", "maxdisk", "appendfsync"].contains(name)
-                || name.starts_with("stream-")
-        }) {
-            self.engine.set_limits(Limits {
-                max_entries: self.engine.limits().max_entries,
-                ..engine_limits(&config)
-            });
-        }
-        self.hub.configure(&config, &self.engine);
-        self.replication.refresh(&config);
-        self.config.store(Arc::new(config));
-        self.touch();
-        self.reconfigured.notify_one();
-        Ok(())
+/// Puts `config` into effect, in which the directives `changed` were just set.
+fn apply(shared: &Shared, config: Config, changed: &[&str]) -> Result<(), String> {
+    if config.tls_port != 0 && changed.iter().any(|name| name.starts_with("tls-")) {
+        shared.tls.store(Some(config.tls_server().map_err(|error| error.to_string())?));
     }
+    if changed.contains(&"requirepass") {
+        shared.users.require_password(config.requirepass.as_deref());
+    }
+    if changed.iter().any(|name| {
+        ["maxmemory", "maxmemory-policy", "maxdisk", "appendfsync"].contains(name)
+            || name.starts_with("stream-")
+    }) {
+        shared.engine.set_limits(Limits {
+            max_entries: shared.engine.limits().max_entries,
+            ..engine_limits(&config)
+        });
+    }
+    shared.hub.configure(&config, &shared.engine);
+    shared.replication.refresh(&config);
+    shared.config.store(Arc::new(config));
+    shared.touch();
+    shared.reconfigured.notify_one();
+    Ok(())
 }
 
 fn get(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
@@ -110,7 +109,9 @@ fn set(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> 
         if changed.contains(&setting.name()) {
             return Err(failed(&name, "duplicate parameter"));
         }
-        if setting.is(Traits::PROTECTED) && !session.is_among(config.enable_protected_configs) {
+        if setting.is(Traits::PROTECTED)
+            && !super::is_among(session, config.enable_protected_configs)
+        {
             return Err(failed(&name, "can't set protected config"));
         }
         let value =
@@ -118,7 +119,7 @@ fn set(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> 
         config.change(setting, value).map_err(|reason| failed(&name, &reason))?;
         changed.push(setting.name());
     }
-    shared.apply(config, &changed).map_err(|reason| failed(changed[0], &reason))?;
+    apply(shared, config, &changed).map_err(|reason| failed(changed[0], &reason))?;
     reply.ok();
     Ok(())
 }

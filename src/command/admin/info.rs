@@ -2,18 +2,17 @@
 
 use std::{env, fmt::Display, process, sync::atomic::Ordering::Relaxed};
 
-use super::{
-    ANY_STATE, REDIS_VERSION, since_epoch,
-    vitals::{ProcessUsage, human},
-};
+use super::{ANY_STATE, REDIS_VERSION, since_epoch};
 use crate::{
-    command::{
-        Acl, Args, Arity, Command, Outcome, Role, Session, Shared, clients::ClientState,
-        observe::Event, table::SPECS,
-    },
     config::Named,
     engine::{Counter, Mode, Tx},
     resp::Reply,
+    session::{
+        Acl, Args, Arity, Command, Outcome, Role, SPECS, Session, Shared,
+        clients::ClientState,
+        observe::Event,
+        vitals::{ProcessUsage, human},
+    },
 };
 
 pub(super) const ROW: Command = Command::session("info", Arity::AtLeast(1), info)

@@ -1,17 +1,18 @@
 //! The `COMMAND` command, which answers from the table.
 
 use super::{
-    ANY_STATE,
-    syntax::{self, Argument, Shape},
+    ANY_STATE, syntax,
+    syntax::{Argument, Shape},
 };
 use crate::{
     base::glob,
-    command::{
-        Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys, Outcome, Session,
-        acl, help, table::Spec,
-    },
+    command::help,
     engine::Tx,
     resp::Reply,
+    session::{
+        Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys, Outcome, Session,
+        acl, table::Spec,
+    },
 };
 
 #[rustfmt::skip]

@@ -1,10 +1,15 @@
 //! The `MEMORY` command.
 
-use super::vitals::{ProcessUsage, human};
 use crate::{
-    command::{Access, Args, Arity::*, Command, CommandError, Keys, Outcome, Session, help},
+    command::help,
     engine::Tx,
     resp::Reply,
+    session::{
+        Access, Args,
+        Arity::*,
+        Command, CommandError, Keys, Outcome, Session,
+        vitals::{ProcessUsage, human},
+    },
 };
 
 #[rustfmt::skip]

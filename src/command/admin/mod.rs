@@ -4,23 +4,26 @@ pub(super) mod client;
 mod configure;
 mod info;
 mod introspection;
+mod latency;
 mod memory;
-pub(super) mod pause;
+mod monitor;
+mod slowlog;
 pub(crate) mod syntax;
-mod vitals;
+mod tracking;
 
 use std::time::{SystemTime, UNIX_EPOCH};
+
+use super::help;
+use crate::{
+    config::Allowed,
+    engine::Tx,
+    resp::Reply,
+    session::{Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Session},
+};
 
 pub(crate) use configure::engine_limits;
 pub(super) use configure::write_settings;
 pub(super) use introspection::FAMILY as INTROSPECTION;
-pub(super) use vitals::Vitals;
-
-use super::{
-    Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Session, help,
-    observe,
-};
-use crate::{config::Allowed, engine::Tx, resp::Reply};
 
 pub(crate) use crate::base::REDIS_VERSION;
 
@@ -36,9 +39,9 @@ pub(super) static FAMILY: Family = Family::new("server", Acl::empty(), &[
     configure::ROW,
     info::ROW,
     memory::ROW,
-    observe::LATENCY,
-    observe::MONITOR,
-    observe::SLOWLOG,
+    latency::ROW,
+    monitor::ROW,
+    slowlog::ROW,
     Command::new("bgrewriteaof", Exactly(1), bgrewriteaof).flags(&[Flags::ADMIN, Flags::NOSCRIPT])
         .docs("1.0.0", "O(1)", "", "Empties the journal into the store and compacts that, in the background."),
     Command::session("debug", AtLeast(2), debug).flags(ADMIN)
@@ -90,14 +93,8 @@ fn no_modules(_: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     Ok(())
 }
 
-impl Session {
-    fn is_among(&self, allowed: Allowed) -> bool {
-        allowed == Allowed::Yes || allowed == Allowed::Local && self.client.peer.is_local()
-    }
-}
-
 fn debug(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
-    if !session.is_among(session.shared.config.load().enable_debug_command) {
+    if !is_among(session, session.shared.config.load().enable_debug_command) {
         return Err(CommandError::err(
             "DEBUG command not allowed. If the enable-debug-command option is set to \"local\", you can run it \
              from a local connection, otherwise you need to set this option in the configuration file, and then \
@@ -154,4 +151,8 @@ fn shutdown(session: &mut Session, _: &mut Tx, mut args: Args, _: &mut Reply) ->
     session.shared.stop(snapshot);
     session.next = Some(Next::Close);
     Ok(())
+}
+
+fn is_among(session: &Session, allowed: Allowed) -> bool {
+    allowed == Allowed::Yes || allowed == Allowed::Local && session.client.peer.is_local()
 }

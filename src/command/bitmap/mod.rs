@@ -4,16 +4,15 @@ mod field;
 
 use std::ops::Range;
 
-use super::{
-    Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, args,
-    string::MAX_STRING_BYTES,
-};
+use field::{bitfield, bitfield_ro};
+
+use super::string::MAX_STRING_BYTES;
 use crate::{
     base::number::parse_int,
     engine::{Event, EventClass, Ttl, Tx},
     resp::Reply,
+    session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, args},
 };
-use field::{bitfield, bitfield_ro};
 
 #[rustfmt::skip]
 pub(super) static FAMILY: Family = Family::new("bitmap", Acl::BITMAP, &[

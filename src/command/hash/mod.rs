@@ -2,10 +2,9 @@
 
 mod fields;
 
+use fields::{hexpire, hgetdel, hgetex, hpersist, hsetex, httl};
+
 use super::{
-    Access, Acl, Args,
-    Arity::*,
-    Command, CommandError, Family, Outcome,
     collection::{Sample, signed_count},
     expire::TimeForm,
     scan::ScanOptions,
@@ -14,9 +13,9 @@ use crate::{
     base::number::{FloatError, add_floats, parse_float, parse_int},
     engine::{Event, EventClass, Tx},
     resp::Reply,
+    session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Outcome},
     value::{Field, Hash},
 };
-use fields::{hexpire, hgetdel, hgetex, hpersist, hsetex, httl};
 
 #[rustfmt::skip]
 pub(super) static FAMILY: Family = Family::new("hash", Acl::HASH, &[

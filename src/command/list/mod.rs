@@ -2,22 +2,19 @@
 
 mod pop;
 
-use super::{
-    Access, Acl, Args,
-    Arity::*,
-    Command, CommandError, Family, Flags, Keys, Outcome,
-    collection::{index_range, signed_count},
-};
+use pop::{blmpop, blocking_pop, lmove, lmpop, pop, rpoplpush};
+
+use super::collection::{index_range, signed_count};
 use crate::{
     engine::{Event, EventClass, Tx},
     resp::Reply,
+    session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys, Outcome},
     value::{
-        Element,
-        End::{self, Left, Right},
+        Element, End,
+        End::{Left, Right},
         List, Patch,
     },
 };
-use pop::{blmpop, blocking_pop, lmove, lmpop, pop, rpoplpush};
 
 const BLOCKS: &[Flags] = &[Flags::BLOCKING];
 

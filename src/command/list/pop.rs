@@ -4,14 +4,13 @@ use smallvec::SmallVec;
 
 use super::{Args, CommandError, Outcome, event, push_event, starting_at};
 use crate::{
-    command::{
-        blocking::{Block, Timeout},
-        collection::{multi_pop_arguments, pop_count},
-    },
+    command::collection::{multi_pop_arguments, pop_count},
     engine::{Event, Tx},
     resp::Reply,
+    session::blocking::{Block, Timeout},
     value::{
-        End::{self, Left, Right},
+        End,
+        End::{Left, Right},
         Kind, List,
     },
 };

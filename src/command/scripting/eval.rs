@@ -1,14 +1,11 @@
 //! EVAL, EVALSHA and SCRIPT.
 
-use super::{
-    is_flush_mode, memory_limit,
-    run::{Kind, Run},
-};
+use super::{is_flush_mode, memory_limit, run::Run};
 use crate::{
-    command::{Args, CommandError, Event, Outcome, Session},
     engine::Tx,
     resp::Reply,
     script::{Retention, ScriptCache, Sha},
+    session::{Args, CommandError, Event, Outcome, Session, scripting::busy::Kind},
 };
 
 fn no_script() -> CommandError {

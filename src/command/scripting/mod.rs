@@ -3,24 +3,17 @@
 //! A script runs on its client's thread, in one exclusive transaction. The Lua states are locked
 //! only inside such a transaction, so no thread ever waits for them.
 
-mod busy;
 mod eval;
 mod function;
 mod run;
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-use parking_lot::Mutex;
-
-pub(super) use busy::Busy;
-
-use super::{
-    Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys, Session, Shared,
-    dispatch::Call, help, row::SessionHandler,
-};
-use crate::{
-    engine::Tx,
-    script::{self, Failure, Libraries, ScriptCache, Sha},
+use super::help;
+use crate::session::{
+    Access, Acl, Args, Arity,
+    Arity::*,
+    Command, Family, Flags, Keys, Session,
+    row::SessionHandler,
+    scripting::busy::{Kind, kill},
 };
 
 const fn runner(name: &'static str, handler: SessionHandler, access: Access) -> Command {
@@ -37,7 +30,7 @@ const fn runner(name: &'static str, handler: SessionHandler, access: Access) -> 
         ])
 }
 
-const fn manager(name: &'static str, arity: super::Arity, handler: SessionHandler) -> Command {
+const fn manager(name: &'static str, arity: Arity, handler: SessionHandler) -> Command {
     Command::session(name, arity, handler).flags(&[Flags::NOSCRIPT])
 }
 
@@ -65,7 +58,7 @@ pub(super) static FAMILY: Family = Family::new("scripting", Acl::SCRIPTING, &[
         manager("flush", AtLeast(2), function::flush).writes()
             .docs("7.0.0", "O(N)", "[ASYNC|SYNC]", "Removes all libraries."),
         help::ROW,
-        manager("kill", Exactly(2), busy::kill_function).flags(&[Flags::ALLOW_BUSY])
+        manager("kill", Exactly(2), |session, tx, _, reply| kill(Kind::Function, session, tx, reply)).flags(&[Flags::ALLOW_BUSY])
             .docs("7.0.0", "O(1)", "", "Stops the running function, unless it has written."),
         manager("list", AtLeast(2), function::list)
             .docs("7.0.0", "O(N)", "[LIBRARYNAME library-name-pattern] [WITHCODE]", "Describes the libraries and their functions."),
@@ -84,7 +77,7 @@ pub(super) static FAMILY: Family = Family::new("scripting", Acl::SCRIPTING, &[
         manager("flush", AtLeast(2), eval::flush)
             .docs("2.6.0", "O(N)", "[ASYNC|SYNC]", "Empties the script cache."),
         help::ROW,
-        manager("kill", Exactly(2), busy::kill_script).flags(&[Flags::ALLOW_BUSY])
+        manager("kill", Exactly(2), |session, tx, _, reply| kill(Kind::Script, session, tx, reply)).flags(&[Flags::ALLOW_BUSY])
             .docs("2.6.0", "O(1)", "", "Stops the running script, unless it has written."),
         manager("load", Exactly(3), eval::load).flags(&[Flags::STALE])
             .docs("2.6.0", "O(N)", "script", "Caches a script, and returns its SHA-1 digest."),
@@ -92,66 +85,6 @@ pub(super) static FAMILY: Family = Family::new("scripting", Acl::SCRIPTING, &[
             .docs("8.0.0", "O(1)", "sha1", "Returns a cached script."),
     ]).docs("2.6.0", "That of the subcommand", "", "Manages the cache of Lua scripts."),
 ]);
-
-#[derive(Default)]
-pub(crate) struct Scripting {
-    cache: Mutex<ScriptCache>,
-    /// Compiled from the stored libraries when first needed.
-    libraries: Mutex<Option<Libraries>>,
-    pub(crate) busy: Busy,
-    pub(crate) figures: Figures,
-}
-
-/// For INFO, which a script may call while its state is locked.
-#[derive(Default)]
-pub(crate) struct Figures {
-    pub(crate) scripts: AtomicUsize,
-    pub(crate) script_bytes: AtomicUsize,
-    pub(crate) libraries: AtomicUsize,
-    pub(crate) functions: AtomicUsize,
-    pub(crate) function_bytes: AtomicUsize,
-}
-
-impl Figures {
-    pub(crate) fn bytes(&self) -> u64 {
-        (self.script_bytes.load(Relaxed) + self.function_bytes.load(Relaxed)) as u64
-    }
-
-    fn note_cache(&self, cache: &ScriptCache) {
-        self.scripts.store(cache.len(), Relaxed);
-        self.script_bytes.store(cache.used_bytes(), Relaxed);
-    }
-
-    fn note_libraries(&self, libraries: &Libraries) {
-        self.libraries.store(libraries.iter().len(), Relaxed);
-        self.functions.store(libraries.function_count(), Relaxed);
-        self.function_bytes.store(libraries.used_bytes(), Relaxed);
-    }
-}
-
-impl From<Failure> for CommandError {
-    fn from(failure: Failure) -> Self {
-        let text = String::from_utf8_lossy(&failure.text).into_owned();
-        if failure.is_relayed { Self::Relayed(text) } else { Self::coded(text) }
-    }
-}
-
-/// Whether the script that a request names is known, and has the flag `no-writes`. The transaction
-/// must be exclusive.
-pub(super) fn declares_no_writes(shared: &Shared, tx: &mut Tx, call: Call<'_>) -> bool {
-    let subject = call.words[1];
-    let flags = match &*call.spec.name {
-        "eval" => script::Flags::declared_by(subject),
-        "evalsha" => {
-            Sha::parse(subject).and_then(|sha| shared.scripting.cache.lock().find(&sha)?.flags)
-        }
-        _ => function::with_libraries(shared, tx, |libraries, _| {
-            Ok(libraries.find(subject).and_then(|function| function.flags))
-        })
-        .unwrap_or_default(),
-    };
-    flags.is_some_and(|flags| flags.contains(script::Flags::NO_WRITES))
-}
 
 fn memory_limit(session: &Session) -> usize {
     session.shared.config.load().script_memory_limit as usize

@@ -1,24 +1,19 @@
 //! One run of a script: what it may do, and the commands that it calls.
 
-use super::busy::Stopwatch;
 use crate::{
-    command::{
-        Args, CommandError, Flags, Outcome, Session, acl,
-        admin::pause,
-        dispatch::{self, Call},
+    engine::{Intent, Tx},
+    resp::Reply,
+    script,
+    script::{Host, Input, Refusal, Runnable},
+    session::{
+        Args, CommandError, Flags, Outcome, Session, acl, dispatch,
+        dispatch::Call,
+        pause,
+        scripting::busy::{Kind, Stopwatch},
         table::Spec,
         transaction::{fetch_keys, lack_of_room},
     },
-    engine::{Intent, Tx},
-    resp::Reply,
-    script::{self, Host, Input, Refusal, Runnable},
 };
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
-    Script,
-    Function,
-}
 
 /// A request to run a script, which is ready for the keyspace to be closed.
 pub(super) struct Run<'a> {
@@ -81,7 +76,7 @@ impl<'a> Run<'a> {
         let (db, memory_limit) = (session.db, super::memory_limit(session));
         let no_room = self.no_room.take();
         let (outcome, was_long) = tx.nest(|tx| {
-            let stopwatch = Stopwatch::new(&self);
+            let stopwatch = Stopwatch::new(self.kind, self.request);
             let mut host = Caller { session, tx, is_read_only, no_room, stopwatch };
             (script.run(self.input, memory_limit, &mut host, reply), host.stopwatch.has_started())
         });

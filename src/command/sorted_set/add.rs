@@ -4,9 +4,9 @@ use smallvec::SmallVec;
 
 use super::{event, reply_score};
 use crate::{
-    command::{Args, CommandError, Outcome},
     engine::Tx,
     resp::Reply,
+    session::{Args, CommandError, Outcome},
     value::SortedSet,
 };
 

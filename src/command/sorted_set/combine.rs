@@ -5,9 +5,9 @@ use std::ops::ControlFlow;
 use super::{Listing, Scored, collect, event};
 use crate::{
     base::number::parse_float,
-    command::{Args, CommandError, Outcome},
     engine::Tx,
     resp::Reply,
+    session::{Args, CommandError, Outcome},
     value::{Set, SortedSet, Value, table::Table},
 };
 

@@ -5,10 +5,10 @@ mod combine;
 mod pop;
 mod range;
 
+use combine::{DIFFERENCE, INTERSECTION, UNION};
+use range::By;
+
 use super::{
-    Access, Acl, Args,
-    Arity::*,
-    Command, CommandError, Family, Flags, Keys, Outcome,
     collection::{Sample, signed_count},
     scan::ScanOptions,
 };
@@ -16,14 +16,13 @@ use crate::{
     base::number::write_float,
     engine::{Event, EventClass, Ttl, Tx},
     resp::Reply,
+    session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys, Outcome},
     value::{
         SortedSet,
         table::{Blob, Keyed},
     },
 };
 pub(super) use add::{AddOptions, add};
-use combine::{DIFFERENCE, INTERSECTION, UNION};
-use range::By;
 
 const fn counted_at(at: usize) -> Keys {
     Keys::Counted { at, step: 1 }

@@ -2,13 +2,13 @@
 
 use super::{Listing, event};
 use crate::{
-    command::{
-        Args, CommandError, Outcome,
-        blocking::{Block, Timeout},
-        collection::{multi_pop_arguments, pop_count},
-    },
+    command::collection::{multi_pop_arguments, pop_count},
     engine::Tx,
     resp::Reply,
+    session::{
+        Args, CommandError, Outcome,
+        blocking::{Block, Timeout},
+    },
     value::{Kind, SortedSet},
 };
 

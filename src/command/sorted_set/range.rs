@@ -5,9 +5,10 @@ use std::ops::Range;
 use super::{Listing, event, store};
 use crate::{
     base::number::parse_float,
-    command::{Args, CommandError, Outcome, args::int, collection::index_range},
+    command::collection::index_range,
     engine::Tx,
     resp::Reply,
+    session::{Args, CommandError, Outcome, args::int},
     value::SortedSet,
 };
 

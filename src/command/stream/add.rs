@@ -5,9 +5,9 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 use super::{REFERENCES, event, invalid_id, parse_id, reply_id};
 use crate::{
     base::Millis,
-    command::{Args, CommandError, Outcome},
     engine::{Event, Ttl, Tx},
     resp::Reply,
+    session::{Args, CommandError, Outcome},
     value::{
         Patch, Stream,
         stream::{History, References, StreamId, Threshold, TokenLimits, Trim},

@@ -5,9 +5,9 @@ use super::{
     parse_ids, parse_range, parse_start, quoted, reply_all, reply_entry, reply_id,
 };
 use crate::{
-    command::{Args, CommandError, Outcome},
     engine::{Event, Tx},
     resp::Reply,
+    session::{Args, CommandError, Outcome},
     value::stream::{Delivery, Entry, Group, Pending, StreamId},
 };
 

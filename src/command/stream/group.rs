@@ -5,9 +5,9 @@ use super::{
     no_group_in, parse_edge, parse_id, subcommand_syntax,
 };
 use crate::{
-    command::{Args, CommandError, Outcome},
     engine::{Event, Ttl, Tx},
     resp::Reply,
+    session::{Args, CommandError, Outcome},
     value::{
         Patch, Stream,
         stream::{History, StreamId},

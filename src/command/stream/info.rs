@@ -2,9 +2,9 @@
 
 use super::{no_group_in, reply_all, reply_entries, reply_entry, reply_id, subcommand_syntax};
 use crate::{
-    command::{Args, CommandError, Outcome},
     engine::Tx,
     resp::Reply,
+    session::{Args, CommandError, Outcome},
     value::{
         Stream,
         stream::{Group, StreamId},

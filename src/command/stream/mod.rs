@@ -9,11 +9,12 @@ mod remove;
 
 use std::{hash::Hash, ops::RangeInclusive};
 
-use super::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys, help};
+use super::help;
 use crate::{
     base::Millis,
     engine::{Event, Tx},
     resp::Reply,
+    session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys},
     value::{
         Stream,
         stream::{Entry, Group, GroupEdit, References, StreamId},

@@ -10,13 +10,13 @@ use super::{
 };
 use crate::{
     base::Millis,
-    command::{
+    engine::Tx,
+    resp::Reply,
+    session::{
         Args, CommandError, Outcome,
         blocking::{Block, Retry, Timeout},
         row::Positions,
     },
-    engine::Tx,
-    resp::Reply,
     value::{
         Kind, Stream,
         stream::{Delivery, GroupEdit, StreamId},

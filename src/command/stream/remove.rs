@@ -2,9 +2,9 @@
 
 use super::{REFERENCES, edit_group, event, find_group, parse_ids};
 use crate::{
-    command::{Args, CommandError, Outcome},
     engine::{Event, Tx},
     resp::Reply,
+    session::{Args, CommandError, Outcome},
     value::{
         Patch, Stream,
         stream::{References, StreamId},

@@ -2,9 +2,9 @@
 
 use crate::{
     base::number::{FloatError, add_floats},
-    command::{Args, CommandError, Outcome, args::int},
     engine::{EventClass, Ttl, Tx},
     resp::Reply,
+    session::{Args, CommandError, Outcome, args::int},
 };
 
 fn add(tx: &mut Tx, key: &[u8], amount: i64, reply: &mut Reply) -> Outcome {

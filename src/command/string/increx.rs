@@ -5,12 +5,10 @@ use rustc_apfloat::Float;
 use super::set::Expiry;
 use crate::{
     base::number::{LongDouble, format_long_double, parse_int, parse_long_double},
-    command::{
-        Args, CommandError, Outcome,
-        expire::{TimeForm, expire_at},
-    },
+    command::expire::{TimeForm, expire_at},
     engine::{Event, EventClass, Ttl, Tx},
     resp::Reply,
+    session::{Args, CommandError, Outcome},
 };
 
 /// What differs between `BYINT` and `BYFLOAT`.

@@ -2,9 +2,9 @@
 
 use super::MAX_STRING_BYTES;
 use crate::{
-    command::{Args, CommandError, Outcome},
     engine::Tx,
     resp::Reply,
+    session::{Args, CommandError, Outcome},
 };
 
 /// Redis's limit, which comes of its four bytes a cell. Here it bounds the time taken.

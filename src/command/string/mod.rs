@@ -5,13 +5,12 @@ mod increx;
 mod lcs;
 mod set;
 
-use super::{
-    Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, expire::TimeForm,
-};
+use super::expire::TimeForm;
 use crate::{
     engine::{Event, EventClass, Tx},
     keyspace::Entry,
     resp::Reply,
+    session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome},
     value::Value,
 };
 

@@ -2,12 +2,10 @@
 
 use super::{digest_of, reply_string};
 use crate::{
-    command::{
-        Args, CommandError, Outcome,
-        expire::{TimeForm, expire_at},
-    },
+    command::expire::{TimeForm, expire_at},
     engine::{Event, Ttl, Tx},
     resp::Reply,
+    session::{Args, CommandError, Outcome},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]

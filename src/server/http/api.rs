@@ -13,7 +13,7 @@ use super::{
     layers::{LAYERS, reads},
     ranking::{Key, Ranking},
 };
-use crate::{base::words, command::Visitor, config, engine::Counter};
+use crate::{base::words, config, engine::Counter, session::Visitor};
 
 const KEYS_SHOWN: usize = 8;
 

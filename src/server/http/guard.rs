@@ -13,8 +13,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::{Failure, Site};
 use crate::{
-    command::{Peer, Refusal, Visitor},
     config::Config,
+    session::{Peer, Refusal, Visitor},
 };
 
 const CONFINING_HEADERS: [(&str, &str); 5] = [

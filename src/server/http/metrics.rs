@@ -18,8 +18,8 @@ use super::{
     verdict::Pattern,
 };
 use crate::{
-    command::{Event, SPECS, Shared},
     engine::{BreakerState, Counter, Histogram, NamespaceReport, Statistics, Timings},
+    session::{Event, SPECS, Shared},
 };
 
 /// A finding stays in the metrics for this long, so that no scrape misses a short one.

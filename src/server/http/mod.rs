@@ -25,6 +25,7 @@ use axum::{
     middleware,
     routing::get,
 };
+use history::History;
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use parking_lot::Mutex;
@@ -35,8 +36,7 @@ use tokio::{
 };
 
 use super::{accepted, listener::bind_tcp, prepare};
-use crate::{base::Error, command::Shared, config::Config, engine::Mode};
-use history::History;
+use crate::{base::Error, config::Config, engine::Mode, session::Shared};
 
 /// On each address. More wait to be accepted.
 const MAX_CONNECTIONS: usize = 64;

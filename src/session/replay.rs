@@ -1,0 +1,61 @@
+//! Gives the layers below the command table a way to run commands that were recorded elsewhere.
+
+use std::sync::Arc;
+
+use super::{CommandError, Session, Shared, dispatch, dispatch::Call, table::Table};
+use crate::{
+    base::ErrorKind,
+    config::Config,
+    engine::{Tx, TxError},
+    rdb::{Executor, ReadError},
+    replication::{Host, Replication},
+    resp::Reply,
+};
+
+struct Replay {
+    session: Session,
+    /// Under the commands' real names, whatever `rename-command` says.
+    table: Table,
+    discarded: Reply,
+}
+
+impl Executor for Replay {
+    fn fetch_ahead(&self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), TxError> {
+        let Ok(spec) = self.table.find(words) else { return Ok(()) };
+        tx.fetch_ahead(spec.intent, &spec.row.keys_in(words))
+    }
+
+    fn execute(&mut self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), ReadError> {
+        self.session.refresh();
+        self.session.db = tx.db;
+        let spec = self.table.find(words).or_else(|_| self.session.shared.table.find(words));
+        let outcome = spec.and_then(|spec| {
+            let call = Call::new(tx, spec, words);
+            dispatch::run_nested(&mut self.session, tx, call, &mut self.discarded)
+        });
+        self.session.next = None;
+        self.discarded.clear(64 << 10);
+        outcome.map_err(|error| match error {
+            CommandError::Engine(error) if error.kind() != ErrorKind::Refused => error.into(),
+            error => ReadError::Command {
+                command: words[0].escape_ascii().to_string(),
+                reason: error.to_string(),
+            },
+        })
+    }
+}
+
+impl Host for Shared {
+    fn config(&self) -> Arc<Config> {
+        self.config.load_full()
+    }
+
+    fn replication(&self) -> &Replication {
+        &self.replication
+    }
+
+    fn executor(self: Arc<Self>) -> Box<dyn Executor> {
+        let session = Session::new(self);
+        Box::new(Replay { session, table: Table::new(), discarded: Reply::default() })
+    }
+}
