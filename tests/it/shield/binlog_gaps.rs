@@ -3,9 +3,14 @@
 use super::*;
 use crate::support::database::Engine;
 
-#[test]
-fn changes_that_are_not_logged_as_plain_rows_still_show() {
-    let Some(database) = Database::with_feed(Engine::mysql_family()) else { return };
+on_engines!([on_mariadb: MariaDb, on_mysql: MySql], [
+    changes_that_are_not_logged_as_plain_rows_still_show,
+    a_setting_or_a_cascade_that_hides_changes_ends_the_feed,
+    every_kind_of_key_reads_the_same_in_the_log_as_in_a_query,
+]);
+
+fn changes_that_are_not_logged_as_plain_rows_still_show(engine: Engine) {
+    let Some(database) = Database::with_feed(engine) else { return };
     database.run(
         "CREATE TABLE users (born year, id int unsigned PRIMARY KEY, name text);
          CREATE VIEW people AS SELECT id, name FROM users",
@@ -30,9 +35,8 @@ fn changes_that_are_not_logged_as_plain_rows_still_show() {
     }
 }
 
-#[test]
-fn a_setting_or_a_cascade_that_hides_changes_ends_the_feed() {
-    let Some(database) = Database::with_feed(Engine::mysql_family()) else { return };
+fn a_setting_or_a_cascade_that_hides_changes_ends_the_feed(engine: Engine) {
+    let Some(database) = Database::with_feed(engine) else { return };
     create_users(&database, 1);
     database.run("CREATE TABLE accounts (id bigint PRIMARY KEY)");
     database.fill("accounts", "n", 200);
@@ -70,9 +74,8 @@ fn a_setting_or_a_cascade_that_hides_changes_ends_the_feed() {
     await_feed(&mut client, "user:");
 }
 
-#[test]
-fn every_kind_of_key_reads_the_same_in_the_log_as_in_a_query() {
-    let Some(database) = Database::with_feed(Engine::mysql_family()) else { return };
+fn every_kind_of_key_reads_the_same_in_the_log_as_in_a_query(engine: Engine) {
+    let Some(database) = Database::with_feed(engine) else { return };
     let uuid = if database.engine == Engine::MySql { "char(36)" } else { "uuid" };
     let parts = [
         ("mediumint", "-5"),

@@ -20,7 +20,7 @@ on_each_engine!(
 
 fn replication_connections(database: &Database) -> Vec<String> {
     database.run(match database.engine {
-        Engine::Postgres => "SELECT pid FROM pg_stat_replication",
+        Engine::Postgres | Engine::Postgres18 => "SELECT pid FROM pg_stat_replication",
         _ => "SELECT id FROM information_schema.processlist WHERE command LIKE 'Binlog Dump%'",
     })
 }
@@ -67,7 +67,7 @@ fn copies_null_entries_and_the_filter_follow_the_table(engine: Engine) {
     session.run("UPDATE users SET name = 'meanwhile'; INSERT INTO users VALUES (2, 'two')");
     wait_until("nothing of the feed is left on the server", || {
         replication_connections(&database).is_empty()
-            && (engine != Engine::Postgres
+            && (!engine.is_postgres()
                 || session.run("SELECT 1 FROM pg_replication_slots").is_empty())
     });
     server.restart();
@@ -86,7 +86,7 @@ fn the_advice_in_the_log_brings_a_feed(engine: Engine) {
     assert!(!filter_answers(&mut client, "user:"));
 
     let setting = match engine {
-        Engine::Postgres => "wal_level = logical",
+        Engine::Postgres | Engine::Postgres18 => "wal_level = logical",
         Engine::MariaDb => "log_bin",
         Engine::MySql => "gtid_mode = ON",
     };
@@ -98,7 +98,7 @@ fn the_advice_in_the_log_brings_a_feed(engine: Engine) {
         database.run("UPDATE users SET name = name");
     }
     match engine {
-        Engine::Postgres => database.restart_with(&[]),
+        Engine::Postgres | Engine::Postgres18 => database.restart_with(&[]),
         _ => database.restart_with_feed_settings(),
     }
     await_feed(&mut client, "user:");
@@ -142,7 +142,9 @@ fn cache_and_table_agree_after_random_changes_and_broken_feeds(engine: Engine) {
                 thread::sleep(std::time::Duration::from_millis(rng.u64(0..150)));
                 for id in replication_connections(&database) {
                     database.run(&match engine {
-                        Engine::Postgres => format!("SELECT pg_terminate_backend({id})"),
+                        Engine::Postgres | Engine::Postgres18 => {
+                            format!("SELECT pg_terminate_backend({id})")
+                        }
                         _ => format!("KILL {id}"),
                     });
                 }

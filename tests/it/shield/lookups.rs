@@ -13,14 +13,14 @@ on_each_engine!(
 );
 
 fn placeholder(engine: Engine) -> &'static str {
-    if engine == Engine::Postgres { "$1" } else { "?" }
+    if engine.is_postgres() { "$1" } else { "?" }
 }
 
 fn a_key_names_a_row_only_by_its_exact_id(engine: Engine) {
     let Some(database) = Database::stock(engine) else { return };
     create_users(&database, 5000);
     let (odd_table, charset) = match engine {
-        Engine::Postgres => (r#""Odd; ""name""#, ""),
+        Engine::Postgres | Engine::Postgres18 => (r#""Odd; ""name""#, ""),
         _ => ("`Odd; \"name`", "CHARACTER SET latin1"),
     };
     database.run(&format!(
@@ -73,12 +73,12 @@ fn a_key_names_a_row_only_by_its_exact_id(engine: Engine) {
 fn rows_keep_their_types_in_every_shape(engine: Engine) {
     let Some(database) = Database::stock(engine) else { return };
     let (moment, bytes, list, list_value) = match engine {
-        Engine::Postgres => ("timestamptz", "bytea", "int[]", "'{1,2}'"),
+        Engine::Postgres | Engine::Postgres18 => ("timestamptz", "bytea", "int[]", "'{1,2}'"),
         _ => ("timestamp(1) NULL", "blob", "json", "'[1, 2]'"),
     };
     let uuid_type = if engine == Engine::MySql { "char(36)" } else { "uuid" };
     let (utc, raw) = match engine {
-        Engine::Postgres => ("SET TIME ZONE UTC", r"'\x00ff'"),
+        Engine::Postgres | Engine::Postgres18 => ("SET TIME ZONE UTC", r"'\x00ff'"),
         _ => ("SET time_zone = '+00:00'", "X'00ff'"),
     };
     let uuid = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
@@ -214,7 +214,7 @@ fn slow_work_is_cancelled_and_holds_up_no_lookup(engine: Engine) {
     let Some(database) = Database::stock(engine) else { return };
     create_users(&database, 1);
     let (sleep, running) = match engine {
-        Engine::Postgres => {
+        Engine::Postgres | Engine::Postgres18 => {
             ("pg_sleep", "pg_stat_activity WHERE usename = 'app' AND state = 'active' AND query")
         }
         _ => ("sleep", "information_schema.processlist WHERE user = 'app' AND info"),

@@ -1,14 +1,36 @@
-//! Namespaces in front of real PostgreSQL and MariaDB servers and an HTTP mock, seen by clients.
+//! Namespaces in front of real SQL servers and an HTTP mock, seen by clients.
 
-/// Runs each named `fn(Engine)` as one test for each kind of SQL server.
+/// Runs each named `fn(Engine)` as one test for each of these servers.
+macro_rules! on_engines {
+    ([$($(#[$mark:meta])* $module:ident: $engine:ident),+], $tests:tt) => {
+        $(on_engines!(@one [$(#[$mark])*] $module $engine $tests);)+
+    };
+    (@one $marks:tt $module:ident $engine:ident [$($test:ident),+ $(,)?]) => {
+        mod $module {
+            $(on_engines!(@test $marks $engine $test);)+
+        }
+    };
+    (@test [$($mark:tt)*] $engine:ident $test:ident) => {
+        #[test] $($mark)* fn $test() { super::$test(super::Engine::$engine) }
+    };
+}
+
+/// On PostgreSQL 15 and MariaDB, and with `--include-ignored` on PostgreSQL 18 and MySQL too.
 macro_rules! on_each_engine {
     ($($test:ident),+ $(,)?) => {
-        mod on_postgres {
-            $(#[test] fn $test() { super::$test(super::Engine::Postgres) })+
-        }
-        mod on_mariadb {
-            $(#[test] fn $test() { super::$test(super::Engine::mysql_family()) })+
-        }
+        on_engines!([
+            on_postgres: Postgres, #[ignore = "a second server of its kind"] on_postgres18: Postgres18,
+            on_mariadb: MariaDb, #[ignore = "a second server of its kind"] on_mysql: MySql
+        ], [$($test),+]);
+    };
+}
+
+/// On all four, always.
+macro_rules! on_all_engines {
+    ($($test:ident),+ $(,)?) => {
+        on_engines!([
+            on_postgres: Postgres, on_postgres18: Postgres18, on_mariadb: MariaDb, on_mysql: MySql
+        ], [$($test),+]);
     };
 }
 
@@ -21,6 +43,7 @@ mod local_caches;
 mod lookups;
 mod policies;
 mod publication_gaps;
+mod topologies;
 
 use crate::support::{
     Builder, Client, Server, Value,

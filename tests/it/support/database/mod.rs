@@ -1,4 +1,7 @@
-//! Real PostgreSQL and MariaDB servers, each with a database `shop` and a user `app` who may read it.
+//! Real SQL servers, each with a database `shop` and a user `app` who may read it.
+
+mod pooler;
+mod session;
 
 use std::{
     fs,
@@ -9,38 +12,30 @@ use std::{
     },
     path::{Path, PathBuf},
     process::Command,
-    sync::LazyLock,
 };
 
-use mysql_async::prelude::Queryable;
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use tempfile::TempDir;
-use tokio::runtime::Runtime;
-use tokio_postgres::{NoTls, SimpleQueryMessage};
 
-use super::{Certificates, Process, free_port, skip, system_program, wait_until};
+pub use self::{pooler::Pooler, session::Session};
+use super::{Certificates, Process, free_port, peer_program, skip, system_program, wait_until};
 
 /// The password of `app`. A URL cannot hold it as it is.
 pub const PASSWORD: &str = "hunter2/@#?%:";
 
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    runtime.expect("a runtime")
-});
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
+    /// The system's, which on Debian 12 is version 15.
     Postgres,
+    Postgres18,
     MariaDb,
-    /// The server that `SEAWALL_MYSQLD` names, in place of MariaDB.
     MySql,
 }
 
 impl Engine {
-    pub fn mysql_family() -> Self {
-        if std::env::var_os("SEAWALL_MYSQLD").is_some() { Self::MySql } else { Self::MariaDb }
+    pub fn is_postgres(self) -> bool {
+        matches!(self, Self::Postgres | Self::Postgres18)
     }
 
     fn server_program(self) -> Option<PathBuf> {
@@ -57,13 +52,14 @@ impl Engine {
                 newest
             }
             Self::MariaDb => system_program("mariadbd"),
-            Self::MySql => std::env::var_os("SEAWALL_MYSQLD").map(PathBuf::from),
+            Self::Postgres18 => peer_program("postgres", "postgres"),
+            Self::MySql => peer_program("mysql", "mysqld"),
         }
     }
 
     fn feed_settings(self) -> &'static [&'static str] {
         match self {
-            Self::Postgres => &["wal_level=logical"],
+            Self::Postgres | Self::Postgres18 => &["wal_level=logical"],
             Self::MariaDb => &["log_bin=binlog", "binlog_format=ROW", "binlog_row_metadata=FULL"],
             Self::MySql => {
                 &["gtid_mode=ON", "enforce_gtid_consistency=ON", "binlog_row_metadata=FULL"]
@@ -79,7 +75,7 @@ pub struct Database {
     process: Option<Process>,
     program: PathBuf,
     settings: Vec<String>,
-    /// The user and group that run it, as these servers refuse to run as root.
+    /// The user and group that run the system's servers, which refuse to run as root.
     owner: Option<(u32, u32)>,
     root: TempDir,
 }
@@ -90,26 +86,79 @@ impl Database {
         Self::with_settings(engine, &[])
     }
 
-    fn with_settings(engine: Engine, settings: &[&str]) -> Option<Self> {
-        let root = TempDir::with_prefix("seawall-db-").expect("a temporary folder");
-        let user = if engine == Engine::Postgres { "postgres" } else { "mysql" };
-        let program = engine.server_program()?;
-        let owner = rustix::process::geteuid().is_root().then(|| (id("-u", user), id("-g", user)));
-        let settings = settings.iter().map(|&setting| setting.to_owned()).collect();
-        let mut database =
-            Self { engine, port: free_port(), process: None, program, settings, owner, root };
-        database.give_away(database.root.path());
+    pub fn with_settings(engine: Engine, settings: &[&str]) -> Option<Self> {
+        let mut database = Self::without_files(engine, settings)?;
         database.copy_files();
         database.start();
         database.create_shop();
         Some(database)
     }
 
+    fn without_files(engine: Engine, settings: &[&str]) -> Option<Self> {
+        let root = TempDir::with_prefix("seawall-db-").expect("a temporary folder");
+        let user = if engine.is_postgres() { "postgres" } else { "mysql" };
+        let program = engine.server_program()?;
+        let has_user = matches!(engine, Engine::Postgres | Engine::MariaDb) && is_root();
+        let owner = has_user.then(|| (id("-u", user), id("-g", user)));
+        let settings = settings.iter().map(|&setting| setting.to_owned()).collect();
+        let database =
+            Self { engine, port: free_port(), process: None, program, settings, owner, root };
+        database.give_away(database.root.path());
+        Some(database)
+    }
+
+    /// A read replica of a server [`with_feed`](Self::with_feed), which has caught up.
+    pub fn replica(&self) -> Self {
+        let mut replica = Self::without_files(self.engine, &[]).expect("the primary's program");
+        replica.settings.clone_from(&self.settings);
+        let port = self.port;
+        if self.engine.is_postgres() {
+            let mut backup = replica.command(&self.program.with_file_name("pg_basebackup"));
+            backup.args(["-D", "data", "-R", "-N", "-cfast", "-h127.0.0.1", "-Upostgres"]);
+            backup.arg(format!("-p{port}"));
+            let mut backup = Process::spawn(backup, &replica.root.path().join("setup.log"));
+            assert!(backup.wait().success(), "the primary could not be copied");
+            replica.start();
+            return replica;
+        }
+        replica.settings.extend([format!("server_id={}", replica.port), "relay_log=relay".into()]);
+        replica.copy_files();
+        // It holds MySQL's name for the server.
+        let _ = fs::remove_file(replica.root.path().join("data/auto.cnf"));
+        replica.start();
+        self.run("CREATE USER copier@'%'; GRANT REPLICATION SLAVE ON *.* TO copier@'%'");
+        replica.connect("mysql").expect("a connection").run(&match self.engine {
+            Engine::MySql => format!(
+                "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {port},
+                 SOURCE_USER = 'copier', SOURCE_AUTO_POSITION = 1; START REPLICA"
+            ),
+            _ => format!(
+                "CHANGE MASTER TO MASTER_HOST = '127.0.0.1', MASTER_PORT = {port},
+                 MASTER_USER = 'copier', MASTER_USE_GTID = slave_pos; START REPLICA"
+            ),
+        });
+        wait_until("the replica has caught up", || {
+            let copier = "SELECT count(*) FROM mysql.user WHERE user = 'copier'";
+            replica.connect("mysql").is_ok_and(|mut session| session.number(copier) == 1)
+        });
+        replica
+    }
+
+    /// Has a [`replica`](Self::replica) stop applying its primary's changes, or go on.
+    pub fn hold_replay(&self, held: bool) {
+        self.run(match (self.engine.is_postgres(), held) {
+            (true, true) => "SELECT pg_wal_replay_pause()",
+            (true, false) => "SELECT pg_wal_replay_resume()",
+            (false, true) => "STOP REPLICA SQL_THREAD",
+            (false, false) => "START REPLICA SQL_THREAD",
+        });
+    }
+
     /// With the settings and the grants of a change feed, and on PostgreSQL a publication of all.
     pub fn with_feed(engine: Engine) -> Option<Self> {
         let database = Self::with_settings(engine, engine.feed_settings())?;
         database.run(match engine {
-            Engine::Postgres => {
+            Engine::Postgres | Engine::Postgres18 => {
                 "ALTER ROLE app REPLICATION; CREATE PUBLICATION seawall FOR ALL TABLES"
             }
             _ => "GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO app@'%'",
@@ -132,7 +181,7 @@ impl Database {
     pub fn require_tls(&mut self, certificates: &Certificates) {
         let [cert, key] =
             [&certificates.server_cert, &certificates.server_key].map(|file| self.take_in(file));
-        if self.engine == Engine::Postgres {
+        if self.engine.is_postgres() {
             self.write_access_rules("hostssl", "");
             self.restart_with(&[
                 "ssl=on",
@@ -148,7 +197,7 @@ impl Database {
     /// After [`require_tls`](Self::require_tls): `app` must also show a certificate from this authority.
     pub fn require_client_certificates(&mut self, certificates: &Certificates) {
         let authority = self.take_in(&certificates.authority);
-        if self.engine == Engine::Postgres {
+        if self.engine.is_postgres() {
             self.write_access_rules("hostssl", "clientcert=verify-ca");
             self.restart_with(&[&format!("ssl_ca_file={authority}")]);
         } else {
@@ -168,7 +217,7 @@ impl Database {
 
     /// The URL of `app`, whose password it leaves to the variable `SHOP_PASSWORD`.
     pub fn url(&self) -> String {
-        let scheme = if self.engine == Engine::Postgres { "postgres" } else { "mysql" };
+        let scheme = if self.engine.is_postgres() { "postgres" } else { "mysql" };
         format!("{scheme}://app:${{SHOP_PASSWORD}}@127.0.0.1:{}/shop", self.port)
     }
 
@@ -192,7 +241,7 @@ impl Database {
     /// Inserts a row of `values` for each `n` from 1 to `count`.
     pub fn fill(&self, table: &str, values: &str, count: u64) {
         let numbers = match self.engine {
-            Engine::Postgres => format!("generate_series(1, {count}) n"),
+            Engine::Postgres | Engine::Postgres18 => format!("generate_series(1, {count}) n"),
             Engine::MariaDb => format!("(SELECT CAST(seq AS SIGNED) n FROM seq_1_to_{count}) s"),
             Engine::MySql => format!(
                 "JSON_TABLE(CONCAT('[0', REPEAT(',0', {count} - 1), ']'), '$[*]' COLUMNS (n FOR ORDINALITY)) s"
@@ -208,18 +257,14 @@ impl Database {
     pub fn stop(&mut self) {
         if let Some(mut process) = self.process.take() {
             // SIGINT is PostgreSQL's fast shutdown. Killed, it would leave shared memory behind.
-            process.signal(if self.engine == Engine::Postgres {
-                Signal::INT
-            } else {
-                Signal::TERM
-            });
+            process.signal(if self.engine.is_postgres() { Signal::INT } else { Signal::TERM });
             process.wait();
         }
     }
 
     pub fn start(&mut self) {
         let mut command = self.command(&self.program);
-        if self.engine == Engine::Postgres {
+        if self.engine.is_postgres() {
             command.args(["-D", "data", "-h", "127.0.0.1", "-k", "", "-F"]);
             command
                 .args(["--shared_preload_libraries=pg_stat_statements", "--shared_buffers=32MB"]);
@@ -230,7 +275,9 @@ impl Database {
                 "--innodb-flush-log-at-trx-commit=2",
                 "--sync-binlog=0",
             ]);
-            command.args((self.engine == Engine::MySql).then_some("--mysqlx=OFF"));
+            if self.engine == Engine::MySql {
+                command.args(["--mysqlx=OFF", "--performance-schema=OFF"]);
+            }
         }
         command.arg(format!("--port={}", self.port));
         command.args(self.settings.iter().map(|setting| format!("--{setting}")));
@@ -243,18 +290,23 @@ impl Database {
     }
 
     fn system_database(&self) -> &'static str {
-        if self.engine == Engine::Postgres { "postgres" } else { "mysql" }
+        if self.engine.is_postgres() { "postgres" } else { "mysql" }
     }
 
-    fn mysql_files(&self) -> [String; 4] {
+    fn mysql_files(&self) -> Vec<String> {
         let root = self.root.path().display();
         let small_log = "--loose-innodb-log-file-size=8M".into();
-        [
+        let mut options = vec![
             "--no-defaults".into(),
             format!("--datadir={root}/data"),
             format!("--tmpdir={root}"),
             small_log,
-        ]
+        ];
+        if self.engine == Engine::MySql {
+            options.push("--innodb-redo-log-capacity=8M".into());
+            options.extend(is_root().then(|| "--user=root".into()));
+        }
+        options
     }
 
     /// Making a server's files takes seconds, so one set is kept for each build of it.
@@ -280,21 +332,21 @@ impl Database {
             // It fails if another run of the tests was quicker.
             let _ = fs::rename(partial.path().join("data"), kept);
         }
-        if self.engine == Engine::Postgres {
+        if self.engine.is_postgres() {
             self.write_access_rules("host", "");
         }
     }
 
     fn create_files(&self) {
         let mut command = self.command(&match self.engine {
-            Engine::Postgres => self.program.with_file_name("initdb"),
+            Engine::Postgres | Engine::Postgres18 => self.program.with_file_name("initdb"),
             Engine::MariaDb => {
                 system_program("mariadb-install-db").expect("it comes with mariadbd")
             }
             Engine::MySql => self.program.clone(),
         });
         match self.engine {
-            Engine::Postgres => {
+            Engine::Postgres | Engine::Postgres18 => {
                 command.args(["-D", "data", "-U", "postgres", "-N", "-EUTF8", "--no-locale"])
             }
             Engine::MariaDb => command.args(self.mysql_files()).arg("--skip-test-db"),
@@ -306,14 +358,14 @@ impl Database {
 
     fn write_access_rules(&self, app_connection: &str, options: &str) {
         let rules = format!(
-            "host all postgres all trust\n{app_connection} all app all scram-sha-256 {options}\n"
+            "host all,replication postgres all trust\n{app_connection} all app all scram-sha-256 {options}\n"
         );
         fs::write(self.root.path().join("data/pg_hba.conf"), rules).expect("pg_hba.conf");
     }
 
     fn create_shop(&self) {
         let mut system = self.connect(self.system_database()).expect("a connection");
-        if self.engine == Engine::Postgres {
+        if self.engine.is_postgres() {
             system.run("CREATE DATABASE shop");
             self.run(&format!(
                 "CREATE EXTENSION pg_stat_statements; CREATE ROLE app LOGIN PASSWORD '{PASSWORD}';
@@ -328,22 +380,26 @@ impl Database {
     }
 
     fn connect(&self, name: &str) -> Result<Session, seawall::BoxError> {
-        RUNTIME.block_on(async {
-            if self.engine == Engine::Postgres {
-                let url = format!("postgres://postgres@127.0.0.1:{}/{name}", self.port);
-                return Session::postgres(&url).await;
-            }
-            let socket = self.root.path().join("data/socket").display().to_string();
-            // MariaDB lets in whoever owns its files, and root.
-            let user = if self.engine == Engine::MySql { "root".into() } else { id_text(&["-un"]) };
-            let options = mysql_async::OptsBuilder::default().socket(Some(socket));
-            let connection = mysql_async::Conn::new(options.user(Some(user)).db_name(Some(name)));
-            Ok(Session(Some(Link::MySql(connection.await?))))
-        })
+        if self.engine.is_postgres() {
+            return Session::postgres(&format!(
+                "postgres://postgres@127.0.0.1:{}/{name}",
+                self.port
+            ));
+        }
+        let socket = self.root.path().join("data/socket").display().to_string();
+        // MariaDB lets in whoever owns its files, and root.
+        let user = if self.engine == Engine::MySql { "root".into() } else { id_text(&["-un"]) };
+        let options = mysql_async::OptsBuilder::default().socket(Some(socket));
+        Session::mysql(options.user(Some(user)).db_name(Some(name)))
     }
 
     fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
+        if self.engine == Engine::Postgres18 && is_root() {
+            // It refuses to run as root, and no other user can read root's peers.
+            command = Command::new("unshare");
+            command.args(["--user", "--map-user=1"]).arg(program);
+        }
         command.current_dir(self.root.path());
         if let Some((user, group)) = self.owner {
             command.uid(user).gid(group);
@@ -359,11 +415,15 @@ impl Database {
 
 impl Drop for Database {
     fn drop(&mut self) {
-        if let (Engine::Postgres, Some(process)) = (self.engine, &mut self.process) {
+        if let (true, Some(process)) = (self.engine.is_postgres(), &mut self.process) {
             process.signal(Signal::QUIT);
             process.wait();
         }
     }
+}
+
+fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
 }
 
 fn id(which: &str, user: &str) -> u32 {
@@ -373,79 +433,4 @@ fn id(which: &str, user: &str) -> u32 {
 fn id_text(args: &[&str]) -> String {
     let output = Command::new("id").args(args).output().expect("the id program");
     String::from_utf8_lossy(&output.stdout).trim().to_owned()
-}
-
-/// One blocking connection.
-pub struct Session(Option<Link>);
-
-enum Link {
-    Postgres(tokio_postgres::Client),
-    MySql(mysql_async::Conn),
-}
-
-impl Session {
-    async fn postgres(url: &str) -> Result<Self, seawall::BoxError> {
-        let (client, socket) = tokio_postgres::connect(url, NoTls).await?;
-        tokio::spawn(socket);
-        Ok(Self(Some(Link::Postgres(client))))
-    }
-
-    /// Runs statements, and gives the cells of their rows one after another. NULL is `"NULL"`.
-    #[track_caller]
-    pub fn run(&mut self, sql: &str) -> Vec<String> {
-        match RUNTIME.block_on(self.cells(sql)) {
-            Ok(cells) => cells.into_iter().map(|cell| cell.unwrap_or("NULL".into())).collect(),
-            Err(error) => panic!("{sql:.300}: {error:?}"),
-        }
-    }
-
-    /// The last cell of the answer.
-    #[track_caller]
-    pub fn number(&mut self, sql: &str) -> u64 {
-        self.run(sql).last().and_then(|cell| cell.parse().ok()).expect("a number")
-    }
-
-    /// How many queries for rows by id the server has answered. On MySQL, key scans count too.
-    pub fn lookups(&mut self) -> u64 {
-        self.number(match self.0 {
-            Some(Link::Postgres(_)) => {
-                "SELECT coalesce(sum(calls), 0) FROM pg_stat_statements
-                 WHERE userid = 'app'::regrole AND query ~ 'row_to_json|::text FROM \"'"
-            }
-            _ => "SHOW GLOBAL STATUS LIKE 'Com_stmt_execute'",
-        })
-    }
-
-    async fn cells(&mut self, sql: &str) -> Result<Vec<Option<String>>, seawall::BoxError> {
-        let mut cells = Vec::new();
-        match self.0.as_mut().expect("open until dropped") {
-            Link::Postgres(client) => {
-                for message in client.simple_query(sql).await? {
-                    if let SimpleQueryMessage::Row(row) = message {
-                        cells.extend((0..row.len()).map(|place| row.get(place).map(str::to_owned)));
-                    }
-                }
-            }
-            Link::MySql(connection) => {
-                let mut answers = connection.query_iter(sql).await?;
-                loop {
-                    let rows: Vec<mysql_async::Row> = answers.collect().await?;
-                    let values = rows.into_iter().flat_map(mysql_async::Row::unwrap);
-                    cells.extend(values.map(mysql_async::from_value::<Option<String>>));
-                    if answers.is_empty() {
-                        break;
-                    }
-                }
-            }
-        }
-        Ok(cells)
-    }
-}
-
-impl Drop for Session {
-    /// The MySQL driver says goodbye in a task.
-    fn drop(&mut self) {
-        let _runtime = RUNTIME.enter();
-        self.0 = None;
-    }
 }
