@@ -24,7 +24,7 @@ pub(crate) use files::{FileExt, open_to_sync, replace_by_draft, sync_parent};
 pub(crate) use hash::KeyHasher;
 pub(crate) use prefetch::{LINE_BYTES, prefetch, prefetch_pair, prefetch_start, prefetch_to_write};
 pub(crate) use rate_limit::RateLimit;
-pub(crate) use tasks::keep_running;
+pub(crate) use tasks::{keep_running, own_runtime, runtime};
 pub(crate) use throttle::Throttle;
 pub(crate) use time::{Clock, Millis};
 

@@ -1,4 +1,4 @@
-//! Background tasks that outlive the runtime on which they were started.
+//! Where background tasks run when the caller has no runtime, or when it has shut down.
 
 use std::{panic::AssertUnwindSafe, sync::LazyLock};
 
@@ -14,6 +14,11 @@ pub(crate) fn own_runtime() -> &'static Handle {
         built.expect("a thread can be started")
     });
     RUNTIME.handle()
+}
+
+/// The caller's runtime, if it has one.
+pub(crate) fn runtime() -> Handle {
+    Handle::try_current().unwrap_or_else(|_| own_runtime().clone())
 }
 
 /// Runs what `start` gives, until it ends or `stop` is cancelled. If `runtime` shuts down first, as
@@ -36,7 +41,7 @@ impl Unfinished {
         runtime.spawn(async move {
             let Some(work) = self.start.as_ref().map(|start| start()) else { return };
             self.stop.run_until_cancelled(AssertUnwindSafe(work).catch_unwind()).await;
-            self.start = None;
+            drop(self.start.take());
         });
     }
 }

@@ -1,13 +1,14 @@
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
+    time::SystemTime,
 };
 
 use tokio::runtime::Handle;
 
 use super::{Cache, Owner};
 use crate::{
-    base::{Error, ErrorKind},
+    base::{Clock, Error, ErrorKind, runtime},
     engine::{Engine, EvictionPolicy, Fsync, Limits, Options, STORE_FOLDER},
     keyspace::Db,
     namespace::Namespace,
@@ -22,6 +23,7 @@ pub struct Builder {
     eviction: Option<EvictionPolicy>,
     namespaces: Vec<Namespace>,
     namespaces_file: Option<PathBuf>,
+    clock: Option<Clock>,
 }
 
 impl Builder {
@@ -71,28 +73,54 @@ impl Builder {
         self
     }
 
-    /// Adds the sources and namespaces of a TOML file, as the server reads it.
+    /// Adds the sources and namespaces of a TOML file, as the server reads it. This takes the
+    /// `namespaces-file` feature, which the server and each driver bring.
     pub fn namespaces_file(mut self, path: impl AsRef<Path>) -> Self {
         self.namespaces_file = Some(path.as_ref().into());
         self
     }
 
-    /// Opens the cache. Its tasks run on the current tokio runtime, which must have timers enabled.
+    /// Where TTLs and lifetimes read the time. By default that is the system's clock, or tokio's
+    /// in a test that can pause it.
+    ///
+    /// ```
+    /// # use std::{sync::{Arc, Mutex}, time::{Duration, SystemTime}};
+    /// # #[tokio::main] async fn main() -> Result<(), seawall::Error> {
+    /// let now = Arc::new(Mutex::new(SystemTime::now()));
+    /// let clock = now.clone();
+    /// let cache = seawall::Cache::builder().clock(move || *clock.lock().unwrap()).open().await?;
+    /// cache.set_with_ttl("code", "4711", Duration::from_secs(60)).await?;
+    /// *now.lock().unwrap() += Duration::from_secs(61);
+    /// assert_eq!(cache.get("code").await?, None);
+    /// # Ok(()) }
+    /// ```
+    pub fn clock(mut self, now: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
+        self.clock = Some(Clock::Given(Arc::new(now)));
+        self
+    }
+
+    /// Opens the cache. Its sources are called on the current tokio runtime, which must have timers
+    /// enabled. If there is none, or once it has shut down, they are called on a thread of ours.
     pub async fn open(self) -> Result<Cache, Error> {
-        let Self { dir, mut limits, eviction, namespaces, namespaces_file } = self;
-        let unstated =
-            if dir.is_some() { EvictionPolicy::NoEviction } else { EvictionPolicy::AllKeys };
-        limits.eviction = eviction.unwrap_or(unstated);
-        let options =
-            Options { folder: dir.map(|dir| dir.join(STORE_FOLDER)), limits, ..Options::default() };
-        let runtime = Handle::current();
-        let opening = tokio::task::spawn_blocking(move || {
-            let owner = Owner(Engine::open(options)?);
-            owner.0.start_shield(namespaces, namespaces_file.as_deref(), &runtime)?;
-            Ok(Cache { owner: Arc::new(owner), db: Db::FIRST })
-        });
+        let runtime = runtime();
+        let opening = runtime.clone().spawn_blocking(move || self.open_on(&runtime));
         opening
             .await
             .map_err(|cause| Error::caused(ErrorKind::Closed, "cannot open the cache", cause))?
+    }
+
+    fn open_on(self, runtime: &Handle) -> Result<Cache, Error> {
+        let Self { dir, limits, eviction, namespaces, namespaces_file, clock } = self;
+        let unstated =
+            if dir.is_some() { EvictionPolicy::NoEviction } else { EvictionPolicy::AllKeys };
+        let options = Options {
+            folder: dir.map(|dir| dir.join(STORE_FOLDER)),
+            limits: Limits { eviction: eviction.unwrap_or(unstated), ..limits },
+            clock: clock.unwrap_or_else(|| Clock::of(runtime)),
+            ..Options::default()
+        };
+        let owner = Owner(Engine::open(options)?);
+        owner.0.start_shield(namespaces, namespaces_file.as_deref(), runtime)?;
+        Ok(Cache { owner: Arc::new(owner), db: Db::FIRST })
     }
 }

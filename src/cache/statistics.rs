@@ -24,7 +24,7 @@ macro_rules! statistics {
                     $($field: statistics.counters[Counter::$counter],)+
                     resident_keys: statistics.resident_keys,
                     null_entries: statistics.null_entries,
-                    memory_bytes: engine.memory.report().used_bytes,
+                    memory_bytes: statistics.memory_bytes,
                     breakers_open: engine.breakers_open() as u64,
                 }
             }

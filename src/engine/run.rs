@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Engine, Tx, TxError, shards::gate::Pass};
 use crate::{
-    base::{Error, ErrorKind},
+    base::{Error, ErrorKind, runtime},
     flight::Flight,
     keyspace::Db,
     sync::yield_now,
@@ -141,7 +141,7 @@ impl Engine {
         work: impl FnOnce(&Arc<Self>) -> Result<R, Error> + Send + 'static,
     ) -> Result<R, Error> {
         let engine = self.clone();
-        let done = tokio::task::spawn_blocking(move || work(&engine)).await;
+        let done = runtime().spawn_blocking(move || work(&engine)).await;
         done.map_err(|cause| {
             Error::caused(ErrorKind::Closed, "a background task ended early", cause)
         })?

@@ -16,7 +16,7 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::{Counter, Engine, Limits, Tx, TxError, Waits};
 use crate::{
-    base::{Error, ErrorKind},
+    base::{Error, ErrorKind, own_runtime},
     keyspace::{Db, DbShard, Entry, Slot, Totals, Victims},
     store::MIN_CACHED_BYTES,
     value::Kind,
@@ -217,8 +217,12 @@ impl Engine {
     }
 
     pub(super) async fn wait_for_room(&self) {
-        let _polled_again_anyway =
-            tokio::time::timeout(ROOM_POLL, self.memory.freed.notified()).await;
+        // The disk works in real time, and the caller's runtime may be paused, or absent.
+        let waiting = {
+            let _real_time = own_runtime().enter();
+            tokio::time::timeout(ROOM_POLL, self.memory.freed.notified())
+        };
+        let _polled_again_anyway = waiting.await;
     }
 
     pub(super) fn block_for_room(&self) {

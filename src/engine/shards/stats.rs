@@ -108,6 +108,8 @@ pub(crate) struct Statistics {
     /// The part of `counters` that is of no namespace.
     pub(crate) outside_namespaces: Counters,
     pub(crate) resident_keys: u64,
+    /// Exact, where the totals lag behind each shard.
+    pub(crate) memory_bytes: u64,
     pub(crate) null_entries: u64,
     pub(crate) null_bytes: u64,
     /// Of the built-in store's filter.
@@ -129,6 +131,7 @@ impl Shards {
             shard.namespaces.iter().for_each(|held| sum.counters += &held.counters);
             for db_shard in shard.db_shards.iter() {
                 sum.resident_keys += db_shard.resident();
+                sum.memory_bytes += db_shard.bytes();
                 for (_, entries, bytes) in db_shard.nulls().usage() {
                     sum.null_entries += entries as u64;
                     sum.null_bytes += bytes as u64;
