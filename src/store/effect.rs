@@ -151,3 +151,12 @@ pub(crate) fn effects(
         (!input.is_empty()).then(|| Ok((offset, decode(&mut input)?)))
     })
 }
+
+/// How many bytes at the start of `encoded` are whole effects.
+pub(super) fn whole_effects(encoded: &[u8]) -> usize {
+    let (mut input, mut whole) = (Reader::new(encoded), 0);
+    while decode(&mut input).is_ok() {
+        whole = encoded.len() - input.rest().len();
+    }
+    whole
+}

@@ -8,18 +8,17 @@
 
 use std::{
     fs::{self, File},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::Arc,
 };
 
 use crossbeam::utils::CachePadded;
-use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Folder, folder::at};
-use crate::base::{Error, FileExt, KeyHasher};
+use crate::{
+    base::{Error, FileExt, KeyHasher},
+    sync::{AtomicU64, Mutex, Ordering},
+};
 
 /// A position in the history of effects, in bytes.
 pub(crate) type Lsn = u64;

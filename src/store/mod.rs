@@ -18,6 +18,7 @@ mod record;
 mod records;
 mod recovery;
 mod reserve;
+mod segment;
 #[cfg(test)]
 mod tests;
 mod tree;

@@ -6,84 +6,21 @@
 
 use std::{
     fs::{self, File},
-    io::{self, BufReader, Read, Seek, SeekFrom},
+    io,
     path::Path,
     sync::Arc,
 };
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
-
 use super::{
     Effect, Folder, Journal, Lsn, Manifest, effects,
     folder::at,
-    journal::{FrameHeader, HEADER_BYTES, MAGIC, checksum_seed},
+    journal::{HEADER_BYTES, checksum_seed},
+    segment::{READ_BUFFER_BYTES, Segment},
 };
 use crate::base::{Error, ErrorKind, FileExt};
 
 /// As many as a replay can prefetch for.
 const EFFECTS_PER_STEP: usize = 32;
-const READ_BUFFER_BYTES: usize = 1 << 20;
-
-struct Segment {
-    file: BufReader<File>,
-    bytes: u64,
-    seed: u64,
-    frame: Vec<u8>,
-}
-
-impl Segment {
-    fn open(path: &Path, seed: u64) -> io::Result<Self> {
-        let file = File::open(path)?;
-        let bytes = file.metadata()?.len();
-        Ok(Self {
-            file: BufReader::with_capacity(READ_BUFFER_BYTES, file),
-            bytes,
-            seed,
-            frame: vec![],
-        })
-    }
-
-    /// Reads the frame at `offset`, where the file must stand, if a sound one is there.
-    fn read_frame(&mut self, offset: u64) -> io::Result<Option<FrameHeader>> {
-        let Some(room) = self.bytes.checked_sub(offset + HEADER_BYTES as u64) else {
-            return Ok(None);
-        };
-        self.frame.resize(HEADER_BYTES, 0);
-        self.file.read_exact(&mut self.frame)?;
-        let words = self.frame.as_chunks::<8>().0;
-        let [checksum, start, length, synced] =
-            [1, 2, 3, 4].map(|at| u64::from_le_bytes(words[at]));
-        if words[0] != MAGIC || length > room {
-            return Ok(None);
-        }
-        (&mut self.file).take(length).read_to_end(&mut self.frame)?;
-        let sound = xxh3_64_with_seed(&self.frame[16..], self.seed) == checksum;
-        Ok(sound.then_some(FrameHeader { start, length, synced }))
-    }
-
-    /// Whether any sound frame from `offset` on was written after a sync beyond `end`.
-    fn proves_synced_beyond(&mut self, mut offset: u64, end: Lsn) -> io::Result<bool> {
-        let mut window = Vec::new();
-        while offset < self.bytes {
-            window.clear();
-            self.file.seek(SeekFrom::Start(offset))?;
-            let span = (READ_BUFFER_BYTES + HEADER_BYTES) as u64;
-            (&mut self.file).take(span).read_to_end(&mut window)?;
-            for found in memchr::memmem::find_iter(&window, &MAGIC) {
-                let claim =
-                    window[found..].first_chunk::<HEADER_BYTES>().and_then(|h| h.last_chunk());
-                if claim.is_some_and(|synced| u64::from_le_bytes(*synced) > end) {
-                    let frame_offset = self.file.seek(SeekFrom::Start(offset + found as u64))?;
-                    if self.read_frame(frame_offset)?.is_some_and(|frame| frame.synced > end) {
-                        return Ok(true);
-                    }
-                }
-            }
-            offset += READ_BUFFER_BYTES as u64;
-        }
-        Ok(false)
-    }
-}
 
 /// Where a journal ends, and what must be done before it goes on from there.
 pub(crate) struct Ending {
@@ -154,38 +91,39 @@ impl Journal {
         let mut end = starts.first().copied().unwrap_or(checkpoint);
         let (mut segments, mut ended) = (Vec::new(), false);
         for (number, &start) in starts.iter().enumerate() {
-            let path = folder.segment(start);
-            let mut segment = Segment::open(&path, seed).map_err(at("read", &path))?;
+            let mut segment = Segment::open(folder.segment(start), seed)?;
             let (mut offset, mut proven, mut marks) = (0, checkpoint, vec![(start, 0)]);
             while !ended
-                && let Some(frame) = segment.read_frame(offset).map_err(at("read", &path))?
+                && let Some(frame) = segment.next_frame()?
                 && frame.start == end
             {
-                let mut step = Vec::with_capacity(EFFECTS_PER_STEP);
-                for effect in effects(&segment.frame[HEADER_BYTES..]) {
-                    let (within, effect) = effect?;
-                    let lsn = end + within as u64;
-                    step.extend((lsn >= checkpoint).then_some((lsn, effect)));
-                    if step.len() == EFFECTS_PER_STEP {
-                        replay(&step)?;
-                        step.clear();
+                segment.effects(&frame, |first, part| {
+                    let mut step = Vec::with_capacity(EFFECTS_PER_STEP);
+                    for effect in effects(part) {
+                        let (within, effect) = effect?;
+                        let lsn = first + within as u64;
+                        step.extend((lsn >= checkpoint).then_some((lsn, effect)));
+                        if step.len() == EFFECTS_PER_STEP {
+                            replay(&step)?;
+                            step.clear();
+                        }
                     }
-                }
-                replay(&step)?;
+                    replay(&step)
+                })?;
                 end += frame.length;
-                offset += segment.frame.len() as u64;
+                offset += HEADER_BYTES as u64 + frame.length;
                 proven = proven.max(frame.synced);
                 if offset >= (marks.len() * READ_BUFFER_BYTES) as u64 {
                     marks.push((end, offset));
                 }
             }
-            let torn = offset < segment.bytes || start > end;
+            let torn = offset < segment.bytes()? || start > end;
             // If the next segment goes on from here, all that was torn is an empty frame.
             if torn && (ended || starts.get(number + 1) != Some(&end)) {
-                if segment.proves_synced_beyond(offset, end).map_err(at("read", &path))? {
+                if segment.proves_synced_beyond(offset, end)? {
                     return Err(damaged(format!(
                         "at or before byte {offset} of {}",
-                        path.display()
+                        segment.path().display()
                     )));
                 }
                 ended = true;

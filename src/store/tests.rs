@@ -78,6 +78,22 @@ fn a_journal_cut_anywhere_keeps_its_whole_frames() {
 }
 
 #[test]
+fn a_frame_that_is_read_in_parts_is_replayed_whole_or_not_at_all() {
+    let (_dir, folder, manifest) = new_store();
+    let journal = Journal::recover(folder.clone(), &manifest, |_| Ok(())).unwrap();
+    let mut transaction = Vec::new();
+    for bytes in [700_000, 5, 2_500_000, 700_000, 0] {
+        Effect::Relay { db: Db(1), words: &vec![1; bytes] }.encode(&mut transaction);
+    }
+    journal.append(&transaction);
+    write_effects(&journal, 2);
+    let whole = fs::read(folder.segment(0)).unwrap();
+    assert_eq!(recovered_effects(&folder, &manifest).unwrap(), 7);
+    fs::write(folder.segment(0), &whole[..whole.len() - FRAME_BYTES - 1]).unwrap();
+    assert_eq!(recovered_effects(&folder, &manifest).unwrap(), 0);
+}
+
+#[test]
 fn damage_to_any_synced_byte_of_the_journal_is_reported_and_left_alone() {
     let (_dir, folder, manifest) = new_store();
     let journal = Journal::recover(folder.clone(), &manifest, |_| Ok(())).unwrap();

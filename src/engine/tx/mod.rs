@@ -7,6 +7,7 @@
 //! caller then takes back its reply, awaits [`Engine::wait`] and runs the command again.
 
 mod apply;
+mod coalesce;
 mod cold;
 mod databases;
 mod held;
@@ -131,6 +132,8 @@ pub(crate) struct Tx<'e> {
     /// A replica's hash without its expired fields.
     without_expired: Option<Box<crate::value::Value>>,
     effects: Vec<u8>,
+    /// When the effects are this long, those that no longer matter are dropped.
+    coalesce_at: usize,
     patch: Vec<u8>,
     notices: Vec<notices::PendingNotice>,
     /// The fallback value of the latest lookup that needed one.
@@ -158,6 +161,7 @@ impl<'e> Tx<'e> {
             hashed: (0, 0, 0),
             without_expired: None,
             effects: Vec::new(),
+            coalesce_at: coalesce::MIN_COALESCED_BYTES,
             patch: Vec::new(),
             notices: Vec::new(),
         }
@@ -271,7 +275,11 @@ impl<'e> Tx<'e> {
         self.changed = false;
         self.hashed = (0, 0, 0);
         if self.nested {
-            return self.release();
+            self.release();
+            if self.effects.len() > self.coalesce_at && self.exclusive {
+                self.coalesce_effects();
+            }
+            return;
         }
         self.commit();
         if std::mem::take(&mut self.exclusive) {

@@ -9,6 +9,7 @@ mod fixture;
 mod history;
 mod kills;
 mod linearizability;
+mod long_transactions;
 mod overload;
 mod power_cuts;
 mod soak;
