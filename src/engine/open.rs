@@ -161,7 +161,7 @@ impl Engine {
         // Whoever passed the gate before it closed is done once we have had each lock.
         self.shards.iter().for_each(|shard| drop(shard.lock()));
         let Some(storage) = &self.storage else { return Ok(()) };
-        let synced = storage.journal.sync().and_then(|()| storage.journal.write_sync_marker());
+        let synced = storage.close_journal();
         storage.records.close();
         storage.folder.unlock().and(synced)
     }

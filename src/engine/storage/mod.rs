@@ -21,7 +21,7 @@ use tokio::sync::watch;
 use self::admission::Pressure;
 use super::{Engine, Fsync, threads::Bell};
 use crate::{
-    base::Error,
+    base::{Error, ErrorKind},
     store::{Folder, Journal, Lsn, Records},
 };
 
@@ -135,13 +135,24 @@ impl Storage {
 
     async fn sync_through(&self, end: Lsn) -> Result<(), Error> {
         let mut last_sync = self.last_sync.subscribe();
+        // An earlier failure may pass, but after the close no sync will come.
+        let mut failure =
+            last_sync.borrow().clone().err().filter(|it| it.kind() == ErrorKind::Closed);
         while self.journal.synced() < end {
+            failure.map_or(Ok(()), Err)?;
             self.syncer_bell.ring();
             // The sender lives as long as `self`.
             let _ = last_sync.changed().await;
-            last_sync.borrow_and_update().clone()?;
+            failure = last_sync.borrow_and_update().clone().err();
         }
         Ok(())
+    }
+
+    /// The last sync, for the transactions that committed after the syncer had stopped.
+    pub(super) fn close_journal(&self) -> Result<(), Error> {
+        let synced = self.journal.sync().and_then(|()| self.journal.write_sync_marker());
+        let _previous = self.last_sync.send_replace(Err(super::closed()));
+        synced
     }
 }
 
