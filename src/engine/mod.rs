@@ -12,6 +12,8 @@
 //! Lock order: the gate, shards in ascending order, then any one leaf (the journal's buffer, a
 //! flight, a watcher's own lock). No lock is held across an `.await`.
 
+#[cfg(all(test, feature = "loom"))]
+mod log_models;
 mod memory;
 #[cfg(all(test, feature = "loom"))]
 mod models;
@@ -24,6 +26,7 @@ mod shards;
 mod sharing_tests;
 mod shield;
 mod snapshot;
+mod spool;
 mod storage;
 #[cfg(all(test, not(feature = "loom")))]
 mod tests;

@@ -21,7 +21,7 @@ const KEY: &[u8] = b"key";
 /// loom's default is too small for an unoptimised transaction.
 const STACK_WORDS: usize = 1 << 16;
 
-fn spawn<T: Send + 'static, R: Send + 'static>(
+pub(super) fn spawn<T: Send + 'static, R: Send + 'static>(
     shared: &Arc<T>,
     work: impl FnOnce(&T) -> R + Send + 'static,
 ) -> thread::JoinHandle<R>
@@ -32,13 +32,13 @@ where
     thread::Builder::new().stack_size(STACK_WORDS).spawn(move || work(&shared)).unwrap()
 }
 
-fn model(body: impl Fn() + Send + Sync + 'static) {
+pub(super) fn model(body: impl Fn() + Send + Sync + 'static) {
     let body = Arc::new(body);
     loom::model(move || spawn(&body, |body| body()).join().unwrap());
 }
 
 /// Its database shards behave as if there were a store, and it has room for nothing that is saved.
-fn engine() -> (Arc<Engine>, impl Fn(u64)) {
+pub(super) fn engine() -> (Arc<Engine>, impl Fn(u64)) {
     let now = Arc::new(std::sync::atomic::AtomicU64::new(1_000_000));
     let options = Options {
         folder: Some("unused".into()),
@@ -52,7 +52,7 @@ fn engine() -> (Arc<Engine>, impl Fn(u64)) {
     (Arc::new(Engine::empty(&options, &manifest, 1 << 30)), pass)
 }
 
-fn on_keys<R>(
+pub(super) fn on_keys<R>(
     engine: &Engine,
     intent: Intent,
     keys: &[&[u8]],
@@ -61,7 +61,7 @@ fn on_keys<R>(
     engine.run_blocking(Db::FIRST, |tx| tx.begin(intent, keys).and_then(|()| body(tx))).unwrap()
 }
 
-fn set(engine: &Engine, key: &[u8], value: &[u8]) {
+pub(super) fn set(engine: &Engine, key: &[u8], value: &[u8]) {
     on_keys(engine, Intent::Write, &[key], |tx| tx.put_string(key, value, Ttl::Clear, Event::SET));
 }
 
@@ -221,7 +221,7 @@ fn loom_only_what_a_checkpoint_has_stored_leaves_memory() {
 }
 
 /// Two keys in different shards, with one unit each.
-fn two_accounts(engine: &Engine) -> [&'static [u8]; 2] {
+pub(super) fn two_accounts(engine: &Engine) -> [&'static [u8]; 2] {
     let shard = |key: &[u8]| engine.shards.layout.shard(engine.hash(key));
     let other =
         [b"a", b"b", b"c", b"d", b"e", b"f"].into_iter().find(|key| shard(*key) != shard(KEY));
@@ -235,7 +235,7 @@ fn add(tx: &mut Tx<'_>, key: &[u8], amount: i8) -> Result<(), TxError> {
     tx.put_string(key, &[balance], Ttl::Clear, Event::SET)
 }
 
-fn transfer(engine: &Engine, [from, to]: [&[u8]; 2]) {
+pub(super) fn transfer(engine: &Engine, [from, to]: [&[u8]; 2]) {
     on_keys(engine, Intent::Write, &[from, to], |tx| {
         add(tx, from, -1).and_then(|()| add(tx, to, 1))
     });

@@ -7,21 +7,30 @@
 //! A step reads memory first and marks what it saw, then reads sled with no lock, then drops
 //! whatever was marked meanwhile. A key that was never marked was not in memory and has not changed,
 //! so its stored record is the right one.
+//!
+//! Images go to a [`Spool`]. The cursors keep pace with its reader, unless marks or a flushed
+//! database are taking memory: then they run ahead, which frees it.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     io,
-    ops::{ControlFlow, RangeInclusive},
+    ops::ControlFlow,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        Arc, OnceLock, Weak,
+        Arc, Weak,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
+    thread,
 };
 
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Engine, Tx, TxError, shards::shard::Shard};
+use super::{
+    Engine, Tx, TxError,
+    shards::shard::Shard,
+    spool::{CreateFile, Spool},
+};
 use crate::{
     base::{Error, Throttle},
     keyspace::{Db, DbId, DbShard, Entry, State},
@@ -30,10 +39,8 @@ use crate::{
 /// About how much is read under one hold of a shard's lock, or from the disk at once.
 const STEP_BYTES: usize = 256 << 10;
 const STEP_KEYS: u64 = 1024;
-/// Old images and marks may take this share of the memory limit, or else the snapshot fails.
-const MEMORY_SHARE: u64 = 4;
-const MIN_MEMORY_BYTES: u64 = 64 << 20;
-const BYTES_PER_MARK: usize = 32;
+/// With more marks than this, of about 32 bytes each, the cursors no longer wait for the reader.
+const MANY_MARKS: usize = 64 << 10;
 
 /// Appends an entry's image, or nothing to leave it out.
 type Encode = Box<dyn Fn(&Entry, &mut Vec<u8>) + Send + Sync>;
@@ -43,21 +50,20 @@ pub(crate) struct Snapshot(Arc<Shared>);
 
 struct Shared {
     encode: Encode,
-    /// Every database with its stored name at that moment.
-    db_ids: Vec<(Db, DbId)>,
-    /// For each of those, images that are yet to be read.
-    images: Mutex<Vec<Vec<u8>>>,
-    held_bytes: AtomicUsize,
-    max_held_bytes: usize,
-    failure: OnceLock<&'static str>,
+    /// The stored names of the databases that had keys at that moment.
+    db_ids: BTreeSet<DbId>,
+    spool: Spool,
+    marks: AtomicUsize,
+    /// What was flushed before its cursor had ended, by shard. Nothing changes it any more.
+    flushed: Mutex<HashMap<(usize, DbId), Arc<Mutex<DbShard>>>>,
 }
 
 /// How far one snapshot has come in one database of one shard.
 pub(super) struct Cursor {
     snapshot: Weak<Shared>,
     db_id: DbId,
-    /// Its place in [`Shared::db_ids`].
-    place: usize,
+    /// The database's number at the snapshot's moment.
+    db: Db,
     /// Every key with a lower hash is done.
     next: u64,
     done: BTreeSet<Mark>,
@@ -75,62 +81,23 @@ impl Cursor {
         self.db_id == db_id && self.snapshot.as_ptr() == Arc::as_ptr(shared)
     }
 
-    /// Hands over a key's `entry`, if it has one, unless the key is done.
-    fn take(&mut self, shared: &Shared, mark: Mark, entry: Option<&Entry>) {
-        if mark.0 >= self.next && self.done.insert(mark) {
-            shared.held_bytes.fetch_add(BYTES_PER_MARK, Relaxed);
-            entry.inspect(|entry| shared.keep(self.place, entry));
-        }
-    }
-}
-
-impl Drop for Cursor {
-    fn drop(&mut self) {
-        self.snapshot.upgrade().inspect(|shared| shared.release(self.done.len() * BYTES_PER_MARK));
+    /// Marks a key as done, and says whether that is news.
+    fn claim(&mut self, shared: &Shared, mark: Mark) -> bool {
+        let is_new = self.done.insert(mark);
+        shared.marks.fetch_add(is_new.into(), Relaxed);
+        is_new
     }
 }
 
 impl Shared {
-    fn keep(&self, place: usize, entry: &Entry) {
+    fn encode(&self, entry: &Entry, images: &mut Vec<u8>) {
         if !entry.is(State::TOMBSTONE) {
-            self.add(place, |images| (self.encode)(entry, images));
+            (self.encode)(entry, images);
         }
     }
 
-    /// Hands over the keys that are in memory and not done. The cursor must then pass them.
-    fn keep_range(&self, cursor: &Cursor, db_shard: &DbShard, hashes: RangeInclusive<u64>) {
-        self.add(cursor.place, |images| {
-            db_shard.visit(&hashes, |hash, entry| {
-                let done =
-                    !cursor.done.is_empty() && cursor.done.contains(&mark(hash, entry.key()));
-                if !done && !entry.is(State::TOMBSTONE) {
-                    (self.encode)(entry, images);
-                }
-            });
-        });
-    }
-
-    fn add(&self, place: usize, append: impl FnOnce(&mut Vec<u8>)) {
-        let images = &mut self.images.lock()[place];
-        let before = images.len();
-        append(images);
-        self.held_bytes.fetch_add(images.len() - before, Relaxed);
-    }
-
-    fn release(&self, bytes: usize) {
-        self.held_bytes.fetch_sub(bytes, Relaxed);
-    }
-
-    /// Whether it can go on, if it must hold `more_bytes`.
-    fn has_room(&self, more_bytes: usize) -> bool {
-        if self.held_bytes.load(Relaxed) + more_bytes > self.max_held_bytes {
-            self.fail("keys changed faster than the snapshot could be written");
-        }
-        self.failure.get().is_none()
-    }
-
-    fn fail(&self, reason: &'static str) {
-        self.failure.get_or_init(|| reason);
+    fn is_urgent(&self) -> bool {
+        self.marks.load(Relaxed) > MANY_MARKS || !self.flushed.lock().is_empty()
     }
 }
 
@@ -143,99 +110,124 @@ impl Shard {
             if cursor.db_id != db_shard.id || hash < cursor.next {
                 return cursor.snapshot.strong_count() > 0;
             }
-            let shared = cursor.snapshot.upgrade().filter(|shared| shared.has_room(0));
-            let entry = db_shard.find(hash, key).map(|slot| db_shard.entry(slot));
-            shared.map(|shared| cursor.take(&shared, mark(hash, key), entry)).is_some()
+            let Some(shared) = cursor.snapshot.upgrade() else { return false };
+            if cursor.claim(&shared, mark(hash, key))
+                && let Some(slot) = db_shard.find(hash, key)
+            {
+                let mut image = Vec::new();
+                shared.encode(db_shard.entry(slot), &mut image);
+                shared.spool.push(cursor.db, &image);
+            }
+            true
         });
     }
 
-    /// Called before a database is flushed.
-    pub(super) fn preserve_all(&mut self, db: Db, hashes: RangeInclusive<u64>) {
-        let db_shard = &self.db_shards[db.index()];
-        for cursor in self.cursors.extract_if(.., |cursor| cursor.db_id == db_shard.id) {
-            let Some(shared) = cursor.snapshot.upgrade() else { continue };
-            if db_shard.has_cold_keys() || !shared.has_room(db_shard.bytes() as usize) {
-                shared.fail("a large database was flushed");
-            } else {
-                shared.keep_range(&cursor, db_shard, cursor.next..=*hashes.end());
-            }
+    /// Leaves a flushed database's part of shard `index` to the snapshots that still need it, or
+    /// returns it if none does.
+    pub(super) fn leave_to_snapshots(&self, index: usize, flushed: DbShard) -> Option<DbShard> {
+        let (id, flushed) = (flushed.id, Arc::new(Mutex::new(flushed)));
+        let cursors = self.cursors.iter().filter(|cursor| cursor.db_id == id);
+        for shared in cursors.filter_map(|cursor| cursor.snapshot.upgrade()) {
+            shared.flushed.lock().insert((index, id), flushed.clone());
         }
+        Arc::into_inner(flushed).map(Mutex::into_inner)
+    }
+}
+
+impl Engine {
+    /// The databases whose stored records a snapshot has yet to read, although they may be flushed.
+    pub(super) fn db_ids_in_snapshots(&self) -> BTreeSet<DbId> {
+        let mut db_ids = BTreeSet::new();
+        for shard in self.shards.iter() {
+            let cursors = &mut shard.lock().cursors;
+            cursors.retain(|cursor| cursor.snapshot.strong_count() > 0);
+            db_ids.extend(cursors.iter().map(|cursor| cursor.db_id));
+        }
+        db_ids
     }
 }
 
 impl Tx<'_> {
     /// Fixes the moment. The transaction becomes exclusive, so what else it reads is of that moment.
+    /// Images wait in a file from `create_file` while they come faster than they are read.
     pub(crate) fn snapshot(
         &mut self,
+        create_file: CreateFile,
         encode: impl Fn(&Entry, &mut Vec<u8>) + Send + Sync + 'static,
     ) -> Result<Snapshot, TxError> {
         self.exclusive()?;
-        let (engine, first) = (self.engine(), self.lock_only(0)?);
-        let db_ids: Vec<_> =
-            engine.databases().map(|db| (db, first.db_shards[db.index()].id)).collect();
-        let max_held_bytes =
-            (engine.memory.report().limit_bytes / MEMORY_SHARE).max(MIN_MEMORY_BYTES);
+        let (engine, mut parts) = (self.engine(), Vec::new());
+        for index in 0..engine.shards.len() {
+            let db_shards =
+                self.lock_only(index)?.db_shards.iter().zip(0..).skip(Db::FIRST.index());
+            let with_keys = db_shards.filter(|(db_shard, _)| db_shard.counts.keys > 0);
+            parts.extend(with_keys.map(|(db_shard, db)| (index, Db(db), db_shard.id)));
+        }
         let shared = Arc::new(Shared {
             encode: Box::new(encode),
-            images: Mutex::new(vec![Vec::new(); db_ids.len()]),
-            db_ids,
-            held_bytes: AtomicUsize::new(0),
-            max_held_bytes: max_held_bytes as usize,
-            failure: OnceLock::new(),
+            db_ids: parts.iter().map(|&(_, _, db_id)| db_id).collect(),
+            spool: Spool::new(create_file),
+            marks: AtomicUsize::new(0),
+            flushed: Mutex::default(),
         });
-        for index in 0..engine.shards.len() {
-            let (shard, next) =
-                (self.lock_only(index)?, *engine.shards.layout.hashes(index).start());
-            for (place, &(db, db_id)) in shared.db_ids.iter().enumerate() {
-                if shard.db_shards[db.index()].counts.keys > 0 {
-                    let (snapshot, done) = (Arc::downgrade(&shared), BTreeSet::new());
-                    shard.cursors.push(Cursor { snapshot, db_id, place, next, done });
-                }
-            }
+        for (index, db, db_id) in parts {
+            let (snapshot, next) =
+                (Arc::downgrade(&shared), *engine.shards.layout.hashes(index).start());
+            let cursor = Cursor { snapshot, db_id, db, next, done: BTreeSet::new() };
+            self.lock_only(index)?.cursors.push(cursor);
         }
         Ok(Snapshot(shared))
     }
 }
 
 impl Snapshot {
-    /// Gives `write` the images of all keys, a few at a time. This blocks.
+    /// Gives `write` the images of all keys, a few at a time or a long one in pieces. This blocks.
     pub(crate) fn read(
         self,
         engine: &Engine,
-        mut write: impl FnMut(Db, &[u8]) -> io::Result<()>,
+        write: impl FnMut(Db, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        let mut throttle = Throttle::new();
-        for shard in 0..engine.shards.len() {
-            for &(_, db_id) in &self.0.db_ids {
-                while self.step(engine, shard, db_id).map_err(io::Error::other)? {
-                    self.hand_over(engine, &mut write)?;
-                    throttle.yield_now();
-                }
-            }
-        }
-        self.hand_over(engine, &mut write)
+        thread::scope(|scope| {
+            let scanner = thread::Builder::new().name("seawall-snapshot".into());
+            scanner.spawn_scoped(scope, || self.scan(engine))?;
+            let outcome = catch_unwind(AssertUnwindSafe(|| self.drain(write)));
+            self.0.spool.end(Err("nobody reads the snapshot any more".into()));
+            outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
     }
 
-    fn hand_over(
+    pub(super) fn drain(
         &self,
-        engine: &Engine,
-        write: &mut impl FnMut(Db, &[u8]) -> io::Result<()>,
+        mut write: impl FnMut(Db, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        let shared = &self.0;
-        if engine.stop.is_signalled() {
-            shared.fail("the server is stopping");
-        }
-        if let Some(reason) = shared.failure.get() {
-            return Err(io::Error::other(*reason));
-        }
-        for (place, &(db, _)) in shared.db_ids.iter().enumerate() {
-            let images = std::mem::take(&mut shared.images.lock()[place]);
-            shared.release(images.len());
-            if !images.is_empty() {
-                write(db, &images)?;
+        loop {
+            let (records, are_last) = self.0.spool.take()?;
+            records.read(&mut write)?;
+            if are_last {
+                return Ok(());
             }
         }
-        Ok(())
+    }
+
+    /// Moves every cursor to its end, and ends the spool.
+    pub(super) fn scan(&self, engine: &Engine) {
+        let (shared, mut throttle) = (&self.0, Throttle::new());
+        let scan = || {
+            for index in 0..engine.shards.len() {
+                for &db_id in &shared.db_ids {
+                    while self.step(engine, index, db_id).map_err(|error| error.to_string())? {
+                        throttle.yield_now();
+                        let wanted = shared.spool.await_demand(|| shared.is_urgent());
+                        if !wanted || engine.stop.is_signalled() {
+                            return Err("the server is stopping".into());
+                        }
+                    }
+                }
+            }
+            Ok(())
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(scan));
+        shared.spool.end(outcome.unwrap_or_else(|_| Err("the snapshot's thread panicked".into())));
     }
 
     /// Moves one cursor on. Returns false if it had already ended.
@@ -248,42 +240,54 @@ impl Snapshot {
         let mut shard = engine.shards[index].lock();
         let Some(mut at) = find(&shard) else { return Ok(false) };
         let Shard { db_shards, cursors, .. } = &mut *shard;
-        let db_shard =
-            db_shards.iter().find(|db_shard| db_shard.id == id).expect("a flush ends its cursors");
+        let flushed = shared.flushed.lock().get(&(index, id)).cloned();
+        let frozen = flushed.as_deref().map(Mutex::lock);
+        let db_shard = (frozen.as_deref())
+            .or_else(|| db_shards.iter().find(|db_shard| db_shard.id == id))
+            .expect("a flush leaves its keys to the snapshot");
         let cursor = &mut cursors[at];
-        let first = cursor.next;
+        let (db, first) = (cursor.db, cursor.next);
         let keys =
             (STEP_BYTES as u64 * db_shard.resident() / db_shard.bytes().max(1)).clamp(1, STEP_KEYS);
         let keys = if db_shard.resident() == 0 { STEP_KEYS } else { keys };
         let span =
             ((hashes.end() - hashes.start()) / db_shard.counts.keys.max(1)).saturating_mul(keys);
         let mut last = first.saturating_add(span).min(*hashes.end());
-        if db_shard.has_cold_keys() {
-            db_shard.visit(&(first..=last), |hash, entry| {
-                cursor.take(shared, mark(hash, entry.key()), Some(entry));
-            });
+        let (has_cold_keys, mut images) = (db_shard.has_cold_keys(), Vec::new());
+        db_shard.visit(&(first..=last), |hash, entry| {
+            // With nothing on disk, the cursor passes these keys before the lock is let go.
+            let is_due = match has_cold_keys {
+                true => cursor.claim(shared, mark(hash, entry.key())),
+                false => cursor.done.is_empty() || !cursor.done.contains(&mark(hash, entry.key())),
+            };
+            if is_due {
+                shared.encode(entry, &mut images);
+            }
+        });
+        drop(frozen);
+        let mut stored = Vec::new();
+        if has_cold_keys {
             let done = cursor.done.range((first, 0)..=(last, u64::MAX)).copied().collect();
             drop(shard);
-            let stored = self.read_stored(engine, id, first, &mut last, &done)?;
+            stored = self.read_stored(engine, (db, id), first, &mut last, &done)?;
             shard = engine.shards[index].lock();
-            let Some(still_at) = find(&shard) else { return Ok(true) };
-            at = still_at;
-            let cursor = &shard.cursors[at];
-            let unchanged = stored.iter().filter(|(mark, _)| !cursor.done.contains(mark));
-            shared.add(cursor.place, |images| {
-                unchanged.for_each(|(_, image)| images.extend_from_slice(image));
-            });
-        } else {
-            shared.keep_range(cursor, db_shard, first..=last);
+            at = find(&shard).expect("only its own snapshot ends a cursor");
+            stored.retain(|(mark, _)| !shard.cursors[at].done.contains(mark));
         }
-        if last == *hashes.end() {
-            shard.cursors.swap_remove(at);
+        let has_ended = last == *hashes.end();
+        let passed = if has_ended {
+            shard.cursors.swap_remove(at).done
         } else {
             let cursor = &mut shard.cursors[at];
             cursor.next = last + 1;
             let ahead = cursor.done.split_off(&(cursor.next, 0));
-            shared.release(std::mem::replace(&mut cursor.done, ahead).len() * BYTES_PER_MARK);
-        }
+            std::mem::replace(&mut cursor.done, ahead)
+        };
+        drop(shard);
+        shared.marks.fetch_sub(passed.len(), Relaxed);
+        let _freed_with_no_lock = has_ended.then(|| shared.flushed.lock().remove(&(index, id)));
+        shared.spool.push(db, &images);
+        stored.iter().for_each(|(_, image)| shared.spool.push(db, image));
         Ok(true)
     }
 
@@ -291,7 +295,7 @@ impl Snapshot {
     fn read_stored(
         &self,
         engine: &Engine,
-        db_id: DbId,
+        (db, db_id): (Db, DbId),
         first: u64,
         last: &mut u64,
         done: &BTreeSet<Mark>,
@@ -306,9 +310,9 @@ impl Snapshot {
             }
             let mark = mark(record.hash, record.key);
             if !done.contains(&mark) {
-                outcome = load().map(|loaded| {
+                outcome = load().map_err(|cause| unreadable(db, record.key, cause)).map(|loaded| {
                     let mut image = Vec::new();
-                    (self.0.encode)(&loaded.entry, &mut image);
+                    self.0.encode(&loaded.entry, &mut image);
                     bytes += image.len();
                     images.push((mark, image));
                 });
@@ -317,4 +321,11 @@ impl Snapshot {
         })?;
         outcome.map(|()| images)
     }
+}
+
+/// A snapshot that left a key out would pass for whole, so it fails, and says what to do.
+fn unreadable(db: Db, key: &[u8], cause: Error) -> Error {
+    let (key, db) = (key.escape_ascii(), db.number().unwrap_or(0));
+    let context = format!("cannot read the key \"{key}\" of database {db} (delete or replace it)");
+    Error::caused(cause.kind(), context, cause)
 }

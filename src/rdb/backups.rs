@@ -95,7 +95,8 @@ impl Backups {
             return Ok(None);
         }
         let changes = self.changes();
-        let (image, started) = (Image::take(tx, Scope::Backup, Dialect::Redis)?, Instant::now());
+        let (image, started) =
+            (Image::take(tx, Scope::Backup, Dialect::Redis, &config.dir)?, Instant::now());
         let mut status = self.status.lock();
         (status.running_since, status.scheduled) = (Some(started), false);
         let (this, path) = (self.clone(), config.dir.join(&config.dbfilename));

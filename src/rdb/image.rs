@@ -1,6 +1,9 @@
 //! An RDB file of the engine's contents at one moment, yet to be written.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    path::Path,
+};
 
 use super::{Dialect, FileWriter, encode_key, restore_libraries};
 use crate::{
@@ -29,8 +32,13 @@ pub(crate) struct Image {
 }
 
 impl Image {
-    /// Fixes the moment. Afterwards `tx` is [alone](Tx::quiesce).
-    pub(crate) fn take(tx: &mut Tx<'_>, scope: Scope, dialect: Dialect) -> Result<Self, TxError> {
+    /// Fixes the moment. Afterwards `tx` has [quiesced](Tx::quiesce) the others.
+    pub(crate) fn take(
+        tx: &mut Tx<'_>,
+        scope: Scope,
+        dialect: Dialect,
+        spool_folder: &Path,
+    ) -> Result<Self, TxError> {
         tx.quiesce()?;
         let libraries = tx.nest(|tx| {
             tx.db = Db::SYSTEM;
@@ -44,7 +52,10 @@ impl Image {
                 encode_key(out, entry, dialect);
             }
         };
-        let snapshot = (scope != Scope::Functions).then(|| tx.snapshot(encode)).transpose()?;
+        let folder = spool_folder.to_owned();
+        let create_file = Box::new(move || tempfile::tempfile_in(&folder));
+        let snapshot =
+            (scope != Scope::Functions).then(|| tx.snapshot(create_file, encode)).transpose()?;
         Ok(Self {
             snapshot,
             libraries,

@@ -42,7 +42,8 @@ impl<W: Write> FileWriter<W> {
         self.write(&bytes)
     }
 
-    /// Adds keys that [`encode_key`] made. Databases may come in any order, and more than once.
+    /// Adds keys that [`encode_key`] made, or the next piece of one. Databases may come in any
+    /// order, and more than once.
     pub(crate) fn keys(&mut self, db: u16, encoded: &[u8]) -> io::Result<()> {
         if self.db.replace(db) != Some(db) {
             let mut select = vec![opcode::SELECT];

@@ -105,7 +105,12 @@ impl Downstream {
         } else {
             Dialect::Redis
         };
-        let mut image = Image::take(tx, introduction.only.unwrap_or(Scope::Replica), dialect)?;
+        let mut image = Image::take(
+            tx,
+            introduction.only.unwrap_or(Scope::Replica),
+            dialect,
+            &host.config().dir,
+        )?;
         counts.full.fetch_add(1, Relaxed);
         let mut history = replication.history.lock();
         if introduction.only.is_none() {

@@ -6,5 +6,7 @@
 #[cfg_attr(not(all(test, feature = "loom")), path = "native.rs")]
 mod primitives;
 
-pub(crate) use primitives::{AtomicBool, Condvar, Mutex, MutexGuard, lock_unless, yield_now};
+pub(crate) use primitives::{
+    AtomicBool, AtomicU64, Condvar, Mutex, MutexGuard, lock_unless, yield_now,
+};
 pub(crate) use std::sync::atomic::Ordering;

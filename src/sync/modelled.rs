@@ -1,5 +1,8 @@
 pub(crate) use loom::{
-    sync::{MutexGuard, atomic::AtomicBool},
+    sync::{
+        MutexGuard,
+        atomic::{AtomicBool, AtomicU64},
+    },
     thread::yield_now,
 };
 

@@ -1,5 +1,8 @@
 pub(crate) use parking_lot::{Mutex, MutexGuard};
-pub(crate) use std::{sync::atomic::AtomicBool, thread::yield_now};
+pub(crate) use std::{
+    sync::atomic::{AtomicBool, AtomicU64},
+    thread::yield_now,
+};
 
 #[derive(Default)]
 pub(crate) struct Condvar(parking_lot::Condvar);

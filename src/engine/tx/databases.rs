@@ -46,26 +46,27 @@ impl Tx<'_> {
     /// Empties databases. Their memory and their disk space are given back in the background.
     pub(crate) fn flush(&mut self, databases: &[Db]) -> Result<(), TxError> {
         self.exclusive()?;
-        let (engine, mut retired) = (self.engine, Vec::new());
+        let (engine, mut retired, mut had_keys) = (self.engine, Vec::new(), false);
         for &db in databases {
             let id = DbId(engine.shards.next_db_id.fetch_add(1, Relaxed));
             for shard in 0..engine.shards.len() {
                 self.lock_only(shard)?;
                 self.note_watched_keys(db, &[db]);
-                self.shard(0).preserve_all(db, engine.shards.layout.hashes(shard));
                 let mut old = std::mem::replace(
                     &mut self.shard(0).db_shards[db.index()],
                     engine.shards.new_db_shard(id),
                 );
                 old.retire();
                 self.shard(0).recount_quotas(db);
-                retired.extend((old.counts.keys > 0).then_some(old));
+                had_keys |= old.counts.keys > 0;
+                let unneeded = self.shard(0).leave_to_snapshots(shard, old);
+                retired.extend(unneeded.filter(|old| old.counts.keys > 0));
             }
             self.log_keyless(Effect::Flush { db, db_id: id });
         }
         self.after_replacing(databases);
         engine.reload_pins_in(databases);
-        if !retired.is_empty() {
+        if had_keys {
             engine.memory.discard_db_shards(retired);
             engine.storage.as_ref().inspect(|storage| storage.note_flush());
         }

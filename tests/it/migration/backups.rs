@@ -45,10 +45,9 @@ fn a_backup_is_of_one_moment_whatever_happens_meanwhile() {
         assert_eq!(spilled, settings[0] == "--maxmemory");
         client.ok("GET flushed");
 
-        let flush = if spilled { vec!["DEL", "flushed"] } else { vec!["FLUSHDB"] };
         let replies = client.pipeline([
             vec!["BGSAVE"],
-            flush,
+            vec!["FLUSHDB"],
             vec!["SELECT", "0"],
             vec!["SET", "k0", "late"],
         ]);

@@ -5,6 +5,7 @@ mod pairings;
 mod roles;
 mod sentinel;
 mod shield;
+mod snapshots;
 
 use crate::support::{Builder, Contents, Kind, Server, wait_until};
 

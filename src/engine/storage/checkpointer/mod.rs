@@ -213,10 +213,11 @@ impl<'e> Checkpointer<'e> {
         self.engine.shards[0].lock().db_shards.iter().map(|db_shard| db_shard.id).collect()
     }
 
-    /// Those and the manifest's, from which a recovery would start even if they have been flushed.
+    /// Those, and flushed ones that a recovery would start from or that a snapshot still reads.
     fn needed_db_ids(&self) -> Vec<DbId> {
         let mut needed = self.current_db_ids();
         needed.extend(self.manifest.databases.iter().map(|db| db.db_id));
+        needed.extend(self.engine.db_ids_in_snapshots());
         needed.sort_unstable();
         needed.dedup();
         needed
