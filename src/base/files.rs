@@ -21,7 +21,19 @@ pub(crate) fn replace_by_draft(
 
 /// Makes the creation, renaming or deletion of `path` durable.
 pub(crate) fn sync_parent(path: &Path) -> io::Result<()> {
-    open_to_sync(path.parent().unwrap_or(path))?.sync_all()
+    sync_handle(&open_to_sync(path.parent().unwrap_or(path))?)
+}
+
+/// Syncs a file or a folder. Some file systems have no sync for folders, and nothing more can be done there.
+pub(crate) fn sync_handle(handle: &File) -> io::Result<()> {
+    match handle.sync_all() {
+        Err(cause)
+            if cause.kind() == io::ErrorKind::InvalidInput && handle.metadata()?.is_dir() =>
+        {
+            Ok(())
+        }
+        synced => synced,
+    }
 }
 
 #[cfg(unix)]
@@ -72,5 +84,17 @@ mod windows {
                 written => self.write_all_at(&bytes[written..], offset + written as u64),
             }
         }
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_folder_may_lack_a_sync() {
+        assert!(File::open("/proc").unwrap().sync_all().is_err());
+        sync_parent(Path::new("/proc/version")).unwrap();
+        assert!(sync_handle(&File::open("/proc/version").unwrap()).is_err());
     }
 }

@@ -6,18 +6,59 @@ use std::{
     path::{self, Path, PathBuf},
 };
 
-use super::{Config, Setting};
-use crate::base::{Error, glob, words};
+use super::{Arguments, Config, Setting, arguments::split};
+use crate::base::{Error, glob};
 
 /// Deeper than this, files are taken to include each other.
 const MAX_INCLUDE_DEPTH: usize = 16;
 
-/// The lines of a configuration or ACL file that hold something, each with its number.
-pub(crate) fn raw_lines(text: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+/// Starts a line that we read, and that Redis takes for a comment.
+pub(super) const MARK: &str = "#@seawall ";
+
+/// Where a directive was given.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Place {
+    /// A plain line, so many `include`s deep.
+    File(usize),
+    Marked(usize),
+    CommandLine,
+}
+
+/// A `user` directive.
+#[derive(Clone)]
+pub(crate) struct UserLine {
+    /// The name, then the rules.
+    pub(crate) words: Vec<String>,
+    pub(super) place: Place,
+}
+
+pub(super) struct Line {
+    pub(super) number: usize,
+    pub(super) words: Result<Vec<String>, String>,
+    pub(super) is_marked: bool,
+}
+
+impl Place {
+    fn depth(self) -> usize {
+        match self {
+            Self::File(depth) | Self::Marked(depth) => depth,
+            Self::CommandLine => 0,
+        }
+    }
+}
+
+fn numbered(text: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-    (1..)
-        .zip(with_endings(text).map(<[u8]>::trim_ascii))
-        .filter(|(_, line)| !matches!(line, [] | [b'#', ..]))
+    (1..).zip(with_endings(text).map(<[u8]>::trim_ascii))
+}
+
+fn is_blank(line: &[u8]) -> bool {
+    matches!(line, [] | [b'#', ..])
+}
+
+/// The lines of an ACL file that hold something, each with its number.
+pub(crate) fn raw_lines(text: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+    numbered(text).filter(|(_, line)| !is_blank(line))
 }
 
 /// Lines end in LF, CRLF or CR. Missing one would let a comment swallow the rest of the file.
@@ -25,48 +66,47 @@ pub(super) fn with_endings(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.chunk_by(|byte, next| *byte != b'\n' && (*byte != b'\r' || *next == b'\n'))
 }
 
-pub(super) fn lines(text: &[u8]) -> impl Iterator<Item = (usize, Result<Vec<String>, String>)> {
-    raw_lines(text).map(|(number, line)| (number, split(line)))
-}
-
-fn split(line: &[u8]) -> Result<Vec<String>, String> {
-    let words = words::split(line).or(Err("unbalanced quotes"))?;
-    let words: Result<_, _> = words.into_iter().map(String::from_utf8).collect();
-    words.map_err(|_| "the text is not UTF-8; save the file as UTF-8".into())
+pub(super) fn lines(text: &[u8]) -> impl Iterator<Item = Line> {
+    numbered(text).filter_map(|(number, line)| {
+        let marked = line.strip_prefix(MARK.as_bytes());
+        let line = marked.or(Some(line).filter(|line| !is_blank(line)))?;
+        Some(Line { number, words: split(line), is_marked: marked.is_some() })
+    })
 }
 
 impl Config {
-    /// Reads `[FILE.conf] [--directive value ...]`. A file named `-` is standard input.
-    pub(crate) fn from_args(mut args: &[String]) -> Result<Self, Error> {
+    /// Reads the file, then standard input, then the options.
+    pub(crate) fn load(arguments: &Arguments) -> Result<Self, Error> {
         let mut config = Self::default();
-        if let [file, rest @ ..] = args
-            && !file.starts_with("--")
-        {
-            args = rest;
-            if file == "-" {
-                let text = io::read_to_string(io::stdin())
-                    .map_err(|cause| Error::io("cannot read standard input", cause))?;
-                config.read_text(text.as_bytes(), Path::new("stdin"), 0).map_err(Error::config)?;
-            } else {
-                config.read_file(Path::new(file), 0).map_err(Error::config)?;
-                config.file = path::absolute(file).ok();
-            }
+        if let Some(file) = &arguments.file {
+            config.read_file(Path::new(file), 0).map_err(Error::config)?;
+            config.file = path::absolute(file).ok();
         }
-        for option in args.chunk_by(|_, next| !next.starts_with("--")) {
-            let Some(first) = option[0].strip_prefix("--") else {
-                let message = format!("unexpected argument '{}'; try --help", option[0]);
-                return Err(Error::config(message));
-            };
-            // `--port=1` and a quoted `--port 1` are read too.
-            let (name, value) = first.split_once(['=', ' ']).unzip();
-            let name = name.unwrap_or(first);
-            let mut values: Vec<_> = value.map(String::from).into_iter().collect();
-            values.extend_from_slice(&option[1..]);
+        if arguments.reads_stdin {
+            let text = io::read_to_string(io::stdin())
+                .map_err(|cause| Error::io("cannot read standard input", cause))?;
+            config.read_text(text.as_bytes(), Path::new("stdin"), 0).map_err(Error::config)?;
+        }
+        for (name, values) in &arguments.options {
             config
-                .apply(name, &values, Path::new(""), 0)
+                .apply(name, values, Path::new(""), Place::CommandLine)
                 .map_err(|reason| Error::config(format!("--{name}: {reason}")))?;
         }
         config.finish()
+    }
+
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub(crate) fn from_args(arguments: &[String]) -> Result<Self, Error> {
+        Self::load(&Arguments::parse(arguments)?)
+    }
+
+    /// What the text of `file` says alone. It may need the command line to make a valid whole.
+    pub(super) fn from_text(text: &[u8], file: &Path) -> Result<Self, Error> {
+        let mut config = Self::default();
+        config.read_text(text, file, 0).map_err(Error::config)?;
+        config.dir = fs::canonicalize(&config.dir).unwrap_or(config.dir);
+        config.resolve_paths();
+        Ok(config)
     }
 
     /// Settings from directives alone, each a name and its value.
@@ -76,7 +116,7 @@ impl Config {
             let is_single = Setting::find(name.as_bytes()).is_some();
             let values = if is_single { Ok(vec![value.clone()]) } else { split(value.as_bytes()) };
             values
-                .and_then(|values| config.apply(name, &values, Path::new(""), 0))
+                .and_then(|values| config.apply(name, &values, Path::new(""), Place::File(0)))
                 .map_err(|reason| Error::config(format!("{name}: {reason}")))?;
         }
         config.finish()
@@ -101,11 +141,12 @@ impl Config {
 
     fn read_text(&mut self, text: &[u8], file: &Path, depth: usize) -> Result<(), String> {
         let folder = file.parent().unwrap_or(file);
-        for (number, words) in lines(text) {
+        for Line { number, words, is_marked } in lines(text) {
             let place = format!("{}, line {number}", file.display());
             let words = words.map_err(|reason| format!("{place}: {reason}"))?;
             let Some((name, values)) = words.split_first() else { continue };
-            self.apply(name, values, folder, depth)
+            let origin = if is_marked { Place::Marked(depth) } else { Place::File(depth) };
+            self.apply(name, values, folder, origin)
                 .map_err(|reason| format!("{place}: {}: {reason}", name.escape_debug()))?;
         }
         Ok(())
@@ -117,15 +158,18 @@ impl Config {
         name: &str,
         values: &[String],
         folder: &Path,
-        depth: usize,
+        place: Place,
     ) -> Result<(), String> {
         match (name.to_ascii_lowercase().as_str(), values) {
-            ("include", [pattern]) => self.include(Path::new(pattern), folder, depth)?,
-            ("user", [_, ..]) => self.users.push(values.to_vec()),
+            ("include", [pattern]) => self.include(Path::new(pattern), folder, place.depth())?,
+            ("user", [_, ..]) => self.declare_user(UserLine { words: values.to_vec(), place }),
+            ("deluser", [name]) => self.users.retain(|user| user.words[0] != *name),
             ("rename-command", [from, to]) => {
                 self.renamed_commands.push((from.to_ascii_lowercase(), to.to_ascii_lowercase()));
             }
-            ("include" | "user" | "rename-command", _) => return Err(wrong_count(values)),
+            ("include" | "user" | "deluser" | "rename-command", _) => {
+                return Err(wrong_count(values));
+            }
             ("loadmodule", _) => return Err("Seawall cannot load modules".into()),
             ("sentinel", _) => return Err("Seawall is no Sentinel; run redis-sentinel".into()),
             ("namespaces", [file]) if !file.is_empty() => {
@@ -137,18 +181,34 @@ impl Config {
                 if values.len() != 1 && !setting.is_list() {
                     return Err(wrong_count(values));
                 }
-                let earlier_points = self.save.clone();
-                self.set(setting, &values.join(" "))?;
-                if name == "save" {
-                    // `save` lines add up, until an empty one clears them.
-                    self.saving_is_off = self.save.is_empty();
-                    if !self.saving_is_off {
-                        self.save.splice(..0, earlier_points);
-                    }
+                let (earlier_points, text) = (self.save.clone(), values.join(" "));
+                // Several words may come as one, in quotes of their own.
+                let is_nested = setting.has_words() && values.len() == 1;
+                self.set(
+                    setting,
+                    &if is_nested { split(text.as_bytes())?.join(" ") } else { text },
+                )?;
+                // `save` lines add up, until an empty one clears them.
+                if name == "save" && !self.save.is_empty() {
+                    self.save.splice(..0, earlier_points);
                 }
             }
         }
         Ok(())
+    }
+
+    /// A marked line or an option replaces the user. Two plain lines are refused later, as by Redis.
+    fn declare_user(&mut self, user: UserLine) {
+        let replace = |users: &mut Vec<UserLine>| {
+            if !matches!(user.place, Place::File(_)) {
+                users.retain(|earlier| earlier.words[0] != user.words[0]);
+            }
+            users.push(user.clone());
+        };
+        replace(&mut self.users);
+        if user.place.depth() > 0 {
+            replace(&mut self.included_users);
+        }
     }
 
     fn include(&mut self, pattern: &Path, folder: &Path, depth: usize) -> Result<(), String> {

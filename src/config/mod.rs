@@ -1,5 +1,6 @@
 //! The server's settings, from a `redis.conf`-style file, the command line and `CONFIG SET`.
 
+mod arguments;
 mod inert;
 mod kinds;
 mod load;
@@ -10,9 +11,10 @@ mod tests;
 mod tls;
 mod values;
 
+pub(crate) use arguments::Arguments;
 use inert::Inert;
 pub(crate) use kinds::Named;
-pub(crate) use load::raw_lines;
+pub(crate) use load::{UserLine, raw_lines};
 pub(crate) use rewrite::{quote, replace_file};
 use table::Directive;
 pub(crate) use table::{Config, DIRECTIVES, Traits};
@@ -60,16 +62,32 @@ impl Setting {
             Row::Inert(inert) => inert.is_list(),
         }
     }
+
+    /// Whether Redis reads its value as several words. We take some others that way too.
+    fn has_words(self) -> bool {
+        matches!(self.0, Row::Active(it) if it.is_list && it.names[0] != "tls-protocols")
+    }
 }
 
 impl Config {
     /// Whether writes go to disk. As in Redis, only `save ""` without `appendonly yes` says no.
     pub(crate) fn is_durable(&self) -> bool {
-        self.appendonly || !self.saving_is_off
+        match self.durable {
+            Durable::Auto => self.appendonly || !(self.has_save_line && self.save.is_empty()),
+            chosen => chosen == Durable::Yes,
+        }
     }
 
     pub(crate) fn set_durable(&mut self, is_durable: bool) {
-        (self.appendonly, self.saving_is_off) = (is_durable, !is_durable);
+        self.durable = if is_durable { Durable::Yes } else { Durable::No };
+    }
+
+    /// For a server that took the place of a Redis, which has these unless it is told otherwise.
+    pub(crate) fn default_to_redis_save_points(&mut self) {
+        if !self.has_save_line {
+            let points = [(3600, 1), (300, 100), (60, 10_000)];
+            self.save = points.map(|(seconds, changes)| SavePoint { seconds, changes }).into();
+        }
     }
 
     /// The value as `CONFIG GET` shows it.
@@ -88,6 +106,7 @@ impl Config {
 
     /// On an error the value may be half changed, so callers work on a copy.
     fn set(&mut self, setting: Setting, text: &str) -> Result<(), String> {
+        self.has_save_line |= setting.name() == "save";
         match setting.0 {
             Row::Active(directive) => (directive.set)(self, text),
             Row::Inert(inert) => inert.parse(text).map(|value| {
@@ -106,6 +125,10 @@ impl Config {
         self.set(setting, text)?;
         if setting.name() == "appendonly" && self.appendonly != was_durable {
             return Err("whether data is durable is fixed at start".into());
+        }
+        // New `save` points must not change the mode, now or at the next start.
+        if self.is_durable() != was_durable {
+            self.set_durable(was_durable);
         }
         self.resolve_paths();
         Ok(())

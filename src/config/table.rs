@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use super::{kinds::*, values::*};
+use super::{UserLine, kinds::*, values::*};
 
 bitflags::bitflags! {
     #[derive(Clone, Copy)]
@@ -14,6 +14,8 @@ bitflags::bitflags! {
         const PROTECTED = 2;
         /// Left out of the slow log and of error messages.
         const SECRET = 4;
+        /// Unknown to Redis 7 or to Valkey.
+        const OWN = 8;
     }
 }
 
@@ -43,12 +45,13 @@ macro_rules! directives {
             $(#[doc = $summary] pub(crate) $field: $type,)*
             /// The file that the settings came from.
             pub(crate) file: Option<PathBuf>,
-            /// The words of each `user` line, the name first.
-            pub(crate) users: Vec<Vec<String>>,
+            pub(crate) users: Vec<UserLine>,
+            /// Those of included files, also if a later line has replaced them.
+            pub(super) included_users: Vec<UserLine>,
             /// Each `rename-command`: the old name and the new, which is empty to remove it.
             pub(crate) renamed_commands: Vec<(String, String)>,
-            /// Whether `save ""` was given, as opposed to no `save` at all.
-            pub(super) saving_is_off: bool,
+            /// Tells `save ""` from no `save` at all.
+            pub(super) has_save_line: bool,
             /// Values given to directives that have no effect.
             pub(super) inert: BTreeMap<&'static str, String>,
         }
@@ -60,7 +63,8 @@ macro_rules! directives {
                     file: None,
                     users: Vec::new(),
                     renamed_commands: Vec::new(),
-                    saving_is_off: false,
+                    included_users: Vec::new(),
+                    has_save_line: false,
                     inert: BTreeMap::new(),
                 };
                 for directive in DIRECTIVES {
@@ -106,13 +110,13 @@ directives! {
     /// Most clients at once.
     "maxclients" => maxclients: usize = "10000", Int(1, u32::MAX as usize);
     /// The port of the dashboard, `/metrics`, `/healthz` and `/readyz`; 0 for none.
-    "http-port" => http_port: u16 = "0", PORT, FIXED;
+    "http-port" => http_port: u16 = "0", PORT, FIXED, OWN;
     /// Addresses for `http-port`, written as for `bind`.
-    "http-bind" => http_bind: Vec<String> = "127.0.0.1", List(Text), FIXED;
+    "http-bind" => http_bind: Vec<String> = "127.0.0.1", List(Text), FIXED, OWN;
     /// Host names that `http-port` answers to, beside addresses, `localhost` and those in `http-bind`.
-    "http-hosts" => http_hosts: Vec<String> = "", List(Text);
+    "http-hosts" => http_hosts: Vec<String> = "", List(Text), OWN;
     /// Threads that serve clients; 0 for one a core.
-    "worker-threads" => worker_threads: usize = "0", Int(0, 1024), FIXED;
+    "worker-threads" => worker_threads: usize = "0", Int(0, 1024), FIXED, OWN;
 
     /// The folder for data. Relative paths in other directives start here.
     "dir" => dir: PathBuf = ".", Path, FIXED, PROTECTED;
@@ -122,6 +126,8 @@ directives! {
     "appendonly" => appendonly: bool = "no", Bool;
     /// Pairs of seconds and changes after which `dbfilename` is written. `save ""` without `appendonly yes` means memory-only.
     "save" => save: Vec<SavePoint> = "", SavePoints;
+    /// `yes` or `no` chooses the mode whatever `appendonly` and `save` say.
+    "durable" => durable: Durable = "auto", choice(), FIXED, OWN;
     /// What a power cut may cost: `always` nothing, `everysec` about a second, `no` what the system has not written.
     "appendfsync" => appendfsync: AppendFsync = "everysec", choice();
     /// The RDB file that is imported at the first start and written by `SAVE`.
@@ -137,9 +143,9 @@ directives! {
     /// Which keys may be dropped: at `maxdisk`, or at `maxmemory` when memory-only.
     "maxmemory-policy" => maxmemory_policy: MaxmemoryPolicy = "noeviction", choice();
     /// The bound on live stored bytes; 0 for none under `noeviction`, else 10 times `maxmemory`.
-    "maxdisk" => maxdisk: u64 = "0", Size(0);
+    "maxdisk" => maxdisk: u64 = "0", Size(0), OWN;
     /// The TOML file of sources and namespaces, relative to the file that names it.
-    "namespaces" => namespaces: Option<PathBuf> = "", FILE, FIXED;
+    "namespaces" => namespaces: Option<PathBuf> = "", FILE, FIXED, OWN;
 
     /// Serve only local clients while the default user has no password.
     "protected-mode" => protected_mode: bool = "yes", Bool;
@@ -188,7 +194,7 @@ directives! {
     /// The most input that one client may have waiting.
     "client-query-buffer-limit" => client_query_buffer_limit: u64 = "1gb", Size(1 << 20);
     /// The largest reply to one command or transaction.
-    "client-reply-limit" => client_reply_limit: u64 = "1gb", Size(1 << 20);
+    "client-reply-limit" => client_reply_limit: u64 = "1gb", Size(1 << 20), OWN;
     /// For each class of client: a hard limit on unsent output, a soft one, and its seconds.
     "client-output-buffer-limit" => client_output_buffer_limit: OutputLimits =
         "normal 0 0 0 replica 256mb 64mb 60 pubsub 32mb 8mb 60", PerClass;
@@ -201,7 +207,7 @@ directives! {
     /// Milliseconds that a script may run before others get `BUSY`.
     "busy-reply-threshold" | "lua-time-limit" => busy_reply_threshold: u64 = "5000", AMOUNT;
     /// The memory of all scripts together, and likewise of all functions. More than 1gb counts as 1gb.
-    "script-memory-limit" => script_memory_limit: u64 = "256mb", Size(1 << 20);
+    "script-memory-limit" => script_memory_limit: u64 = "256mb", Size(1 << 20), OWN;
 
     /// The host and port of a primary to follow.
     "replicaof" | "slaveof" => replicaof: Option<(String, u16)> = "", Primary, FIXED;
@@ -237,9 +243,9 @@ directives! {
     /// Entries in a block of a new stream, which is the step of approximate trimming.
     "stream-node-max-entries" => stream_node_max_entries: i64 = "100", Int(0, i64::MAX);
     /// Seconds for which a new stream remembers an idempotency token.
-    "stream-idmp-duration" => stream_idmp_duration: u32 = "100", Int(1, 86_400);
+    "stream-idmp-duration" => stream_idmp_duration: u32 = "100", Int(1, 86_400), OWN;
     /// Idempotency tokens that a new stream remembers for each producer.
-    "stream-idmp-maxsize" => stream_idmp_maxsize: u32 = "100", Int(1, 10_000);
+    "stream-idmp-maxsize" => stream_idmp_maxsize: u32 = "100", Int(1, 10_000), OWN;
 
     /// `debug`, `verbose`, `notice`, `warning` or `nothing`.
     "loglevel" => loglevel: LogLevel = "notice", choice();
@@ -256,9 +262,9 @@ directives! {
     /// Entries kept in the slow log.
     "slowlog-max-len" | "commandlog-slow-execution-max-len" => slowlog_max_len: usize = "128", LENGTH;
     /// Arguments kept in each.
-    "slowlog-entry-max-argc" => slowlog_entry_max_argc: usize = "32", Int(2, i32::MAX as usize);
+    "slowlog-entry-max-argc" => slowlog_entry_max_argc: usize = "32", Int(2, i32::MAX as usize), OWN;
     /// Bytes kept of each argument.
-    "slowlog-entry-max-string-len" => slowlog_entry_max_string_len: u64 = "128", Size(1);
+    "slowlog-entry-max-string-len" => slowlog_entry_max_string_len: u64 = "128", Size(1), OWN;
     /// Milliseconds from which `LATENCY` records an event; 0 for never.
     "latency-monitor-threshold" => latency_monitor_threshold: u64 = "0", AMOUNT;
     /// Whether `INFO latencystats` and `LATENCY HISTOGRAM` are fed.

@@ -44,6 +44,27 @@ fn files_are_read_as_people_save_them() {
 }
 
 #[test]
+fn arguments_are_read_as_redis_server_reads_them() {
+    for (arguments, name, value) in [
+        (&["--save \"\""][..], "appendonly", "no"),
+        (&["--save", "\"\""], "appendonly", "no"),
+        (&["--save", "--port", "1"], "appendonly", "no"),
+        (&["--save", "1 2", "--save 3 4"], "save", "1 2 3 4"),
+        (&["--maxmemory '700mb'"], "maxmemory", "734003200"),
+        (&["--maxmemory ", "1kb"], "maxmemory", "1024"),
+        (&["--requirepass \"p=w\"\n"], "requirepass", "p=w"),
+        (&["--requirepass", "\"pw\""], "requirepass", "\"pw\""),
+        (&["--requirepass=a 'b'"], "requirepass", "a 'b'"),
+        (&["--requirepass", "--pw", "--port", "1"], "requirepass", "--pw"),
+        (&["--requirepass", "--help"], "requirepass", "--help"),
+        (&["--replicaof host", "7"], "replicaof", "host 7"),
+    ] {
+        assert_eq!(load("", arguments).1.unwrap().get(setting(name)), value, "{arguments:?}");
+    }
+    assert!(load("", &["--requirepass \"a"]).1.err().unwrap().contains("unbalanced quotes"));
+}
+
+#[test]
 fn errors_name_file_line_and_reason() {
     for (line, reason) in [
         ("cluster-enabled yes", "cluster-enabled: Seawall has no cluster mode"),
@@ -87,14 +108,11 @@ fn rewrite_keeps_comments_and_the_mode() {
     {
         config.change(setting(name), value).unwrap();
     }
-    config.rewrite(&[]).unwrap();
+    config.rewrite(&[], &|_| Ok(Vec::new())).unwrap();
 
     let file = config.file.clone().unwrap();
     let text = fs::read_to_string(&file).unwrap();
-    assert!(
-        text.starts_with("# mine\ninclude more.conf\nbusy-reply-threshold 8\n# end\n"),
-        "{text}"
-    );
+    assert!(text.starts_with("# mine\ninclude more.conf\nlua-time-limit 8\n# end\n"), "{text}");
     let reread = Config::from_args(&[file.display().to_string()]).unwrap();
     for setting in Setting::all() {
         assert_eq!(reread.get(setting), config.get(setting), "{}", setting.name());

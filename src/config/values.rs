@@ -20,6 +20,7 @@ macro_rules! named {
 }
 
 named!(AppendFsync { EverySec = "everysec", Always = "always", No = "no" });
+named!(Durable { Auto = "auto", Yes = "yes", No = "no" });
 named!(MaxmemoryPolicy {
     VolatileLru = "volatile-lru", VolatileLfu = "volatile-lfu", VolatileRandom = "volatile-random",
     VolatileTtl = "volatile-ttl", VolatileLrm = "volatile-lrm", AllkeysLru = "allkeys-lru",

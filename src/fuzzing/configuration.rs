@@ -67,7 +67,7 @@ fn check(data: &[u8]) {
             config = changed;
         }
     }
-    config.rewrite(&[]).unwrap();
+    config.rewrite(&[], &|_| Ok(Vec::new())).unwrap();
     let reread = load().unwrap();
     for setting in Setting::all() {
         assert_eq!(reread.get(setting), config.get(setting), "{}", setting.name());

@@ -7,6 +7,7 @@ use super::{
     input::Input,
     packed::{self, Element, Unpack},
     stream,
+    template::Templates,
 };
 use crate::{
     base::{Millis, codec::Corrupt},
@@ -19,18 +20,23 @@ const REPEATED: Corrupt = Corrupt("a collection has the same member twice");
 /// `None` for an empty collection, which old versions of Redis sometimes saved.
 pub(super) fn entry(
     input: &mut impl Input,
-    (tag, dialect): (u8, Dialect),
+    (tag, dialect, templates): (u8, Dialect, &Templates),
     key: &[u8],
     meta: Meta,
 ) -> Result<Option<Entry>> {
     if tag == tag::STRING {
         return Ok(Some(Entry::new(key, Body::Text(&input.string()?), meta)));
     }
-    let value = object(input, tag, dialect)?;
+    let value = object(input, tag, dialect, templates)?;
     Ok((!value.ends_key()).then(|| Entry::new(key, Body::Object(value), meta)))
 }
 
-fn object(input: &mut impl Input, tag: u8, dialect: Dialect) -> Result<Value> {
+fn object(
+    input: &mut impl Input,
+    tag: u8,
+    dialect: Dialect,
+    templates: &Templates,
+) -> Result<Value> {
     use tag::*;
     Ok(match tag {
         LIST | LIST_ZIPLIST | LIST_OF_ZIPLISTS | LIST_OF_LISTPACKS => list(input, tag)?.into(),
@@ -68,6 +74,7 @@ fn object(input: &mut impl Input, tag: u8, dialect: Dialect) -> Result<Value> {
             packed_hash::<3>(&packed::listpack(&input.string()?)?)?.into()
         }
         STREAM_4 | STREAM_5 => stream::read(input, tag)?.into(),
+        TEMPLATE_LISTPACK..=TEMPLATE_ARRAY_BY_ID => templates.read_hash(input, tag)?.into(),
         ARRAY => return Err(ReadError::Unsupported("an array (ARSET)".into())),
         _ => return Err(unknown(tag)),
     })
@@ -181,7 +188,12 @@ enum Deadlines {
 }
 
 /// A `deadline` of 0 is none.
-fn add_field(hash: &mut Hash, name: &[u8], value: &[u8], deadline: Millis) -> Result<()> {
+pub(super) fn add_field(
+    hash: &mut Hash,
+    name: &[u8],
+    value: &[u8],
+    deadline: Millis,
+) -> Result<()> {
     if i64::try_from(deadline).is_err() {
         return Err(Corrupt("a field's deadline is out of range").into());
     }

@@ -1,7 +1,7 @@
 //! The numbers of the RDB format.
 
-/// The newest versions we read: those of Redis 8.8 and of Valkey 9.
-pub(super) const NEWEST_REDIS_VERSION: u16 = 14;
+/// The newest versions we read: those of Redis 8.10 and of Valkey 9.
+pub(super) const NEWEST_REDIS_VERSION: u16 = 15;
 pub(super) const VALKEY_VERSION: u16 = 80;
 /// The newest version that both Redis and Valkey read.
 pub(super) const COMMON_VERSION: u16 = 11;
@@ -56,12 +56,17 @@ pub(super) mod tag {
     pub const STREAM_4: u8 = 26;
     pub const STREAM_5: u8 = 27;
     pub const ARRAY: u8 = 28;
+    pub const TEMPLATE_LISTPACK: u8 = 29;
+    pub const TEMPLATE_LISTPACK_BY_ID: u8 = 30;
+    pub const TEMPLATE_ARRAY: u8 = 31;
+    pub const TEMPLATE_ARRAY_BY_ID: u8 = 32;
     /// A type that Redis lacks, in our own stored encoding.
     pub const SEAWALL: u8 = 200;
 }
 
 /// The bytes that start anything but a key.
 pub(super) mod opcode {
+    pub const TEMPLATE: u8 = 242;
     /// Redis: what modules attached to the next key. Valkey: a slot that is being imported.
     pub const KEY_METADATA_OR_SLOT_IMPORT: u8 = 243;
     pub const SLOT_SIZES: u8 = 244;

@@ -5,16 +5,22 @@
 
 use std::{
     fs::{self, File},
-    io::{self, BufReader, Seek},
+    io::{BufReader, Seek},
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
 use tokio::runtime::Handle;
 
-use super::{Executor, Expired, FileReader, ReadError, Replayer, aof, load};
+use super::{
+    Claim, Executor, Expired, ReadError, Replayer, aof,
+    claim::lock_dir,
+    load,
+    remains::{AppendOnly, Remains, cannot, duplicate, fingerprint, is_ours, rename, unreadable},
+    store_for,
+};
 use crate::{
-    base::{Error, ErrorKind, sync_parent},
+    base::{Error, sync_parent},
     config::Config,
     engine::{Engine, Mode},
     keyspace::Db,
@@ -25,12 +31,20 @@ const DONE: &str = "imported";
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What the start has to do about the files in `dir`.
+#[derive(Default)]
 pub(crate) struct Import {
     /// `None` for a memory-only server, which like Redis loads its file at every start.
     store: Option<PathBuf>,
+    claim: Claim,
+    /// Held until a store that has no claim has ours.
+    dir_lock: Option<File>,
     source: Option<Source>,
     /// To be renamed afterwards.
     originals: Vec<PathBuf>,
+    /// Stays for backup jobs and for a return to Redis, until the first save point.
+    inherited_dump: Option<PathBuf>,
+    /// Of an export that Redis has not used. They would go stale.
+    exported: Option<AppendOnly>,
     forgives_cut_tail: bool,
 }
 
@@ -39,91 +53,104 @@ enum Source {
     AppendOnly(Vec<PathBuf>),
 }
 
-fn failed(path: &Path, cause: impl Into<ReadError>) -> Error {
-    Error::caused(ErrorKind::Corrupt, format!("cannot import {}", path.display()), cause.into())
-}
-
-fn cannot(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |cause| Error::io(format!("cannot {action} {}", path.display()), cause)
-}
-
-/// The append-only folder or file in `dir`, and the files to replay.
-fn append_only(config: &Config) -> Result<Option<(PathBuf, Vec<PathBuf>)>, Error> {
-    let (folder, single) =
-        (config.dir.join(&config.appenddirname), config.dir.join(&config.appendfilename));
-    let manifest = folder.join(&config.appendfilename).with_added_extension("manifest");
-    if manifest.exists() {
-        let files = aof::listed_files(&manifest).map_err(|cause| failed(&manifest, cause))?;
-        return Ok(Some((folder, files)));
-    }
-    if folder.read_dir().is_ok_and(|mut files| files.next().is_some()) {
-        return Err(Error::config(format!(
-            "{} has files, but not {}; set `appendfilename` as Redis had it, or move the folder away",
-            folder.display(),
-            manifest.display()
-        )));
-    }
-    Ok(single.exists().then(|| (single.clone(), vec![single])))
-}
-
-fn is_ours(dump: &Path) -> bool {
-    let reader = File::open(dump)
-        .map_err(ReadError::from)
-        .and_then(|file| FileReader::open(BufReader::new(file)));
-    reader.and_then(FileReader::was_written_by_us).unwrap_or(false)
+pub(super) fn is_unfinished(store: &Path) -> bool {
+    store.join(UNDER_WAY).exists() || store.join(DONE).exists()
 }
 
 impl Import {
-    /// Call this before the store in `folder` is opened.
-    pub(crate) fn plan(config: &Config, folder: &Path) -> Result<Self, Error> {
-        let dump = Some(config.dir.join(&config.dbfilename)).filter(|path| path.exists());
-        let forgives_cut_tail = config.aof_load_truncated;
-        let mut plan = Self { store: None, source: None, originals: Vec::new(), forgives_cut_tail };
+    pub(crate) fn nothing() -> Self {
+        Self::default()
+    }
+
+    /// The folder of the store, unless the server is memory-only.
+    pub(crate) fn store(&self) -> Option<&Path> {
+        self.store.as_deref()
+    }
+
+    /// Chooses the store, and gives `config` Redis's save points if that store takes Redis's place.
+    pub(crate) fn plan(config: &mut Config) -> Result<Self, Error> {
+        let mut plan = Self { forgives_cut_tail: config.aof_load_truncated, ..Self::nothing() };
         if !config.is_durable() {
+            let dump = Some(config.dir.join(&config.dbfilename)).filter(|path| path.exists());
             return Ok(Self { source: dump.map(Source::Rdb), ..plan });
         }
-        plan.store = Some(folder.to_owned());
-        let log = append_only(config)?;
-        let log_path = log.as_ref().map(|(path, _)| path.clone());
-        plan.originals = dump.iter().cloned().chain(log_path.clone()).collect();
-        if folder.join(DONE).exists() {
-            return Ok(plan);
+        let dir_lock = lock_dir(&config.dir)?;
+        let store = store_for(config)?;
+        let claim = Claim::read(&store)?;
+        plan.dir_lock = claim.is_none().then_some(dir_lock);
+        plan.claim = claim.unwrap_or_default();
+        plan.claim.take_names(config);
+        let remains = Remains::find(config, &store)?;
+        if Engine::holds_store(&store) && !is_unfinished(&store) {
+            remains.refuse_newer(&store, &plan.claim)?;
+            plan.exported = remains.log;
+            // An earlier version left no claim, but it left these.
+            let kept = |name: &str| config.dir.join(name).with_added_extension(DONE);
+            let dump = kept(&config.dbfilename);
+            plan.claim.took_over |= plan.dir_lock.is_some()
+                && (dump.exists() && !is_ours(&dump) || kept(&config.appenddirname).exists());
+        } else {
+            plan.take_over(config, remains, &store)?;
         }
-        if Engine::holds_store(folder) && !folder.join(UNDER_WAY).exists() {
-            return match log_path.or(dump.filter(|dump| !is_ours(dump))) {
-                None => Ok(Self { originals: Vec::new(), ..plan }),
-                Some(foreign) => Err(Error::config(format!(
-                    "{foreign} was not written by Seawall, and may be newer than the store in {store}. \
-                     To import it, move {store} away; to keep the store, move {foreign} away",
-                    foreign = foreign.display(),
-                    store = folder.display()
-                ))),
-            };
+        if plan.claim.took_over {
+            config.default_to_redis_save_points();
+        }
+        Ok(Self { store: Some(store), ..plan })
+    }
+
+    fn take_over(
+        &mut self,
+        config: &mut Config,
+        remains: Remains,
+        store: &Path,
+    ) -> Result<(), Error> {
+        let Remains { dump, log } = remains;
+        let is_foreign = dump.as_deref().is_some_and(|dump| !is_ours(dump));
+        if !store.join(DONE).exists() {
+            self.claim.took_over = is_foreign || log.is_some();
+        }
+        if self.claim.took_over {
+            config.default_to_redis_save_points();
+        }
+        self.originals.extend(log.iter().flat_map(|log| log.paths()));
+        self.claim.inherited_dump = None;
+        match &dump {
+            Some(dump) if !config.save.is_empty() => {
+                self.claim.inherited_dump = Some(fingerprint(dump).map_err(cannot("read", dump))?);
+                self.inherited_dump = Some(dump.clone());
+            }
+            dump => self.originals.extend(dump.clone()),
+        }
+        if store.join(DONE).exists() {
+            return Ok(());
         }
         let modified = |path: &PathBuf| path.metadata().and_then(|facts| facts.modified()).ok();
-        plan.source = match (dump, log) {
-            (Some(dump), Some((_, files)))
+        self.source = match (dump, log) {
+            (Some(dump), Some(log))
                 if !config.appendonly
-                    && modified(&dump) >= files.iter().filter_map(modified).max() =>
+                    && modified(&dump) >= log.files.iter().filter_map(modified).max() =>
             {
                 Some(Source::Rdb(dump))
             }
-            (_, Some((_, files))) => Some(Source::AppendOnly(files)),
+            (_, Some(log)) => Some(Source::AppendOnly(log.files)),
             (dump, None) => dump.map(Source::Rdb),
         };
-        if plan.source.is_some() {
-            let marker = folder.join(UNDER_WAY);
-            let marked = fs::create_dir_all(folder)
+        if self.source.is_some() {
+            let marker = store.join(UNDER_WAY);
+            let marked = fs::create_dir_all(store)
                 .and_then(|()| File::create(&marker))
                 .and_then(|_| sync_parent(&marker));
             marked.map_err(cannot("create", &marker))?;
         }
-        Ok(plan)
+        Ok(())
     }
 
     /// This blocks, and must be called inside a tokio runtime before any client is served.
-    pub(crate) fn run(self, engine: &Engine, executor: &mut dyn Executor) -> Result<(), Error> {
+    pub(crate) fn run(mut self, engine: &Engine, executor: &mut dyn Executor) -> Result<(), Error> {
         let Some(folder) = &self.store else { return self.read(engine, executor) };
+        self.claim.write(folder)?;
+        self.dir_lock = None;
+        self.exported.iter().try_for_each(|exported| exported.delete())?;
         let (under_way, done) = (folder.join(UNDER_WAY), folder.join(DONE));
         if under_way.exists() {
             engine
@@ -134,6 +161,7 @@ impl Import {
         }
         if done.exists() {
             self.originals.iter().try_for_each(|original| set_aside(original))?;
+            self.inherited_dump.iter().try_for_each(|dump| duplicate(dump, &spare_name(dump)))?;
             fs::remove_file(&done)
                 .and_then(|()| sync_parent(&done))
                 .map_err(cannot("delete", &done))?;
@@ -146,7 +174,7 @@ impl Import {
             None => return Ok(()),
             Some(Source::Rdb(path)) => {
                 let image = |mut input: Input| input.image(engine, executor, Expired::LeftOut);
-                Input::open(path).and_then(image).map_err(|cause| failed(path, cause))?;
+                Input::open(path).and_then(image).map_err(|cause| unreadable(path, cause))?;
             }
             Some(Source::AppendOnly(files)) => {
                 // Like a primary's commands, these say themselves when keys expired.
@@ -154,7 +182,7 @@ impl Import {
                 for path in files {
                     let may_be_cut = self.forgives_cut_tail && Some(path) == files.last();
                     let log = |mut input: Input| input.log(engine, executor, may_be_cut);
-                    Input::open(path).and_then(log).map_err(|cause| failed(path, cause))?;
+                    Input::open(path).and_then(log).map_err(|cause| unreadable(path, cause))?;
                 }
                 engine.role.set_mode(Mode::FOLLOWING, false);
             }
@@ -163,18 +191,19 @@ impl Import {
     }
 }
 
-fn rename(from: &Path, to: &Path) -> Result<(), Error> {
-    fs::rename(from, to).and_then(|()| sync_parent(to)).map_err(cannot("rename", from))
-}
-
-/// Keeps a file under a new name, so that no backup job goes on copying it.
-fn set_aside(original: &Path) -> Result<(), Error> {
+fn spare_name(original: &Path) -> PathBuf {
     let mut kept = original.with_added_extension(DONE);
     let mut earlier = 1;
     while kept.exists() {
         earlier += 1;
         kept = original.with_added_extension(format!("{DONE}-{earlier}"));
     }
+    kept
+}
+
+/// Keeps a file under a new name, so that no backup job goes on copying it.
+fn set_aside(original: &Path) -> Result<(), Error> {
+    let kept = spare_name(original);
     rename(original, &kept)?;
     tracing::info!(
         "{} is now {}; Seawall will not read it again",

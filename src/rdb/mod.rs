@@ -4,10 +4,12 @@
 
 mod aof;
 mod backups;
+mod claim;
 mod commands;
 mod decode;
 mod encode;
 mod error;
+pub(crate) mod export;
 mod format;
 #[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
 pub(crate) mod fuzzing;
@@ -19,10 +21,13 @@ mod output;
 mod packed;
 mod payload;
 mod reader;
+mod remains;
 mod stream;
+mod template;
 mod writer;
 
 pub(crate) use backups::Backups;
+pub(crate) use claim::{Claim, store_for, stores_in};
 pub(crate) use commands::{Executor, Replayer};
 pub(crate) use encode::is_ours_alone;
 pub(crate) use error::ReadError;

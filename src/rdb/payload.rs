@@ -3,11 +3,10 @@
 use super::{
     decode, encode,
     error::ReadError,
-    format::{
-        CHECKSUM, COMMON_VERSION, Dialect, NEWEST_REDIS_VERSION, VALKEY_VERSION, opcode, tag,
-    },
+    format::{CHECKSUM, COMMON_VERSION, Dialect, VALKEY_VERSION, opcode, tag},
     input::Input,
     output::Output,
+    template::Templates,
 };
 use crate::keyspace::{Entry, Meta};
 
@@ -34,8 +33,9 @@ fn unseal(payload: &[u8]) -> Option<(&[u8], Dialect)> {
     let (covered, checksum) = payload.split_last_chunk()?;
     let (body, version) = covered.split_last_chunk()?;
     let dialect = Dialect::of(u16::from_le_bytes(*version))?;
-    (crc_fast::checksum(CHECKSUM, covered) == u64::from_le_bytes(*checksum))
-        .then_some((body, dialect))
+    // Redis leaves it 0 in the `RESTORE` that it sends to replicas for an `HIMPORT`.
+    let stated = u64::from_le_bytes(*checksum);
+    (stated == 0 || stated == crc_fast::checksum(CHECKSUM, covered)).then_some((body, dialect))
 }
 
 /// The payload of `DUMP`. It states the oldest version that can, so that most servers take it.
@@ -48,7 +48,7 @@ pub(crate) fn dump(entry: &Entry, dialect: Dialect) -> Vec<u8> {
         tag::STREAM_3 => COMMON_VERSION,
         tag::VALKEY_EXPIRING_HASH => VALKEY_VERSION,
         tag::EXPIRING_HASH => 12,
-        _ => NEWEST_REDIS_VERSION,
+        _ => 14,
     };
     seal(body, version)
 }
@@ -56,7 +56,8 @@ pub(crate) fn dump(entry: &Entry, dialect: Dialect) -> Vec<u8> {
 /// The entry that a payload of `DUMP` makes.
 pub(crate) fn restore(payload: &[u8], key: &[u8], meta: Meta) -> Result<Entry, PayloadError> {
     let (mut body, dialect) = unseal(payload).ok_or(PayloadError::Footer)?;
-    match body.byte().and_then(|tag| decode::entry(&mut body, (tag, dialect), key, meta)) {
+    let none = &Templates::default();
+    match body.byte().and_then(|tag| decode::entry(&mut body, (tag, dialect, none), key, meta)) {
         Ok(Some(entry)) => Ok(entry),
         Err(ReadError::Unsupported(what)) => Err(PayloadError::Unsupported(what)),
         Ok(None) | Err(_) => Err(PayloadError::Malformed),

@@ -7,6 +7,7 @@ use super::{
     error::{ReadError, Result},
     format::{CHECKSUM, Dialect, FIRST_VERSION_WITH_CHECKSUM, aux, opcode},
     input::Input,
+    template::Templates,
 };
 use crate::{
     base::codec::Corrupt,
@@ -33,6 +34,7 @@ pub(crate) struct FileReader<R> {
     version: u16,
     dialect: Dialect,
     db: usize,
+    templates: Templates,
 }
 
 /// The checksum is many times faster on large pieces than on single fields.
@@ -73,7 +75,8 @@ impl<R: Read> FileReader<R> {
         let version = digits.and_then(|digits| str::from_utf8(digits).ok()?.parse().ok());
         let version = version.ok_or(NOT_RDB)?;
         let too_new = || ReadError::Unsupported(format!("version {version} of the RDB format"));
-        Ok(Self { input, version, dialect: Dialect::of(version).ok_or_else(too_new)?, db: 0 })
+        let dialect = Dialect::of(version).ok_or_else(too_new)?;
+        Ok(Self { input, version, dialect, db: 0, templates: Templates::default() })
     }
 
     /// Whether Seawall wrote this file. Call it first; it uses up an item.
@@ -94,7 +97,7 @@ impl<R: Read> FileReader<R> {
                         let input = &mut &value[..];
                         let (deadline, tag) = (input.moment()?, input.byte()?);
                         meta.deadline = (deadline != 0).then_some(deadline);
-                        read_key(input, (tag, self.dialect), self.db, meta)?
+                        read_key(input, (tag, self.dialect, &self.templates), self.db, meta)?
                     }
                     (name, value) if name == aux::COPY => {
                         let input = &mut &value[..];
@@ -104,11 +107,11 @@ impl<R: Read> FileReader<R> {
                     }
                     (name, value) => return Ok(Some(Item::Aux { name, value })),
                 },
-                first @ opcode::KEY_METADATA_OR_SLOT_IMPORT.. => {
+                first @ (opcode::TEMPLATE | opcode::KEY_METADATA_OR_SLOT_IMPORT..) => {
                     self.read_context(first, &mut meta)?;
                     continue;
                 }
-                tag => read_key(input, (tag, self.dialect), self.db, meta)?,
+                tag => read_key(input, (tag, self.dialect, &self.templates), self.db, meta)?,
             };
             if key.is_some() {
                 return Ok(key);
@@ -127,6 +130,7 @@ impl<R: Read> FileReader<R> {
             opcode::DEADLINE_SECONDS => {
                 meta.deadline = Some(u64::from(u32::from_le_bytes(input.array()?)) * 1000);
             }
+            opcode::TEMPLATE => self.templates.read_one(input)?,
             opcode::IDLE_SECONDS => _ = input.number()?,
             opcode::FREQUENCY => _ = input.byte()?,
             opcode::TABLE_SIZES => _ = (input.number()?, input.number()?),
@@ -155,7 +159,7 @@ impl<R: Read> FileReader<R> {
 
 fn read_key(
     input: &mut impl Input,
-    encoding: (u8, Dialect),
+    encoding: (u8, Dialect, &Templates),
     db: usize,
     meta: Meta,
 ) -> Result<Option<Item>> {

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Directives for what the cache's builder, the listener or the program itself decides.
-const NOT_OURS: &str = "appendfsync appendonly daemonize databases http-bind http-hosts http-port logfile loglevel maxdisk \
+const NOT_OURS: &str = "appendfsync appendonly daemonize databases durable http-bind http-hosts http-port logfile loglevel maxdisk \
     maxmemory maxmemory-policy namespaces pidfile port replicaof slaveof supervised syslog-enabled worker-threads";
 
 /// Lets Redis clients use a [`Cache`] that the program goes on using itself.

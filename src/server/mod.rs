@@ -5,6 +5,7 @@ mod check;
 mod connection;
 mod continuity;
 mod embedded;
+mod export;
 mod http;
 mod input;
 mod listener;

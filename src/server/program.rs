@@ -1,6 +1,6 @@
 //! The `seawall` program: its command line, its start, its signals and its end.
 
-use std::{env, io::Write, process::ExitCode, sync::Arc, time::Duration};
+use std::{env, io::Write, path::Path, process::ExitCode, sync::Arc, time::Duration};
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -10,10 +10,10 @@ use super::{Listeners, continuity, http::Site, logging, process, process::Proces
 use crate::{
     base::Error,
     command::{FAMILIES, engine_limits},
-    config::{Config, DIRECTIVES, ShutdownFlag},
-    engine::{Engine, Options, STORE_FOLDER},
+    config::{Arguments, Config, DIRECTIVES, ShutdownFlag},
+    engine::{Engine, Options},
     namespace::{Namespace, NamespacesFile, trial},
-    rdb::Import,
+    rdb::{self, Import},
     session::Shared,
 };
 
@@ -27,6 +27,7 @@ Seawall: a durable, Redis-compatible cache that shields the database behind it.
 
 Usage: seawall [FILE.conf] [--directive value ...]
        seawall check [DIR] [--salvage NEW_DIR]     verify a stopped store; copy what is readable
+       seawall export [DIR]                        write the files from which Redis starts
 
   seawall                            durable, on 127.0.0.1:6379, with its data in ./seawall-data
   seawall /etc/redis/redis.conf      a file of Redis or Valkey works as it is; - reads standard input
@@ -51,21 +52,20 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn run(mut arguments: Vec<String>) -> Result<ExitCode, Error> {
-    let has = |long: &str, short: &str| {
-        arguments.iter().any(|word| word == long)
-            || arguments.first().is_some_and(|word| word == short)
-    };
-    if has("--help", "-h") {
-        return Ok(print(&help()));
-    } else if has("--version", "-v") {
-        return Ok(print(&format!("seawall {VERSION}\n")));
+fn run(arguments: Vec<String>) -> Result<ExitCode, Error> {
+    let parsed = Arguments::parse(&arguments);
+    let has = |flag: &str| parsed.as_ref().is_ok_and(|parsed| parsed.has_flag(flag));
+    match arguments.first().map(String::as_str) {
+        first if has("help") || first == Some("-h") => return Ok(print(&help())),
+        first if has("version") || first == Some("-v") => {
+            return Ok(print(&format!("seawall {VERSION}\n")));
+        }
+        Some("check") => return super::check::run(&arguments[1..]),
+        Some("export") => return super::export::run(&arguments[1..]),
+        _ => {}
     }
-    if let Some(("check", rest)) = arguments.split_first().map(|(first, rest)| (&**first, rest)) {
-        return super::check::run(rest);
-    }
-    let only_checks = arguments.extract_if(.., |word| word == "--check-config").count() > 0;
-    let mut config = Config::from_args(&arguments)?;
+    let (only_checks, parsed) = (has("check-config"), parsed?);
+    let mut config = Config::load(&parsed)?;
     check(&config)?;
     if only_checks {
         return try_sources(&read_namespaces(&config)?);
@@ -73,7 +73,7 @@ fn run(mut arguments: Vec<String>) -> Result<ExitCode, Error> {
 
     let mut process = Process::new(&config);
     if process.must_daemonize(&config) {
-        if arguments.first().is_some_and(|file| file == "-") {
+        if parsed.reads_stdin {
             return Err(Error::config(
                 "daemonize needs its configuration in a file, not on standard input",
             ));
@@ -116,7 +116,7 @@ fn check(config: &Config) -> Result<(), Error> {
             "there is nothing to listen on; set port, tls-port or unixsocket",
         ));
     }
-    let folder = config.dir.join(STORE_FOLDER);
+    let folder = rdb::store_for(config)?;
     if !config.is_durable() && Engine::holds_store(&folder) {
         return Err(Error::config(format!(
             "{} holds a store, which memory-only mode would ignore; set `appendonly yes`, or use another dir",
@@ -162,7 +162,7 @@ fn room_for_clients(config: &Config) -> usize {
     room
 }
 
-fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
+fn start_and_serve(mut config: Config, process: &mut Process) -> Result<(), Error> {
     let failed = |cause| Error::io("cannot start", cause);
     process::tune_allocator(&config);
     let mut builder = tokio::runtime::Builder::new_multi_thread();
@@ -177,13 +177,13 @@ fn start_and_serve(config: Config, process: &mut Process) -> Result<(), Error> {
     let listeners = runtime.block_on(Listeners::bind(&config))?;
     let site = runtime.block_on(Site::start(&config))?;
 
-    let folder = config.is_durable().then(|| config.dir.join(STORE_FOLDER));
+    let import = Import::plan(&mut config)?;
+    let folder = import.store().map(Path::to_owned);
     match &folder {
         Some(folder) => info!("Durable, with the store in {}", folder.display()),
         None => info!("Memory-only: nothing outlives the process"),
     }
     let (databases, limits) = (config.databases as u16, engine_limits(&config));
-    let import = Import::plan(&config, &config.dir.join(STORE_FOLDER))?;
     let engine = Engine::open(Options { folder, databases, limits, ..Options::default() })?;
     let served = runtime.block_on(async {
         let (file, runtime) = (config.namespaces.as_deref(), tokio::runtime::Handle::current());

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::Lsn;
-use crate::base::{Error, ErrorKind, open_to_sync, replace_by_draft, sync_parent};
+use crate::base::{Error, ErrorKind, open_to_sync, replace_by_draft, sync_handle, sync_parent};
 
 const MANIFEST: &str = "manifest";
 const RESERVE: &str = "reserve";
@@ -168,15 +168,15 @@ impl Folder {
         self.sync(&self.path, || {
             // On Unix the folder is open already, so a lack of file descriptors fails no sync.
             if cfg!(windows) {
-                open_to_sync(&self.path)?.sync_all()
+                sync_handle(&open_to_sync(&self.path)?)
             } else {
-                self.handle.sync_all()
+                sync_handle(&self.handle)
             }
         })
     }
 
     pub(super) fn sync_path(&self, path: &Path) -> Result<(), Error> {
         let file = open_to_sync(path).map_err(at("open", path))?;
-        self.sync(path, || file.sync_all())
+        self.sync(path, || sync_handle(&file))
     }
 }

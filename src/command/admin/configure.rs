@@ -8,8 +8,9 @@ use crate::{
     command::help,
     config::{AppendFsync, Config, MaxmemoryPolicy, Setting, Traits},
     engine::{EvictionPolicy, Fsync, Limits, Tx},
+    rdb::Claim,
     resp::Reply,
-    session::{Args, Arity::*, Command, CommandError, Next, Outcome, Session, Shared},
+    session::{Args, Arity::*, Command, CommandError, Next, Outcome, Session, Shared, acl::Users},
     value::stream::{StreamSettings, TokenLimits},
 };
 
@@ -56,6 +57,9 @@ pub(crate) fn engine_limits(config: &Config) -> Limits {
 fn apply(shared: &Shared, config: Config, changed: &[&str]) -> Result<(), String> {
     if config.tls_port != 0 && changed.iter().any(|name| name.starts_with("tls-")) {
         shared.tls.store(Some(config.tls_server().map_err(|error| error.to_string())?));
+    }
+    if changed.contains(&"dbfilename") || changed.contains(&"appendonly") {
+        Claim::renew(&shared.engine, &config).map_err(|error| error.to_string())?;
     }
     if changed.contains(&"requirepass") {
         shared.users.require_password(config.requirepass.as_deref());
@@ -126,11 +130,8 @@ fn set(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> 
 
 fn rewrite(session: &mut Session, tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     write_settings(session, tx, reply, |shared| {
-        let config = shared.config.load();
-        // A needless `user default` line would override a `requirepass` that is edited later.
-        let needs_no_lines = config.aclfile.is_some() || shared.users.follow_from(&config);
-        let users = if needs_no_lines { Vec::new() } else { shared.users.lines() };
-        config.rewrite(&users).map_err(|error| error.to_string())
+        let describe = |config: &Config| Users::new(config).map(|users| users.lines());
+        shared.config.load().rewrite(&shared.users.lines(), &describe).map_err(|it| it.to_string())
     })
 }
 

@@ -69,7 +69,7 @@ impl Users {
         let default = User::new(DEFAULT, Permissions::all());
         let by_name = Mutex::new([(DEFAULT.into(), default.clone())].into());
         let users = Self { default, by_name, log: Mutex::default() };
-        let lines = config.users.iter().map(|words| {
+        let lines = config.users.iter().map(|config::UserLine { words, .. }| {
             (format!("user {}", words[0]), words.iter().map(String::as_bytes).collect())
         });
         users.replace_all(match &config.aclfile {
@@ -128,13 +128,6 @@ impl Users {
             description.split(|byte| *byte == b' ').map(config::quote).collect::<Vec<_>>().join(" ")
         };
         self.by_name.lock().values().map(line).collect()
-    }
-
-    /// Whether the users are what `requirepass` alone would make them.
-    pub(crate) fn follow_from(&self, config: &Config) -> bool {
-        let implied = with_password(&Permissions::all(), config.requirepass.as_deref());
-        self.by_name.lock().len() == 1
-            && self.default.permissions.load().describe() == implied.describe()
     }
 }
 

@@ -85,7 +85,7 @@ fn what_cannot_be_imported_stops_the_start_and_is_named() {
             r#"an array (ARSET), which Seawall does not support (key "seats" in database 0)"#,
         ),
         ("dump.rdb", dump_of(&["VADD near VALUES 2 1 1 a"]).unwrap(), "module type vectorset"),
-        ("dump.rdb", b"REDIS0015\xff".to_vec(), "version 15"),
+        ("dump.rdb", b"REDIS0016\xff".to_vec(), "version 16"),
         ("dump.rdb", plain[..plain.len() - 15].to_vec(), "ends early"),
         ("dump.rdb", flipped, "checksum is wrong"),
         ("appendonly.aof", commands(&["SET a 1", "JSON.SET j $ 1"]), "JSON.SET"),
@@ -165,4 +165,34 @@ fn filters_are_in_a_backup_that_redis_still_loads() {
     Contents::of(restored.client()).assert_equals(&Contents::of(seawall.client()));
     let Some(redis) = start_from_dump(Kind::Redis, &seawall) else { return };
     redis.client().check("KEYS *", r#"["plain"]"#);
+}
+
+/// No Redis 8.10 is installed, so these bytes follow the layouts that its own tests spell out.
+#[test]
+fn hashes_with_the_templates_of_redis_8_10_become_plain_hashes() {
+    // Listpacks, each after its length: of `a` and `bb`; and of the template's id, 7 and `x`.
+    let names = &b"\x0e\x0e\0\0\0\x02\0\x81a\x02\x82bb\x03\xff"[..];
+    let values = &b"\x0e\x0e\0\0\0\x03\0\x05\x01\x07\x01\x81x\x02\xff"[..];
+    let (plain_names, plain_values) = (&b"\x02\x01a\x02bb"[..], &b"\xc0\x07\x01x"[..]);
+    let unsummed = &[0; 8][..];
+    let keys =
+        [b"\xfe\0\x1e\x01p", values, b"\x20\x01q\x05", plain_values, b"\xff", unsummed].concat();
+    let file = [b"REDIS0015\xf2\x05", plain_names, &keys].concat();
+    let seawall = Builder::seawall().file("dump.rdb", file).start();
+    let client = &mut seawall.client();
+    let mut restore = |key: &str, parts: &[&[u8]]| {
+        let payload = [&parts.concat()[..], b"\x0f\0", unsummed].concat();
+        client.call(&[b"RESTORE", key.as_bytes(), b"0", &payload])
+    };
+    assert_eq!(restore("r", &[b"\x1d\0", names, values]), "OK");
+    assert_eq!(restore("s", &[b"\x1d\x01", plain_names, values]), "OK");
+    assert_eq!(restore("t", &[b"\x1f\0", names, plain_values]), "OK");
+    assert_eq!(restore("u", &[b"\x1f\x01", plain_names, plain_values]), "OK");
+    assert!(restore("by-id", &[b"\x1e", values]).is_error("ERR Bad data format"));
+    assert!(restore("short", &[b"\x1d\x01\x01\x01a", values]).is_error("ERR Bad data format"));
+    for key in ["p", "q", "r", "s", "t", "u"] {
+        client.check(&format!("HGETALL {key}"), r#"["a", "7", "bb", "x"]"#);
+    }
+    let log = Builder::seawall().file("dump.rdb", [b"REDIS0015", &keys[..]].concat()).refused();
+    assert!(log.contains("unknown template"), "{log}");
 }

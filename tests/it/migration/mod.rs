@@ -2,6 +2,7 @@
 
 mod backups;
 mod import;
+mod way_back;
 
 use std::fs;
 
@@ -110,7 +111,6 @@ fn every_type_goes_from_redis_to_seawall_and_back() {
     assert!(original.key_count() > 45);
 
     let mut seawall = start_from_dump(Kind::Seawall, &redis).unwrap();
-    assert!(!seawall.dir().join("dump.rdb").exists());
     let [kept, given] =
         [seawall.dir().join("dump.rdb.imported"), redis.dir().join("dump.rdb")].map(fs::read);
     assert!(kept.unwrap() == given.unwrap());
