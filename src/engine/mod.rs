@@ -55,7 +55,7 @@ pub(crate) use shield::{
     Timings, VOID_NOTE,
 };
 pub(crate) use snapshot::Snapshot;
-pub(crate) use storage::{StorageReport, check::check};
+pub(crate) use storage::check::check;
 pub(crate) use tx::{Intent, Listed, Origin, Ttl, Tx, TxError};
 
 use crate::{

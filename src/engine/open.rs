@@ -11,7 +11,9 @@ use super::{
     Engine, Options,
     memory::{Memory, maintenance},
     shards::Shards,
-    storage::{Storage, checkpointer::Checkpointer, cold_reads, replay::Replay},
+    storage::{
+        Storage, checkpointer::Checkpointer, cold_reads, durability::run_syncer, replay::Replay,
+    },
     threads::Stop,
 };
 use crate::{
@@ -57,7 +59,7 @@ impl Engine {
     fn start_threads(self: &Arc<Self>, manifest: Manifest) -> Result<(), Error> {
         self.spawn("memory", maintenance::run)?;
         if self.storage.is_some() {
-            self.spawn("syncer", Self::run_syncer)?;
+            self.spawn("syncer", run_syncer)?;
             self.spawn("checkpointer", move |engine| Checkpointer::run(engine, manifest.clone()))?;
             (0..READER_THREADS).try_for_each(|_| self.spawn("reader", Self::serve_cold_reads))?;
         }
@@ -117,9 +119,7 @@ impl Engine {
         manifest.openings += 1;
         manifest.write(&folder)?;
         records.delete_unused_files(&manifest)?;
-        let storage = Storage::new(folder, journal, records);
-        storage.report.lock().checkpoint = manifest.checkpoint;
-        engine.storage = Some(storage);
+        engine.storage = Some(Storage::new(folder, journal, records, manifest.checkpoint));
         Ok((engine, manifest))
     }
 

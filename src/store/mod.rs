@@ -32,7 +32,7 @@ pub(crate) use folder::Folder;
 pub(crate) use journal::{Journal, Lsn};
 pub(crate) use manifest::{Manifest, StoredDb};
 pub(crate) use record::{Batch, Loaded, Record};
-pub(crate) use records::{PartitionId, Records};
+pub(crate) use records::{PartitionId, Records, Volume};
 pub(crate) use reserve::RESERVE_BYTES;
 pub(crate) use tree::MIN_CACHED_BYTES;
 #[cfg(feature = "server")]

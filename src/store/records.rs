@@ -112,6 +112,10 @@ pub(crate) struct Volume {
     pub(crate) sled_bytes: u64,
     /// Those of flushed databases included.
     pub(crate) value_file_bytes: u64,
+    pub(crate) sled_file_bytes: u64,
+    pub(crate) file_bytes: u64,
+    /// The live bytes that the files can go on holding without growing.
+    pub(crate) capacity_bytes: u64,
     /// And chunks of blobs.
     pub(crate) pages: u64,
     /// The memory that it takes to find them.
@@ -435,12 +439,12 @@ impl Records {
         self.trees()?.iter().try_for_each(|tree| tree.sync())
     }
 
-    pub(crate) fn sled_file_bytes(&self) -> Result<u64, Error> {
+    fn sled_file_bytes(&self) -> Result<u64, Error> {
         self.trees()?.iter().map(|tree| tree.file_bytes()).sum()
     }
 
     /// The volume of the spaces that are still `in_use`.
-    pub(crate) fn volume(&self, in_use: &[DbId]) -> Volume {
+    pub(crate) fn volume(&self, in_use: &[DbId]) -> Result<Volume, Error> {
         let mut volume = Volume::default();
         for shard in self.shards.iter() {
             let shard = shard.read();
@@ -460,6 +464,9 @@ impl Records {
                     + filters.map(|filter| filter.bytes() as u64).sum::<u64>();
             }
         }
-        volume
+        volume.sled_file_bytes = self.sled_file_bytes()?;
+        volume.file_bytes = volume.sled_file_bytes + volume.value_file_bytes;
+        volume.capacity_bytes = volume.sled_file_bytes / 4 + volume.value_file_bytes / 4 * 3;
+        Ok(volume)
     }
 }

@@ -300,7 +300,7 @@ fn a_move_that_fails_takes_no_room_and_holds_up_nothing() {
     (id..id + 20).for_each(|taken| fs::create_dir(folder.value_file(taken)).unwrap());
     save_one(&records, key, &[2; 50_000], Unsaved::Whole);
     assert!(text_of(&records, key) == Ok(Some(vec![2; 50_000])));
-    assert!(records.volume(&[RUN.db_id]).value_file_bytes > 100_000);
+    assert!(records.volume(&[RUN.db_id]).unwrap().value_file_bytes > 100_000);
     (id..id + 20).for_each(|taken| fs::remove_dir(folder.value_file(taken)).unwrap());
 
     let file = records.current(RUN).unwrap().1.values.file;
@@ -319,9 +319,9 @@ fn a_few_dead_values_among_many_pages_are_left_to_a_compaction() {
     for dead_bytes in [50_000, 1000] {
         save_one(&records, (1, b"k"), &vec![1; dead_bytes], Unsaved::Whole);
         save_one(&records, (1, b"k"), b"", Unsaved::Deletion);
-        assert!(records.volume(&[RUN.db_id]).value_file_bytes > dead_bytes as u64);
+        assert!(records.volume(&[RUN.db_id]).unwrap().value_file_bytes > dead_bytes as u64);
         records.compact_some(&mut manifest, &[RUN.db_id], Duration::ZERO).unwrap();
-        assert_eq!(records.volume(&[RUN.db_id]).value_file_bytes, 0);
+        assert_eq!(records.volume(&[RUN.db_id]).unwrap().value_file_bytes, 0);
     }
 }
 

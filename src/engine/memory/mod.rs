@@ -14,7 +14,7 @@ use crossbeam::utils::CachePadded;
 use smallvec::SmallVec;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use super::{Counter, Engine, Limits, Tx, TxError, Waits};
+use super::{Counter, Engine, Limits, Tx, TxError, Waits, storage::Admission};
 use crate::{
     base::{Error, ErrorKind, own_runtime},
     keyspace::{Db, DbShard, Entry, Slot, Totals, Victims},
@@ -58,7 +58,7 @@ pub(crate) struct Memory {
     /// For entries, tables, filters and null entries.
     budget: AtomicU64,
     max_entries: AtomicU64,
-    /// Writers are refused or must wait, for the reason in the storage's report.
+    /// Writers are refused or must wait, for the reason in the storage's admission.
     pub(super) disk_is_tight: AtomicBool,
     /// What the engine's user holds, such as the buffers of connections.
     outside_bytes: AtomicU64,
@@ -168,7 +168,7 @@ impl Engine {
             let reserve = STORE_RESERVE_BYTES
                 + self.store_cache_bytes() * RESIDENT_PER_CACHED_BYTE
                 + limit / SLACK_SHARE
-                + storage.report().index_bytes
+                + storage.memory_bytes()
                 + self.memory.outside_bytes.load(Relaxed);
             limit.saturating_sub(reserve).max(limit / MIN_ENTRY_SHARE)
         });
@@ -188,10 +188,12 @@ impl Engine {
         let Some(storage) = &self.storage else {
             return self.drop_keys_to_fit(&mut Tx::new(self, Db::FIRST, waits));
         };
-        let report = storage.report.lock();
-        let (refusal, behind) = (report.refusal.clone(), report.pressure.behind);
-        drop(report);
-        refusal.map_or(Ok(()), Err)?;
+        let behind = match storage.admission() {
+            Admission::RefuseGrowth(error) | Admission::RefuseAll(error) => {
+                return Err(error.into());
+            }
+            admission => matches!(admission, Admission::Wait),
+        };
         // Spilling for a writer that is far ahead would only empty memory of the keys in use.
         let far_ahead = self.memory.is_unsaved_over(self.memory.budget() / 4 * 3);
         if !far_ahead {
@@ -212,8 +214,7 @@ impl Engine {
         if storage.is_review_due() {
             self.review_disk();
         }
-        let report = storage.report.lock();
-        report.refusal.clone().filter(|_| report.pressure.read_only).map_or(Ok(()), Err)
+        if let Admission::RefuseAll(error) = storage.admission() { Err(error) } else { Ok(()) }
     }
 
     pub(super) async fn wait_for_room(&self) {

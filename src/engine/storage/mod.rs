@@ -1,9 +1,17 @@
-//! The engine's hold on its store, and the promise that nothing is shown before it is journalled.
+//! The engine's hold on its store.
+//!
+//! - `durability`: nothing is shown before it is journalled.
+//! - `plan` decides what the disk can take and when a checkpoint is due, and `admission` applies that.
+//! - `checkpointer`: the one thread that changes stored records.
+//! - `cold_reads`: the threads that read them.
+//! - `replay` and `check`: reading the journal back, at a start or for `seawall check`.
 
-pub(super) mod admission;
+mod admission;
 pub(super) mod check;
 pub(super) mod checkpointer;
 pub(super) mod cold_reads;
+pub(super) mod durability;
+mod plan;
 pub(super) mod replay;
 
 use std::{
@@ -12,41 +20,61 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use self::admission::Pressure;
-use super::{Engine, Fsync, threads::Bell};
+pub(super) use self::plan::Admission;
+use self::plan::{Demand, Plan, Progress};
+use super::{Engine, EvictionPolicy, threads::Bell};
 use crate::{
-    base::{Error, ErrorKind},
+    base::Error,
     store::{Folder, Journal, Lsn, Records},
 };
 
-const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+/// `maxdisk` under an eviction policy, in multiples of `maxmemory`.
+const DEFAULT_DISK_PER_MEMORY_BYTE: u64 = 10;
 
 pub(crate) struct Storage {
     pub(super) folder: Arc<Folder>,
     pub(super) journal: Journal,
     pub(super) records: Records,
-    pub(super) report: Mutex<StorageReport>,
-    pub(super) checkpointer_bell: Bell,
-    pub(super) checkpoint_wanted: AtomicBool,
-    pub(super) compaction_wanted: AtomicBool,
-    /// Flushes of databases that the report still counts as live.
-    pub(super) unmeasured_flushes: AtomicU64,
+    status: Mutex<Status>,
+    admission: Mutex<Admission<Error>>,
     /// The disk is reviewed when the journal has passed this.
-    pub(super) review_at: AtomicU64,
-    pub(super) reviewing: Mutex<()>,
-    pub(super) filter_rebuild_wanted: AtomicBool,
+    review_at: AtomicU64,
+    reviewing: Mutex<()>,
+    checkpointer_bell: Bell,
+    checkpoint_wanted: AtomicBool,
+    compaction_wanted: AtomicBool,
+    filter_rebuild_wanted: AtomicBool,
+    /// Flushes of databases that the status still counts as live.
+    unmeasured_flushes: AtomicU64,
     syncer_bell: Bell,
     /// How the latest sync went.
     last_sync: watch::Sender<Result<(), Error>>,
 }
 
-#[derive(Clone, Debug, Default)]
+/// What the checkpointer, and nobody else, says of its work.
+#[derive(Clone)]
+struct Status {
+    progress: Progress,
+    checkpoint: Lsn,
+    checkpointed_at: Instant,
+    /// When it last saw that the journal had grown.
+    written_at: Instant,
+    checkpoint_failure: Option<Error>,
+    damage: Option<Error>,
+    checkpoints: u64,
+    compactions: u64,
+    checkpoint_running: bool,
+    compaction_running: bool,
+}
+
+/// For `INFO` and the metrics. No decision rests on it.
+#[derive(Clone, Debug)]
 pub(crate) struct StorageReport {
     pub(crate) live_bytes: u64,
     pub(crate) file_bytes: u64,
@@ -65,57 +93,68 @@ pub(crate) struct StorageReport {
     pub(crate) refusal: Option<Error>,
     /// The first damage that the checkpointer came across.
     pub(crate) damage: Option<Error>,
-    /// sled's parts of `live_bytes` and `file_bytes`.
-    pub(super) sled_live_bytes: u64,
-    pub(super) sled_file_bytes: u64,
-    pub(super) index_bytes: u64,
-    pub(super) checkpoint: Lsn,
-    pub(super) pressure: Pressure,
-    pub(super) checkpoint_failure: Option<Error>,
-    /// On its way to the store: no longer dirty, and not yet in `live_bytes`.
-    pub(super) saving_bytes: u64,
-    /// The part of `live_bytes` that has been dropped since the last checkpoint.
-    pub(super) evicted_bytes: u64,
-    /// The store is at its bound, and the policy allows no more to be dropped.
-    pub(super) nothing_to_evict: bool,
-}
-
-impl StorageReport {
-    pub(super) fn kept_bytes(&self) -> u64 {
-        self.live_bytes.saturating_sub(self.evicted_bytes)
-    }
 }
 
 impl Storage {
-    pub(super) fn new(folder: Arc<Folder>, journal: Journal, records: Records) -> Self {
+    pub(super) fn new(
+        folder: Arc<Folder>,
+        journal: Journal,
+        records: Records,
+        checkpoint: Lsn,
+    ) -> Self {
+        let status = Status {
+            progress: Progress::default(),
+            checkpoint,
+            checkpointed_at: Instant::now(),
+            written_at: Instant::now(),
+            checkpoint_failure: None,
+            damage: None,
+            checkpoints: 0,
+            compactions: 0,
+            checkpoint_running: false,
+            compaction_running: false,
+        };
         Self {
             folder,
             journal,
             records,
-            report: Mutex::default(),
+            status: Mutex::new(status),
+            admission: Mutex::default(),
+            review_at: AtomicU64::new(0),
+            reviewing: Mutex::new(()),
             checkpointer_bell: Bell::new(),
             checkpoint_wanted: AtomicBool::new(false),
             compaction_wanted: AtomicBool::new(false),
-            unmeasured_flushes: AtomicU64::new(0),
-            review_at: AtomicU64::new(0),
-            reviewing: Mutex::new(()),
             filter_rebuild_wanted: AtomicBool::new(false),
+            unmeasured_flushes: AtomicU64::new(0),
             syncer_bell: Bell::new(),
             last_sync: watch::Sender::new(Ok(())),
         }
     }
 
-    pub(super) fn report(&self) -> StorageReport {
-        let report = self.report.lock().clone();
+    fn report(&self, max_disk: u64) -> StorageReport {
+        let status = self.status.lock().clone();
         let (synced, end) = (self.journal.synced(), self.journal.appended());
-        let (journal_bytes, unsynced_bytes) = (end - report.checkpoint, end - synced);
-        let compaction_running = report.compaction_running || self.compaction_wanted.load(Relaxed);
-        StorageReport { journal_bytes, unsynced_bytes, compaction_running, ..report }
+        let volume = status.progress.volume;
+        StorageReport {
+            live_bytes: volume.live_bytes,
+            file_bytes: volume.file_bytes,
+            journal_bytes: end - status.checkpoint,
+            unsynced_bytes: end - synced,
+            pages: volume.pages,
+            checkpoints: status.checkpoints,
+            compactions: status.compactions,
+            checkpoint_running: status.checkpoint_running,
+            compaction_running: status.compaction_running || self.compaction_wanted.load(Relaxed),
+            max_disk_bytes: (max_disk < u64::MAX).then_some(max_disk),
+            refusal: self.admission().refusal().cloned(),
+            damage: status.damage,
+        }
     }
 
-    #[inline]
-    pub(super) fn is_review_due(&self) -> bool {
-        self.journal.appended() >= self.review_at.load(Relaxed)
+    /// The memory that the store takes, beside the filters that the database shards hold.
+    pub(super) fn memory_bytes(&self) -> u64 {
+        self.status.lock().progress.volume.index_bytes
     }
 
     pub(super) fn request_checkpoint(&self) {
@@ -132,33 +171,37 @@ impl Storage {
         self.unmeasured_flushes.fetch_add(1, Relaxed);
         self.review_at.store(0, Relaxed);
     }
-
-    async fn sync_through(&self, end: Lsn) -> Result<(), Error> {
-        let mut last_sync = self.last_sync.subscribe();
-        // An earlier failure may pass, but after the close no sync will come.
-        let mut failure =
-            last_sync.borrow().clone().err().filter(|it| it.kind() == ErrorKind::Closed);
-        while self.journal.synced() < end {
-            failure.map_or(Ok(()), Err)?;
-            self.syncer_bell.ring();
-            // The sender lives as long as `self`.
-            let _ = last_sync.changed().await;
-            failure = last_sync.borrow_and_update().clone().err();
-        }
-        Ok(())
-    }
-
-    /// The last sync, for the transactions that committed after the syncer had stopped.
-    pub(super) fn close_journal(&self) -> Result<(), Error> {
-        let synced = self.journal.sync().and_then(|()| self.journal.write_sync_marker());
-        let _previous = self.last_sync.send_replace(Err(super::closed()));
-        synced
-    }
 }
 
+/// The ways in for callers that need not care whether there is a store.
 impl Engine {
     pub(crate) fn storage_report(&self) -> Option<StorageReport> {
-        self.storage.as_ref().map(Storage::report)
+        self.storage.as_ref().map(|storage| storage.report(self.max_disk()))
+    }
+
+    /// `maxdisk`, or its default.
+    pub(super) fn max_disk(&self) -> u64 {
+        let limits = self.limits();
+        limits.max_disk.unwrap_or_else(|| match limits.eviction {
+            EvictionPolicy::NoEviction => u64::MAX,
+            _ => self.memory.report().limit_bytes.saturating_mul(DEFAULT_DISK_PER_MEMORY_BYTE),
+        })
+    }
+
+    /// Called ten times a second, after every so many journalled bytes, and by the checkpointer.
+    #[cold]
+    pub(super) fn review_disk(&self) {
+        self.storage.as_ref().inspect(|storage| _ = self.plan_for(storage));
+    }
+
+    fn plan_for(&self, storage: &Storage) -> Plan {
+        let demand = || Demand {
+            max_disk: self.max_disk(),
+            is_replica: self.role.is_following(),
+            memory_bytes: self.memory.totals.bytes(),
+            dirty_bytes: self.memory.totals.dirty_bytes(),
+        };
+        storage.review(demand, |is_open| self.memory.disk_is_tight.store(!is_open, Relaxed))
     }
 
     /// Has the journal emptied into the store and the store compacted, in the background.
@@ -195,11 +238,7 @@ impl Engine {
     /// Whether [`await_durable`](Self::await_durable) would find nothing to do.
     #[inline]
     pub(super) fn is_durable_so_far(&self) -> bool {
-        self.storage.as_ref().is_none_or(|storage| {
-            let (journal, end) = (&storage.journal, storage.journal.appended());
-            journal.synced() >= end
-                || journal.written() >= end && self.limits.load().fsync != Fsync::Always
-        })
+        self.storage.as_ref().is_none_or(|it| it.is_durable_so_far(|| self.limits.load().fsync))
     }
 
     /// Makes every change so far, whoever made it, as safe as `appendfsync` promises. Nothing may
@@ -207,14 +246,7 @@ impl Engine {
     #[inline]
     pub(crate) async fn await_durable(&self) -> Result<(), Error> {
         let Some(storage) = &self.storage else { return Ok(()) };
-        let end = storage.journal.appended();
-        if storage.journal.synced() >= end {
-            return Ok(());
-        }
-        if self.limits.load().fsync == Fsync::Always {
-            return storage.sync_through(end).await;
-        }
-        storage.journal.write_through(end)
+        storage.await_durable(|| self.limits.load().fsync).await
     }
 
     /// Makes every change so far survive a power cut.
@@ -223,33 +255,6 @@ impl Engine {
         storage.sync_through(storage.journal.appended()).await
     }
 
-    pub(super) fn run_syncer(&self) {
-        let Some(storage) = &self.storage else { return };
-        let sync = || {
-            let outcome = storage.journal.sync();
-            if outcome.is_err() {
-                self.review_disk();
-            }
-            let _previous = storage.last_sync.send_replace(outcome);
-        };
-        let mut due = Instant::now() + SYNC_INTERVAL;
-        while storage.syncer_bell.sleep(due.saturating_duration_since(Instant::now()), &self.stop) {
-            let started = Instant::now();
-            if self.limits().fsync != Fsync::Never || storage.last_sync.receiver_count() > 0 {
-                sync();
-            }
-            if started >= due {
-                due = started + SYNC_INTERVAL;
-                // The journal keeps a failure, for the next review.
-                let _ = storage.journal.write_sync_marker();
-            }
-        }
-        sync();
-    }
-}
-
-/// What backups and replicas need to know of the store.
-impl Engine {
     pub(crate) fn folder(&self) -> Option<&Path> {
         self.storage.as_ref().map(|storage| storage.folder.path())
     }

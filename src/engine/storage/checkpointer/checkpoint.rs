@@ -8,9 +8,9 @@ use std::{sync::atomic::Ordering::Relaxed, time::Instant};
 use super::Checkpointer;
 use crate::{
     base::{Error, Throttle},
-    engine::{StorageReport, Tx, TxError},
+    engine::{Tx, TxError},
     keyspace::{Db, DbId, DbShard},
-    store::{Applied, Batch, Manifest, PartitionId, StoredDb},
+    store::{Applied, Batch, Manifest, PartitionId, StoredDb, Volume},
 };
 
 /// Batches are gathered up to this size, to share one sync of the journal and one flush of sled.
@@ -20,25 +20,28 @@ const GROUP_BYTES: usize = 6 << 20;
 const CLEAN_FROM_FILE_PER_LIVE_BYTE: f64 = 2.25;
 const CLEAN_SLACK_BYTES: u64 = 16 << 20;
 
-fn is_worth_cleaning(report: &StorageReport) -> bool {
-    let usual = (report.sled_live_bytes as f64 * CLEAN_FROM_FILE_PER_LIVE_BYTE) as u64;
-    report.sled_file_bytes > CLEAN_SLACK_BYTES + usual.min(2 * report.pressure.spare_bytes)
+fn is_worth_cleaning(volume: Volume, spare_bytes: u64) -> bool {
+    let usual = (volume.sled_bytes as f64 * CLEAN_FROM_FILE_PER_LIVE_BYTE) as u64;
+    volume.sled_file_bytes > CLEAN_SLACK_BYTES + usual.min(2 * spare_bytes)
 }
 
 impl Checkpointer<'_> {
     pub(in crate::engine) fn checkpoint(&mut self) -> Result<(), Error> {
         let started = Instant::now();
-        self.storage.report.lock().checkpoint_running = true;
+        self.storage.status.lock().checkpoint_running = true;
         let outcome = self.open_checkpoint().and_then(|next| self.complete_checkpoint(next));
         self.storage.checkpoint_wanted.store(false, Relaxed);
-        (self.last_checkpoint, self.checkpoint_time) = (Instant::now(), started.elapsed());
-        let mut report = self.storage.report.lock();
-        report.checkpoint_running = false;
-        report.checkpoint = self.manifest.checkpoint;
+        let mut status = self.storage.status.lock();
+        (status.checkpointed_at, status.progress.checkpoint_time) =
+            (Instant::now(), started.elapsed());
+        (status.checkpoint, status.checkpoint_running) = (self.manifest.checkpoint, false);
         outcome?;
-        report.checkpoints += 1;
-        (report.checkpoint_failure, report.evicted_bytes) = (None, 0);
-        drop(report);
+        status.checkpoints += 1;
+        status.checkpoint_failure = None;
+        let progress = &mut status.progress;
+        (progress.checkpoint_failed, progress.has_flushed) = (false, false);
+        (progress.evicted_bytes, progress.new_key_bytes) = (0, 0);
+        drop(status);
         self.measure()?;
         self.engine.memory.freed.notify_waiters();
         Ok(())
@@ -101,7 +104,7 @@ impl Checkpointer<'_> {
                 Ok(())
             })?;
             let group_bytes: usize = group.iter().map(|(_, batch)| batch.bytes()).sum();
-            storage.report.lock().saving_bytes = group_bytes as u64;
+            storage.status.lock().progress.saving_bytes = group_bytes as u64;
             if group_bytes >= GROUP_BYTES {
                 self.save_group(std::mem::take(&mut group))?;
             }
@@ -164,7 +167,7 @@ impl Checkpointer<'_> {
             applied.next_expiry.inspect(|&next_expiry| self.note_expiry(partition, next_expiry));
         }
         let measured = self.measure();
-        self.storage.report.lock().saving_bytes = 0;
+        self.storage.status.lock().progress.saving_bytes = 0;
         measured?;
         self.engine.review_disk();
         self.engine.spill(self.engine.shards.len());
@@ -175,9 +178,10 @@ impl Checkpointer<'_> {
     fn write_group(&self, group: &[(PartitionId, Batch)]) -> Result<Vec<Applied>, Error> {
         // After a power cut sled must not know of an effect that the journal has lost.
         self.storage.journal.sync()?;
-        let (records, report) = (&self.storage.records, self.storage.report());
-        let (mut applied, cleaning) = (Vec::new(), is_worth_cleaning(&report));
-        let thrifty = report.pressure.spare_bytes < report.live_bytes;
+        let (records, volume) = (&self.storage.records, self.volume());
+        let spare_bytes = self.plan().spare_bytes;
+        let (mut applied, cleaning) = (Vec::new(), is_worth_cleaning(volume, spare_bytes));
+        let thrifty = spare_bytes < volume.live_bytes;
         for (partition, batch) in group {
             applied.push(records.apply(*partition, batch)?);
             records.reclaim_values(*partition, thrifty)?;
@@ -191,7 +195,7 @@ impl Checkpointer<'_> {
 
     /// Any part of the group may or may not be in the store, so all of it is unsaved again.
     fn take_back(&mut self, group: &[(PartitionId, Batch)]) {
-        self.storage.report.lock().saving_bytes = 0;
+        self.storage.status.lock().progress.saving_bytes = 0;
         for (partition, batch) in group {
             self.with_db_shard(*partition, |db_shard| {
                 batch.records().for_each(|record| db_shard.mark_unsaved(record.hash, record.key));

@@ -62,10 +62,10 @@ struct Candidate {
 
 impl Checkpointer<'_> {
     pub(super) fn evict_to_fit(&mut self) -> Result<(), Error> {
-        let (report, started) = (self.storage.report(), Instant::now());
-        let (bound, mut kept) = (report.pressure.bound, report.kept_bytes());
+        let (bound, started) = (self.plan().bound, Instant::now());
+        let mut kept = self.storage.status.lock().progress.kept_bytes();
         if kept < bound {
-            self.storage.report.lock().nothing_to_evict = false;
+            self.storage.status.lock().progress.nothing_to_evict = false;
             return Ok(());
         }
         if started < self.next_eviction {
@@ -86,9 +86,9 @@ impl Checkpointer<'_> {
                 break;
             }
             kept = kept.saturating_sub(freed);
-            self.storage.report.lock().evicted_bytes += freed;
+            self.storage.status.lock().progress.evicted_bytes += freed;
         }
-        self.storage.report.lock().nothing_to_evict = kept >= bound;
+        self.storage.status.lock().progress.nothing_to_evict = kept >= bound;
         self.engine.review_disk();
         self.engine.memory.freed.notify_waiters();
         Ok(())

@@ -12,28 +12,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Storage, admission::DISK_PER_SAVED_BYTE};
+use super::{
+    Storage,
+    plan::{DISK_PER_SAVED_BYTE, NEW_KEYS_JOURNAL_BYTES, Plan},
+};
 use crate::{
     base::{Error, ErrorKind, Millis},
-    engine::{Engine, StorageReport},
+    engine::Engine,
     keyspace::DbId,
-    store::{Lsn, Manifest, PartitionId, RESERVE_BYTES},
+    store::{Lsn, Manifest, PartitionId, RESERVE_BYTES, Volume},
 };
 
 const POLL: Duration = Duration::from_millis(100);
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// Damage does not go away, and each attempt may open sled again.
 const RETRY_AFTER_DAMAGE: Duration = Duration::from_secs(30);
-/// However little is written, a checkpoint comes this often, and expired data is given back.
-const MAX_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(300);
-const EVICTIONS_SAVED_WITHIN: Duration = Duration::from_secs(1);
-/// A store of some size also gets one when writes have paused this long.
-const LULL: Duration = Duration::from_secs(5);
-const SIZEABLE_BYTES: u64 = 16 << 20;
-/// New keys cost the same whenever they are saved, and until then they lengthen a recovery. They
-/// wait for this much journal, and for a share of the memory, all of which a checkpoint visits.
-const NEW_KEYS_JOURNAL_BYTES: u64 = 96 << 20;
-const NEW_KEYS_MEMORY_SHARE: u64 = 10;
 /// The data moves to a new file when the old exceeds this many times its size, plus the slack.
 const MAX_FILE_PER_LIVE_BYTE: f64 = 3.0;
 const FILE_SLACK_BYTES: u64 = 32 << 20;
@@ -43,11 +36,8 @@ pub(in crate::engine) struct Checkpointer<'e> {
     engine: &'e Engine,
     storage: &'e Storage,
     manifest: Manifest,
-    last_checkpoint: Instant,
-    /// How long that took.
-    checkpoint_time: Duration,
-    /// The journal's end, and since when it has been that.
-    lull: (Lsn, Instant),
+    /// The journal's end at the last step.
+    journal_end: Lsn,
     /// Partitions whose filter is still to be built.
     unscanned: Vec<PartitionId>,
     /// For each partition, a moment before which nothing in it expires.
@@ -71,9 +61,7 @@ impl<'e> Checkpointer<'e> {
             engine,
             storage,
             manifest,
-            last_checkpoint: now,
-            checkpoint_time: Duration::ZERO,
-            lull: (0, now),
+            journal_end: 0,
             unscanned: storage.records.partitions(),
             next_expiries: HashMap::new(),
             next_sweep: now,
@@ -112,7 +100,7 @@ impl<'e> Checkpointer<'e> {
                 }
             };
         }
-        if storage.report().journal_bytes > 0
+        if self.journal_bytes() > 0
             && let Err(error) = self.checkpoint()
         {
             tracing::error!(
@@ -123,7 +111,11 @@ impl<'e> Checkpointer<'e> {
 
     /// Writes that add data are refused until a checkpoint has succeeded.
     fn after_failure(&mut self, error: Error) {
-        if self.storage.report.lock().checkpoint_failure.replace(error.clone()).is_none() {
+        let mut status = self.storage.status.lock();
+        status.progress.checkpoint_failed = true;
+        let is_first = status.checkpoint_failure.replace(error.clone()).is_none();
+        drop(status);
+        if is_first {
             tracing::error!("keys cannot be saved: {error}");
         }
         self.engine.review_disk();
@@ -135,14 +127,9 @@ impl<'e> Checkpointer<'e> {
     pub(in crate::engine) fn step(&mut self) -> Result<bool, Error> {
         self.storage.records.reopen_if_broken(&self.manifest)?;
         self.storage.records.allow_cache(self.engine.store_cache_bytes())?;
-        self.timeline.note(self.engine.seconds(), self.storage.journal.appended());
-        let flushes = self.storage.unmeasured_flushes.load(Relaxed);
-        if flushes > 0 || self.storage.report.lock().file_bytes == 0 {
-            self.measure()?;
-            self.storage.unmeasured_flushes.fetch_sub(flushes, Relaxed);
-        }
+        self.observe()?;
         let compaction_was_wanted = self.storage.compaction_wanted.load(Relaxed);
-        let due = self.is_checkpoint_due(flushes > 0);
+        let due = self.plan().checkpoint_due || self.is_checkpoint_wanted();
         if due {
             self.checkpoint()?;
         }
@@ -152,7 +139,7 @@ impl<'e> Checkpointer<'e> {
             return Ok(true);
         }
         // At other times the store does not know of the latest deletions.
-        let settled = due || self.storage.report().journal_bytes == 0;
+        let settled = due || self.journal_bytes() == 0;
         if settled {
             self.evict_to_fit()?;
         }
@@ -169,31 +156,50 @@ impl<'e> Checkpointer<'e> {
         Ok(compacting || !self.unscanned.is_empty())
     }
 
-    fn is_checkpoint_due(&mut self, flushed: bool) -> bool {
-        let (report, end) = (self.storage.report(), self.storage.journal.appended());
-        if self.lull.0 != end {
-            self.lull = (end, Instant::now());
-        }
-        let age = self.last_checkpoint.elapsed();
-        let sizeable = report.file_bytes + report.journal_bytes > SIZEABLE_BYTES;
-        let pressed = report.pressure.near_bound || report.refusal.is_some();
-        let worthwhile = report.pressure.journal_due
-            || (sizeable && (flushed || self.lull.1.elapsed() > LULL))
-            || (pressed && age > self.checkpoint_time.max(POLL))
-            || (report.evicted_bytes > 0 && age > EVICTIONS_SAVED_WITHIN)
-            || self.has_many_new_keys(report.journal_bytes)
-            || age > MAX_CHECKPOINT_INTERVAL;
-        self.storage.checkpoint_wanted.load(Relaxed)
-            || (self.storage.compaction_wanted.load(Relaxed) && age > RETRY_AFTER_FAILURE)
-            || report.checkpoint_failure.is_some()
-            || (report.journal_bytes > 0 && worthwhile)
+    fn plan(&self) -> Plan {
+        self.engine.plan_for(self.storage)
     }
 
-    fn has_many_new_keys(&self, journal_bytes: u64) -> bool {
-        let totals = &self.engine.memory.totals;
-        if journal_bytes < NEW_KEYS_JOURNAL_BYTES.max(totals.bytes() / NEW_KEYS_MEMORY_SHARE) {
-            return false;
+    fn journal_bytes(&self) -> u64 {
+        self.storage.journal.appended() - self.manifest.checkpoint
+    }
+
+    fn volume(&self) -> Volume {
+        self.storage.status.lock().progress.volume
+    }
+
+    /// Brings the status up to date with what clients have done.
+    fn observe(&mut self) -> Result<(), Error> {
+        let (storage, end) = (self.storage, self.storage.journal.appended());
+        self.timeline.note(self.engine.seconds(), end);
+        let flushes = storage.unmeasured_flushes.load(Relaxed);
+        if flushes > 0 || self.volume().file_bytes == 0 {
+            self.measure()?;
+            storage.unmeasured_flushes.fetch_sub(flushes, Relaxed);
         }
+        let new_key_bytes = self.new_key_bytes();
+        let mut status = storage.status.lock();
+        status.progress.has_flushed |= flushes > 0;
+        status.progress.new_key_bytes = new_key_bytes;
+        if std::mem::replace(&mut self.journal_end, end) != end {
+            status.written_at = Instant::now();
+        }
+        Ok(())
+    }
+
+    /// A compaction that has to wait for room is tried again after a checkpoint.
+    fn is_checkpoint_wanted(&self) -> bool {
+        self.storage.checkpoint_wanted.load(Relaxed)
+            || (self.storage.compaction_wanted.load(Relaxed)
+                && self.storage.status.lock().checkpointed_at.elapsed() > RETRY_AFTER_FAILURE)
+    }
+
+    /// They are only counted once the journal is long enough for that to matter.
+    fn new_key_bytes(&self) -> u64 {
+        if self.journal_bytes() < NEW_KEYS_JOURNAL_BYTES {
+            return 0;
+        }
+        let totals = &self.engine.memory.totals;
         let saved = self.manifest.databases.iter().flat_map(|db| &db.counts).map(|it| it.keys);
         let in_shard = |shard: usize| -> u64 {
             self.engine.shards[shard]
@@ -205,7 +211,7 @@ impl<'e> Checkpointer<'e> {
         };
         let keys: u64 = (0..self.engine.shards.len()).map(in_shard).sum();
         let mean_bytes = totals.bytes() / totals.entries().max(1);
-        keys.saturating_sub(saved.sum()).saturating_mul(mean_bytes) > journal_bytes / 2
+        keys.saturating_sub(saved.sum()).saturating_mul(mean_bytes)
     }
 
     /// The database shards that the databases have now.
@@ -224,15 +230,8 @@ impl<'e> Checkpointer<'e> {
     }
 
     fn measure(&self) -> Result<(), Error> {
-        let records = &self.storage.records;
-        let volume = records.volume(&self.current_db_ids());
-        let sled_file_bytes = records.sled_file_bytes()?;
-        let mut report = self.storage.report.lock();
-        (report.live_bytes, report.pages, report.file_bytes) =
-            (volume.live_bytes, volume.pages, sled_file_bytes + volume.value_file_bytes);
-        (report.sled_live_bytes, report.sled_file_bytes) = (volume.sled_bytes, sled_file_bytes);
-        report.index_bytes = volume.index_bytes;
-        drop(report);
+        let volume = self.storage.records.volume(&self.current_db_ids())?;
+        self.storage.status.lock().progress.volume = volume;
         self.engine.update_budget();
         self.engine.review_disk();
         Ok(())
@@ -244,24 +243,25 @@ impl<'e> Checkpointer<'e> {
         let under_way = self.manifest.moved_shards > 0;
         let is_wanted = || {
             self.storage.compaction_wanted.load(Relaxed)
-                || is_worth_compacting(&self.storage.report())
+                || is_worth_compacting(self.volume(), self.plan().spare_bytes)
         };
         if Instant::now() < self.next_compaction || !(under_way || (may_start && is_wanted())) {
             return Ok(false);
         }
-        self.compact_for(self.checkpoint_time.max(MIN_COMPACTION_STEP))
+        let checkpoint_time = self.storage.status.lock().progress.checkpoint_time;
+        self.compact_for(checkpoint_time.max(MIN_COMPACTION_STEP))
     }
 
     pub(in crate::engine) fn compact_for(&mut self, duration: Duration) -> Result<bool, Error> {
         let in_use = self.needed_db_ids();
-        self.storage.report.lock().compaction_running = true;
+        self.storage.status.lock().compaction_running = true;
         self.storage.compaction_wanted.store(false, Relaxed);
         let outcome = self.storage.records.compact_some(&mut self.manifest, &in_use, duration);
         let under_way = self.manifest.moved_shards > 0;
-        let mut report = self.storage.report.lock();
-        report.compaction_running = under_way;
-        report.compactions += u64::from(outcome.is_ok() && !under_way);
-        drop(report);
+        let mut status = self.storage.status.lock();
+        status.compaction_running = under_way;
+        status.compactions += u64::from(outcome.is_ok() && !under_way);
+        drop(status);
         if let Err(error) = outcome {
             // Nothing is lost by it, so writes go on.
             tracing::warn!("disk space cannot be given back for now: {error}");
@@ -281,7 +281,7 @@ impl<'e> Checkpointer<'e> {
         match outcome {
             Err(error) if error.kind() == ErrorKind::Corrupt => {
                 tracing::error!("{error}");
-                self.storage.report.lock().damage.get_or_insert(error);
+                self.storage.status.lock().damage.get_or_insert(error);
                 Ok(None)
             }
             outcome => outcome.map(Some),
@@ -289,11 +289,11 @@ impl<'e> Checkpointer<'e> {
     }
 }
 
-fn is_worth_compacting(report: &StorageReport) -> bool {
-    let allowed = (report.live_bytes as f64 * MAX_FILE_PER_LIVE_BYTE) as u64;
+fn is_worth_compacting(volume: Volume, spare_bytes: u64) -> bool {
+    let allowed = (volume.live_bytes as f64 * MAX_FILE_PER_LIVE_BYTE) as u64;
     // Short of space, the slack is worth having too, and the reserve helps to get it.
-    let short = report.pressure.spare_bytes < 2 * FILE_SLACK_BYTES;
+    let short = spare_bytes < 2 * FILE_SLACK_BYTES;
     let slack = if short { FILE_SLACK_BYTES / 2 } else { FILE_SLACK_BYTES };
-    let room = report.pressure.spare_bytes.max(RESERVE_BYTES / 2);
-    report.file_bytes > allowed + slack && report.sled_live_bytes * DISK_PER_SAVED_BYTE < room
+    let room = spare_bytes.max(RESERVE_BYTES / 2);
+    volume.file_bytes > allowed + slack && volume.sled_bytes * DISK_PER_SAVED_BYTE < room
 }
