@@ -5,7 +5,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 
 use crate::{
     base::{BoxError, Error, ErrorKind},
-    source::{Backend, Events, Feed, Found, Row},
+    source::{Backend, Events, Failure, Feed, Found, Loaded, Row},
 };
 
 /// Where a [`Namespace`](crate::Namespace) loads from. The cache calls it from tasks of its own,
@@ -65,10 +65,11 @@ impl<S: Source> Backend for Custom<S> {
         !id.is_empty()
     }
 
-    fn load<'a>(&'a self, ids: &'a [Bytes]) -> BoxFuture<'a, Result<Vec<Option<Row>>, Error>> {
-        let rows =
-            |values: Vec<Option<Bytes>>| values.into_iter().map(|it| it.map(Row::Value)).collect();
-        self.0.load_many(ids).map(move |values| values.map(rows).map_err(failed)).boxed()
+    fn load<'a>(&'a self, ids: &'a [Bytes]) -> BoxFuture<'a, Result<Vec<Loaded>, Failure>> {
+        let rows = |values: Vec<Option<Bytes>>| {
+            values.into_iter().map(|it| it.map(Row::Value).into()).collect()
+        };
+        self.0.load_many(ids).map(move |values| Ok(values.map(rows).map_err(failed)?)).boxed()
     }
 
     fn check(&self) -> BoxFuture<'_, Result<(), Error>> {

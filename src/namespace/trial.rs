@@ -31,7 +31,9 @@ async fn try_feed(backend: &dyn Backend) -> Option<Result<(), String>> {
     let _until_dropped = backend.follow(Arc::new(move |event| {
         let _only_the_first_counts = match event {
             FeedEvent::Began => sender.try_send(Ok(())),
-            FeedEvent::Broken(reason) => sender.try_send(Err(reason.to_owned())),
+            FeedEvent::Broken(reason) | FeedEvent::Missing(reason) => {
+                sender.try_send(Err(reason.to_owned()))
+            }
             _ => Ok(()),
         };
     }))?;

@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 use url::Url;
 
 use super::{
-    Backend, Endpoint, Feed, Lookup, Row, Shape,
+    Backend, Endpoint, Failure, Feed, Loaded, Lookup, Row, Shape,
     backend::{Events, Found},
     connector::Driver,
     row::json_text,
@@ -125,8 +125,8 @@ impl Backend for Resource {
         !matches!(id, b"" | b"." | b"..") && id.len() <= MAX_ID_BYTES
     }
 
-    fn load<'a>(&'a self, ids: &'a [Bytes]) -> BoxFuture<'a, Result<Vec<Option<Row>>, Error>> {
-        Box::pin(try_join_all(ids.iter().map(|id| self.load_one(id))))
+    fn load<'a>(&'a self, ids: &'a [Bytes]) -> BoxFuture<'a, Result<Vec<Loaded>, Failure>> {
+        Box::pin(try_join_all(ids.iter().map(async |id| Ok(self.load_one(id).await?.into()))))
     }
 
     /// There is no request that every server would welcome, so none is sent.

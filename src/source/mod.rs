@@ -26,7 +26,9 @@ mod sql;
 #[cfg(any(feature = "postgres", feature = "mysql", feature = "http-source"))]
 mod tls;
 
-pub(crate) use backend::{Backend, Change, Events, Feed, FeedEvent, Found};
+pub(crate) use backend::{
+    Backend, Change, Events, Failure, Feed, FeedEvent, Found, Loaded, Retention, Scope,
+};
 #[cfg(feature = "namespaces-file")]
 pub(crate) use connector::Connector;
 #[cfg(feature = "namespaces-file")]

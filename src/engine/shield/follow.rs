@@ -62,8 +62,6 @@ enum Message {
     Reset,
     Heartbeat(Instant),
     Broken(String),
-    /// Every delete from before the end of this scan came before this message.
-    CaughtUp(u64),
 }
 
 struct FeedConsumer {
@@ -71,10 +69,8 @@ struct FeedConsumer {
     namespace: Arc<ActiveNamespace>,
     backend: Arc<dyn Backend>,
     feed: Option<Arc<dyn Feed>>,
-    sender: mpsc::Sender<Message>,
     scan: Fuse<BoxFuture<'static, Result<CountingFilter, Error>>>,
-    /// Numbers the scans, so that news of an abandoned one is ignored.
-    scans: u64,
+    scan_ended: Instant,
     scan_began: Instant,
     next_scan: Option<Instant>,
     rested: Instant,
@@ -109,9 +105,8 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNames
         engine,
         namespace,
         backend,
-        sender,
         scan: Fuse::terminated(),
-        scans: 0,
+        scan_ended: now,
         scan_began: now,
         rested: now,
         retry: FIRST_RETRY,
@@ -150,9 +145,11 @@ fn forward(
         let message = match event {
             FeedEvent::Began => Message::Began,
             FeedEvent::Changed(change, id) => Message::Changed(change, namespace.key(id).into()),
-            FeedEvent::Reset => Message::Reset,
+            FeedEvent::Reset | FeedEvent::Purged(_) | FeedEvent::PurgedAll => Message::Reset,
             FeedEvent::Heartbeat(at) => Message::Heartbeat(at.into()),
-            FeedEvent::Broken(reason) => Message::Broken(reason.into()),
+            FeedEvent::Broken(reason) | FeedEvent::Missing(reason) => {
+                Message::Broken(reason.into())
+            }
         };
         // Changes leave room for the messages that say whether there is a feed at all.
         let crowded =
@@ -178,10 +175,7 @@ impl FeedConsumer {
                     *applied = at;
                 }
                 self.trust_feed();
-                Ok(())
-            }
-            Message::CaughtUp(scan) => {
-                if scan == self.scans && self.in_step {
+                if at > self.scan_ended && self.in_step {
                     namespace.filter.set_counts_deletes(true);
                 }
                 Ok(())
@@ -277,7 +271,7 @@ impl FeedConsumer {
         let (engine, backend, policy) =
             (self.engine.clone(), self.backend.clone(), self.namespace.policy.clone());
         let wants_filter = backend.can_list() && policy.filter_sync != FilterSync::Off;
-        (self.scans, self.scan_began) = (self.scans + 1, Instant::now());
+        self.scan_began = Instant::now();
         if wants_filter {
             self.namespace.filter.begin_scan();
         }
@@ -350,14 +344,11 @@ impl FeedConsumer {
                 self.next_scan = later(self.scan_began + (null_for / 2).max(POLL));
             }
             (FilterSync::Announced, _) => namespace.trust_filter_until(Some(now + FOREVER)),
-            (_, Some(feed)) if is_live => {
+            (_, Some(feed)) if is_live && self.backend.reports_new_ids() => {
                 self.in_step = true;
                 self.trust_feed();
-                let (sender, scan) = (self.sender.clone(), self.scans);
-                tokio::spawn(namespace.stop.clone().run_until_cancelled_owned(async move {
-                    feed.catch_up().await.ok()?;
-                    sender.send(Message::CaughtUp(scan)).await.ok()
-                }));
+                self.scan_ended = now;
+                feed.request_heartbeat();
             }
             _ => self.next_scan = later(self.rested.max(now + ADVISORY_RESCAN)),
         }

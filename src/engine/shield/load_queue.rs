@@ -300,7 +300,11 @@ impl LoadQueue {
                         ids.len()
                     )));
                 }
-                Ok(Ok(answer)) => return answer,
+                Ok(Ok(answer)) => {
+                    return answer
+                        .map(|all| all.into_iter().map(|it| it.row).collect())
+                        .map_err(|it| it.error);
+                }
                 Ok(Err(_)) => return Err(failed("the source panicked".into())),
                 Err(_) => load.into_iter().for_each(|load| load.fail(too_slow())),
             }

@@ -86,6 +86,21 @@ impl ChangeLog<MySql> for Binlog {
         Ok(Polled { end, coverages: coverages.collect() })
     }
 
+    /// Whatever changes a table's definition is in the log itself.
+    async fn end(&mut self) -> Result<Option<Position>, Fault> {
+        let [file, offset, ..] = match self.log_status().await {
+            Err(Fault::Mistake(_)) => return Ok(None),
+            status => status?,
+        };
+        let end = offset.parse().ok().and_then(|offset| position(&file, offset));
+        Ok(end.filter(|_| !self.decoder.saw_statement))
+    }
+
+    /// A commit is streamed before others can see it.
+    async fn flush(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// Starts after what is visible, which may be short of what is logged.
     async fn start(&mut self) -> Result<(), Fault> {
         // A server drops the older of two replicas with the same id.
@@ -132,20 +147,23 @@ impl ChangeLog<MySql> for Binlog {
 
     async fn is_visible(&mut self) -> Result<bool, Fault> {
         if self.settings.is_mariadb() {
-            if self.visible_to < self.decoder.ended_at {
-                let (file, offset) = self.visible_place().await?;
-                self.visible_to = position(&file, offset).unwrap_or_default();
-            }
-            return Ok(self.visible_to >= self.decoder.ended_at);
-        }
-        if !self.decoder.ended_gtids.is_empty() {
+            let (file, offset) = self.visible_place().await?;
+            self.visible_to = position(&file, offset).unwrap_or_default();
+        } else {
             let query = "SELECT GTID_SUBSET(?, @@GLOBAL.gtid_executed)";
             let gtids = self.decoder.ended_gtids.join(",");
             if self.monitor.exec_first(query, (gtids,)).await? == Some(true) {
                 self.decoder.ended_gtids.clear();
             }
         }
-        Ok(self.decoder.ended_gtids.is_empty())
+        Ok(self.is_known_visible())
+    }
+
+    fn is_known_visible(&self) -> bool {
+        match self.settings.is_mariadb() {
+            true => self.visible_to >= self.decoder.ended_at,
+            false => self.decoder.ended_gtids.is_empty(),
+        }
     }
 }
 

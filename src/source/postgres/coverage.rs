@@ -14,9 +14,6 @@ const TREE: &str = "
 
 /// Takes the publication and the tables' names. Gives the end of the log, and for each table a text
 /// that changes with any catalogue row that [`examine`] depends on, even if it was changed back.
-///
-/// Only flushed log is streamed, and an open transaction can leave the end unflushed for many
-/// seconds. Taking a transaction id makes this query commit, which has the log flushed.
 pub(super) fn poll_query(server_version: i32) -> String {
     let published_schemas = match server_version {
         ..150_000 => "NULL",
@@ -37,9 +34,7 @@ pub(super) fn poll_query(server_version: i32) -> String {
                     (SELECT oid FROM pg_publication_rel WHERE (prrelid, prpubid) = (tree.oid, p.oid))
                 ), ',' ORDER BY oid) FROM tree))
             FROM unnest($2::text[]) WITH ORDINALITY tables(name, place)
-            LEFT JOIN pg_publication p ON pubname = $1::text ORDER BY place),
-        CASE WHEN pg_current_wal_insert_lsn() > pg_current_wal_flush_lsn()
-            THEN pg_current_xact_id()::text END"
+            LEFT JOIN pg_publication p ON pubname = $1::text ORDER BY place)"
     )
 }
 

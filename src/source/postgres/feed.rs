@@ -18,7 +18,7 @@ use crate::source::{
     sql::{
         Dialect, Fault, Purpose,
         feed::{
-            Batch, ChangeLog, Coverage, LogEvent, Polled, Subscriber, SubscriberId,
+            Batch, ChangeLog, Coverage, LogEvent, Polled, Position, Subscriber, SubscriberId,
             WAITING_FOR_WRITERS,
         },
         quote, quote_table,
@@ -33,6 +33,10 @@ pub(in crate::source) struct Wal {
     source: Arc<Postgres>,
     monitor: Connection,
     poll: Statement,
+    snapshot: Statement,
+    /// The latest snapshot that [`end`](ChangeLog::end) took, and where the log ended at the first
+    /// poll after it. While no transaction ends, neither rows nor coverage can change.
+    settled: (Snapshot, Option<Position>),
     stream: Option<Stream>,
     tables: HashMap<SubscriberId, Table>,
     /// For each table that the stream has described, its columns' names, or `None` for those
@@ -74,8 +78,19 @@ impl ChangeLog<Postgres> for Wal {
         }
         monitor.client.batch_execute("SET plan_cache_mode = force_generic_plan").await?;
         let poll = monitor.client.prepare(&coverage::poll_query(version)).await?;
-        let (tables, relations) = Default::default();
-        Ok(Self { source, monitor, poll, stream: None, tables, relations, unseen: Vec::new() })
+        let snapshot = monitor.client.prepare(Snapshot::QUERY).await?;
+        let (tables, relations, settled) = Default::default();
+        Ok(Self {
+            source,
+            monitor,
+            poll,
+            snapshot,
+            settled,
+            stream: None,
+            tables,
+            relations,
+            unseen: Vec::new(),
+        })
     }
 
     async fn poll(&mut self, subscribers: &[Arc<Subscriber>]) -> Result<Polled, Fault> {
@@ -103,20 +118,39 @@ impl ChangeLog<Postgres> for Wal {
             self.tables.insert(subscriber.id, Table { fingerprint, coverage, horizon });
             // On a busy server some transaction is always open, and most end at once.
             for pause_ms in [1, 10, 50].into_iter().filter(|_| is_new) {
-                if pass_horizons(&self.monitor, &mut self.tables).await? {
+                if pass_horizons(&self.monitor, &self.snapshot, &mut self.tables).await? {
                     break;
                 }
                 tokio::time::sleep(Duration::from_millis(pause_ms)).await;
             }
         }
-        pass_horizons(&self.monitor, &mut self.tables).await?;
+        pass_horizons(&self.monitor, &self.snapshot, &mut self.tables).await?;
 
         let coverages = subscribers.iter().map(|subscriber| match &self.tables[&subscriber.id] {
             Table { coverage: Err(reason), .. } => Coverage::Uncovered(reason.clone()),
-            Table { horizon: Some(_), .. } => Coverage::Uncovered(WAITING_FOR_WRITERS.into()),
+            Table { horizon: Some(_), .. } => Coverage::Interrupted(WAITING_FOR_WRITERS.into()),
             Table { fingerprint, .. } => Coverage::Covered(fingerprint.clone()),
         });
-        Ok(Polled { end: answer.try_get::<_, PgLsn>(0)?.into(), coverages: coverages.collect() })
+        let end = *self.settled.1.get_or_insert(answer.try_get::<_, PgLsn>(0)?.into());
+        Ok(Polled { end, coverages: coverages.collect() })
+    }
+
+    async fn end(&mut self) -> Result<Option<Position>, Fault> {
+        let snapshot = Snapshot::take(&self.monitor, &self.snapshot).await?;
+        self.unseen.retain(|&xid| !snapshot.shows(xid));
+        if snapshot != self.settled.0 {
+            self.settled = (snapshot, None);
+        }
+        Ok(self.settled.1)
+    }
+
+    /// An open transaction can leave the end unflushed for many seconds. Taking a transaction id
+    /// makes this query commit, which has the log flushed.
+    async fn flush(&mut self) -> Result<(), Fault> {
+        const FLUSH: &str =
+            "SELECT CASE WHEN pg_current_wal_insert_lsn() > pg_current_wal_flush_lsn()
+            THEN pg_current_xact_id() END";
+        Ok(self.monitor.client.batch_execute(FLUSH).await?)
     }
 
     async fn start(&mut self) -> Result<(), Fault> {
@@ -170,11 +204,12 @@ impl ChangeLog<Postgres> for Wal {
     }
 
     async fn is_visible(&mut self) -> Result<bool, Fault> {
-        if !self.unseen.is_empty() {
-            let snapshot = Snapshot::take(&self.monitor).await?;
-            self.unseen.retain(|&xid| !snapshot.shows(xid));
-        }
-        Ok(self.unseen.is_empty())
+        self.end().await?;
+        Ok(self.is_known_visible())
+    }
+
+    fn is_known_visible(&self) -> bool {
+        self.unseen.is_empty()
     }
 }
 
@@ -276,10 +311,11 @@ fn row_notices(
 /// Forgets the horizons that every open transaction is younger than. True if none is left.
 async fn pass_horizons(
     monitor: &Connection,
+    snapshot: &Statement,
     tables: &mut HashMap<SubscriberId, Table>,
 ) -> Result<bool, Fault> {
     if tables.values().any(|table| table.horizon.is_some()) {
-        let oldest_open = Snapshot::take(monitor).await?.oldest_open;
+        let oldest_open = Snapshot::take(monitor, snapshot).await?.oldest_open;
         for table in tables.values_mut() {
             table.horizon.take_if(|horizon| precedes(*horizon, oldest_open));
         }
@@ -288,6 +324,7 @@ async fn pass_horizons(
 }
 
 /// What a new query sees, in the 32-bit transaction ids that the stream uses.
+#[derive(Default, PartialEq)]
 struct Snapshot {
     oldest_open: u32,
     first_unseen: u32,
@@ -295,10 +332,11 @@ struct Snapshot {
 }
 
 impl Snapshot {
-    async fn take(monitor: &Connection) -> Result<Self, Fault> {
-        const QUERY: &str = "SELECT txid_snapshot_xmin(s), txid_snapshot_xmax(s),
-            ARRAY(SELECT txid_snapshot_xip(s)) FROM txid_current_snapshot() s";
-        let row = monitor.client.query_typed_one(QUERY, &[]).await?;
+    const QUERY: &str = "SELECT txid_snapshot_xmin(s), txid_snapshot_xmax(s),
+        ARRAY(SELECT txid_snapshot_xip(s)) FROM txid_current_snapshot() s";
+
+    async fn take(monitor: &Connection, query: &Statement) -> Result<Self, Fault> {
+        let row = monitor.client.query_one(query, &[]).await?;
         Ok(Self {
             oldest_open: row.try_get::<_, i64>(0)? as u32,
             first_unseen: row.try_get::<_, i64>(1)? as u32,

@@ -4,6 +4,9 @@
 //! second: where does its log end, and does the log still cover each table? Once the stream has
 //! been delivered up to that end, the moment at which the poll began is a heartbeat.
 //!
+//! Readers ask for heartbeats too. One question serves all who asked before it, and all questions
+//! share one rate limit, so the server's load does not grow with traffic.
+//!
 //! A feed never resumes: after any fault it starts afresh, and the engine rebuilds.
 //!
 //! | Hazard | PostgreSQL | MySQL and MariaDB |
@@ -12,7 +15,7 @@
 //! | Coverage is lost with no event | The poll fingerprints the `xmin` of each catalogue row involved, so even a change that was undone shows. A new fingerprint is examined, and is a reset or a break | Settings and `SHOW CREATE TABLE` are read after any statement that names the table, and every 2 s. A write logged as text resets every table |
 //! | A transaction wrote before coverage began | The table is not live until all older transactions have ended | The stream starts at the visible position; a follower that joins mid-transaction is reset at its end |
 //! | Rows are logged before their outcome | Only committed transactions are sent | Ids are held until the commit, 16 MB at most, and otherwise become a reset |
-//! | The log's end is not flushed, so the stream cannot reach it | The poll takes a transaction id, which has it flushed | |
+//! | The log's end is not flushed, so the stream cannot reach it | If the stream stays short of it, we take a transaction id, which has it flushed | |
 
 use std::{
     collections::VecDeque,
@@ -20,17 +23,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, watch},
+    sync::Notify,
     time::{sleep, sleep_until, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Answer, Dialect, Fault, pool::Backoff, within};
 use crate::{
-    base::{Error, ErrorKind},
+    base::RateLimit,
     source::{Change, Feed, FeedEvent, Lookup, backend::Events},
 };
 
@@ -41,11 +44,16 @@ const RETRY_EVERY: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A stream that is behind and has said nothing for this long is given up.
 const MAX_SILENCE: Duration = Duration::from_secs(60);
-/// Changes gather for this long, so that one query tells whether they are all visible.
-const GATHER_FOR: Duration = Duration::from_millis(5);
+/// Statements a second on the polling connection, and how many of them may go at once.
+const MAX_STATEMENTS: u32 = 1900;
+const BURST_STATEMENTS: u32 = 50;
+/// The log is flushed if the stream has been silent and short of its end for this long.
+const FLUSH_AFTER: Duration = Duration::from_millis(5);
+/// A commit mostly becomes visible within so many round trips, which are shorter than any timer.
+const EAGER_CHECKS: usize = 4;
 /// Messages, or changes, read before they are delivered.
 const MAX_GATHERED: usize = 8192;
-/// Surveys that wait for the stream. At the bound the newest replaces the one before it.
+/// Polls that wait for the stream. At the bound the newest replaces the one before it.
 const MAX_MARKS: usize = 64;
 
 /// A place in a server's log. Later places are greater.
@@ -62,6 +70,13 @@ pub(in crate::source) trait ChangeLog<D>: Send + Sized {
     /// Also decides which tables [`decode`](Self::decode) reports from now on.
     fn poll(&mut self, subscribers: &[Arc<Subscriber>]) -> impl Answer<Polled>;
 
+    /// [`Polled::end`] by one cheap statement, or `None` if coverage may have changed, so that only
+    /// a poll can tell.
+    fn end(&mut self) -> impl Answer<Option<Position>>;
+
+    /// Has the server write out the end of its log, if it streams only what it has written.
+    fn flush(&mut self) -> impl Answer<()>;
+
     /// Opens the stream.
     fn start(&mut self) -> impl Answer<()>;
 
@@ -73,6 +88,9 @@ pub(in crate::source) trait ChangeLog<D>: Send + Sized {
     /// Whether a new query would see every transaction decoded so far. Both servers put a commit
     /// in their log first and show it to others afterwards.
     fn is_visible(&mut self) -> impl Answer<bool>;
+
+    /// Whether [`is_visible`](Self::is_visible) holds by what the server has already said.
+    fn is_known_visible(&self) -> bool;
 }
 
 pub(in crate::source) struct Polled {
@@ -88,6 +106,8 @@ pub(in crate::source) enum Coverage {
     Covered(String),
     /// The cause and the cure.
     Uncovered(String),
+    /// A cause that may pass by itself.
+    Interrupted(String),
 }
 
 /// What was decoded and is not yet delivered.
@@ -125,13 +145,12 @@ pub(in crate::source) struct Subscriber {
     pub table: String,
     pub lookup: Lookup,
     events: Events,
-    state: watch::Sender<State>,
+    state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     coverage: Option<Coverage>,
-    heartbeat: Option<Instant>,
     closed: bool,
 }
 
@@ -143,20 +162,20 @@ impl State {
 
 impl Subscriber {
     fn judge(&self, coverage: Coverage) {
-        let mut before = None;
-        self.state.send_modify(|state| before = state.coverage.replace(coverage.clone()));
-        if before.as_ref() == Some(&coverage) || self.state.borrow().closed {
+        let before = self.state.lock().coverage.replace(coverage.clone());
+        if before.as_ref() == Some(&coverage) || self.state.lock().closed {
             return;
         }
         (self.events)(match (&before, &coverage) {
-            (_, Coverage::Uncovered(reason)) => FeedEvent::Broken(reason),
+            (_, Coverage::Interrupted(reason)) => FeedEvent::Broken(reason),
+            (_, Coverage::Uncovered(reason)) => FeedEvent::Missing(reason),
             (Some(Coverage::Covered(_)), _) => FeedEvent::Reset,
             _ => FeedEvent::Began,
         });
     }
 
     fn tell(&self, event: FeedEvent<'_>) {
-        if self.state.borrow().is_live() {
+        if self.state.lock().is_live() {
             (self.events)(event);
         }
     }
@@ -177,6 +196,7 @@ struct Running {
 struct Roster {
     subscribers: Mutex<Vec<Arc<Subscriber>>>,
     poll_now: Notify,
+    heartbeat_wanted: Notify,
 }
 
 impl Roster {
@@ -184,9 +204,9 @@ impl Roster {
         self.subscribers.lock().clone()
     }
 
-    fn break_all(&self, reason: &str) {
+    fn judge_all(&self, coverage: Coverage) {
         for subscriber in self.subscribers() {
-            subscriber.judge(Coverage::Uncovered(reason.to_owned()));
+            subscriber.judge(coverage.clone());
         }
     }
 }
@@ -204,7 +224,7 @@ impl<D: Dialect> Hub<D> {
             Arc::new(Running { roster, _task: AbortOnDropHandle::new(task) })
         });
         *shared = Arc::downgrade(&running);
-        let (id, state) = (fastrand::u64(..), watch::Sender::default());
+        let (id, state) = (fastrand::u64(..), Mutex::default());
         let subscriber = Arc::new(Subscriber { id, table, lookup, events, state });
         running.roster.subscribers.lock().push(subscriber.clone());
         running.roster.poll_now.notify_one();
@@ -218,22 +238,14 @@ struct Subscription {
 }
 
 impl Feed for Subscription {
-    fn catch_up(&self) -> BoxFuture<'_, Result<(), Error>> {
-        let called = Some(Instant::now());
-        self.running.roster.poll_now.notify_one();
-        Box::pin(async move {
-            let mut states = self.subscriber.state.subscribe();
-            match states.wait_for(|state| !state.is_live() || state.heartbeat >= called).await {
-                Ok(state) if state.is_live() => Ok(()),
-                _ => Err(Error::new(ErrorKind::Unavailable, "the change feed is not live")),
-            }
-        })
+    fn request_heartbeat(&self) {
+        self.running.roster.heartbeat_wanted.notify_one();
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.subscriber.state.send_modify(|state| state.closed = true);
+        self.subscriber.state.lock().closed = true;
         self.running.roster.subscribers.lock().retain(|other| other.id != self.subscriber.id);
     }
 }
@@ -246,8 +258,10 @@ async fn run<D: Dialect>(dialect: Arc<D>, roster: Arc<Roster>) {
         let session = std::panic::AssertUnwindSafe(session(dialect.clone(), &roster));
         match session.catch_unwind().await {
             Ok(Ok(())) => {}
-            Ok(Err(fault)) => roster.break_all(&fault.to_string()),
-            Err(_) => roster.break_all("the server's log could not be decoded"),
+            Ok(Err(Fault::Mistake(reason))) => roster.judge_all(Coverage::Uncovered(reason)),
+            Ok(Err(fault)) => roster.judge_all(Coverage::Interrupted(fault.to_string())),
+            Err(_) => roster
+                .judge_all(Coverage::Interrupted("the server's log could not be decoded".into())),
         }
         if started.elapsed() > PATIENCE {
             backoff = Backoff::default();
@@ -259,7 +273,9 @@ async fn run<D: Dialect>(dialect: Arc<D>, roster: Arc<Roster>) {
 /// Ends without a fault when no table is covered any more.
 async fn session<D: Dialect>(dialect: Arc<D>, roster: &Roster) -> Result<(), Fault> {
     let log = within(PATIENCE, D::Log::connect(dialect)).await?;
-    let mut session = Session::<D> { log, roster, batch: Batch::default(), marks: VecDeque::new() };
+    let pace = RateLimit::new(MAX_STATEMENTS, BURST_STATEMENTS, tokio::time::Instant::now());
+    let mut session =
+        Session::<D> { log, roster, pace, batch: Batch::default(), marks: VecDeque::new() };
     session.await_coverage().await?;
     session.start().await?;
     session.stream().await
@@ -268,6 +284,7 @@ async fn session<D: Dialect>(dialect: Arc<D>, roster: &Roster) -> Result<(), Fau
 struct Session<'a, D: Dialect> {
     log: D::Log,
     roster: &'a Roster,
+    pace: RateLimit,
     batch: Batch,
     /// Where the log ended at each poll that the stream has yet to reach, and when.
     marks: VecDeque<(Position, Instant)>,
@@ -291,62 +308,98 @@ impl<D: Dialect> Session<'_, D> {
         if let Ok(result) = timeout(RETRY_EVERY, &mut start).await {
             return result;
         }
-        self.roster.break_all(WAITING_FOR_WRITERS);
+        self.roster.judge_all(Coverage::Interrupted(WAITING_FOR_WRITERS.into()));
         within(10 * MAX_SILENCE, start).await
     }
 
     async fn stream(&mut self) -> Result<(), Fault> {
-        let mut heard_at = Instant::now();
-        while self.poll().await? {
-            let next_poll = Instant::now() + POLL_EVERY;
-            while Instant::now() < next_poll {
-                let message = tokio::select! {
-                    () = sleep_until(next_poll.into()) => break,
-                    () = self.roster.poll_now.notified() => break,
-                    message = self.log.receive() => message?,
-                };
-                heard_at = Instant::now();
-                self.gather(message, heard_at + GATHER_FOR).await?;
-                self.deliver().await?;
-            }
+        let (mut heard_at, mut next_poll, mut may_flush) = (Instant::now(), Instant::now(), true);
+        loop {
+            let flush_at = self
+                .marks
+                .front()
+                .filter(|_| may_flush)
+                .map(|(_, asked)| *asked.max(&heard_at) + FLUSH_AFTER);
+            let is_due = tokio::select! {
+                () = sleep_until(next_poll.into()) => true,
+                () = self.roster.poll_now.notified() => true,
+                () = self.roster.heartbeat_wanted.notified() => false,
+                () = sleep_until(flush_at.unwrap_or(next_poll).into()), if flush_at.is_some() => {
+                    may_flush = false;
+                    self.take_turn().await?;
+                    within(PATIENCE, self.log.flush()).await?;
+                    self.deliver().await?;
+                    continue;
+                }
+                message = self.log.receive() => {
+                    heard_at = Instant::now();
+                    self.log.decode(message?, &mut self.batch)?;
+                    self.gather()?;
+                    self.deliver().await?;
+                    continue;
+                }
+            };
             if self.marks.is_empty() {
                 heard_at = Instant::now();
             } else if heard_at.elapsed() > MAX_SILENCE {
                 return Err(Fault::Lost("the replication stream has stalled".into()));
             }
+            if !self.mark(is_due).await? {
+                return Ok(());
+            }
+            if is_due {
+                (next_poll, may_flush) = (Instant::now() + POLL_EVERY, true);
+            }
+        }
+    }
+
+    /// Waits until the rate limit allows another statement. Changes gather meanwhile.
+    async fn take_turn(&mut self) -> Result<(), Fault> {
+        while let Err(early) = self.pace.check(tokio::time::Instant::now()) {
+            let has_room = self.batch.notices.len() < MAX_GATHERED;
+            tokio::select! {
+                () = sleep(early) => {}
+                message = self.log.receive(), if has_room => self.log.decode(message?, &mut self.batch)?,
+            }
         }
         Ok(())
     }
 
-    /// False if no table is covered.
-    async fn poll(&mut self) -> Result<bool, Fault> {
+    /// Notes where the log ends now, and polls if that is due or needed. False if no table is covered.
+    async fn mark(&mut self, is_due: bool) -> Result<bool, Fault> {
+        self.take_turn().await?;
+        // This question answers every request so far.
+        let _was_wanted = self.roster.heartbeat_wanted.notified().now_or_never();
         let (subscribers, began) = (self.roster.subscribers(), Instant::now());
-        let poll = within(PATIENCE, self.log.poll(&subscribers)).await?;
-        // A follower that begins now is not told of what was decoded before.
-        self.await_visibility().await?;
-        subscribers.iter().zip(poll.coverages).for_each(|(to, coverage)| to.judge(coverage));
+        let end = match within(PATIENCE, self.log.end()).await? {
+            Some(end) if !is_due => end,
+            _ => {
+                self.take_turn().await?;
+                let poll = within(PATIENCE, self.log.poll(&subscribers)).await?;
+                // A follower that begins now is not told of what was decoded before.
+                self.await_visibility().await?;
+                subscribers
+                    .iter()
+                    .zip(poll.coverages)
+                    .for_each(|(to, coverage)| to.judge(coverage));
+                poll.end
+            }
+        };
         self.marks.truncate(MAX_MARKS - 1);
-        self.marks.push_back((poll.end, began));
+        self.marks.push_back((end, began));
         self.deliver().await?;
-        Ok(subscribers.iter().any(|subscriber| subscriber.state.borrow().is_live()))
+        Ok(subscribers.iter().any(|subscriber| subscriber.state.lock().is_live()))
     }
 
-    async fn gather(
-        &mut self,
-        first: <D::Log as ChangeLog<D>>::Message,
-        until: Instant,
-    ) -> Result<(), Fault> {
-        self.log.decode(first, &mut self.batch)?;
-        let mut enough = std::pin::pin!(sleep_until(until.into()));
-        for _ in 1..MAX_GATHERED {
-            tokio::select! {
-                biased;
-                () = &mut enough => break,
-                message = self.log.receive() => self.log.decode(message?, &mut self.batch)?,
-            }
-            if self.batch.notices.len() >= MAX_GATHERED {
+    /// Decodes what has arrived already, so that one query tells whether it is all visible.
+    fn gather(&mut self) -> Result<(), Fault> {
+        for _ in 0..MAX_GATHERED {
+            let has_room = self.batch.notices.len() < MAX_GATHERED;
+            let Some(message) = has_room.then(|| self.log.receive().now_or_never()).flatten()
+            else {
                 break;
-            }
+            };
+            self.log.decode(message?, &mut self.batch)?;
         }
         Ok(())
     }
@@ -366,20 +419,28 @@ impl<D: Dialect> Session<'_, D> {
         }
         let passed = self.marks.iter().take_while(|(end, _)| *end <= self.batch.reached).count();
         if let Some((_, moment)) = self.marks.drain(..passed).next_back() {
-            for subscriber in subscribers {
-                subscriber.tell(FeedEvent::Heartbeat(moment));
-                subscriber.state.send_modify(|state| state.heartbeat = Some(moment));
-            }
+            subscribers.iter().for_each(|subscriber| subscriber.tell(FeedEvent::Heartbeat(moment)));
         }
         Ok(())
     }
 
     async fn await_visibility(&mut self) -> Result<(), Fault> {
-        let mut pause = Duration::from_millis(1);
         let poll = async {
+            if self.log.is_known_visible() {
+                return Ok(());
+            }
+            self.take_turn().await?;
+            // Nothing more is decoded from here on, or a busy server might never catch up.
+            let (mut checks, mut pause) = (0, Duration::from_millis(1));
             while !self.log.is_visible().await? {
-                sleep(pause).await;
-                pause = (pause * 2).min(Duration::from_millis(50));
+                checks += 1;
+                if checks >= EAGER_CHECKS {
+                    sleep(pause).await;
+                    pause = (pause * 2).min(Duration::from_millis(50));
+                }
+                while let Err(early) = self.pace.check(tokio::time::Instant::now()) {
+                    sleep(early).await;
+                }
             }
             Ok(())
         };

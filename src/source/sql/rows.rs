@@ -24,7 +24,7 @@ use super::{
 use crate::{
     base::Error,
     source::{
-        Backend, Feed, FeedEvent, Lookup, Row,
+        Backend, Failure, Feed, FeedEvent, Loaded, Lookup, Row,
         backend::{Events, Found},
     },
 };
@@ -155,8 +155,8 @@ impl<D: Dialect> Backend for Rows<D> {
         }
     }
 
-    fn load<'a>(&'a self, ids: &'a [Bytes]) -> BoxFuture<'a, Result<Vec<Option<Row>>, Error>> {
-        Box::pin(self.ask(Some(ids)))
+    fn load<'a>(&'a self, ids: &'a [Bytes]) -> BoxFuture<'a, Result<Vec<Loaded>, Failure>> {
+        Box::pin(async { Ok(self.ask(Some(ids)).await?.into_iter().map(Loaded::from).collect()) })
     }
 
     fn check(&self) -> BoxFuture<'_, Result<(), Error>> {
@@ -173,6 +173,10 @@ impl<D: Dialect> Backend for Rows<D> {
         found: Found<'a>,
     ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move { Ok(self.scan(query, found).await?) })
+    }
+
+    fn has_feed(&self) -> bool {
+        self.lookup.table.is_some()
     }
 
     fn follow(&self, events: Events) -> Option<Box<dyn Feed>> {
