@@ -258,7 +258,7 @@ impl Cache {
             let left = |deadline: Millis| {
                 TimeToLive::Left(Duration::from_millis(deadline.saturating_sub(now)))
             };
-            Ok(tx.peek(key)?.map(|entry| entry.deadline().map_or(TimeToLive::Unlimited, left)))
+            Ok(tx.summary(key)?.map(|it| it.meta.deadline.map_or(TimeToLive::Unlimited, left)))
         })
         .await
     }

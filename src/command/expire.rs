@@ -28,16 +28,16 @@ pub(super) static FAMILY: Family = Family::new("generic", Acl::KEYSPACE, &[
         .docs("7.0.0", "O(1)", "key", "Gives the second at which a key expires."),
     getter("pexpiretime", |tx, args, reply| ttl(tx, args, reply, TimeForm::UNIX_MILLIS))
         .docs("7.0.0", "O(1)", "key", "Gives the millisecond at which a key expires."),
-    Command::new("persist", Exactly(2), persist).key(Access::Update).writes().fast()
+    Command::new("persist", Exactly(2), persist).key(Access::Update).writes().fast().needs_no_value()
         .docs("2.2.0", "O(1)", "key", "Removes a key's TTL."),
 ]);
 
 const fn setter(name: &'static str, handler: DataHandler) -> Command {
-    Command::new(name, AtLeast(3), handler).key(Access::Update).writes().fast()
+    Command::new(name, AtLeast(3), handler).key(Access::Update).writes().fast().needs_no_value()
 }
 
 const fn getter(name: &'static str, handler: DataHandler) -> Command {
-    Command::new(name, Exactly(2), handler).key(Access::Read).reads().fast()
+    Command::new(name, Exactly(2), handler).key(Access::Read).reads().fast().needs_no_value()
 }
 
 /// How a client writes a deadline.
@@ -126,7 +126,7 @@ fn expire(tx: &mut Tx, mut args: Args, reply: &mut Reply, form: TimeForm) -> Out
 fn ttl(tx: &mut Tx, mut args: Args, reply: &mut Reply, form: TimeForm) -> Outcome {
     let since = if form.relative { tx.now() } else { 0 };
     let unit = form.unit_millis as u64;
-    reply.int(match tx.peek(args.key()?)?.map(|entry| entry.deadline()) {
+    reply.int(match tx.summary(args.key()?)?.map(|it| it.meta.deadline) {
         None => -2,
         Some(None) => -1,
         Some(Some(deadline)) => ((deadline.saturating_sub(since) + unit / 2) / unit) as i64,

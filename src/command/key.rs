@@ -18,11 +18,11 @@ pub(super) static FAMILY: Family = Family::new("generic", Acl::KEYSPACE, &[
         .docs("1.0.0", "O(keys)", "key [key ...]", "Deletes keys, and counts those that existed."),
     Command::new("unlink", AtLeast(2), del).keys(Keys::all_from(1), Access::Delete).writes().fast()
         .docs("4.0.0", "O(keys)", "key [key ...]", "The same as DEL, which also frees large values in the background."),
-    Command::new("exists", AtLeast(2), exists).keys(Keys::all_from(1), Access::Inspect).reads().fast()
+    Command::new("exists", AtLeast(2), exists).keys(Keys::all_from(1), Access::Inspect).reads().fast().needs_no_value()
         .docs("1.0.0", "O(keys)", "key [key ...]", "Counts the keys that exist."),
-    Command::new("touch", AtLeast(2), touch).keys(Keys::all_from(1), Access::Inspect).reads().fast()
+    Command::new("touch", AtLeast(2), touch).keys(Keys::all_from(1), Access::Inspect).reads().fast().needs_no_value()
         .docs("3.2.1", "O(keys)", "key [key ...]", "Marks keys as used, and counts those that exist."),
-    Command::new("type", Exactly(2), type_of).key(Access::Inspect).reads().fast()
+    Command::new("type", Exactly(2), type_of).key(Access::Inspect).reads().fast().needs_no_value()
         .docs("1.0.0", "O(1)", "key", "Names the type of a key's value."),
     Command::new("rename", Exactly(3), rename).key(Access::Take).keys(Keys::At(2), Access::Overwrite).writes()
         .docs("1.0.0", "O(value)", "key newkey", "Renames a key, replacing any with the new name."),
@@ -79,7 +79,7 @@ fn touch(tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
 }
 
 fn type_of(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
-    reply.status(tx.peek(args.key()?)?.map_or("none", |entry| entry.kind().type_name()));
+    reply.status(tx.summary(args.key()?)?.map_or("none", |it| it.kind.type_name()));
     Ok(())
 }
 

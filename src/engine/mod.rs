@@ -56,7 +56,7 @@ pub(crate) use shield::{
 };
 pub(crate) use snapshot::Snapshot;
 pub(crate) use storage::check::check;
-pub(crate) use tx::{Intent, Listed, Origin, Ttl, Tx, TxError};
+pub(crate) use tx::{Intent, Listed, Origin, Ttl, Tx, TxError, Wanted};
 
 use crate::{
     base::{Clock, Millis},

@@ -33,7 +33,7 @@ use super::{
 };
 use crate::{
     base::{Error, Throttle},
-    keyspace::{Db, DbId, DbShard, Entry, State},
+    keyspace::{Db, DbId, DbShard, Entry, Meta, State},
 };
 
 /// About how much is read under one hold of a shard's lock, or from the disk at once.
@@ -91,7 +91,11 @@ impl Cursor {
 
 impl Shared {
     fn encode(&self, entry: &Entry, images: &mut Vec<u8>) {
-        if !entry.is(State::TOMBSTONE) {
+        if entry.is_stub() {
+            // A writer could not load it, and goes on to remove or replace it.
+            let key = entry.key().escape_ascii();
+            tracing::error!("the key \"{key}\" cannot be read, and is left out of a snapshot");
+        } else if !entry.is(State::TOMBSTONE) {
             (self.encode)(entry, images);
         }
     }
@@ -254,7 +258,13 @@ impl Snapshot {
             ((hashes.end() - hashes.start()) / db_shard.counts.keys.max(1)).saturating_mul(keys);
         let mut last = first.saturating_add(span).min(*hashes.end());
         let (has_cold_keys, mut images) = (db_shard.has_cold_keys(), Vec::new());
+        // The store has a stub's value, but perhaps not its latest meta.
+        let mut stubs = HashMap::new();
         db_shard.visit(&(first..=last), |hash, entry| {
+            if entry.is_stub() {
+                stubs.insert(mark(hash, entry.key()), entry.meta());
+                return;
+            }
             // With nothing on disk, the cursor passes these keys before the lock is let go.
             let is_due = match has_cold_keys {
                 true => cursor.claim(shared, mark(hash, entry.key())),
@@ -269,7 +279,7 @@ impl Snapshot {
         if has_cold_keys {
             let done = cursor.done.range((first, 0)..=(last, u64::MAX)).copied().collect();
             drop(shard);
-            stored = self.read_stored(engine, (db, id), first, &mut last, &done)?;
+            stored = self.read_stored(engine, (db, id), first, &mut last, (&done, &stubs))?;
             shard = engine.shards[index].lock();
             at = find(&shard).expect("only its own snapshot ends a cursor");
             stored.retain(|(mark, _)| !shard.cursors[at].done.contains(mark));
@@ -298,7 +308,7 @@ impl Snapshot {
         (db, db_id): (Db, DbId),
         first: u64,
         last: &mut u64,
-        done: &BTreeSet<Mark>,
+        (done, stubs): (&BTreeSet<Mark>, &HashMap<Mark, Meta>),
     ) -> Result<Vec<(Mark, Vec<u8>)>, Error> {
         let (mut images, mut bytes, mut outcome) = (Vec::<(Mark, _)>::new(), 0, Ok(()));
         let Some(storage) = &engine.storage else { return Ok(images) };
@@ -310,12 +320,14 @@ impl Snapshot {
             }
             let mark = mark(record.hash, record.key);
             if !done.contains(&mark) {
-                outcome = load().map_err(|cause| unreadable(db, record.key, cause)).map(|loaded| {
-                    let mut image = Vec::new();
-                    self.0.encode(&loaded.entry, &mut image);
-                    bytes += image.len();
-                    images.push((mark, image));
-                });
+                outcome =
+                    load().map_err(|cause| unreadable(db, record.key, cause)).map(|mut loaded| {
+                        stubs.get(&mark).inspect(|&&meta| loaded.entry.set_meta(meta));
+                        let mut image = Vec::new();
+                        self.0.encode(&loaded.entry, &mut image);
+                        bytes += image.len();
+                        images.push((mark, image));
+                    });
             }
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;

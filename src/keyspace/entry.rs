@@ -39,7 +39,7 @@ bitflags::bitflags! {
     }
 
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(crate) struct State: u8 {
+    pub(crate) struct State: u16 {
         /// The key is deleted, but the store may still have it.
         const TOMBSTONE = 1;
         /// The store has not been given this version.
@@ -53,6 +53,10 @@ bitflags::bitflags! {
         /// Never evicted.
         const PINNED = 32;
         const USES = 64 | 128;
+        /// The value is on disk only, and the entry holds its summary instead.
+        const STUB = 256;
+        /// See [`Class::Transient`].
+        const TRANSIENT = 512;
     }
 }
 
@@ -62,10 +66,10 @@ const CLOCK_MASK: u32 = (1 << 20) - 1;
 
 #[repr(C, align(8))]
 struct Header {
-    key_length: u16,
-    inline_length: u16,
+    key_length: u8,
     /// The shape in the low half, the top of the access clock in the high half.
     shape_and_clock: u8,
+    inline_length: u16,
     state: State,
     clock: u16,
 }
@@ -95,6 +99,17 @@ impl Shape {
     }
 }
 
+/// Who answers for a key's value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// We do.
+    Owned,
+    /// A source or the holder of a lease does, so any server may drop it at any time.
+    Copy,
+    /// A copy that a durable replica loaded by itself. Neither its journal nor its store has it.
+    Transient,
+}
+
 /// What a new entry holds.
 pub(crate) enum Body<'a> {
     Text(&'a [u8]),
@@ -115,7 +130,7 @@ impl Entry {
             Body::Object(value) => (&[][..], Some(value)),
         };
         let mut shape = Self::shape_for(meta);
-        shape.set(Shape::LONG_KEY, key.len() > u16::MAX.into());
+        shape.set(Shape::LONG_KEY, key.len() > u8::MAX.into());
         shape.set(Shape::OBJECT, object.is_some());
         let layout = Self::layout(shape.end() + key.len() + inline.len());
         // SAFETY: the layout has room for the header, the words of `shape`, the key and the inline
@@ -124,7 +139,7 @@ impl Entry {
             let start = NonNull::new(alloc::alloc(layout));
             let start = start.unwrap_or_else(|| alloc::handle_alloc_error(layout));
             start.cast().write(Header {
-                key_length: key.len() as u16,
+                key_length: key.len() as u8,
                 inline_length: inline.len() as u16,
                 shape_and_clock: shape.bits(),
                 state: State::empty(),
@@ -215,15 +230,20 @@ impl Entry {
     /// The value, if it is a string.
     #[inline(always)]
     pub(crate) fn text(&self) -> Option<&[u8]> {
+        debug_assert!(!self.is(State::STUB));
         match self.object() {
             Some(Value::String(text)) => Some(text),
             Some(_) => None,
-            None => {
-                let (offset, length) = self.inline_place();
-                // SAFETY: `new` wrote that many bytes after the key.
-                Some(unsafe { slice::from_raw_parts(self.at(offset), length) })
-            }
+            None => Some(self.inline()),
         }
+    }
+
+    /// Empty if the value is an object.
+    #[inline(always)]
+    pub(super) fn inline(&self) -> &[u8] {
+        let (offset, length) = self.inline_place();
+        // SAFETY: `new` wrote that many bytes after the key.
+        unsafe { slice::from_raw_parts(self.at(offset), length) }
     }
 
     #[inline(always)]
@@ -261,7 +281,7 @@ impl Entry {
     #[inline(always)]
     pub(super) fn inline_mut(&mut self) -> &mut [u8] {
         let (offset, length) = self.inline_place();
-        // SAFETY: as in `text`, and `self` is borrowed exclusively.
+        // SAFETY: as in `inline`, and `self` is borrowed exclusively.
         unsafe { slice::from_raw_parts_mut(self.at(offset), length) }
     }
 
@@ -278,12 +298,13 @@ impl Entry {
         fits
     }
 
-    pub(super) fn set_meta(&mut self, meta: Meta) {
+    pub(crate) fn set_meta(&mut self, meta: Meta) {
         if self.has_room_for(meta) { self.write_meta(meta) } else { self.rebuild(meta, false) }
     }
 
     /// Turns an inline string into an object that can be edited.
     pub(super) fn make_object(&mut self) {
+        assert!(!self.is(State::STUB), "a stub has no value to edit");
         if self.object().is_none() {
             self.rebuild(self.meta(), true);
         }
@@ -292,7 +313,7 @@ impl Entry {
     fn rebuild(&mut self, meta: Meta, as_object: bool) {
         let body = match self.take_object() {
             Some(object) => Body::Object(object),
-            None => match self.text().unwrap_or_default() {
+            None => match self.inline() {
                 text if as_object => Body::Object(LongString::copy_of(text).into()),
                 text => Body::Text(text),
             },
@@ -323,13 +344,13 @@ impl Entry {
         &mut self.header_mut().state
     }
 
-    /// Whether it is live and no copy, and nothing of it expires before `moment`.
+    /// Whether it is live, whole and no copy, and nothing of it expires before `moment`.
     #[inline(always)]
     pub(crate) fn needs_no_care_before(&self, moment: Millis) -> bool {
         if self.shape().is_empty() {
-            return !self.is(State::TOMBSTONE);
+            return !self.is(State::TOMBSTONE | State::STUB);
         }
-        !self.is(State::TOMBSTONE)
+        !self.is(State::TOMBSTONE | State::STUB)
             && !self.shape().contains(Shape::FRESHNESS)
             && self.next_expiry().unwrap_or(Millis::MAX) >= moment
     }
@@ -373,12 +394,26 @@ impl Entry {
     }
 
     pub(crate) fn kind(&self) -> Kind {
-        self.object().map_or(Kind::String, Value::kind)
+        match self.object() {
+            Some(object) => object.kind(),
+            None if self.is(State::STUB) => self.summary().kind,
+            None => Kind::String,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn class(&self) -> Class {
+        match self.meta().copy() {
+            None => Class::Owned,
+            Some(_) if self.is(State::TRANSIENT) => Class::Transient,
+            Some(_) => Class::Copy,
+        }
     }
 
     /// Appends the value in its stored format.
     #[inline]
     pub(crate) fn encode_value(&self, out: &mut Vec<u8>) {
+        assert!(!self.is(State::STUB), "a stub has no value to encode");
         match self.object() {
             Some(object) => object.encode(out),
             None => out.extend_from_slice(self.text().unwrap_or_default()),
@@ -388,6 +423,9 @@ impl Entry {
     /// The earliest moment after which the key, or a part of its value, has expired.
     #[inline(always)]
     pub(crate) fn next_expiry(&self) -> Option<Millis> {
+        if self.is(State::STUB) {
+            return self.summary().next_expiry;
+        }
         if !self.shape().intersects(Shape::DEADLINE | Shape::OBJECT) {
             return None;
         }
@@ -404,13 +442,13 @@ impl Entry {
     /// Recent uses, from 0 to 3.
     #[inline(always)]
     pub(crate) fn uses(&self) -> u8 {
-        self.state().bits() >> USES_SHIFT
+        ((self.state() & State::USES).bits() >> USES_SHIFT) as u8
     }
 
     #[inline(always)]
     pub(super) fn set_uses(&mut self, uses: u8) {
         let state = self.state_mut();
-        *state = (*state - State::USES) | State::from_bits_retain(uses << USES_SHIFT);
+        *state = (*state - State::USES) | State::from_bits_retain(u16::from(uses) << USES_SHIFT);
     }
 
     /// Records a use. A hot entry is not written to, so other cores keep their copy of it.

@@ -41,6 +41,8 @@ pub(super) struct Usage {
     pub(super) bytes: i64,
     pub(super) dirty_bytes: i64,
     pub(super) entries: i64,
+    /// Only its database shard counts these.
+    pub(super) stubs: i64,
 }
 
 /// One database shard's share of the [`Totals`].

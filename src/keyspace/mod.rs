@@ -11,15 +11,17 @@ mod meta;
 mod meter;
 mod nulls;
 mod quota;
+mod stub;
 mod table;
 
 pub(crate) use db_shard::{DbShard, Unsaved};
-pub(crate) use entry::{Body, Entry, State};
+pub(crate) use entry::{Body, Class, Entry, State};
 pub(crate) use eviction::Victims;
 pub(crate) use meta::{Counts, Db, DbId, Freshness, Meta};
 pub(crate) use meter::Totals;
 pub(crate) use nulls::{Null, NullGroup};
 pub(crate) use quota::Quota;
+pub(crate) use stub::{Need, Summary};
 pub(crate) use table::{ShardLayout, Slot, TableAddress};
 
 /// A map keyed by bytes that clients choose.

@@ -247,7 +247,7 @@ pub(crate) fn lock_keys(
     match spec.only_key(words) {
         Some(key) => tx.begin_one(spec.intent, key, hash),
         None => {
-            tx.begin(spec.intent, &spec.row.keys_in(words))?;
+            tx.begin_wanted(spec.intent, spec.wanted(words).iter().copied())?;
             tx.check_room_for(spec.growing_keys(words))
         }
     }

@@ -294,8 +294,7 @@ fn fetch_ahead(following: &[Parsed], words: &[&[u8]], session: &Session, tx: &mu
     let calls = following.iter().filter_map(|parsed| parsed.call(words));
     for call in calls.take_while(|call| matches!(call.spec.row.handler, Handler::Data(_))) {
         if acl::permits(session, call) {
-            let _joins_the_wait =
-                tx.fetch_ahead(call.spec.intent, &call.spec.row.keys_in(call.words));
+            let _joins_the_wait = tx.fetch_wanted(call.spec.intent, call.spec.wanted(call.words));
         }
     }
 }

@@ -22,7 +22,7 @@ struct Replay {
 impl Executor for Replay {
     fn fetch_ahead(&self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), TxError> {
         let Ok(spec) = self.table.find(words) else { return Ok(()) };
-        tx.fetch_ahead(spec.intent, &spec.row.keys_in(words))
+        tx.fetch_wanted(spec.intent, spec.wanted(words))
     }
 
     fn execute(&mut self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), ReadError> {

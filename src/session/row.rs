@@ -61,6 +61,8 @@ bitflags::bitflags! {
         const NOT_QUEUED = 1 << 25;
         /// Answers with pushes, which CLIENT REPLY does not silence.
         const PUSHES = 1 << 26;
+        /// As a rule it needs no value of its keys, so those on disk are not fetched ahead.
+        const SUMMARY = 1 << 27;
     }
 
     /// Categories beyond those that follow from the flags.
@@ -254,6 +256,10 @@ impl Command {
     /// Writes, and may add data.
     pub(crate) const fn grows(self) -> Self {
         self.flags(&[Flags::WRITE, Flags::DENYOOM])
+    }
+
+    pub(crate) const fn needs_no_value(self) -> Self {
+        self.flags(&[Flags::SUMMARY])
     }
 
     pub(crate) const fn fast(self) -> Self {

@@ -3,9 +3,13 @@
 use std::{ops::Deref, sync::OnceLock};
 
 use hashbrown::HashMap;
+use smallvec::SmallVec;
 
 use super::{Access, Acl, Command, CommandError, Family, Flags, Keys, row::Handler};
-use crate::engine::Intent;
+use crate::{
+    engine::{Intent, Wanted},
+    keyspace::Need,
+};
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -167,6 +171,17 @@ impl Spec {
         let growing =
             accesses.filter(|(_, it)| matches!(it, Insert | Update | ReadUpdate | Overwrite));
         growing.map(|(key, _)| key)
+    }
+
+    /// Each key of a request, with how much of it to have in memory beforehand.
+    pub(crate) fn wanted<'a>(&self, words: &[&'a [u8]]) -> SmallVec<[Wanted<'a>; 8]> {
+        let is_summary = self.row.flags.contains(Flags::SUMMARY);
+        let need = |access| match is_summary || matches!(access, Access::Overwrite | Access::Delete)
+        {
+            true => Need::Summary,
+            false => Need::Value,
+        };
+        self.accesses(words).map(|(key, access)| (key, need(access))).collect()
     }
 
     /// Each key of a request, with what the command does to it.

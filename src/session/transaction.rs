@@ -18,7 +18,7 @@ use super::{
 use crate::{
     base::{Millis, number::parse_int},
     engine::{Engine, EventClass, Intent, Notice, Tx, Watcher},
-    keyspace::Db,
+    keyspace::{Db, Need},
     resp::Reply,
 };
 
@@ -198,15 +198,6 @@ pub(crate) fn lack_of_room(
     }
 }
 
-/// Has cold keys loaded before the keyspace is closed to others. A key that cannot be had is left
-/// for the command that needs it to report.
-pub(crate) fn fetch_keys(tx: &mut Tx, intent: Intent, keys: &[&[u8]]) -> Outcome {
-    match tx.fetch_ahead(intent, keys).map_err(CommandError::from) {
-        Err(CommandError::Wait) => Err(CommandError::Wait),
-        _ => Ok(()),
-    }
-}
-
 pub(crate) fn multi(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     if std::mem::replace(&mut session.transaction.is_open, true) {
         return Err(CommandError::err("MULTI calls can not be nested"));
@@ -262,7 +253,7 @@ fn run_queue(session: &mut Session, tx: &mut Tx, queue: &Queue, reply: &mut Repl
                 db = parse_int(words[1]).and_then(|number| tx.engine().db(number)).unwrap_or(db);
             }
             must_wait |=
-                tx.in_db(db, |tx| fetch_keys(tx, spec.intent, &spec.row.keys_in(words))).is_err();
+                tx.in_db(db, |tx| tx.fetch_wanted(spec.intent, spec.wanted(words))).is_err();
         }
         if must_wait {
             return Err(CommandError::Wait);
@@ -310,11 +301,11 @@ pub(crate) fn watch(
         return Err(CommandError::err("WATCH inside MULTI is not allowed"));
     }
     let keys = args.rest();
-    tx.begin(Intent::Read, keys)?;
+    tx.begin_wanted(Intent::Read, keys.iter().map(|&key| (key, Need::Summary)))?;
     let mut deadline = Millis::MAX;
     for key in keys {
         deadline =
-            deadline.min(tx.peek(key)?.and_then(|entry| entry.deadline()).unwrap_or(Millis::MAX));
+            deadline.min(tx.summary(key)?.and_then(|it| it.meta.deadline).unwrap_or(Millis::MAX));
     }
     let new = || Watch { touched: Arc::default(), keys: HashSet::new(), bytes: 0, deadline };
     let watch = session.transaction.watch.get_or_insert_with(new);

@@ -18,11 +18,13 @@ use crate::{
         Error,
         codec::{Corrupt, Reader, Write},
     },
-    keyspace::ShardLayout,
+    keyspace::{Need, ShardLayout},
 };
 
 /// The most layers that a partition keeps. It varies with the shard, so that they do not all merge in
 /// the same checkpoint.
+/// A summary is taken from a log record of up to this size, and otherwise from a page.
+const MAX_BYTES_CHEAPER_THAN_A_PAGE: u64 = 4096;
 const MAX_LAYERS: Range<usize> = 12..20;
 
 /// The bits of a partition's flags.
@@ -121,10 +123,15 @@ impl Partition {
         tree: &Tree,
         layout: ShardLayout,
         (hash, key): (u64, &[u8]),
+        need: Need,
     ) -> Result<Option<Loaded>, Error> {
         // What is wrong with another key's value is no concern of this one.
         if let Some(place) = self.values.index.find(hash)
-            && let Ok(loaded) = guarded(|| self.values.load(&tree.folder, place, (hash, key), &[]))
+            && (need == Need::Value || place.bytes <= MAX_BYTES_CHEAPER_THAN_A_PAGE)
+            && let Ok(loaded) = guarded(|| match need {
+                Need::Summary => self.values.stub(&tree.folder, place, (hash, key)),
+                Need::Value => self.values.load(&tree.folder, place, (hash, key), &[]),
+            })
         {
             return Ok(Some(loaded));
         }
@@ -132,6 +139,9 @@ impl Partition {
             if let Some(page) = layer.page(tree, layer.index(layout, hash))?
                 && let Some(record) = find_record(&page, hash, key)?
             {
+                if need == Need::Summary && record.chain().is_some() {
+                    return Ok(Some(record.stub()));
+                }
                 return guarded(|| self.load(tree, &record, &[])).map(Some);
             }
         }

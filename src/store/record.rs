@@ -8,7 +8,7 @@ use crate::{
         Millis,
         codec::{Corrupt, Reader, Write},
     },
-    keyspace::{Body, Entry, Meta, State, Unsaved},
+    keyspace::{Body, Entry, Meta, State, Summary, Unsaved},
     value::{Kind, Value},
 };
 
@@ -19,6 +19,8 @@ const DELETION: u8 = 3;
 const IN_FILE: u8 = 8;
 /// Added to one of those if the record wakes before its deadline.
 const PART_EXPIRY: u8 = 4;
+/// Added if the length of a long string follows.
+const LENGTH: u8 = 16;
 
 /// A longer value goes to the partition's file. For a shorter one, its index entry and its second record
 /// would cost too much.
@@ -32,6 +34,8 @@ pub(crate) struct Record<'a> {
     pub(crate) kind: Kind,
     /// See [`Entry::next_expiry`].
     pub(crate) next_expiry: Option<Millis>,
+    /// Of a string that is too long for a page.
+    pub(super) length: Option<u64>,
     /// The record has every effect on its key before this, and none from it on.
     pub(crate) stamp: Lsn,
     pub(super) payload: Payload<'a>,
@@ -119,7 +123,8 @@ impl<'a> Record<'a> {
         let stamp = input.varint()?;
         let next_expiry =
             if form & PART_EXPIRY == 0 { meta.deadline } else { Some(input.varint()?) };
-        let payload = match form & !PART_EXPIRY {
+        let length = (form & LENGTH != 0).then(|| input.varint()).transpose()?;
+        let payload = match form & !(PART_EXPIRY | LENGTH) {
             INLINE => Payload::Inline(input.rest()),
             IN_FILE => Payload::InFile(Chain::decode(input)?),
             IN_BLOB => Payload::InBlob { blob: Blob::decode(input)?, base_bytes: input.varint()? },
@@ -128,7 +133,7 @@ impl<'a> Record<'a> {
             _ => return Err(Corrupt("a record has an unknown form")),
         };
         let kind = Kind::from_code(kind)?;
-        Ok(Self { hash, key, meta, kind, next_expiry, stamp, payload })
+        Ok(Self { hash, key, meta, kind, next_expiry, length, stamp, payload })
     }
 
     pub(super) fn encode(&self, out: &mut Vec<u8>) {
@@ -151,9 +156,11 @@ impl<'a> Record<'a> {
             Payload::Deletion => DELETION,
         };
         let part_expiry = self.next_expiry.filter(|_| self.next_expiry != self.meta.deadline);
-        out.extend_from_slice(&[self.kind as u8, form | part_expiry.map_or(0, |_| PART_EXPIRY)]);
+        let extras = part_expiry.map_or(0, |_| PART_EXPIRY) | self.length.map_or(0, |_| LENGTH);
+        out.extend_from_slice(&[self.kind as u8, form | extras]);
         out.varint(self.stamp);
         part_expiry.inspect(|&next_expiry| out.varint(next_expiry));
+        self.length.inspect(|&length| out.varint(length));
         match self.payload {
             Payload::Inline(bytes) | Payload::Patches(bytes) => out.extend_from_slice(bytes),
             Payload::InFile(chain) => chain.encode(out),
@@ -186,6 +193,11 @@ impl<'a> Record<'a> {
 
     pub(super) fn blob(&self) -> Option<Blob> {
         if let Payload::InBlob { blob, .. } = self.payload { Some(blob) } else { None }
+    }
+
+    pub(crate) fn stub(&self) -> Loaded {
+        let Self { kind, meta, next_expiry, length, stamp, .. } = *self;
+        Loaded { entry: Entry::stub(self.key, Summary { kind, meta, next_expiry, length }), stamp }
     }
 
     /// The entry for this record, given its value and any patches to it.
@@ -228,10 +240,10 @@ impl Batch {
             Unsaved::Patches(patches) => Payload::Patches(patches),
             Unsaved::Deletion => Payload::Deletion,
         };
-        let (key, meta, kind, next_expiry) =
-            (entry.key(), entry.meta(), entry.kind(), entry.next_expiry());
+        let (key, Summary { meta, kind, next_expiry, length }) = (entry.key(), entry.summary());
+        let length = length.filter(|&length| length > MAX_INLINE_BYTES as u64);
         let mut is_inline = false;
-        Record { hash, key, meta, kind, next_expiry, stamp, payload }.encode_with(
+        Record { hash, key, meta, kind, next_expiry, length, stamp, payload }.encode_with(
             &mut self.encoded,
             |out| {
                 if matches!(unsaved, Unsaved::Whole) {

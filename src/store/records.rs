@@ -32,7 +32,7 @@ use super::{
 };
 use crate::{
     base::{Error, ErrorKind, codec::Corrupt},
-    keyspace::{DbId, ShardLayout},
+    keyspace::{DbId, Need, ShardLayout},
 };
 
 const PARTITION_CLASS: u8 = b'R';
@@ -245,10 +245,17 @@ impl Records {
         self.known_damage().map_or(Ok(()), Err)
     }
 
-    pub(crate) fn read(&self, db_id: DbId, hash: u64, key: &[u8]) -> Result<Option<Loaded>, Error> {
+    /// For a summary it may give a stub, and does so whatever is wrong with the value.
+    pub(crate) fn read(
+        &self,
+        db_id: DbId,
+        hash: u64,
+        key: &[u8],
+        need: Need,
+    ) -> Result<Option<Loaded>, Error> {
         let shard = self.shards[self.layout.shard(hash)].read();
         let Some((tree, partition)) = shard.partition(db_id)? else { return Ok(None) };
-        partition.read(tree, self.layout, (hash, key))
+        partition.read(tree, self.layout, (hash, key), need)
     }
 
     /// Visits, in hash order, the records within `hashes`, which lie in one shard. The visitor

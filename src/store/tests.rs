@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     base::{Error, ErrorKind, KeyHasher},
-    keyspace::{Body, Db, DbId, DbShard, Entry, Meta, ShardLayout, Unsaved},
+    keyspace::{Body, Db, DbId, DbShard, Entry, Meta, Need, ShardLayout, Unsaved},
     value::{LongString, Patch},
 };
 
@@ -132,7 +132,7 @@ fn a_page_that_sled_brings_back_old_is_never_served() {
     drop((tree, records));
 
     let records = Records::open(folder, &manifest).unwrap();
-    let outcome = records.read(RUN.db_id, hash, &[7]);
+    let outcome = records.read(RUN.db_id, hash, &[7], Need::Value);
     assert_eq!(outcome.err().map(|error| error.kind()), Some(ErrorKind::Corrupt));
 }
 
@@ -202,7 +202,8 @@ fn each_key_is_in_one_layer_through_merges_restarts_and_compactions() {
         }
 
         for key in (0..end).map(u32::to_be_bytes) {
-            let found = records.read(RUN.db_id, manifest.hasher.hash(&key), &key).unwrap();
+            let found =
+                records.read(RUN.db_id, manifest.hasher.hash(&key), &key, Need::Value).unwrap();
             let text = found.as_ref().and_then(|found| found.entry.text());
             assert!(text == model.get(&key).map(Vec::as_slice), "round {round}, {key:?}");
         }
@@ -228,7 +229,7 @@ fn save_one(records: &Records, (hash, key): (u64, &[u8]), value: &[u8], unsaved:
 }
 
 fn text_of(records: &Records, (hash, key): (u64, &[u8])) -> Result<Option<Vec<u8>>, ErrorKind> {
-    let found = records.read(RUN.db_id, hash, key).map_err(|error| error.kind())?;
+    let found = records.read(RUN.db_id, hash, key, Need::Value).map_err(|error| error.kind())?;
     Ok(found.map(|found| found.entry.text().unwrap().to_vec()))
 }
 

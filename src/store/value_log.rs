@@ -176,7 +176,7 @@ impl ValueLog {
         Ok(())
     }
 
-    /// The log records of the chain that ends in `last`, from that one back.
+    /// A chain's log records, from the last to the first.
     pub(super) fn read(
         &self,
         folder: &Folder,
@@ -184,23 +184,33 @@ impl ValueLog {
     ) -> Result<SmallVec<[LogRecord; 1]>, Error> {
         let (mut log_records, mut place) = (SmallVec::new(), last);
         while place.bytes > 0 {
-            self.check(place)?;
-            let mut bytes = vec![0; place.bytes as usize];
-            match self.read_exactly(folder, &mut bytes, place.offset) {
-                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Err(CUT_SHORT)?,
-                Err(cause) => Err(at("read", &folder.value_file(self.id))(cause))?,
-                Ok(()) => {}
-            }
-            let input = &mut Reader::new(&bytes);
-            let (checksum, link, previous) = (input.word()?, input.rest(), Extent::decode(input)?);
-            let (link, record) = link.split_at(link.len() - input.rest().len());
-            if checksum != self.checksum(place.offset, link, record) {
-                return Err(Corrupt("a value's checksum is wrong; see `seawall check`").into());
-            }
-            log_records.push(LogRecord { record_at: bytes.len() - record.len(), bytes });
+            let (log_record, previous) = self.read_one(folder, place)?;
+            log_records.push(log_record);
             place = previous;
         }
         Ok(log_records)
+    }
+
+    /// One log record, and the place of the one before it.
+    pub(super) fn read_one(
+        &self,
+        folder: &Folder,
+        place: Extent,
+    ) -> Result<(LogRecord, Extent), Error> {
+        self.check(place)?;
+        let mut bytes = vec![0; place.bytes as usize];
+        match self.read_exactly(folder, &mut bytes, place.offset) {
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Err(CUT_SHORT)?,
+            Err(cause) => Err(at("read", &folder.value_file(self.id))(cause))?,
+            Ok(()) => {}
+        }
+        let input = &mut Reader::new(&bytes);
+        let (checksum, link, previous) = (input.word()?, input.rest(), Extent::decode(input)?);
+        let (link, record) = link.split_at(link.len() - input.rest().len());
+        if checksum != self.checksum(place.offset, link, record) {
+            return Err(Corrupt("a value's checksum is wrong; see `seawall check`").into());
+        }
+        Ok((LogRecord { record_at: bytes.len() - record.len(), bytes }, previous))
     }
 }
 

@@ -28,6 +28,17 @@ impl Values {
         self.file.bytes().saturating_sub(self.live_bytes)
     }
 
+    pub(super) fn stub(
+        &self,
+        folder: &Folder,
+        last: Extent,
+        (hash, key): (u64, &[u8]),
+    ) -> Result<Loaded, Error> {
+        let (log_record, _) = self.file.read_one(folder, last)?;
+        let record = Record::decode(hash, log_record.record())?;
+        Ok((record.key == key).then(|| record.stub()).ok_or(Corrupt("a value is another key's"))?)
+    }
+
     /// Builds the entry of `key` from the chain that ends in `last`, and then `more_patches`.
     pub(super) fn load(
         &self,

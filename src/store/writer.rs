@@ -13,7 +13,7 @@ use super::{
     values::Values,
 };
 use crate::{
-    base::{Error, Millis, codec::Corrupt},
+    base::{Error, ErrorKind, Millis, codec::Corrupt},
     keyspace::ShardLayout,
 };
 
@@ -218,7 +218,17 @@ impl<'a> Writer<'a> {
             (Payload::Patches(patches), _, Some(chain)) if !needs_fold(chain, patches) => {
                 Some(self.appender.append(chain, raw.body())?)
             }
-            (Payload::Patches(patches), Some(old), _) => Some(self.fold(old, change, patches)?),
+            (Payload::Patches(patches), Some(old), _) => {
+                match (self.fold(old, change, patches), old_chain) {
+                    // Only its TTL changed, which must not fail every checkpoint. It stays as damaged as it is.
+                    (Err(error), Some(chain))
+                        if patches.is_empty() && error.kind() == ErrorKind::Corrupt =>
+                    {
+                        Some(self.appender.append(chain, raw.body())?)
+                    }
+                    (folded, _) => Some(folded?),
+                }
+            }
             (Payload::Deletion, ..) => None,
             _ => return Err(Corrupt("a patched value is missing from its page").into()),
         };

@@ -11,7 +11,7 @@ use crate::{
         pause,
         scripting::busy::{Kind, Stopwatch},
         table::Spec,
-        transaction::{fetch_keys, lack_of_room},
+        transaction::lack_of_room,
     },
 };
 
@@ -46,7 +46,7 @@ impl<'a> Run<'a> {
         let is_read_only = request.spec().row.flags.contains(Flags::READONLY);
         let no_room = if is_read_only { None } else { lack_of_room(session, tx, keys)? };
         if !tx.is_nested() {
-            fetch_keys(tx, Intent::Read, keys)?;
+            tx.fetch_ahead(Intent::Read, keys)?;
         }
         Ok(Self { kind, subject, request, input: Input { keys, arguments: args.rest() }, no_room })
     }

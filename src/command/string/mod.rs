@@ -26,7 +26,7 @@ pub(super) static FAMILY: Family = Family::new("string", Acl::STRING, &[
         .docs("6.2.0", "O(1)", "key", "Gives a key's string and deletes the key."),
     Command::new("getex", AtLeast(2), set::getex).key(Access::ReadUpdate).writes().fast()
         .docs("6.2.0", "O(1)", "key [EX seconds|PX milliseconds|EXAT unix-time-seconds|PXAT unix-time-milliseconds|PERSIST]", "Gives a key's string and changes its TTL."),
-    Command::new("strlen", Exactly(2), strlen).key(Access::Inspect).reads().fast()
+    Command::new("strlen", Exactly(2), strlen).key(Access::Inspect).reads().fast().needs_no_value()
         .docs("2.2.0", "O(1)", "key", "Gives the length of a string."),
     Command::new("getrange", Exactly(4), getrange).key(Access::Read).reads()
         .docs("2.4.0", "O(result)", "key start end", "Gives part of a string."),
@@ -34,9 +34,9 @@ pub(super) static FAMILY: Family = Family::new("string", Acl::STRING, &[
         .docs("1.0.0", "O(result)", "key start end", "The same as GETRANGE."),
     Command::new("digest", Exactly(2), digest).key(Access::Read).reads().fast()
         .docs("8.4.0", "O(value)", "key", "Gives the XXH3 digest of a string, for conditional writes."),
-    Command::new("set", AtLeast(3), set::set).key(Access::ReadUpdate).grows()
+    Command::new("set", AtLeast(3), set::set).key(Access::ReadUpdate).grows().needs_no_value()
         .docs("1.0.0", "O(1)", "key value [NX|XX|IFEQ ifeq-value|IFNE ifne-value|IFDEQ ifdeq-digest|IFDNE ifdne-digest] [GET] [EX seconds|PX milliseconds|EXAT unix-time-seconds|PXAT unix-time-milliseconds|KEEPTTL]", "Sets a key to a string, whatever it held."),
-    Command::new("setnx", Exactly(3), set::msetnx).key(Access::Overwrite).grows().fast()
+    Command::new("setnx", Exactly(3), set::msetnx).key(Access::Overwrite).grows().fast().needs_no_value()
         .docs("1.0.0", "O(1)", "key value", "Sets a key only if it is absent."),
     Command::new("setex", Exactly(4), |tx, args, reply| set::setex(tx, args, reply, TimeForm::SECONDS)).key(Access::Overwrite).grows()
         .docs("2.0.0", "O(1)", "key seconds value", "Sets a key and its TTL in seconds."),
@@ -46,9 +46,9 @@ pub(super) static FAMILY: Family = Family::new("string", Acl::STRING, &[
         .docs("1.0.0", "O(1)", "key value", "Sets a key and gives its former string."),
     Command::new("mset", AtLeast(3), set::mset).keys(PAIRS, Access::Overwrite).grows()
         .docs("1.0.1", "O(keys)", "key value [key value ...]", "Sets several keys at once."),
-    Command::new("msetnx", AtLeast(3), set::msetnx).keys(PAIRS, Access::Overwrite).grows()
+    Command::new("msetnx", AtLeast(3), set::msetnx).keys(PAIRS, Access::Overwrite).grows().needs_no_value()
         .docs("1.0.1", "O(keys)", "key value [key value ...]", "Sets several keys if all are absent."),
-    Command::new("msetex", AtLeast(4), set::msetex).keys(Keys::Counted { at: 1, step: 2 }, Access::Overwrite).grows()
+    Command::new("msetex", AtLeast(4), set::msetex).keys(Keys::Counted { at: 1, step: 2 }, Access::Overwrite).grows().needs_no_value()
         .docs("8.4.0", "O(keys)", "numkeys key value [key value ...] [NX|XX] [EX seconds|PX milliseconds|EXAT unix-time-seconds|PXAT unix-time-milliseconds|KEEPTTL]", "Sets several keys with one TTL and one condition."),
     Command::new("delex", AtLeast(2), set::delex).key(Access::Remove).writes().fast()
         .docs("8.4.0", "O(1)", "key [IFEQ ifeq-value|IFNE ifne-value|IFDEQ ifdeq-digest|IFDNE ifdne-digest]", "Deletes a key if its string meets a condition."),
@@ -106,7 +106,7 @@ fn getdel(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
 }
 
 fn strlen(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
-    reply.count(tx.string(args.key()?)?.map_or(0, <[u8]>::len));
+    reply.count(tx.string_length(args.key()?)?);
     Ok(())
 }
 

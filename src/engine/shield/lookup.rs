@@ -205,6 +205,7 @@ impl Tx<'_> {
                 db_id: db_shard.id,
                 hash: place.hash,
                 key: key.into(),
+                need: crate::keyspace::Need::Value,
                 guard,
             }) {
                 engine.cold_reads.wake_reader();

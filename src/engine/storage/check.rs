@@ -94,12 +94,22 @@ fn examine(
             };
             let mut replayed = KeyMap::default();
             for entry in take_entries(engine, db_shard, shard) {
-                replayed.insert(entry.key().into(), ());
-                found(Ok(entry));
+                let meta = entry.meta();
+                // A stub has only a new meta for what the store holds.
+                replayed.insert(entry.key().into(), entry.is_stub().then_some(meta));
+                if !entry.is_stub() {
+                    found(Ok(entry));
+                }
             }
-            records.salvage(partition, |loaded| match loaded {
-                Ok(loaded) if replayed.contains_key(loaded.entry.key()) => {}
-                loaded => found(loaded.map(|loaded| loaded.entry)),
+            records.salvage(partition, |loaded| match loaded.map(|loaded| loaded.entry) {
+                Ok(mut entry) => match replayed.get(entry.key()) {
+                    Some(None) => {}
+                    stub => {
+                        stub.copied().flatten().inspect(|&meta| entry.set_meta(meta));
+                        found(Ok(entry));
+                    }
+                },
+                failure => found(failure),
             });
             outcome?;
             findings.expected_keys += expected;

@@ -16,7 +16,7 @@ use crate::{
     base::{Error, Millis},
     engine::{Counter, Engine, shards::shard::Shard, shield::null_entry, threads::Bell},
     flight::{LoadGuard, Outcome},
-    keyspace::{Db, DbId, Entry, Null, NullGroup, Slot},
+    keyspace::{Db, DbId, Entry, Need, Null, NullGroup, Slot},
     namespace::{Amount, DEFAULT_LIFETIMES},
 };
 
@@ -34,6 +34,7 @@ pub(in crate::engine) struct ColdRead {
     pub(in crate::engine) db_id: DbId,
     pub(in crate::engine) hash: u64,
     pub(in crate::engine) key: Box<[u8]>,
+    pub(in crate::engine) need: Need,
     pub(in crate::engine) guard: LoadGuard,
 }
 
@@ -101,7 +102,7 @@ impl Engine {
         let (queue, mut slow_reads, mut quick_reads) = (&self.cold_reads, 0, 0);
         for read in queue.receiver.try_iter() {
             let started = Instant::now();
-            let found = self.read_stored(read.db_id, read.hash, &read.key);
+            let found = self.read_stored(read.db_id, read.hash, &read.key, read.need);
             let was_slow = started.elapsed() > SLOW_READ;
             self.complete_cold_read(read, found);
             self.make_room();
@@ -122,9 +123,10 @@ impl Engine {
         db_id: DbId,
         hash: u64,
         key: &[u8],
+        need: Need,
     ) -> Result<Option<Entry>, Error> {
         let Some(storage) = &self.storage else { return Ok(None) };
-        Ok(storage.records.read(db_id, hash, key)?.map(|loaded| loaded.entry))
+        Ok(storage.records.read(db_id, hash, key, need)?.map(|loaded| loaded.entry))
     }
 
     /// Keeps what was read, unless a write came first.
@@ -133,7 +135,7 @@ impl Engine {
         read: ColdRead,
         found: Result<Option<Entry>, Error>,
     ) {
-        let ColdRead { db_id, hash, key, guard } = read;
+        let ColdRead { db_id, hash, key, guard, .. } = read;
         let mut shard = self.shards.of(hash).lock();
         if !shard
             .db_shard_named(db_id)
@@ -165,10 +167,7 @@ impl Engine {
         let db_shard = &mut shard.db_shards[db.index()];
         if let Some(mut entry) = found {
             entry.set_clock(self.seconds());
-            return Some(match db_shard.find(hash, key) {
-                Some(slot) => db_shard.renew(slot, entry),
-                None => db_shard.install(hash, entry),
-            });
+            return Some(db_shard.keep_stored(hash, entry));
         }
         let passed_filter = db_shard.filter().is_some();
         let policy = namespace.map(|at| &shard.namespaces[at].active.policy);

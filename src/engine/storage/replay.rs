@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use crate::{
     base::{Error, codec::Corrupt},
     engine::{Engine, shards::shard::Shard},
-    keyspace::{Body, Db, DbId, DbShard, Meta, State},
+    keyspace::{Body, Db, DbId, DbShard, Meta, Need, State},
     store::{Effect, KeyChange, Lsn, Records},
     value::{Kind, Value},
 };
@@ -62,10 +62,12 @@ impl<'a> Replay<'a> {
                 db_shard.counts.replace(before, after);
                 let mut slot = db_shard.find(hash, key);
                 if matches!(change, KeyChange::SetMeta(_) | KeyChange::Patch { .. }) {
-                    if slot.is_none()
-                        && let Some(loaded) = self.records.read(db_shard.id, hash, key)?
+                    let is_patch = matches!(change, KeyChange::Patch { .. });
+                    let need = if is_patch { Need::Value } else { Need::Summary };
+                    if slot.is_none_or(|slot| is_patch && db_shard.entry(slot).is_stub())
+                        && let Some(loaded) = self.records.read(db_shard.id, hash, key, need)?
                     {
-                        slot = Some(db_shard.install(hash, loaded.entry));
+                        slot = Some(db_shard.keep_stored(hash, loaded.entry));
                         self.stamps.insert((db_shard.id, key.into()), loaded.stamp);
                     }
                     if self.stamps.get(&(db_shard.id, key.into())).is_some_and(|&stamp| lsn < stamp)

@@ -10,7 +10,7 @@ use crate::{
         codec::{Corrupt, Write},
     },
     engine::Event,
-    keyspace::{Body, Entry, Meta, Slot},
+    keyspace::{Body, Entry, Meta, Need, Slot},
     store::{Effect, KeyChange},
     value::{Patch, Value, Variant, operations},
 };
@@ -85,7 +85,8 @@ impl Tx<'_> {
 
     /// Does to a key of this command what the primary did to it.
     pub(crate) fn repeat(&mut self, key: &[u8], change: KeyChange<'_>) -> Result<(), TxError> {
-        let place = self.locate(key, Purpose::Upkeep)?;
+        let need = if let KeyChange::Patch { .. } = change { Need::Value } else { Need::Summary };
+        let place = self.locate_needing(key, Purpose::Upkeep, need)?;
         match (change, place.live()) {
             (KeyChange::Put { meta, kind, value }, _) => {
                 let value = Value::decode(kind, value).map_err(Error::from)?;

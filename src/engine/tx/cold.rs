@@ -6,9 +6,10 @@ use super::{
     lookup::{Place, Purpose},
 };
 use crate::{
+    base::{Error, codec::Corrupt},
     engine::{Counter, storage::cold_reads::ColdRead},
     flight::{Loader, Outcome},
-    keyspace::Slot,
+    keyspace::{Need, Slot},
 };
 
 impl Tx<'_> {
@@ -34,6 +35,20 @@ impl Tx<'_> {
         Ok(None)
     }
 
+    /// Gives the stub at `place` its value.
+    #[cold]
+    pub(super) fn load_value(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        purpose: Purpose,
+    ) -> Result<(), TxError> {
+        let loaded = self.ask_store(key, Place { need: Need::Value, ..place }, purpose)?;
+        Ok(loaded
+            .map(drop)
+            .ok_or_else(|| Error::from(Corrupt("a stored key has lost its value")))?)
+    }
+
     #[cold]
     fn ask_store(
         &mut self,
@@ -41,7 +56,7 @@ impl Tx<'_> {
         place: Place,
         purpose: Purpose,
     ) -> Result<Option<Slot>, TxError> {
-        let (now, can_wait) = (self.now(), self.can_wait());
+        let (now, mut can_wait) = (self.now(), self.can_wait());
         let db_shard = self.db_shard(place.lock);
         let flight = db_shard.flights.get(key).cloned();
         match flight.as_ref().map(|flight| (flight.loader, flight.outcome())) {
@@ -50,7 +65,13 @@ impl Tx<'_> {
                 self.waits.flights.extend(flight);
                 return Err(TxError::Wait);
             }
-            Some((Loader::Store, Some(Outcome::Failed(error)))) => return Err(error.into()),
+            // That may have been a read of a damaged value, which a summary does without.
+            Some((Loader::Store, Some(Outcome::Failed(error)))) => match place.need {
+                Need::Value => return Err(error.into()),
+                Need::Summary => can_wait = false,
+            },
+            // A copy is being loaded again, and its stub is served meanwhile.
+            Some((Loader::Source | Loader::Lease { .. }, _)) if place.exists => can_wait = false,
             // Any other load only began because the store did not have the key.
             Some(
                 (Loader::Store, Some(Outcome::Absent)) | (Loader::Source | Loader::Lease { .. }, _),
@@ -59,14 +80,15 @@ impl Tx<'_> {
             }
             _ => {}
         }
-        if db_shard.nulls().get(key).is_some_and(|null| null.until >= now) {
+        if !place.exists && db_shard.nulls().get(key).is_some_and(|null| null.until >= now) {
             self.count_store_answer(place, purpose, Counter::NullHits);
             return Ok(None);
         }
         let id = db_shard.id;
         if can_wait {
             let (flight, guard) = db_shard.flights.start(key, Loader::Store);
-            let read = ColdRead { db_id: id, hash: place.hash, key: key.into(), guard };
+            let read =
+                ColdRead { db_id: id, hash: place.hash, key: key.into(), need: place.need, guard };
             if self.engine.cold_reads.offer(read) {
                 self.waits.flights.push(flight);
                 return Err(TxError::Wait);
@@ -74,8 +96,11 @@ impl Tx<'_> {
         }
         // The command cannot start again, or the readers' queue is full.
         let engine = self.engine;
-        self.db_shard(place.lock).flights.void(key);
-        let found = engine.read_stored(id, place.hash, key)?;
+        let flights = &mut self.db_shard(place.lock).flights;
+        if flights.get(key).is_some_and(|flight| flight.loader == Loader::Store) {
+            flights.void(key);
+        }
+        let found = engine.read_stored(id, place.hash, key, place.need)?;
         Ok(engine.keep_stored(self.shard(place.lock), id, (place.hash, key), found))
     }
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::{Intent, Tx, TxError};
 use crate::{
-    base::Millis,
+    base::{ErrorKind, Millis},
     engine::{Counter, Event, EventClass, shield::is_valid_copy},
     flight::{Flight, Loader, Outcome},
-    keyspace::{Entry, Slot, State},
-    value::Variant,
+    keyspace::{Entry, Need, Slot, State, Summary},
+    value::{Kind, Variant},
 };
 
 const KEY_MISS: Event = EventClass::KeyMiss.event("keymiss");
@@ -29,6 +29,9 @@ pub(in crate::engine) enum Purpose {
     Prepare,
 }
 
+/// A key of a command, and how much of it the command will ask for.
+pub(crate) type Wanted<'k> = (&'k [u8], Need);
+
 /// Where a key is, or would be. Valid until the next lookup.
 #[derive(Clone, Copy)]
 pub(in crate::engine) struct Place {
@@ -41,6 +44,8 @@ pub(in crate::engine) struct Place {
     pub(in crate::engine) namespace: Option<u16>,
     /// It does not exist, but a fallback value stands in for it.
     pub(in crate::engine) stands_in: bool,
+    /// Unless this is the value, its entry may be a stub.
+    pub(in crate::engine) need: Need,
 }
 
 impl Place {
@@ -53,7 +58,7 @@ impl Place {
     ) -> Self {
         let exists = found.is_some_and(|(_, entry)| !entry.is(State::TOMBSTONE));
         let (slot, namespace) = (found.map(|(slot, _)| slot), namespace.map(|at| at as u16));
-        Self { lock, hash, slot, exists, namespace, stands_in: false }
+        Self { lock, hash, slot, exists, namespace, stands_in: false, need: Need::Summary }
     }
 
     #[inline(always)]
@@ -70,11 +75,27 @@ impl Tx<'_> {
         key: &[u8],
         purpose: Purpose,
     ) -> Result<Place, TxError> {
-        self.locate_hashed(key, self.hash(key), purpose)
+        let need = if purpose == Purpose::Use { Need::Value } else { Need::Summary };
+        self.locate_needing(key, purpose, need)
     }
 
     #[inline(always)]
-    fn locate_hashed(&mut self, key: &[u8], hash: u64, purpose: Purpose) -> Result<Place, TxError> {
+    pub(in crate::engine) fn locate_needing(
+        &mut self,
+        key: &[u8],
+        purpose: Purpose,
+        need: Need,
+    ) -> Result<Place, TxError> {
+        self.locate_hashed((key, need), self.hash(key), purpose)
+    }
+
+    #[inline(always)]
+    fn locate_hashed(
+        &mut self,
+        (key, need): Wanted<'_>,
+        hash: u64,
+        purpose: Purpose,
+    ) -> Result<Place, TxError> {
         let (lock, db, soon) = (self.lock_of(hash), self.db, self.soon);
         let shard = self.shard(lock);
         let found = shard.db_shards[db.index()].find_entry(hash, key);
@@ -83,13 +104,21 @@ impl Tx<'_> {
             && entry.needs_no_care_before(soon)
         {
             let slot = Some(slot);
-            return Ok(Place { lock, hash, slot, exists: true, namespace: None, stands_in: false });
+            return Ok(Place {
+                lock,
+                hash,
+                slot,
+                exists: true,
+                namespace: None,
+                stands_in: false,
+                need,
+            });
         }
         // Only this one is in memory, so that the plain case's place can stay in registers.
-        let mut place = Place::new(lock, hash, found, namespace);
+        let mut place = Place { need, ..Place::new(lock, hash, found, namespace) };
         self.locate_with_care(key, &mut place, purpose)?;
         let Place { slot, exists, stands_in, namespace, .. } = place;
-        Ok(Place { lock, hash, slot, exists, namespace, stands_in })
+        Ok(Place { lock, hash, slot, exists, namespace, stands_in, need })
     }
 
     #[inline(never)]
@@ -130,7 +159,7 @@ impl Tx<'_> {
         }
         let Some(slot) = place.live() else { return Ok(place) };
         let entry = self.db_shard(place.lock).entry(slot);
-        let (meta, next_expiry) = (entry.meta(), entry.next_expiry());
+        let (meta, is_stub) = (entry.meta(), entry.is_stub());
         if meta.copy().is_some()
             && !is_valid_copy(self.namespace(place).map(Arc::as_ref), key, meta)
         {
@@ -138,12 +167,41 @@ impl Tx<'_> {
                 self.tidy_away(key, place, |tx| tx.remove_at(key, place, slot, Event::SILENT))
             );
         }
-        match next_expiry {
+        if is_stub && self.must_load(place, slot) {
+            match self.load_value(key, place, purpose) {
+                // A damaged key must stay removable.
+                Err(TxError::Failed(error))
+                    if place.need == Need::Summary && error.kind() == ErrorKind::Corrupt =>
+                {
+                    return Ok(place);
+                }
+                loaded => loaded?,
+            }
+        }
+        match self.db_shard(place.lock).entry(slot).next_expiry() {
             Some(next_expiry) if next_expiry < self.soon && next_expiry < self.now() => {
                 self.expire(key, place, slot)
             }
             _ => Ok(place),
         }
+    }
+
+    /// Whether a lookup cannot make do with the stub at `slot`.
+    #[cold]
+    fn must_load(&mut self, place: Place, slot: Slot) -> bool {
+        let Summary { meta, next_expiry, .. } = self.db_shard(place.lock).entry(slot).summary();
+        let (now, is_primary) = (self.now(), !self.engine.role.is_following());
+        let is_past = |moment: Option<Millis>| moment.is_some_and(|moment| moment < now);
+        if is_past(meta.deadline) && is_primary && !self.origin.is_replay() && meta.copy().is_none()
+        {
+            return false;
+        }
+        // A snapshot may want the value that this command is about to replace.
+        let is_preserved =
+            self.intent != Intent::Read && !self.shard(place.lock).cursors.is_empty();
+        place.need == Need::Value
+            || is_preserved
+            || (is_past(next_expiry) && !is_past(meta.deadline))
     }
 
     #[inline(always)]
@@ -218,36 +276,53 @@ impl Tx<'_> {
         let changed = self.changed;
         change(self);
         self.changed = changed;
-        self.place_in_memory(key, place.hash)
+        Place { need: place.need, ..self.place_in_memory(key, place.hash) }
     }
 
-    /// Starts the loads that these keys need, all at once.
+    /// Starts the loads that these keys need, all at once. A write fails here if one of them
+    /// cannot be had, and so before it has changed another.
     pub(in crate::engine) fn fetch_all<'k>(
         &mut self,
-        keys: impl Iterator<Item = (&'k [u8], u64)>,
+        keys: impl Iterator<Item = (Wanted<'k>, u64)>,
     ) -> Result<(), TxError> {
-        let mut outcome = Ok(());
-        if self.engine.has_cold_tier() && !self.nested {
-            for (key, hash) in keys {
-                // A failure is left for the real lookup to report.
-                if let Err(TxError::Wait) = self.locate_hashed(key, hash, Purpose::Prepare) {
-                    outcome = Err(TxError::Wait);
+        let (mut outcome, is_read) = (Ok(()), self.intent == Intent::Read);
+        if self.engine.has_cold_tier() && !(self.nested && is_read) {
+            for (wanted, hash) in keys {
+                match self.locate_hashed(wanted, hash, Purpose::Prepare) {
+                    Err(TxError::Wait) => outcome = Err(TxError::Wait),
+                    Err(error) if !is_read => return Err(error),
+                    _ => {}
                 }
             }
         }
         outcome
     }
 
+    /// [`fetch_wanted`](Self::fetch_wanted) for whole values.
+    pub(crate) fn fetch_ahead(&mut self, intent: Intent, keys: &[&[u8]]) -> Result<(), TxError> {
+        self.fetch_wanted(intent, keys.iter().map(|&key| (key, Need::Value)))
+    }
+
     /// Starts the loads that a later command will need, and ends in `Wait` if there are any. It
     /// is for between commands, or for an exclusive transaction before it nests them.
-    pub(crate) fn fetch_ahead(&mut self, intent: Intent, keys: &[&[u8]]) -> Result<(), TxError> {
+    pub(crate) fn fetch_wanted<'k>(
+        &mut self,
+        intent: Intent,
+        keys: impl IntoIterator<Item = Wanted<'k>>,
+    ) -> Result<(), TxError> {
         let own_intent = std::mem::replace(&mut self.intent, intent);
         let mut outcome = Ok(());
-        for key in keys.iter().take(if self.engine.has_cold_tier() { usize::MAX } else { 0 }) {
-            let hash = self.engine.hash(key);
-            let fetched = self.lock_only(self.engine.shards.layout.shard(hash)).map(drop);
-            outcome =
-                fetched.and_then(|()| self.fetch_all([(*key, hash)].into_iter())).and(outcome);
+        for wanted in
+            keys.into_iter().take(if self.engine.has_cold_tier() { usize::MAX } else { 0 })
+        {
+            let hash = self.engine.hash(wanted.0);
+            let locked = self.lock_only(self.engine.shards.layout.shard(hash)).map(drop);
+            // A failure is left for the command to report.
+            if let Err(TxError::Wait) =
+                locked.and_then(|()| self.fetch_all([(wanted, hash)].into_iter()))
+            {
+                outcome = Err(TxError::Wait);
+            }
         }
         self.pause();
         self.intent = own_intent;
@@ -257,22 +332,22 @@ impl Tx<'_> {
     /// The key's entry, as a use of it.
     #[inline(always)]
     pub(crate) fn get(&mut self, key: &[u8]) -> Result<Option<&Entry>, TxError> {
-        self.fetch(key, self.origin.touches())
+        self.fetch((key, Need::Value), self.origin.touches())
     }
 
     /// The key's entry, without making it any less likely to be evicted.
     pub(crate) fn peek(&mut self, key: &[u8]) -> Result<Option<&Entry>, TxError> {
-        self.fetch(key, false)
+        self.fetch((key, Need::Value), false)
     }
 
     /// Counts a use of the key even for a client whose reads do not. Says whether it exists.
     pub(crate) fn touch(&mut self, key: &[u8]) -> Result<bool, TxError> {
-        Ok(self.fetch(key, true)?.is_some())
+        Ok(self.fetch((key, Need::Summary), true)?.is_some())
     }
 
     #[inline(always)]
-    fn fetch(&mut self, key: &[u8], touch: bool) -> Result<Option<&Entry>, TxError> {
-        let place = self.locate(key, Purpose::Use)?;
+    fn fetch(&mut self, (key, need): Wanted<'_>, touch: bool) -> Result<Option<&Entry>, TxError> {
+        let place = self.locate_needing(key, Purpose::Use, need)?;
         Ok(self.use_entry(key, place, touch))
     }
 
@@ -310,7 +385,24 @@ impl Tx<'_> {
     }
 
     pub(crate) fn exists(&mut self, key: &[u8]) -> Result<bool, TxError> {
-        Ok(self.peek(key)?.is_some())
+        Ok(self.fetch((key, Need::Summary), false)?.is_some())
+    }
+
+    /// Like [`peek`](Self::peek), but a value on disk stays there.
+    #[inline]
+    pub(crate) fn summary(&mut self, key: &[u8]) -> Result<Option<Summary>, TxError> {
+        Ok(self.fetch((key, Need::Summary), false)?.map(Entry::summary))
+    }
+
+    pub(crate) fn string_length(&mut self, key: &[u8]) -> Result<usize, TxError> {
+        match self.fetch((key, Need::Summary), self.origin.touches())?.map(Entry::summary) {
+            None => Ok(0),
+            Some(Summary { length: Some(length), .. }) => Ok(length as usize),
+            Some(Summary { kind: Kind::String, .. }) => {
+                Ok(self.string(key)?.map_or(0, <[u8]>::len))
+            }
+            Some(_) => Err(TxError::WrongType),
+        }
     }
 
     #[inline(always)]
@@ -321,10 +413,7 @@ impl Tx<'_> {
     /// The key's collection. For strings use [`string`](Self::string).
     #[inline]
     pub(crate) fn read<T: Variant>(&mut self, key: &[u8]) -> Result<Option<&T>, TxError> {
-        if T::KIND == crate::value::Kind::Hash
-            && self.engine.role.is_following()
-            && !self.origin.is_replay()
-        {
+        if T::KIND == Kind::Hash && self.engine.role.is_following() && !self.origin.is_replay() {
             return self.read_unexpired(key);
         }
         let typed = |entry| Entry::object(entry).and_then(T::of).ok_or(TxError::WrongType);
@@ -337,7 +426,7 @@ impl Tx<'_> {
         let lock = self.locks.find(self.engine.shards.layout.shard(hash)).ok()?;
         let db_shard = &self.locks[lock].1.db_shards[self.db.index()];
         let (_, entry) = db_shard.find_entry(hash, key)?;
-        (!entry.is(State::TOMBSTONE)).then_some(entry)
+        (!entry.is(State::TOMBSTONE | State::STUB)).then_some(entry)
     }
 
     /// The collections of several keys at once.

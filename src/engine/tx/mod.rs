@@ -24,9 +24,10 @@ use smallvec::SmallVec;
 use super::{Engine, Waits, shards::shard::Shard};
 use crate::{
     base::{Error, ErrorKind, Millis},
-    keyspace::{Db, DbShard, Entry},
+    keyspace::{Db, DbShard, Entry, Need},
 };
 
+pub(crate) use lookup::Wanted;
 pub(crate) use scan::Listed;
 pub(crate) use write::Ttl;
 
@@ -206,11 +207,22 @@ impl<'e> Tx<'e> {
 
     /// Starts a command on `keys`, and has all of them that are cold fetched together.
     pub(crate) fn begin(&mut self, intent: Intent, keys: &[&[u8]]) -> Result<(), TxError> {
-        if let [key] = keys {
+        self.begin_wanted(intent, keys.iter().map(|&key| (key, Need::Value)))
+    }
+
+    pub(crate) fn begin_wanted<'k>(
+        &mut self,
+        intent: Intent,
+        mut keys: impl ExactSizeIterator<Item = Wanted<'k>> + Clone,
+    ) -> Result<(), TxError> {
+        if keys.len() == 1
+            && let Some((key, _)) = keys.next()
+        {
             return self.begin_one(intent, key, self.engine.hash(key));
         }
         self.start(intent)?;
-        let hashes: SmallVec<[u64; 16]> = keys.iter().map(|key| self.engine.hash(key)).collect();
+        let hashes: SmallVec<[u64; 16]> =
+            keys.clone().map(|(key, _)| self.engine.hash(key)).collect();
         if !self.exclusive {
             if keys.len() > MAX_KEYS_WITHOUT_PREFETCH {
                 self.engine.shards.prefetch(self.db, &hashes);
@@ -222,9 +234,9 @@ impl<'e> Tx<'e> {
             shards.dedup();
             self.lock_shards(&shards)?;
         }
-        let hashed = keys.iter().copied().zip(hashes.iter().copied());
+        let hashed = keys.zip(hashes.iter().copied());
         if intent == Intent::Grow && self.engine.shield.is_in_use() {
-            self.check_all_writable(hashed.clone())?;
+            self.check_all_writable(hashed.clone().map(|((key, _), hash)| (key, hash)))?;
         }
         self.fetch_all(hashed)
     }

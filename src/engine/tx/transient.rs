@@ -5,7 +5,6 @@ use super::{Tx, lookup::Place};
 use crate::{
     engine::Event,
     keyspace::{Body, Counts, Entry, Meta, Slot},
-    store::Effect,
 };
 
 impl Tx<'_> {
@@ -53,8 +52,7 @@ impl Tx<'_> {
 
     #[cold]
     pub(in crate::engine) fn journal_transient(&mut self, place: Place, slot: Slot) {
-        let db_shard = &mut self.locks[place.lock].1.db_shards[self.db.index()];
-        db_shard.make_lasting(slot);
-        Effect::encode_put(self.db, db_shard.entry(slot), Counts::default(), &mut self.effects);
+        self.db_shard(place.lock).make_lasting(slot);
+        self.log_whole(place, slot, Counts::default());
     }
 }

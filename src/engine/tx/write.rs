@@ -9,7 +9,7 @@ use super::{
 use crate::{
     base::Millis,
     engine::{Counter, Event, EventClass},
-    keyspace::{Body, Counts, Entry, Meta, Slot, Victims},
+    keyspace::{Body, Class, Counts, Entry, Meta, Need, Slot, Victims},
     store::{Effect, KeyChange},
     value::{Kind, LongString, Patch, Value, Variant},
 };
@@ -157,12 +157,26 @@ impl Tx<'_> {
     fn before_change(&mut self, key: &[u8], place: Place) {
         let (db, shard) = (self.db, self.shard(place.lock));
         if !shard.cursors.is_empty() {
-            shard.preserve(db, place.hash, key);
+            self.preserve(key, place);
         }
+        let shard = self.shard(place.lock);
         if let Some(slot) = place.live().filter(|&it| shard.db_shards[db.index()].is_transient(it))
         {
             self.journal_transient(place, slot);
         }
+    }
+
+    /// Hands a key that is about to change to the snapshots that have yet to reach it.
+    #[cold]
+    fn preserve(&mut self, key: &[u8], place: Place) {
+        let (db, engine, db_shard) = (self.db, self.engine, self.db_shard(place.lock));
+        // Eviction and expiry come here without a lookup that would have loaded the value.
+        if place.live().is_some_and(|slot| db_shard.entry(slot).is_stub())
+            && let Ok(Some(stored)) = engine.read_stored(db_shard.id, place.hash, key, Need::Value)
+        {
+            db_shard.keep_stored(place.hash, stored);
+        }
+        self.shard(place.lock).preserve(db, place.hash, key);
     }
 
     #[inline(always)]
@@ -181,15 +195,32 @@ impl Tx<'_> {
         }
     }
 
+    #[cold]
+    pub(super) fn log_whole(&mut self, place: Place, slot: Slot, before: Counts) {
+        if self.engine.is_logging() {
+            let entry = self.locks[place.lock].1.db_shards[self.db.index()].entry(slot);
+            Effect::encode_put(self.db, entry, before, &mut self.effects);
+        }
+    }
+
     /// Says whether the key existed.
     pub(crate) fn delete(&mut self, key: &[u8], event: Event) -> Result<bool, TxError> {
-        let removed = self.take(key, event)?;
+        let removed = self.take_needing(key, Need::Summary, event)?;
         Ok(removed.map(|entry| self.engine.memory.discard(entry)).is_some())
     }
 
     /// Deletes a key and hands over its entry.
     pub(crate) fn take(&mut self, key: &[u8], event: Event) -> Result<Option<Entry>, TxError> {
-        let place = self.locate(key, Purpose::Upkeep)?;
+        self.take_needing(key, Need::Value, event)
+    }
+
+    fn take_needing(
+        &mut self,
+        key: &[u8],
+        need: Need,
+        event: Event,
+    ) -> Result<Option<Entry>, TxError> {
+        let place = self.locate_needing(key, Purpose::Upkeep, need)?;
         // An application deletes the key of a row that it has just made, too.
         if let Some(namespace) = self.namespace(place) {
             namespace.announce(place.hash, self.origin.is_replay());
@@ -253,10 +284,14 @@ impl Tx<'_> {
         deadline: Option<Millis>,
         event: Event,
     ) -> Result<bool, TxError> {
-        let place =
-            self.locate(key, if deadline.is_some() { Purpose::Upkeep } else { Purpose::Use })?;
+        let purpose = if deadline.is_some() { Purpose::Upkeep } else { Purpose::Use };
+        let place = self.locate_needing(key, purpose, Need::Summary)?;
         let Some(slot) = place.live() else { return Ok(false) };
-        let old = self.db_shard(place.lock).entry(slot).meta();
+        let entry = self.db_shard(place.lock).entry(slot);
+        let old = entry.meta();
+        if entry.is_stub() && entry.class() != Class::Owned && deadline.is_none() {
+            self.load_value(key, place, purpose)?;
+        }
         let deadline = self.meta_in_namespace(key, place, deadline, true).deadline;
         let meta = match (old.copy(), deadline) {
             // A TTL can only shorten a copy's life.
@@ -279,12 +314,17 @@ impl Tx<'_> {
     ) {
         self.before_change(key, place);
         let db_shard = self.db_shard(place.lock);
-        let [before, after] =
-            [db_shard.entry(slot).meta(), meta].map(|meta| Counts::of(Some(meta)));
+        let old = db_shard.entry(slot).meta();
+        let [before, after] = [old, meta].map(|meta| Counts::of(Some(meta)));
         db_shard.set_meta(slot, meta);
         db_shard.record_patch(slot, &[]);
         db_shard.counts.replace(before, after);
-        self.log(key, before, after, KeyChange::SetMeta(meta));
+        // A replica may have dropped the copy that now becomes an owned key.
+        if old.copy().is_some() && meta.copy().is_none() && !db_shard.entry(slot).is_stub() {
+            self.log_whole(place, slot, before);
+        } else {
+            self.log(key, before, after, KeyChange::SetMeta(meta));
+        }
         self.after_change(key, place, event);
     }
 
@@ -398,8 +438,11 @@ impl Tx<'_> {
             self.note(place.lock, key, event, false);
             return self.remove_at(key, place, slot, Event::DEL);
         }
-        if self.engine.is_logging() {
-            let counts = Counts::of(Some(entry.meta()));
+        let counts = entry.counts();
+        if self.engine.is_logging() && entry.class() != Class::Owned {
+            // A replica may have dropped the copy, and then could not patch it.
+            Effect::encode_put(self.db, entry, counts, &mut self.effects);
+        } else if self.engine.is_logging() {
             let change = KeyChange::Patch { kind: entry.kind(), patch: &self.patch };
             Effect::Key { db: self.db, key, before: counts, after: counts, change }
                 .encode(&mut self.effects);

@@ -35,6 +35,8 @@ pub(crate) struct DbShard {
     pub(crate) counts: Counts,
     /// Live keys that are in the table.
     resident: u64,
+    /// How many of those are stubs.
+    stubs: u64,
     /// Changes must reach a store.
     durable: bool,
     /// Between `begin_saving` and `end_saving` an entry can look saved before it is.
@@ -65,7 +67,7 @@ fn usage(entry: &Entry) -> Usage {
         _ => 0,
     };
     let entries = (!entry.is(State::TOMBSTONE)).into();
-    Usage { bytes, dirty_bytes, entries }
+    Usage { bytes, dirty_bytes, entries, stubs: entry.is_stub().into() }
 }
 
 impl DbShard {
@@ -80,6 +82,7 @@ impl DbShard {
             table: Table::new(layout, hasher),
             counts: Counts::default(),
             resident: 0,
+            stubs: 0,
             durable,
             saving: false,
             flights: Flights::default(),
@@ -139,10 +142,10 @@ impl DbShard {
         self.resident
     }
 
-    /// Whether some key is on disk only.
+    /// Whether some value is on disk only.
     #[inline]
     pub(crate) fn has_cold_keys(&self) -> bool {
-        self.counts.keys > self.resident
+        self.counts.keys + self.stubs > self.resident
     }
 
     /// False if the store certainly lacks a key that is not in memory.
@@ -204,13 +207,16 @@ impl DbShard {
         slot
     }
 
-    /// Replaces a saved entry with the store's own version of it.
-    pub(crate) fn renew(&mut self, slot: Slot, mut stored: Entry) -> Slot {
-        self.change(slot, |entry| {
-            *stored.state_mut() = entry.state();
-            stored.set_meta(entry.meta());
-            *entry = stored;
-        });
+    /// Keeps what was read from the store. An entry that is there already takes only its value.
+    pub(crate) fn keep_stored(&mut self, hash: u64, mut stored: Entry) -> Slot {
+        let Some(slot) = self.find(hash, stored.key()) else { return self.install(hash, stored) };
+        if !stored.is_stub() {
+            self.change(slot, |entry| {
+                *stored.state_mut() = entry.state() - State::STUB;
+                stored.set_meta(entry.meta());
+                *entry = stored;
+            });
+        }
         slot
     }
 
@@ -234,7 +240,7 @@ impl DbShard {
         let dirt = if self.durable { State::DIRTY } else { State::empty() };
         let state = entry.state();
         if let Body::Text(text) = body
-            && state & (State::DIRTY | State::TOMBSTONE | State::PATCHED) == dirt
+            && state & (State::DIRTY | State::TOMBSTONE | State::PATCHED | State::STUB) == dirt
             && entry.overwrite(text, meta)
         {
             self.table.note_expiry(slot);
@@ -245,16 +251,16 @@ impl DbShard {
             let overwritten = matches!(body, Body::Text(text) if entry.overwrite(text, meta));
             let replaced =
                 (!overwritten).then(|| std::mem::replace(entry, Entry::new(key, body, meta)));
-            *entry.state_mut() = (state - State::TOMBSTONE - State::PATCHED) | dirt;
+            *entry.state_mut() = (state - State::TOMBSTONE - State::PATCHED - State::STUB) | dirt;
             replaced
         });
         (slot, replaced)
     }
 
-    /// Adds a copy that neither the journal nor the store gets, for a key that is in neither. It is
-    /// `NEW` but not `DIRTY`, and stops existing when it leaves memory.
+    /// Adds a copy that neither the journal nor the store gets, for a key that is in neither. It
+    /// stops existing when it leaves memory.
     pub(crate) fn put_transient(&mut self, hash: u64, mut entry: Entry) -> Slot {
-        entry.state_mut().insert(State::NEW);
+        entry.state_mut().insert(State::NEW | State::TRANSIENT);
         for counts in [&mut self.counts, &mut self.transient] {
             counts.replace(Counts::default(), Counts::of(Some(entry.meta())));
         }
@@ -263,14 +269,15 @@ impl DbShard {
 
     #[inline(always)]
     pub(crate) fn is_transient(&self, slot: Slot) -> bool {
-        self.transient.keys > 0
-            && self.entry(slot).state() & (State::NEW | State::DIRTY) == State::NEW
+        self.entry(slot).is(State::TRANSIENT)
     }
 
     /// Makes a transient entry an ordinary one. The caller journals it.
     pub(crate) fn make_lasting(&mut self, slot: Slot) {
         self.transient.replace(Counts::of(Some(self.entry(slot).meta())), Counts::default());
-        self.change(slot, |entry| entry.state_mut().insert(State::DIRTY));
+        self.change(slot, |entry| {
+            *entry.state_mut() = (entry.state() - State::TRANSIENT) | State::DIRTY
+        });
     }
 
     /// The counts that a recovery arrives at.
@@ -348,6 +355,7 @@ impl DbShard {
     #[inline(always)]
     fn account(&mut self, before: Usage, after: Usage) {
         self.resident = self.resident.wrapping_add_signed(after.entries - before.entries);
+        self.stubs = self.stubs.wrapping_add_signed(after.stubs - before.stubs);
         self.meter.replace(before, after);
     }
 

@@ -14,7 +14,7 @@ pub(crate) enum Unsaved<'a> {
 }
 
 fn patch_usage(patches: &[u8]) -> Usage {
-    Usage { bytes: patches.len() as i64, dirty_bytes: patches.len() as i64 + 1, entries: 0 }
+    Usage { bytes: patches.len() as i64, dirty_bytes: patches.len() as i64 + 1, ..Usage::default() }
 }
 
 impl DbShard {
@@ -72,6 +72,8 @@ impl DbShard {
                     Unsaved::Deletion
                 } else if entry.is(State::PATCHED) {
                     Unsaved::Patches(&patches[entry.key()])
+                } else if entry.is_stub() {
+                    Unsaved::Patches(&[])
                 } else {
                     Unsaved::Whole
                 };

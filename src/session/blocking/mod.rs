@@ -246,7 +246,7 @@ fn run_again(
     };
     dispatch::lock_keys(tx, call)?;
     if let Some(awaited) = awaited.filter(|_| !retry.on_loss)
-        && tx.peek(&awaited.key)?.is_none_or(|entry| entry.kind() != *kind)
+        && tx.summary(&awaited.key)?.is_none_or(|it| it.kind != *kind)
     {
         return Block::on(tx, *kind, &[], Timeout(None), reply);
     }

@@ -13,6 +13,7 @@ mod long_transactions;
 mod overload;
 mod power_cuts;
 mod soak;
+mod summaries;
 
 use std::{fs, ops::Range, path::Path};
 
