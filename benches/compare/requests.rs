@@ -125,6 +125,25 @@ pub fn write_key(out: &mut Vec<u8>, number: u64) {
     out.extend_from_slice(&itoa::Buffer::new().format(1_000_000_000_000 + number).as_bytes()[1..]);
 }
 
+/// A customer and as many orders as fit, in exactly `bytes` of JSON. It takes at least 200.
+fn write_document(out: &mut Vec<u8>, bytes: usize, rng: &mut Rng) {
+    let word = |rng: &mut Rng, length| (0..length).map(|_| rng.lowercase()).collect::<String>();
+    let (id, name, city) = (rng.u32(100_000..1_000_000), word(rng, 10), word(rng, 8));
+    let mut text = format!(
+        r#"{{"id":{id},"name":"{name}","visits":1,"address":{{"city":"{city}","zip":"10115"}},"orders":["#
+    );
+    while text.len() + 90 < bytes {
+        let (sku, price, quantity) = (word(rng, 8), rng.u16(1000..10_000), rng.u8(1..10));
+        let price = f64::from(price) / 100.0;
+        text += &format!(
+            r#"{{"sku":"{sku}","price":{price},"quantity":{quantity},"paid":true,"tags":["new"]}},"#
+        );
+    }
+    text = format!(r#"{}],"note":""#, text.trim_end_matches(','));
+    text += &word(rng, bytes - text.len() - 2);
+    out.extend(text.bytes().chain(*b"\"}"));
+}
+
 enum Piece {
     Text(Vec<u8>),
     Key,
@@ -132,6 +151,7 @@ enum Piece {
     AbsentKey,
     Element,
     Value,
+    Document,
     Below(u64),
 }
 
@@ -152,6 +172,7 @@ impl<'a> Writer<'a> {
             (_, b"absent") => Piece::AbsentKey,
             (_, b"element") => Piece::Element,
             (_, b"value") => Piece::Value,
+            (_, b"document") => Piece::Document,
             (_, b"sha") => {
                 let script = scene.script.as_ref().expect("{sha} needs a script");
                 Piece::Text(sha1_smol::Sha1::from(script).digest().to_string().into())
@@ -185,6 +206,7 @@ impl<'a> Writer<'a> {
                         }
                         Piece::Element => word.extend(digits.format(element).bytes()),
                         Piece::Below(end) => word.extend(digits.format(rng.u64(..*end)).bytes()),
+                        Piece::Document => write_document(word, scene.value_bytes, rng),
                         Piece::Value => {
                             let start = rng.usize(..NOISE.len() - scene.value_bytes);
                             word.extend_from_slice(&NOISE[start..][..scene.value_bytes]);

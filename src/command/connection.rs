@@ -98,7 +98,7 @@ fn hello(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -
     } else {
         "master"
     });
-    reply.field("modules").array(0);
+    super::json::list_as_module(reply.field("modules"));
     Ok(())
 }
 

@@ -14,6 +14,7 @@ mod geo;
 mod hash;
 mod help;
 mod hyperloglog;
+mod json;
 mod key;
 mod list;
 mod pubsub;
@@ -54,6 +55,7 @@ pub(crate) static FAMILIES: &[&Family] = &[
     &geo::FAMILY,
     &hash::FAMILY,
     &hyperloglog::FAMILY,
+    &json::FAMILY,
     &key::FAMILY,
     &list::FAMILY,
     &pubsub::FAMILY,

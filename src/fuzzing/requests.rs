@@ -28,6 +28,7 @@ const GROUPS: &[(&str, &str)] = &[
     ("hyperloglog", "PFADD hyperloglog1 a b\nPFADD hyperloglog2 %2000"),
     ("bf", "BF.RESERVE bf1 0.01 2"),
     ("cf", "CF.RESERVE cf1 4"),
+    ("json", "JSON.SET json1 $ '{\"a\":[1,{\"a\":true}],\"b\":\"c\"}'\nJSON.SET json2 $ [1,[2.5]]"),
     ("generic", "RPUSH generic1 1 2 a\nHSET generic2 a 1"),
     (
         "scripting",
@@ -45,7 +46,7 @@ const EDGES: &str = "\"\" 0 -1 9223372036854775807 -9223372036854775808 -9223372
 /// A session's worth of requests, mostly of one group.
 pub(super) fn session(random: &mut Rng) -> Vec<u8> {
     // Data types come first in the list, and twice as often.
-    let most = random.choice([12, GROUPS.len()]).unwrap();
+    let most = random.choice([13, GROUPS.len()]).unwrap();
     let (group, preparation) = GROUPS[random.usize(..most)];
     let mut text = format!("{preparation}\n");
     for _ in 0..random.u8(1..24) {
@@ -100,6 +101,8 @@ impl Writer<'_> {
             {
                 return format!("{}{}", self.group, pick(self.random, "1 1 1 2 2 3"));
             }
+            "path" => "$ . $.a $..a $..* $[0] $.a[-1] $[1:] .b $.new $..[?(@>0)]",
+            "value" if self.group == "json" => r#"1 2.5 null [] [1,[2]] '"x"' '{"a":null,"z":{}}'"#,
             "group" => "g g g h",
             "consumer" | "pid" | "iid" => "c d",
             _ if self.group == "stream"

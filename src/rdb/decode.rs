@@ -5,6 +5,7 @@ use super::{
     error::{ReadError, Result},
     format::{Dialect, tag},
     input::Input,
+    json,
     packed::{self, Element, Unpack},
     stream,
     template::Templates,
@@ -12,7 +13,7 @@ use super::{
 use crate::{
     base::{Millis, codec::Corrupt},
     keyspace::{Body, Entry, Meta},
-    value::{End, Hash, Kind, List, Patch, Set, SortedSet, Value},
+    value::{End, Hash, Kind, List, Object, Patch, Set, SortedSet, Value, json::Document},
 };
 
 const REPEATED: Corrupt = Corrupt("a collection has the same member twice");
@@ -56,10 +57,15 @@ fn object(
             // Their stored forms are trusted to be in order and free of repeats.
             _ => return Err(Corrupt("a type of Redis's is in another encoding").into()),
         },
-        MODULE | MODULE_PRERELEASE => {
-            let name = module_name(input.number()?);
-            return Err(ReadError::Unsupported(format!("a value of the module type {name}")));
-        }
+        MODULE | MODULE_PRERELEASE => match input.number()? {
+            id if tag == MODULE && module_name(id) == Document::TYPE_NAME => {
+                json::read(input, id)?.into()
+            }
+            id => {
+                let name = module_name(id);
+                return Err(ReadError::Unsupported(format!("a value of the module type {name}")));
+            }
+        },
         VALKEY_EXPIRING_HASH if dialect == Dialect::Valkey => hash(input, Deadlines::After)?.into(),
         _ if dialect == Dialect::Valkey => return Err(unknown(tag)),
         EXPIRING_HASH_PRERELEASE => hash(input, Deadlines::Before { zero: 0 })?.into(),

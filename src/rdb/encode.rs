@@ -2,6 +2,7 @@
 
 use super::{
     format::{Dialect, NEVER, tag},
+    json,
     output::Output,
     stream,
 };
@@ -20,6 +21,7 @@ pub(super) fn tag_for(entry: &Entry, dialect: Dialect) -> u8 {
         Some(Value::Hash(_)) if dialect == Dialect::Valkey => tag::VALKEY_EXPIRING_HASH,
         Some(Value::Hash(_)) => tag::EXPIRING_HASH,
         Some(Value::Stream(stream)) => stream::tag_for(stream),
+        Some(Value::Json(_)) => tag::MODULE,
         Some(_) => tag::SEAWALL,
     }
 }
@@ -46,6 +48,7 @@ pub(super) fn value(out: &mut Vec<u8>, entry: &Entry, tag: u8) {
         }
         Some(Value::Hash(fields)) => hash(out, fields, tag),
         Some(Value::Stream(entries)) => stream::write(out, entries, tag),
+        Some(Value::Json(document)) => json::write(out, document),
         Some(own) => {
             let mut encoded = Vec::new();
             own.encode(&mut encoded);
@@ -76,5 +79,5 @@ fn hash(out: &mut Vec<u8>, hash: &Hash, tag: u8) {
 /// Whether Redis lacks this type.
 pub(crate) fn is_ours_alone(kind: Kind) -> bool {
     use Kind::*;
-    !matches!(kind, String | Hash | List | Set | SortedSet | Stream)
+    !matches!(kind, String | Hash | List | Set | SortedSet | Stream | Json)
 }

@@ -16,6 +16,7 @@ pub(crate) mod fuzzing;
 mod image;
 mod import;
 mod input;
+mod json;
 mod load;
 mod output;
 mod packed;

@@ -44,7 +44,7 @@ pub(crate) fn dump(entry: &Entry, dialect: Dialect) -> Vec<u8> {
     let mut body = vec![tag];
     encode::value(&mut body, entry, tag);
     let version = match tag {
-        ..=tag::ZSET => 9,
+        ..=tag::MODULE => 9,
         tag::STREAM_3 => COMMON_VERSION,
         tag::VALKEY_EXPIRING_HASH => VALKEY_VERSION,
         tag::EXPIRING_HASH => 12,

@@ -91,6 +91,7 @@ bitflags::bitflags! {
         const SCRIPTING = 1 << 20;
         const BLOOM = 1 << 21;
         const CUCKOO = 1 << 22;
+        const JSON = 1 << 23;
     }
 }
 

@@ -7,6 +7,7 @@ pub(crate) mod filter;
 pub(crate) mod geo;
 mod hash;
 pub(crate) mod hyperloglog;
+pub(crate) mod json;
 mod list;
 pub(crate) mod packed;
 mod patch;
@@ -200,6 +201,7 @@ objects! {
     5 => Stream(Stream),
     6 => BloomFilter(filter::BloomFilter),
     7 => DeletableFilter(filter::DeletableFilter),
+    8 => Json(json::Document),
 }
 
 // Every small collection pays for this size, inside its entry.

@@ -17,6 +17,7 @@ mod disk_tier;
 mod faults;
 mod filters;
 mod folders;
+mod json;
 mod library;
 mod limits;
 #[cfg(all(feature = "postgres", feature = "mysql", feature = "http-source"))]

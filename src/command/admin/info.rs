@@ -31,7 +31,7 @@ const SECTIONS: &[(&str, bool, Section)] = &[
     ("Stats", true, stats),
     ("Replication", true, replication),
     ("CPU", true, cpu),
-    ("Modules", true, |_, _, _| Ok(())),
+    ("Modules", true, modules),
     ("Shield", true, shield),
     ("Commandstats", false, commandstats),
     ("Errorstats", true, errorstats),
@@ -279,6 +279,13 @@ fn latencystats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
             percentiles.join(","),
         );
     }
+    Ok(())
+}
+
+fn modules(info: &mut Info, _: &Shared, _: &mut Tx) -> Outcome {
+    let (name, version) = crate::command::json::MODULE;
+    let unused = "api=1,filters=0,usedby=[],using=[],options=[]";
+    info.add("module", format_args!("name={name},ver={version},{unused}"));
     Ok(())
 }
 

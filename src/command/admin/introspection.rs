@@ -63,7 +63,7 @@ fn list(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) ->
         let (kind, wanted) =
             (args.bytes()?.to_ascii_lowercase(), args.bytes()?.to_ascii_lowercase());
         match &kind[..] {
-            b"module" => specs.clear(),
+            b"module" => specs.retain(|spec| wanted == b"rejson" && spec.group == "json"),
             b"aclcat" => specs
                 .retain(|spec| acl::category(&wanted).is_some_and(|it| spec.acl.intersects(it))),
             b"pattern" => specs.retain(|spec| glob::matches(&wanted, spec.name.as_bytes())),

@@ -49,8 +49,8 @@ pub(super) static FAMILY: Family = Family::new("server", Acl::empty(), &[
     Command::new("lolwut", AtLeast(1), lolwut).reads().fast()
         .docs("5.0.0", "O(1)", "[VERSION version]", "Shows a small picture and the version."),
     Command::container("module", &[
-        Command::new("list", Exactly(2), no_modules).flags(&[Flags::ADMIN, Flags::NOSCRIPT])
-            .docs("4.0.0", "O(1)", "", "Lists the loaded modules, of which there are none."),
+        Command::new("list", Exactly(2), modules).flags(&[Flags::ADMIN, Flags::NOSCRIPT])
+            .docs("4.0.0", "O(1)", "", "Lists ReJSON, which is built in, for the clients that look for it."),
         help::ROW,
     ]).docs("4.0.0", "", "", "Seawall loads no modules."),
     Command::session("shutdown", AtLeast(1), shutdown).flags(ADMIN).flags(&[Flags::NO_MULTI, Flags::ALLOW_BUSY])
@@ -88,8 +88,8 @@ fn bgrewriteaof(tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     Ok(())
 }
 
-fn no_modules(_: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
-    reply.array(0);
+fn modules(_: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
+    super::json::list_as_module(reply);
     Ok(())
 }
 

@@ -26,6 +26,7 @@ pub(crate) enum EventClass {
     Hash = b'h',
     SortedSet = b'z',
     Stream = b't',
+    Module = b'd',
     Expired = b'x',
     Evicted = b'e',
     KeyMiss = b'm',

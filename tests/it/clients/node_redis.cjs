@@ -28,6 +28,17 @@ async function work(RESP) {
   for await (const page of client.scanIterator({ COUNT: 2 })) page.forEach((key) => keys.add(key));
   assert.deepEqual([...keys].sort(), ["h", "k", "n", "stream", "z"]);
 
+  assert.equal(await client.json.set("doc", "$", { name: "é", visits: 1, tags: ["a"], on: true }), "OK");
+  await client.json.mSet([{ key: "doc", path: "$.more", value: { a: null } }]);
+  await client.json.merge("doc", "$", { more: null });
+  await client.json.numIncrBy("doc", "$.visits", 2);
+  assert.deepEqual(await client.json.arrAppend("doc", "$.tags", "b", "c"), [3]);
+  assert.deepEqual(await client.json.arrPop("doc", { path: "$.tags" }), ["c"]);
+  assert.deepEqual(await client.json.toggle("doc", "$.on"), [0]);
+  assert.deepEqual(await client.json.type("doc", { path: "$.name" }), ["string"]);
+  assert.deepEqual(await client.json.mGet(["doc", "none"], "$.visits"), [[3], null]);
+  assert.deepEqual(await client.json.get("doc"), { name: "é", visits: 3, tags: ["a", "b"], on: false });
+
   const { promise: message, resolve } = Promise.withResolvers();
   await other.subscribe("news", resolve);
   await client.publish("news", "hello");

@@ -48,6 +48,14 @@ def data_types(r):
     assert len(set(r.scan_iter("many:*", count=20))) == 500
 
 
+def documents(r: redis.Redis) -> None:
+    assert r.json().set("doc", "$", {"name": "é", "visits": 1, "tags": ["a"]})
+    assert r.json().numincrby("doc", "$.visits", 2) == [3]
+    assert r.json().arrappend("doc", "$.tags", {"b": None}) == [2]
+    assert r.json().get("doc") == {"name": "é", "visits": 3, "tags": ["a", {"b": None}]}
+    assert r.json().delete("doc") == 1
+
+
 def transactions_and_scripts(r):
     assert r.pipeline().incr("n").incr("n").get("n").execute() == [1, 2, "2"]
     with r.pipeline() as pipe:
@@ -104,7 +112,7 @@ async def concurrent():
 for protocol in (2, 3):
     client = connect(protocol=protocol, db=3, client_name="suite")
     client.flushall()
-    for work in (data_types, transactions_and_scripts, messages, administration):
+    for work in (data_types, documents, transactions_and_scripts, messages, administration):
         work(client)
 local_cache()
 asyncio.run(concurrent())

@@ -52,6 +52,29 @@ fn members_of_a_json_answer_can_be_picked() {
 }
 
 #[test]
+fn json_commands_read_rows_and_cannot_change_them() {
+    let mock = HttpMock::new(|path| match path {
+        "/1" => (200, r#"{ "name": "Ada", "price": 1.50, "tags": ["a"] }"#.into()),
+        "/text" => (200, "not JSON".into()),
+        "/broken" => (500, String::new()),
+        _ => (404, String::new()),
+    });
+    let namespaces = [
+        ("user:", r#"path = '/{id}' | fallback = '{"name":"nobody"}'"#),
+        ("hash:", "path = '/{id}' | shape = 'hash'"),
+    ];
+    let server = shield(&mock.url(), &namespaces);
+    let mut client = server.client();
+    client.check("JSON.GET user:1 $.price", r#""[1.50]""#);
+    client.check("JSON.ARRLEN user:1 $.tags", "[1]");
+    assert_eq!(mock.count("/1"), 1);
+    client.check("JSON.MGET user:2 hash:1 user:text .name", r#"[nil, "\"Ada\"", nil]"#);
+    client.check("JSON.STRLEN user:broken .name", "6");
+    assert!(client.run("JSON.NUMINCRBY user:1 $.price 1").is_error("ERR"));
+    client.check("JSON.GET user:1 $.price", r#""[1.50]""#);
+}
+
+#[test]
 fn a_list_of_ids_feeds_the_filter_and_a_wrong_one_denies_nothing() {
     let mock = HttpMock::new(|path| match path {
         "/array" => (200, r#"[1, "b"]"#.into()),

@@ -1,0 +1,3 @@
+#![no_main]
+
+seawall_fuzz::fuzz!(JSON);
