@@ -56,7 +56,8 @@ pub(crate) use shield::{
 };
 pub(crate) use snapshot::Snapshot;
 pub(crate) use storage::check::check;
-pub(crate) use tx::{Intent, Listed, Origin, Ttl, Tx, TxError, Wanted};
+pub(crate) use tx::{Intent, Listed, Listener, Origin, Ttl, Tx, TxError, Wanted};
+pub use tx::{Removal, RemovalCause};
 
 use crate::{
     base::{Clock, Millis},
@@ -69,6 +70,7 @@ pub(crate) struct Engine {
     pub(crate) storage: Option<storage::Storage>,
     pub(crate) role: role::Role,
     pub(crate) observer: shards::watch::ObserverSlot,
+    pub(crate) listeners: tx::Listeners,
     cold_reads: storage::cold_reads::Queue,
     shield: shield::Shield,
     clock: Clock,

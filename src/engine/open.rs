@@ -84,6 +84,7 @@ impl Engine {
             storage: None,
             role: Default::default(),
             observer: Default::default(),
+            listeners: Default::default(),
             cold_reads: cold_reads::Queue::new(),
             shield: super::shield::Shield::new(),
             clock: options.clock.clone(),

@@ -93,9 +93,13 @@ impl Nulls {
     }
 
     pub(super) fn drop_expired(&mut self, now: Millis) {
+        self.remove_if(|_, null| null.until < now);
+    }
+
+    pub(crate) fn remove_if(&mut self, doomed: impl Fn(&[u8], &Null) -> bool) {
         self.groups.retain_mut(|(_, generations)| {
             for generation in generations.iter_mut() {
-                for (key, _) in generation.nulls.extract_if(|_, null| null.until < now) {
+                for (key, _) in generation.nulls.extract_if(|key, null| doomed(key, null)) {
                     generation.bytes -= key.len() + OVERHEAD_BYTES;
                 }
             }

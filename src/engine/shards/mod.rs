@@ -11,7 +11,7 @@ pub(super) mod watch;
 use self::{db_shards::DbShards, gate::Gate, prefetch::Hint, shard::Shard};
 use crate::{
     base::KeyHasher,
-    keyspace::{DbId, DbShard, ShardLayout, Totals},
+    keyspace::{Db, DbId, DbShard, ShardLayout, Totals},
     store::{Manifest, StoredDb},
     sync::Mutex,
 };
@@ -60,6 +60,15 @@ impl Shards {
 
     pub(super) fn new_db_shard(&self, id: DbId) -> DbShard {
         DbShard::new(id, self.durable, self.layout, self.hasher.clone(), self.totals.clone())
+    }
+
+    /// Voids the loads and null entries of the keys under `prefix`. The caller must hold no shard lock.
+    pub(crate) fn void_loads_under(&self, db: Db, prefix: &[u8]) {
+        for shard in &self.locks {
+            let db_shard = &mut shard.lock().db_shards[db.index()];
+            db_shard.flights.void_if(|key, _| key.starts_with(prefix));
+            db_shard.change_nulls(|nulls| nulls.remove_if(|key, _| key.starts_with(prefix)));
+        }
     }
 
     /// The shard that holds the keys with this hash.

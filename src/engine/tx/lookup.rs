@@ -189,6 +189,10 @@ impl Tx<'_> {
     /// Whether a lookup cannot make do with the stub at `slot`.
     #[cold]
     fn must_load(&mut self, place: Place, slot: Slot) -> bool {
+        // A listener is told the value that a key loses.
+        if self.engine.listeners.any() {
+            return true;
+        }
         let Summary { meta, next_expiry, .. } = self.db_shard(place.lock).entry(slot).summary();
         let (now, is_primary) = (self.now(), !self.engine.role.is_following());
         let is_past = |moment: Option<Millis>| moment.is_some_and(|moment| moment < now);
@@ -338,6 +342,12 @@ impl Tx<'_> {
     /// The key's entry, without making it any less likely to be evicted.
     pub(crate) fn peek(&mut self, key: &[u8]) -> Result<Option<&Entry>, TxError> {
         self.fetch((key, Need::Value), false)
+    }
+
+    /// The key's entry if memory or the store has it. It asks no source, and counts as nothing.
+    pub(crate) fn inspect(&mut self, key: &[u8]) -> Result<Option<&Entry>, TxError> {
+        let place = self.locate_needing(key, Purpose::Upkeep, Need::Value)?;
+        Ok(place.live().map(|slot| self.db_shard(place.lock).entry(slot)))
     }
 
     /// Counts a use of the key even for a client whose reads do not. Says whether it exists.

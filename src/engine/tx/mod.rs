@@ -14,6 +14,7 @@ mod held;
 mod locking;
 pub(super) mod lookup;
 mod notices;
+mod removals;
 mod scan;
 mod transient;
 mod write;
@@ -28,6 +29,8 @@ use crate::{
 };
 
 pub(crate) use lookup::Wanted;
+pub(crate) use removals::{Listener, Listeners};
+pub use removals::{Removal, RemovalCause};
 pub(crate) use scan::Listed;
 pub(crate) use write::Ttl;
 
@@ -137,6 +140,7 @@ pub(crate) struct Tx<'e> {
     coalesce_at: usize,
     patch: Vec<u8>,
     notices: Vec<notices::PendingNotice>,
+    removals: Vec<removals::PendingRemoval>,
     /// The fallback value of the latest lookup that needed one.
     pub(super) stand_in: Option<Entry>,
 }
@@ -165,6 +169,7 @@ impl<'e> Tx<'e> {
             coalesce_at: coalesce::MIN_COALESCED_BYTES,
             patch: Vec::new(),
             notices: Vec::new(),
+            removals: Vec::new(),
         }
     }
 
@@ -296,6 +301,9 @@ impl<'e> Tx<'e> {
         self.commit();
         if std::mem::take(&mut self.exclusive) {
             self.engine.shards.gate.open();
+        }
+        if !self.removals.is_empty() {
+            self.deliver_removals();
         }
     }
 

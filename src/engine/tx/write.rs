@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::{
-    Tx, TxError,
+    RemovalCause, Tx, TxError,
     lookup::{Place, Purpose},
 };
 use crate::{
@@ -46,6 +46,14 @@ impl Tx<'_> {
         event: Event,
     ) -> Result<(), TxError> {
         self.put_body(key, Body::Text(text), ttl, event)
+    }
+
+    /// Gives a key another string, and leaves it what it is: a copy or not, and with its TTL.
+    pub(crate) fn replace_string(&mut self, key: &[u8], text: &[u8]) -> Result<(), TxError> {
+        let place = self.locate(key, Purpose::Use)?;
+        let meta = place.live().map(|slot| self.db_shard(place.lock).entry(slot).meta());
+        self.put_at(key, place, Body::Text(text), meta.unwrap_or_default(), Event::SET);
+        Ok(())
     }
 
     /// Sets a key to a collection, whatever it held. An empty one deletes the key instead.
@@ -122,6 +130,7 @@ impl Tx<'_> {
         meta: Meta,
         event: Event,
     ) {
+        self.note_removal(place, RemovalCause::Replaced);
         self.before_change(key, place);
         let (db, seconds, logging) = (self.db, self.engine.seconds(), self.engine.is_logging());
         let db_shard = &mut self.locks[place.lock].1.db_shards[db.index()];
@@ -244,6 +253,7 @@ impl Tx<'_> {
     }
 
     fn take_at(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) -> Entry {
+        self.note_removal(place, RemovalCause::of_deletion(event));
         if self.db_shard(place.lock).is_transient(slot) {
             return self.take_transient(key, place, slot, event);
         }
