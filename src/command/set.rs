@@ -1,5 +1,7 @@
 //! Sets.
 
+use std::ops::ControlFlow;
+
 use super::{
     collection::{Sample, pop_count, signed_count},
     scan::ScanOptions,
@@ -10,7 +12,7 @@ use crate::{
     session::{
         Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, row::DataHandler,
     },
-    value::{Element, Patch, Set},
+    value::{Patch, Set},
 };
 
 #[rustfmt::skip]
@@ -43,7 +45,7 @@ pub(super) static FAMILY: Family = Family::new("set", Acl::SET, &[
         .docs("1.0.0", "O(all members)", "key [key ...]", "Lists the members that any of the sets has."),
     Command::new("sdiff", AtLeast(2), |tx, args, reply| answer(tx, args, reply, difference)).keys(Keys::all_from(1), Access::Read).reads()
         .docs("1.0.0", "O(all members)", "key [key ...]", "Lists the members that only the first set has."),
-    storing("sinterstore", |tx, args, reply| store(tx, args, reply, |sets| collect(common(sets))))
+    storing("sinterstore", |tx, args, reply| store(tx, args, reply, intersection))
         .docs("1.0.0", "O(smallest set x sets)", "destination key [key ...]", "Stores what SINTER would list."),
     storing("sunionstore", |tx, args, reply| store(tx, args, reply, union))
         .docs("1.0.0", "O(all members)", "destination key [key ...]", "Stores what SUNION would list."),
@@ -195,40 +197,59 @@ fn distinct<'a>(sets: &[Option<&'a Set>]) -> Vec<&'a Set> {
     sets
 }
 
-fn common(sets: Sets<'_>) -> impl Iterator<Item = Element<'_>> {
+/// Visits the members that all the sets have, until `visit` returns false.
+fn visit_common(sets: Sets, mut visit: impl FnMut(&[u8]) -> bool) {
     let mut sets = if sets.iter().all(Option::is_some) { distinct(&sets) } else { Vec::new() };
     sets.sort_by_key(|set| set.len());
-    let candidates = sets.first().copied().into_iter().flat_map(Set::iter);
-    candidates.filter(move |member| sets[1..].iter().all(|set| set.contains(member)))
+    let Some((smallest, others)) = sets.split_first() else { return };
+    let _ = smallest.try_for_each(|member| {
+        let goes_on = !others.iter().all(|set| set.contains(member)) || visit(member);
+        if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    });
 }
 
-fn collect<'a>(members: impl Iterator<Item = Element<'a>>) -> Set {
-    let mut set = Set::default();
-    members.for_each(|member| _ = set.insert(&member, &mut Patch::discarding()));
-    set
+fn add(set: &mut Set, member: &[u8]) {
+    set.insert(member, &mut Patch::discarding());
+}
+
+fn intersection(sets: Sets) -> Set {
+    let mut common = Set::default();
+    visit_common(sets, |member| common.insert(member, &mut Patch::discarding()));
+    common
 }
 
 fn union(sets: Sets) -> Set {
-    collect(distinct(&sets).into_iter().flat_map(Set::iter))
+    let mut all = Set::default();
+    distinct(&sets).into_iter().for_each(|set| set.for_each(|member| add(&mut all, member)));
+    all
 }
 
 fn difference(sets: Sets) -> Set {
-    let (Some(first), others) = (sets[0], distinct(&sets[1..])) else { return Set::default() };
+    let mut rest = Set::default();
+    let (Some(first), others) = (sets[0], distinct(&sets[1..])) else { return rest };
     // Either look each member up in all the others, or strike out all of theirs.
     if first.len() * others.len() / 2 <= others.iter().map(|set| set.len()).sum() {
-        return collect(
-            first.iter().filter(|member| !others.iter().any(|set| set.contains(member))),
-        );
+        first.for_each(|member| {
+            if !others.iter().any(|set| set.contains(member)) {
+                add(&mut rest, member);
+            }
+        });
+        return rest;
     }
-    let mut rest = first.clone();
-    let struck = others.into_iter().flat_map(Set::iter);
-    struck.for_each(|member| _ = rest.remove(&member, &mut Patch::discarding()));
+    rest = first.clone();
+    for set in others {
+        set.for_each(|member| _ = rest.remove(member, &mut Patch::discarding()));
+    }
     rest
 }
 
 fn sinter(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
-    let start = reply.mark();
-    let written = common(tx.read_all(args.rest())?).map(|member| reply.bulk(member)).count();
+    let (start, mut written) = (reply.mark(), 0);
+    visit_common(tx.read_all(args.rest())?, |member| {
+        reply.bulk(member);
+        written += 1;
+        true
+    });
     reply.insert_at(start, |reply| reply.set(written));
     Ok(())
 }
@@ -243,9 +264,12 @@ fn sintercard(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         limit = args.int_in(0.., "LIMIT can't be negative")? as usize;
     }
     args.end()?;
-    reply.count(
-        common(tx.read_all(keys)?).take(if limit == 0 { usize::MAX } else { limit }).count(),
-    );
+    let mut found = 0;
+    visit_common(tx.read_all(keys)?, |_| {
+        found += 1;
+        found != limit
+    });
+    reply.count(found);
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use crate::{
     session::{
         Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, row::Positions,
     },
-    value::{Element, End, List, Patch, Value, table::Blob},
+    value::{Blob, Element, End, List, Patch, Value},
 };
 
 const CATEGORIES: Acl = Acl::SET.union(Acl::SORTEDSET).union(Acl::LIST).union(Acl::DANGEROUS);

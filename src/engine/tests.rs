@@ -73,8 +73,8 @@ fn push(tx: &mut Tx<'_>, key: &[u8], element: &[u8]) -> Result<(), TxError> {
 
 fn list(engine: &Engine, db: Db, key: &[u8]) -> Vec<Vec<u8>> {
     run(engine, db, |tx| {
-        let elements = tx.read::<List>(key)?.into_iter().flat_map(List::iter);
-        Ok(elements.map(|element| element.to_vec()).collect())
+        let Some(list) = tx.read::<List>(key)? else { return Ok(Vec::new()) };
+        Ok((0..list.len()).map(|index| list.at(index).to_vec()).collect())
     })
 }
 

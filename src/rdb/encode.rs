@@ -64,7 +64,7 @@ fn hash(out: &mut Vec<u8>, hash: &Hash, tag: u8) {
         out.moment(soonest);
     }
     out.length(hash.len());
-    for field in hash.iter() {
+    hash.for_each_field(|field| {
         if tag == tag::EXPIRING_HASH {
             out.number(field.deadline.map_or(0, |deadline| deadline - soonest + 1));
         }
@@ -73,7 +73,7 @@ fn hash(out: &mut Vec<u8>, hash: &Hash, tag: u8) {
         if tag == tag::VALKEY_EXPIRING_HASH {
             out.moment(field.deadline.unwrap_or(NEVER));
         }
-    }
+    });
 }
 
 /// Whether Redis lacks this type.

@@ -25,9 +25,6 @@ const DELETED: i64 = 1;
 /// The entry has the header's field names, and so gives only its values.
 const SAME_FIELDS: i64 = 2;
 const UNKNOWN_COUNT: u64 = u64::MAX;
-/// Redis's own defaults for the size of a node.
-const NODE_ENTRIES: usize = 100;
-const NODE_BYTES: usize = 4096;
 /// Entries share the names in their node's header, and we may hold a copy for each. No node of the
 /// usual hundred entries comes to this many times its size.
 const MAX_NODE_EXPANSION: usize = 256;
@@ -201,22 +198,8 @@ pub(super) fn tag_for(stream: &Stream) -> u8 {
 
 pub(super) fn write(out: &mut Vec<u8>, stream: &Stream, version: u8) {
     let (entries, history) = (stream.entries(), stream.history());
-    let (mut nodes, mut node_count) = (Vec::new(), 0);
-    let mut remaining = entries.since(StreamId::ZERO).peekable();
-    while let Some(first) = remaining.next() {
-        let size = |entry: &Entry<'_>| entry.fields().map(|(_, value)| value.len()).sum::<usize>();
-        let (mut bytes, mut node) = (size(&first), vec![first]);
-        while let Some(entry) =
-            remaining.next_if(|_| node.len() < NODE_ENTRIES && bytes < NODE_BYTES)
-        {
-            bytes += size(&entry);
-            node.push(entry);
-        }
-        write_node(&mut nodes, &node);
-        node_count += 1;
-    }
-    out.length(node_count);
-    out.append(&mut nodes);
+    out.length(entries.block_count());
+    entries.for_each_block(|block| write_node(out, block));
     out.length(entries.len());
     for id in [history.last_id, entries.first_id().unwrap_or_default(), history.max_deleted_id] {
         write_id(out, id);

@@ -143,7 +143,10 @@ impl Translator {
     /// Redis and Valkey share the commands for these, but no payload.
     fn expiring_hash(&mut self, key: &[u8], hash: &Hash, meta: Meta) -> Result<(), Corrupt> {
         self.command(&[b"UNLINK", key]);
-        for field in hash.iter() {
+        hash.for_each_field(|field| {
+            if self.check_size().is_err() {
+                return;
+            }
             self.command(&[b"HSET", key, &field.name, &field.value]);
             if let Some(at) = field.deadline {
                 self.command(&[
@@ -155,8 +158,8 @@ impl Translator {
                     &field.name,
                 ]);
             }
-            self.check_size()?;
-        }
+        });
+        self.check_size()?;
         self.deadline(key, meta);
         Ok(())
     }

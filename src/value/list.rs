@@ -1,14 +1,16 @@
-//! Lists: one packed chunk while short, then a queue of them.
+//! Lists: one packed page while short, then a tree of them.
 //!
-//! Stored: a varint count, then each element, counted.
+//! Stored: a varint count, then each element, counted. A paged list has a count of 0 and its tree,
+//! whose pages are their packed size and then the same.
 
-use std::{collections::VecDeque, ops::Range};
+use std::ops::{ControlFlow, Range};
 
 use super::{
-    Depth, Element, Object, Operand, Operation, Patch,
+    Depth, Element, Object, Operand, Operation, Patch, Trees,
     packed::{Packed, Position, encode_elements},
+    paging::{Edit, PAGE_BYTES, Page, Pages, Rank, Tree},
 };
-use crate::base::codec::{Corrupt, Reader};
+use crate::base::codec::{Corrupt, Reader, Write};
 
 const PUSH_LEFT: u8 = 0;
 const PUSH_RIGHT: u8 = 1;
@@ -18,16 +20,15 @@ const SET: u8 = 4;
 const INSERT: u8 = 5;
 const REMOVE: u8 = 6;
 
-/// A longer element has a chunk to itself.
-const CHUNK_BYTES: usize = 4096;
-/// The most that packing adds to an element that shares its chunk.
+/// The most that packing adds to an element that shares its page.
 const ELEMENT_OVERHEAD_BYTES: usize = 5;
 /// Up to here Redis calls a list a listpack.
 const LISTPACK_BYTES: usize = 8192;
 
 const IMPOSSIBLE: Corrupt = Corrupt("a list has an impossible patch");
 
-type Chunk = Packed<true>;
+/// An element that is longer than a page has one to itself.
+type Elements = Packed<true>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum End {
@@ -40,21 +41,13 @@ pub(crate) struct List(Form);
 
 #[derive(Clone)]
 enum Form {
-    One(Chunk),
-    Many(Box<Chunks>),
-}
-
-/// Between changes there are at least two, and none is empty.
-#[derive(Clone)]
-struct Chunks {
-    queue: VecDeque<Chunk>,
-    elements: usize,
-    heap_bytes: usize,
+    One(Elements),
+    Many(Box<Tree<Elements>>),
 }
 
 impl Default for List {
     fn default() -> Self {
-        Self(Form::One(Chunk::default()))
+        Self(Form::One(Elements::default()))
     }
 }
 
@@ -62,37 +55,48 @@ impl List {
     #[inline]
     pub(crate) fn len(&self) -> usize {
         match &self.0 {
-            Form::One(chunk) => chunk.len(),
-            Form::Many(chunks) => chunks.elements,
+            Form::One(page) => page.len(),
+            Form::Many(tree) => tree.len(),
         }
-    }
-
-    pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = Element<'_>> {
-        (0..self.chunk_count()).flat_map(|chunk| self.chunk(chunk).iter())
     }
 
     /// Visits the elements at the indexes in `range`, which lies within the list.
     #[inline]
     pub(crate) fn for_each(&self, range: Range<usize>, mut visit: impl FnMut(&[u8])) {
-        let ((mut chunk, mut start), mut left) = (self.locate(range.start), range.len());
-        while left > 0 {
-            let end = self.chunk(chunk).len().min(start + left);
-            self.chunk(chunk).for_each(start..end, &mut visit);
-            (left, chunk, start) = (left - (end - start), chunk + 1, 0);
-        }
+        let _ = self.walk(range, End::Left, |page, indexes| {
+            page.for_each(indexes, &mut visit);
+            ControlFlow::<()>::Continue(())
+        });
+    }
+
+    /// Visits up to `count` elements, `from` one end towards the other.
+    #[inline]
+    pub(crate) fn try_for_each<B>(
+        &self,
+        from: End,
+        count: usize,
+        mut visit: impl FnMut(&[u8]) -> ControlFlow<B>,
+    ) -> ControlFlow<B> {
+        self.walk(self.at_most(from, count), from, |page, indexes| match from {
+            End::Left => page.iter().take(indexes.len()).try_for_each(|it| visit(&it)),
+            End::Right => page.iter().rev().take(indexes.len()).try_for_each(|it| visit(&it)),
+        })
     }
 
     /// The element at `index`, which is within the list.
     #[inline]
     pub(crate) fn at(&self, index: usize) -> Element<'_> {
-        let (chunk, offset) = self.locate(index);
-        self.chunk(chunk).get(self.chunk(chunk).position(offset))
+        let (page, offset) = match &self.0 {
+            Form::One(page) => (page, index),
+            Form::Many(tree) => tree.page_at(index),
+        };
+        page.get(page.position(offset))
     }
 
     /// The first or last element of a list that has any.
     #[inline]
     pub(crate) fn at_end(&self, end: End) -> Element<'_> {
-        self.at(if end == End::Left { 0 } else { self.len() - 1 })
+        self.at(self.at_most(end, 1).start)
     }
 
     #[inline]
@@ -106,25 +110,10 @@ impl List {
     /// Drops `count` elements, or all there are.
     #[inline]
     pub(crate) fn discard(&mut self, end: End, count: usize, patch: &mut Patch<'_>) {
-        let count = count.min(self.len());
-        let mut left = count;
-        while left > 0 {
-            let index = if end == End::Left { 0 } else { self.chunk_count() - 1 };
-            left -= self.edit(index, |chunk| {
-                let dropped = left.min(chunk.len());
-                if dropped == chunk.len() {
-                    *chunk = Chunk::default();
-                } else {
-                    let first = if end == End::Left { 0 } else { chunk.len() - dropped };
-                    chunk.remove(chunk.position(first), dropped);
-                }
-                dropped
-            });
-            if self.chunk(index).is_empty() {
-                self.take_chunk(index);
-            }
-        }
+        let range = self.at_most(end, count);
+        let count = range.len();
         if count > 0 {
+            self.remove_range(range);
             let code = if end == End::Left { POP_LEFT } else { POP_RIGHT };
             patch.record(code, [Operand::Int(count as i64)]);
         }
@@ -132,12 +121,13 @@ impl List {
 
     /// Replaces the element at `index`, which is within the list.
     pub(crate) fn set(&mut self, index: usize, element: &[u8], patch: &mut Patch<'_>) {
-        let (chunk, offset) = self.locate(index);
-        if has_room(self.chunk(chunk), element) {
-            self.edit(chunk, |chunk| chunk.splice(chunk.position(offset), 1, [element]));
-        } else {
-            self.edit(chunk, |chunk| chunk.remove(chunk.position(offset), 1));
-            self.insert_in(chunk, offset, element);
+        let is_replaced = self.edit(index, |page, offset, _| {
+            let fits = page.len() == 1 || has_room(page, element);
+            fits.then(|| page.splice(page.position(offset), 1, [element])).is_some()
+        });
+        if !is_replaced {
+            self.insert_at(index, element);
+            self.remove_range(index + 1..index + 2);
         }
         patch.record(SET, [Operand::Int(index as i64), Operand::Bytes(element)]);
     }
@@ -150,7 +140,14 @@ impl List {
         element: &[u8],
         patch: &mut Patch<'_>,
     ) -> bool {
-        let Some(index) = self.iter().position(|other| *other == *pivot) else { return false };
+        let mut index = 0;
+        let search = self.try_for_each(End::Left, usize::MAX, |other| {
+            index += usize::from(other != pivot);
+            if other == pivot { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        if search.is_continue() {
+            return false;
+        }
         self.insert_at(index + usize::from(side == End::Right), element);
         let side: &[u8] = if side == End::Left { b"BEFORE" } else { b"AFTER" };
         patch.record(INSERT, [side, pivot, element].map(Operand::Bytes));
@@ -165,199 +162,191 @@ impl List {
         element: &[u8],
         patch: &mut Patch<'_>,
     ) -> usize {
-        let (count, mut removed) = (self.chunk_count(), 0);
-        let mut touched = Vec::new();
-        for step in 0..count {
-            let index = if from == End::Left { step } else { count - 1 - step };
-            if removed == limit {
-                break;
-            }
-            if self.chunk(index).find(element, 1).is_some() {
-                removed +=
-                    self.edit(index, |chunk| remove_from(chunk, from, limit - removed, element));
-                touched.push(index);
-            }
+        // So many elements at that end are known to stay.
+        let (mut passed, mut removed) = (0, 0);
+        while removed < limit {
+            let len = self.len();
+            let rest = if from == End::Left { passed..len } else { 0..len - passed };
+            let search = self.walk(rest, from, |page, indexes| {
+                if page.find(element, 1).is_some() {
+                    return ControlFlow::Break(indexes.len());
+                }
+                passed += indexes.len();
+                ControlFlow::Continue(())
+            });
+            let ControlFlow::Break(searched) = search else { break };
+            let index = if from == End::Left { passed } else { len - passed - 1 };
+            let count =
+                self.edit(index, |page, _, _| remove_from(page, from, limit - removed, element));
+            (passed, removed) = (passed + searched - count, removed + count);
         }
-        match touched[..] {
-            [] => return 0,
-            [only] => self.tidy(only),
-            _ => self.tidy_all(),
+        if removed > 0 {
+            self.tidy();
+            let signed = if from == End::Left { removed as i64 } else { -(removed as i64) };
+            patch.record(REMOVE, [Operand::Int(signed), Operand::Bytes(element)]);
         }
-        let signed = if from == End::Left { removed as i64 } else { -(removed as i64) };
-        patch.record(REMOVE, [Operand::Int(signed), Operand::Bytes(element)]);
         removed
     }
 
+    /// The indexes of up to `count` elements at one end.
     #[inline]
-    fn chunk_count(&self) -> usize {
-        if let Form::Many(chunks) = &self.0 { chunks.queue.len() } else { 1 }
+    fn at_most(&self, end: End, count: usize) -> Range<usize> {
+        let len = self.len();
+        if end == End::Left { 0..count.min(len) } else { len.saturating_sub(count)..len }
     }
 
     #[inline]
-    fn chunk(&self, index: usize) -> &Chunk {
+    fn walk<B>(
+        &self,
+        range: Range<usize>,
+        from: End,
+        mut visit: impl FnMut(&Elements, Range<usize>) -> ControlFlow<B>,
+    ) -> ControlFlow<B> {
         match &self.0 {
-            Form::One(chunk) => chunk,
-            Form::Many(chunks) => &chunks.queue[index],
+            _ if range.is_empty() => ControlFlow::Continue(()),
+            Form::One(page) => visit(page, range),
+            Form::Many(tree) => tree.walk(range, from == End::Right, visit),
         }
     }
 
-    /// The chunk and the offset in it of element `index`, or of the end for `len()`.
-    #[inline]
-    fn locate(&self, index: usize) -> (usize, usize) {
-        let Form::Many(chunks) = &self.0 else { return (0, index) };
-        if index < chunks.elements / 2 {
-            let (mut chunk, mut offset) = (0, index);
-            while offset >= chunks.queue[chunk].len() {
-                offset -= chunks.queue[chunk].len();
-                chunk += 1;
-            }
-            return (chunk, offset);
-        }
-        let (mut chunk, mut start) = (chunks.queue.len(), chunks.elements);
-        loop {
-            chunk -= 1;
-            start -= chunks.queue[chunk].len();
-            if start <= index {
-                return (chunk, index - start);
-            }
+    /// Changes the page that has `index`. Only in a tree may that add a page.
+    #[inline(always)]
+    fn edit<R>(
+        &mut self,
+        index: usize,
+        change: impl FnOnce(&mut Elements, usize, &mut Edit<Elements>) -> R,
+    ) -> R {
+        match &mut self.0 {
+            Form::One(page) => change(page, index, &mut Edit { is_unchanged: false, next: None }),
+            Form::Many(tree) => tree.edit(Rank(index), |page, at, edit| change(page, at.0, edit)),
         }
     }
 
     #[inline]
-    fn edit<R>(&mut self, index: usize, change: impl FnOnce(&mut Chunk) -> R) -> R {
-        let chunks = match &mut self.0 {
-            Form::One(chunk) => return change(chunk),
-            Form::Many(chunks) => &mut **chunks,
+    fn remove_range(&mut self, range: Range<usize>) {
+        let remove = |page: &mut Elements, range: Range<usize>| match range.len() {
+            count if count == page.len() => *page = Elements::default(),
+            count => page.remove(page.position(range.start), count),
         };
-        let chunk = &mut chunks.queue[index];
-        chunks.elements -= chunk.len();
-        chunks.heap_bytes -= chunk.heap_bytes();
-        let outcome = change(chunk);
-        chunks.elements += chunk.len();
-        chunks.heap_bytes += chunk.heap_bytes();
-        outcome
-    }
-
-    fn add_chunk(&mut self, index: usize, chunk: Chunk) {
-        if let Form::One(only) = &mut self.0 {
-            let (elements, heap_bytes) = (only.len(), only.heap_bytes());
-            let queue = [std::mem::take(only)].into();
-            self.0 = Form::Many(Box::new(Chunks { queue, elements, heap_bytes }));
-        }
-        if let Form::Many(chunks) = &mut self.0 {
-            chunks.elements += chunk.len();
-            chunks.heap_bytes += chunk.heap_bytes();
-            chunks.queue.insert(index, chunk);
-        }
-    }
-
-    fn take_chunk(&mut self, index: usize) -> Chunk {
-        let chunk = self.edit(index, std::mem::take);
-        if let Form::Many(chunks) = &mut self.0 {
-            chunks.queue.remove(index);
-            if chunks.queue.len() == 1 {
-                self.0 = Form::One(std::mem::take(&mut chunks.queue[0]));
-            } else if chunks.queue.len() < chunks.queue.capacity() / 4 {
-                chunks.queue.shrink_to(chunks.queue.len() * 2);
+        match &mut self.0 {
+            Form::One(page) => return remove(page, range),
+            Form::Many(tree) if range.len() == 1 => {
+                tree.edit(Rank(range.start), |page, at, _| remove(page, at.0..at.0 + 1));
             }
+            Form::Many(tree) => tree.cut(range, remove),
         }
-        chunk
+        self.tidy();
+    }
+
+    #[inline]
+    fn tidy(&mut self) {
+        if let Form::Many(tree) = &mut self.0
+            && let Some(page) = tree.take_only_page()
+        {
+            self.0 = Form::One(page);
+        }
     }
 
     #[inline]
     fn insert_at(&mut self, index: usize, element: &[u8]) {
-        let (chunk, offset) = self.locate(index);
-        self.insert_in(chunk, offset, element);
-    }
-
-    #[inline]
-    fn insert_in(&mut self, index: usize, offset: usize, element: &[u8]) {
-        if has_room(self.chunk(index), element) {
-            self.edit(index, |chunk| chunk.splice(chunk.position(offset), 0, [element]));
-        } else {
-            self.insert_in_new_chunk(index, offset, element);
+        let is_inserted = self.edit(index, |page, offset, edit| {
+            edit.is_unchanged = !has_room(page, element);
+            if !edit.is_unchanged {
+                page.splice(page.position(offset), 0, [element]);
+            }
+            !edit.is_unchanged
+        });
+        if !is_inserted {
+            self.insert_with_new_page(index, element);
         }
     }
 
     #[cold]
-    fn insert_in_new_chunk(&mut self, index: usize, offset: usize, element: &[u8]) {
-        if (1..self.chunk(index).len()).contains(&offset) {
-            let tail = self.edit(index, |chunk| chunk.split_off(offset));
-            self.add_chunk(index + 1, tail);
+    fn insert_with_new_page(&mut self, index: usize, element: &[u8]) {
+        if let Form::One(page) = &mut self.0 {
+            self.0 = Form::Many(Box::new(Tree::of(std::mem::take(page))));
         }
-        let place = index + usize::from(offset > 0);
-        let is_inner = (1..self.chunk_count()).contains(&place);
-        // A long list that grows at an end will fill the chunk, so spare it the steps.
-        let will_fill = !is_inner && self.chunk_count() > 4 && element.len() < CHUNK_BYTES / 4;
-        let mut chunk = Chunk::with_capacity(if will_fill { CHUNK_BYTES } else { 0 });
-        chunk.push(element);
-        self.add_chunk(place, chunk);
-        if is_inner {
-            self.tidy(place + 1);
-            self.tidy(place - 1);
-        }
-    }
-
-    /// Joins a chunk with those of its neighbours that fit.
-    fn tidy(&mut self, index: usize) {
-        for later in [index + 1, index] {
-            if (1..self.chunk_count()).contains(&later)
-                && can_join(self.chunk(later - 1), self.chunk(later))
-            {
-                let tail = self.take_chunk(later);
-                self.edit(later - 1, |chunk| join(chunk, tail));
+        let (is_short, is_at_end) = (element.len() < PAGE_BYTES / 4, index % self.len() == 0);
+        // A long list that grows at an end will fill the page, so spare it the steps.
+        let will_fill =
+            is_short && is_at_end && matches!(&self.0, Form::Many(tree) if tree.page_count() > 4);
+        let is_inserted = self.edit(index, |page, offset, edit| {
+            let is_at_edge = offset % page.len() == 0;
+            if !is_at_edge || (is_short && !is_at_end && page.len() > 1) {
+                let kept = if is_short { page.len() / 2 } else { offset };
+                edit.next = Some(((), page.split_off(kept)));
+                return false;
             }
-        }
-    }
-
-    fn tidy_all(&mut self) {
-        let Form::Many(chunks) = &mut self.0 else { return };
-        let queue = std::mem::take(&mut chunks.queue);
-        *self = Self::default();
-        for chunk in queue {
-            let count = self.chunk_count();
-            if can_join(self.chunk(count - 1), &chunk) {
-                self.edit(count - 1, |last| join(last, chunk));
-            } else {
-                self.add_chunk(count, chunk);
-            }
+            let mut new = Elements::with_capacity(if will_fill { PAGE_BYTES } else { 0 });
+            new.push(element);
+            edit.next = Some(((), if offset == 0 { std::mem::replace(page, new) } else { new }));
+            true
+        });
+        if !is_inserted {
+            self.insert_at(index, element);
         }
     }
 }
 
 #[inline]
-fn has_room(chunk: &Chunk, element: &[u8]) -> bool {
-    chunk.is_empty() || chunk.used_bytes() + element.len() + ELEMENT_OVERHEAD_BYTES <= CHUNK_BYTES
+fn has_room(page: &Elements, element: &[u8]) -> bool {
+    page.is_empty() || page.used_bytes() + element.len() + ELEMENT_OVERHEAD_BYTES <= PAGE_BYTES
 }
 
-fn can_join(head: &Chunk, tail: &Chunk) -> bool {
-    head.is_empty() || tail.is_empty() || head.used_bytes() + tail.used_bytes() <= CHUNK_BYTES
-}
+impl Page for Elements {
+    type Fence = ();
 
-fn join(head: &mut Chunk, tail: Chunk) {
-    if head.is_empty() {
-        *head = tail;
-    } else if !tail.is_empty() {
-        head.append(&tail);
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn heap_bytes(&self) -> usize {
+        self.heap_bytes()
+    }
+
+    #[inline(always)]
+    fn weight(&self) -> usize {
+        self.used_bytes()
+    }
+
+    fn join(&mut self, next: &Self) {
+        self.append(next);
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.varint(self.used_bytes() as u64);
+        encode_elements(out, self.len(), self.iter());
+    }
+
+    fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
+        let (bytes, count) = (input.narrow::<usize>()?, input.count()?);
+        if count > PAGE_BYTES {
+            return Err(Corrupt("a list has an overfull page"));
+        }
+        let mut page = Self::with_capacity(bytes.min(PAGE_BYTES));
+        for _ in 0..count {
+            page.push(input.counted()?);
+        }
+        Ok(page)
     }
 }
 
-fn remove_from(chunk: &mut Chunk, from: End, limit: usize, element: &[u8]) -> usize {
+fn remove_from(page: &mut Elements, from: End, limit: usize, element: &[u8]) -> usize {
     let mut spared = match from {
         End::Left => 0,
-        End::Right => {
-            chunk.iter().filter(|other| **other == *element).count().saturating_sub(limit)
-        }
+        End::Right => page.iter().filter(|other| **other == *element).count().saturating_sub(limit),
     };
     let (mut at, mut removed) = (Position::START, 0);
-    while at < chunk.end() && removed < limit {
-        let is_copy = *chunk.get(at) == *element;
+    while at < page.end() && removed < limit {
+        let is_copy = *page.get(at) == *element;
         if is_copy && spared == 0 {
-            chunk.remove(at, 1);
+            page.remove(at, 1);
             removed += 1;
         } else {
             spared -= usize::from(is_copy);
-            at = chunk.after(at);
+            at = page.after(at);
         }
     }
     removed
@@ -369,12 +358,24 @@ impl Object for List {
         &["LPUSH", "RPUSH", "LPOP", "RPOP", "LSET", "LINSERT", "LREM"];
 
     fn encode(&self, out: &mut Vec<u8>) {
-        encode_elements(out, self.len(), self.iter());
+        match &self.0 {
+            Form::Many(tree) if tree.is_paged() => {
+                out.varint(0);
+                tree.encode(out);
+            }
+            _ => {
+                out.varint(self.len() as u64);
+                self.for_each(0..self.len(), |element| out.counted(element));
+            }
+        }
     }
 
     fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
-        let mut list = Self::default();
-        for _ in 0..input.count()? {
+        let (mut list, count) = (Self::default(), input.count()?);
+        if count == 0 && !input.is_empty() {
+            return Ok(Self(Form::Many(Box::new(Tree::decode(input)?))));
+        }
+        for _ in 0..count {
             list.insert_at(list.len(), input.counted()?);
         }
         Ok(list)
@@ -415,12 +416,8 @@ impl Object for List {
     #[inline]
     fn heap_bytes(&self) -> usize {
         match &self.0 {
-            Form::One(chunk) => chunk.heap_bytes(),
-            Form::Many(chunks) => {
-                size_of::<Chunks>()
-                    + chunks.queue.capacity() * size_of::<Chunk>()
-                    + chunks.heap_bytes
-            }
+            Form::One(page) => page.heap_bytes(),
+            Form::Many(tree) => size_of::<Tree<Elements>>() + tree.heap_bytes(),
         }
     }
 
@@ -430,9 +427,20 @@ impl Object for List {
     }
 
     fn encoding(&self) -> &'static str {
-        let mut sizes = (0..self.chunk_count()).map(|chunk| self.chunk(chunk).used_bytes());
-        let room = sizes.try_fold(LISTPACK_BYTES, usize::checked_sub);
-        if room.is_some() { "listpack" } else { "quicklist" }
+        let mut bytes = 0;
+        let sum = self.walk(0..self.len(), End::Left, |page, _| {
+            bytes += page.used_bytes();
+            if bytes > LISTPACK_BYTES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        if sum.is_continue() { "listpack" } else { "quicklist" }
+    }
+
+    fn trees(&self) -> Trees<&dyn Pages> {
+        [if let Form::Many(tree) = &self.0 { Some(&**tree) } else { None }, None]
+    }
+
+    fn trees_mut(&mut self) -> Trees<&mut dyn Pages> {
+        [if let Form::Many(tree) = &mut self.0 { Some(&mut **tree) } else { None }, None]
     }
 }
 
@@ -452,7 +460,7 @@ mod tests {
             let turn = |model: &mut Vec<_>| (end == End::Right).then(|| model.reverse());
             match random.u8(..16) {
                 0 => {
-                    let count = random.usize(..6);
+                    let count = if random.u8(..60) == 0 { 150 } else { random.usize(..6) };
                     list.discard(end, count, patch);
                     turn(&mut model);
                     model.drain(..count.min(model.len()));
@@ -484,7 +492,12 @@ mod tests {
             list.for_each(window.clone(), |element| seen.push(element.to_vec()));
             assert_eq!(seen, model[window]);
         });
-        assert!(list.iter().rev().map(|one| one.to_vec()).eq(model.iter().rev().cloned()));
+        let mut rest = model.iter();
+        let _ = list.try_for_each(End::Right, usize::MAX, |element| {
+            assert_eq!(Some(element), rest.next_back().map(Vec::as_slice));
+            ControlFlow::<()>::Continue(())
+        });
+        assert_eq!(rest.len(), 0);
         assert!(list.heap_bytes() < model.concat().len() * 3 / 2);
     }
 }

@@ -3,19 +3,22 @@
 //! A type implements [`Object`] and gets one row in `objects!`. That is all that the journal,
 //! the store and replicas know of it: a whole encoding, and patches that say what changed.
 
+mod blob;
 pub(crate) mod filter;
 pub(crate) mod geo;
 mod hash;
 pub(crate) mod hyperloglog;
 pub(crate) mod json;
 mod list;
+mod order;
 pub(crate) mod packed;
+pub(crate) mod paging;
 mod patch;
 mod set;
 mod sorted_set;
 pub(crate) mod stream;
 mod string;
-pub(crate) mod table;
+mod table;
 #[cfg(test)]
 pub(crate) mod testing;
 
@@ -23,9 +26,11 @@ use crate::base::{
     Millis,
     codec::{Corrupt, Reader},
 };
+pub(crate) use blob::Blob;
 pub(crate) use hash::{Field, Hash};
 pub(crate) use list::{End, List};
 pub(crate) use packed::Element;
+use paging::Pages;
 pub(crate) use patch::{Operand, Operands, Operation, Patch, operations};
 pub(crate) use set::Set;
 pub(crate) use sorted_set::SortedSet;
@@ -55,7 +60,7 @@ pub(crate) trait Object: Sized + Clone + Send {
     /// Does again what one recorded operation did. It reads neither the clock nor randomness.
     fn replay(&mut self, operation: Operation<'_>) -> Result<(), Corrupt>;
 
-    /// Memory held beyond `size_of::<Self>()`, in constant time.
+    /// Memory held beyond `size_of::<Self>()`, in constant time. Paged trees are counted apart.
     fn heap_bytes(&self) -> usize;
 
     /// Whether the key goes away, as it does with the last element of most collections.
@@ -77,6 +82,30 @@ pub(crate) trait Object: Sized + Clone + Send {
 
     /// Removes up to `most` of the parts whose deadline is before `now`.
     fn expire_parts(&mut self, _now: Millis, _most: usize, _patch: &mut Patch<'_>) {}
+
+    /// The parts of it that can be [paged](paging).
+    fn trees(&self) -> Trees<&dyn Pages> {
+        [None, None]
+    }
+
+    fn trees_mut(&mut self) -> Trees<&mut dyn Pages> {
+        [None, None]
+    }
+}
+
+pub(crate) type Trees<T> = [Option<T>; 2];
+
+impl Value {
+    /// Whether any of it may be on disk. Its encoding then only refers to that, and a clone is cheap.
+    pub(crate) fn is_paged(&self) -> bool {
+        self.trees().any(Pages::is_paged)
+    }
+
+    /// Its size in memory, and that of its paged parts wherever they are.
+    pub(crate) fn bytes(&self) -> u64 {
+        let paged = self.trees().filter(|tree| tree.is_paged()).map(Pages::bytes);
+        self.heap_bytes() as u64 + paged.sum::<u64>()
+    }
 }
 
 /// An [`Object`] as a variant of [`Value`].
@@ -152,6 +181,15 @@ macro_rules! objects {
             #[inline]
             pub(crate) fn ends_key(&self) -> bool {
                 match self { $(Self::$variant(object) => object.ends_key(),)+ }
+            }
+
+            pub(crate) fn trees(&self) -> impl Iterator<Item = &dyn Pages> {
+                match self { $(Self::$variant(object) => object.trees(),)+ }.into_iter().flatten()
+            }
+
+            pub(crate) fn trees_mut(&mut self) -> impl Iterator<Item = &mut dyn Pages> {
+                let trees = match self { $(Self::$variant(object) => object.trees_mut(),)+ };
+                trees.into_iter().flatten()
             }
 
             pub(crate) fn encoding(&self) -> &'static str {

@@ -6,6 +6,7 @@
 //!
 //! [`Object::OPERATIONS`]: super::Object::OPERATIONS
 
+use super::paging::fault;
 use crate::base::codec::{Corrupt, Reader, Write};
 
 const END: u64 = 0;
@@ -44,6 +45,7 @@ impl<'a> Patch<'a> {
     #[inline]
     pub(crate) fn record<'o>(&mut self, code: u8, operands: impl IntoIterator<Item = Operand<'o>>) {
         self.changed = true;
+        fault::note_recorded_change();
         let Some(out) = &mut self.encoded else { return };
         out.push(code);
         for operand in operands {

@@ -1,8 +1,10 @@
 //! What the tests of the collections share.
 
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
 use fastrand::Rng;
 
-use super::{Object, Patch, operations};
+use super::{Object, Patch, operations, paging::tests::MemoryDisk};
 use crate::base::codec::Reader;
 
 /// A generator whose seed a failing test shows.
@@ -23,26 +25,37 @@ pub(crate) fn element(random: &mut Rng) -> Vec<u8> {
     }
 }
 
-/// Makes `rounds` changes to a new value, and checks that a copy which only gets their patches, and
-/// is now and then stored and read back, ends up the same.
+/// Makes `rounds` changes to a new value, and checks that two copies which only get their patches
+/// end up the same. One is now and then stored and read back. The other is paged.
 pub(crate) fn check_changes<T: Object + Default>(
     rounds: usize,
     mut change: impl FnMut(&mut T, &mut Rng, &mut Patch<'_>),
 ) -> T {
-    let encoded = |value: &T| {
-        let mut bytes = Vec::new();
-        value.encode(&mut bytes);
-        bytes
-    };
-    let (mut value, mut copy, mut random) = (T::default(), T::default(), seeded());
+    let (mut value, mut copy, mut paged) = (T::default(), T::default(), T::default());
+    let (disk, mut random) = (Arc::<MemoryDisk>::default(), seeded());
     for round in 0..rounds {
         let mut patch = Vec::new();
-        change(&mut value, &mut random, &mut Patch::writing_to(&mut patch));
-        operations(&patch).for_each(|operation| copy.replay(operation.unwrap()).unwrap());
+        // The values change places, so that reading is checked on the paged one too.
+        let [leader, follower] =
+            if round % 2 == 0 { [&mut value, &mut paged] } else { [&mut paged, &mut value] };
+        change(leader, &mut random, &mut Patch::writing_to(&mut patch));
+        for follower in [follower, &mut copy] {
+            operations(&patch).for_each(|operation| follower.replay(operation.unwrap()).unwrap());
+        }
+        disk.disturb(&mut paged, &mut random);
         if round % 97 == 0 {
             copy = T::decode(&mut Reader::new(&encoded(&copy))).unwrap();
         }
     }
     assert!(encoded(&copy) == encoded(&value) && copy.encoding() == value.encoding());
+    assert_eq!(paged.encoding(), value.encoding());
+    drop(paged);
+    assert_eq!(disk.charged.load(Relaxed), 0);
     value
+}
+
+fn encoded(value: &impl Object) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    value.encode(&mut bytes);
+    bytes
 }

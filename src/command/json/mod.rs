@@ -138,6 +138,7 @@ fn row_as_document(entry: &Entry) -> Option<Document> {
     };
     entry.meta().copy()?;
     let string = |bytes: &[u8]| quoted(&String::from_utf8_lossy(bytes));
-    let members = columns.iter().map(|it| [string(&it.name), string(&it.value)].join(&b':'));
-    Document::parse(&[b"{", &members.collect::<Vec<_>>().join(&b',')[..], b"}"].concat()).ok()
+    let mut members = Vec::new();
+    columns.for_each(|name, value| members.push([string(name), string(value)].join(&b':')));
+    Document::parse(&[b"{", &members.join(&b',')[..], b"}"].concat()).ok()
 }

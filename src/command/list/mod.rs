@@ -2,6 +2,8 @@
 
 mod pop;
 
+use std::ops::ControlFlow;
+
 use pop::{blmpop, blocking_pop, lmove, lmpop, pop, rpoplpush};
 
 use super::collection::{index_range, signed_count};
@@ -10,8 +12,7 @@ use crate::{
     resp::Reply,
     session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys, Outcome},
     value::{
-        Element, End,
-        End::{Left, Right},
+        End::{self, Left, Right},
         List, Patch,
     },
 };
@@ -200,13 +201,18 @@ fn lpos(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         }
     }
     let (from, rank) = direction(rank);
-    let found: Vec<usize> = tx.read::<List>(key)?.map_or(Vec::new(), |list| {
-        let steps = starting_at(from, list).take(zero_as_all(compared)).enumerate();
-        let matches = steps.filter(|(_, element)| **element == *wanted).skip(rank - 1);
-        let indexes =
-            matches.map(|(step, _)| if from == Left { step } else { list.len() - 1 - step });
-        indexes.take(count.map_or(1, zero_as_all)).collect()
-    });
+    let (mut found, mut step, mut matches) = (Vec::new(), 0, 0);
+    if let Some(list) = tx.read::<List>(key)? {
+        let _ = list.try_for_each(from, zero_as_all(compared), |element| {
+            matches += usize::from(element == wanted);
+            if element == wanted && matches >= rank {
+                found.push(if from == Left { step } else { list.len() - 1 - step });
+            }
+            step += 1;
+            let is_done = found.len() == count.map_or(1, zero_as_all);
+            if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+    }
     match (count, &found[..]) {
         (None, []) => reply.null(),
         (None, _) => {}
@@ -214,11 +220,4 @@ fn lpos(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     }
     found.into_iter().for_each(|index| reply.count(index));
     Ok(())
-}
-
-/// The elements, from one end towards the other.
-#[inline]
-pub(super) fn starting_at(end: End, list: &List) -> impl Iterator<Item = Element<'_>> {
-    let mut elements = list.iter();
-    std::iter::from_fn(move || if end == Left { elements.next() } else { elements.next_back() })
 }

@@ -1,8 +1,10 @@
 //! Taking elements off the ends of lists, at once or when there are any.
 
+use std::ops::ControlFlow;
+
 use smallvec::SmallVec;
 
-use super::{Args, CommandError, Outcome, event, push_event, starting_at};
+use super::{Args, CommandError, Outcome, event, push_event};
 use crate::{
     command::collection::{multi_pop_arguments, pop_count},
     engine::{Event, Tx},
@@ -38,7 +40,10 @@ fn take(
         match count {
             Some(count) => {
                 reply.array(count.min(list.len()));
-                starting_at(end, list).take(count).for_each(|element| reply.bulk(element));
+                let _ = list.try_for_each(end, count, |element| {
+                    reply.bulk(element);
+                    ControlFlow::<()>::Continue(())
+                });
             }
             None => reply.bulk(list.at_end(end)),
         }

@@ -1,6 +1,12 @@
 //! Unions, intersections and differences of sorted sets, and of plain sets, whose scores are 1.
 
-use std::ops::ControlFlow;
+use std::{
+    collections::HashSet,
+    hash::{BuildHasher, RandomState},
+    ops::ControlFlow,
+};
+
+use hashbrown::HashTable;
 
 use super::{Listing, Scored, collect, event};
 use crate::{
@@ -8,7 +14,7 @@ use crate::{
     engine::Tx,
     resp::Reply,
     session::{Args, CommandError, Outcome},
-    value::{Set, SortedSet, Value, table::Table},
+    value::{Set, SortedSet, Value},
 };
 
 pub(super) const UNION: u8 = 0;
@@ -55,7 +61,7 @@ impl<'a> Members<'a> {
         };
         let _ = match self {
             Self::None => return,
-            Self::Plain(set) => set.iter().try_for_each(|member| visit(&member, 1.0)),
+            Self::Plain(set) => set.try_for_each(|member| visit(member, 1.0)),
             Self::Sorted(set) => set.try_for_each(0..set.len(), false, visit),
         };
     }
@@ -163,10 +169,7 @@ impl<'a> Combination<'a> {
     fn result(mut self, operation: u8) -> Vec<Scored> {
         let mut result = Vec::new();
         match operation {
-            UNION => {
-                let union = self.union();
-                result.extend((0..union.len()).map(|index| union[index].clone()));
-            }
+            UNION => result.extend(self.union()),
             INTERSECTION => self.intersect_while(|member, score| {
                 result.push(Scored::new(member, score));
                 true
@@ -176,17 +179,18 @@ impl<'a> Combination<'a> {
         result
     }
 
-    fn union(&mut self) -> Table<Scored> {
+    fn union(&mut self) -> HashTable<Scored> {
         // Sums round as Redis's do when they are taken in its order.
         self.inputs.sort_by_key(|(members, _)| members.len());
-        let mut union = Table::<Scored>::default();
+        let (mut union, hasher) = (HashTable::<Scored>::new(), RandomState::new());
         for (members, weight) in &self.inputs {
             members.visit(|member, score| {
                 let score = or_zero(self.aggregate.weigh(score, *weight));
-                match union.find(member) {
-                    Ok(at) => union.edit(at, |it| it.score = self.aggregate.fold(it.score, score)),
-                    Err(vacancy) => union.insert(vacancy, Scored::new(member, score)),
-                }
+                let rehash = |it: &Scored| hasher.hash_one(&*it.member);
+                union
+                    .entry(hasher.hash_one(member), |it| *it.member == *member, rehash)
+                    .and_modify(|it| it.score = self.aggregate.fold(it.score, score))
+                    .or_insert_with(|| Scored::new(member, score));
             });
         }
         union
@@ -209,10 +213,11 @@ impl<'a> Combination<'a> {
         // Asking many small inputs about each member costs more than gathering them once.
         let (small, large) = self.inputs.iter().partition(|(it, _)| it.len() * 4 < first.len());
         let (gathered, large): (_, Vec<_>) = (Self { inputs: small, ..*self }.union(), large);
+        let gathered: HashSet<&[u8]> = gathered.iter().map(|it| &*it.member).collect();
         first.visit(|member, score| {
             let is_elsewhere =
                 large.iter().any(|(it, _): &(Members, f64)| it.score(member).is_some());
-            if !is_elsewhere && gathered.find(member).is_err() {
+            if !is_elsewhere && !gathered.contains(member) {
                 visit(member, score);
             }
         });

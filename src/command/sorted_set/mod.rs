@@ -17,10 +17,7 @@ use crate::{
     engine::{Event, EventClass, Ttl, Tx},
     resp::Reply,
     session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Keys, Outcome},
-    value::{
-        SortedSet,
-        table::{Blob, Keyed},
-    },
+    value::{Blob, SortedSet},
 };
 pub(super) use add::{AddOptions, add};
 
@@ -130,16 +127,6 @@ impl Scored {
         // Adding zero makes the two zeros equal.
         let by_score = |a: &Self, b: &Self| (a.score + 0.0).total_cmp(&(b.score + 0.0));
         all.sort_unstable_by(|a, b| by_score(a, b).then_with(|| a.member.cmp(&b.member)));
-    }
-}
-
-impl Keyed for Scored {
-    fn key(&self) -> &[u8] {
-        &self.member
-    }
-
-    fn heap_bytes(&self) -> usize {
-        self.member.heap_bytes()
     }
 }
 

@@ -290,6 +290,9 @@ pub(super) fn xread(tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
                 tx,
                 key,
                 |edit, now| {
+                    if *start == Start::Undelivered {
+                        edit.fetch_new(request.count);
+                    }
                     timeout.is_none() || request.is_worth_noting(edit, member.consumer, *start, now)
                 },
                 |edit, now| {

@@ -1,143 +1,100 @@
 //! The table form of a hash.
 
-use std::collections::BTreeSet;
-
-use super::Field;
 use crate::{
-    base::Millis,
-    value::{
-        Element,
-        table::{Blob, Keyed, Table},
+    base::{
+        Millis,
+        codec::{Corrupt, Reader, Write},
     },
+    value::{Blob, order::Order, table::Table},
 };
-
-/// What a deadline costs in a B-tree whose nodes are two thirds full.
-const INDEXED_DEADLINE_BYTES: usize = 28;
 
 #[derive(Clone, Default)]
 pub(super) struct Large {
-    pub(super) table: Table<Record>,
-    /// Each deadline, with the index of its field.
-    deadlines: BTreeSet<(Millis, usize)>,
-    /// The first of `deadlines`, which every access to the key asks for.
-    soonest: Option<(Millis, usize)>,
+    pub(super) table: Table,
+    /// Once a field has had one.
+    pub(super) deadlines: Option<Box<Order<Millis>>>,
+    /// The first of those, which every access to the key asks for.
+    pub(super) soonest: Option<Millis>,
 }
 
 impl Large {
     #[inline]
     pub(super) fn heap_bytes(&self) -> usize {
-        size_of::<Self>() + self.table.heap_bytes() + self.deadlines.len() * INDEXED_DEADLINE_BYTES
+        let order = self.deadlines.as_deref();
+        size_of::<Self>()
+            + self.table.heap_bytes()
+            + order.map_or(0, |order| size_of_val(order) + order.tree.heap_bytes())
     }
 
-    #[inline]
-    pub(super) fn soonest(&self) -> Option<(Millis, usize)> {
-        self.soonest
+    /// The field with the soonest deadline, of a hash that has one.
+    pub(super) fn soonest_name(&self) -> Blob {
+        Blob::concat(&[self.deadlines.as_ref().map_or(&[], |order| order.at(0).0)])
     }
 
     /// Writes a value, keeping any deadline. Gives that deadline if the field was there.
     #[inline]
     pub(super) fn set_value(&mut self, name: &[u8], value: &[u8]) -> Option<Option<Millis>> {
-        match self.table.find(name) {
-            Ok(index) => Some(self.table.edit(index, |record| record.set_value(value))),
-            Err(vacancy) => {
-                self.table.insert(vacancy, Record::new(name, value, None));
-                None
-            }
-        }
+        self.table.edit(name, |row| {
+            let deadline = row.get().map(|record| record.word);
+            row.set(deadline.flatten(), value);
+            deadline
+        })
     }
 
     pub(super) fn set_deadline(&mut self, name: &[u8], deadline: Option<Millis>) {
-        let Ok(index) = self.table.find(name) else { return };
-        let old = self.table.edit(index, |record| {
-            let (_, old, value) = record.parts();
-            *record = Record::new(name, value, deadline);
-            old
+        let Self { table, deadlines, soonest } = self;
+        table.edit(name, |row| {
+            let Some(old) = row.get().filter(|old| old.word != deadline) else { return };
+            let value = Blob::concat(&[old.value]);
+            reorder(deadlines.get_or_insert_default(), soonest, name, [old.word, deadline]);
+            row.set(deadline, &value);
         });
-        self.reindex(old.map(|old| (old, index)), deadline.map(|new| (new, index)));
     }
 
-    pub(super) fn remove(&mut self, index: usize) {
-        let removed = self.table.swap_remove(index);
-        if self.deadlines.is_empty() {
-            return;
-        }
-        self.reindex(removed.parts().1.map(|deadline| (deadline, index)), None);
-        let last = self.table.len();
-        if index < last
-            && let Some(moved) = self.table[index].parts().1
-        {
-            self.reindex(Some((moved, last)), Some((moved, index)));
+    pub(super) fn remove(&mut self, name: &[u8]) -> bool {
+        let Self { table, deadlines, soonest } = self;
+        table.edit(name, |row| {
+            if let (Some(order), old @ Some(_)) = (deadlines, row.get().and_then(|old| old.word)) {
+                reorder(order, soonest, name, [old, None]);
+            }
+            row.remove()
+        })
+    }
+
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        self.table.encode(out);
+        if let Some(order) = &self.deadlines {
+            out.varint(self.soonest.unwrap_or(0));
+            order.tree.encode(out);
         }
     }
 
-    fn reindex(&mut self, old: Option<(Millis, usize)>, new: Option<(Millis, usize)>) {
-        if let Some(old) = old {
-            self.deadlines.remove(&old);
+    pub(super) fn decode(input: &mut Reader<'_>, has_deadlines: bool) -> Result<Self, Corrupt> {
+        let mut large = Self { table: Table::decode(input)?, deadlines: None, soonest: None };
+        if has_deadlines {
+            large.soonest = Some(input.varint()?).filter(|&soonest| soonest != 0);
+            let order = large.deadlines.insert(Box::new(Order::decode(input)?));
+            if large.soonest.is_some() != (order.tree.len() > 0) {
+                return Err(Corrupt("a hash's deadlines contradict each other"));
+            }
         }
-        self.deadlines.extend(new);
-        self.soonest = self.deadlines.first().copied();
+        Ok(large)
     }
 }
 
-const HAS_DEADLINE: u8 = 0x80;
-const LONG_NAME: u8 = 0x7f;
-
-/// A byte with `HAS_DEADLINE` and the name's length (`LONG_NAME`: the length follows in a word),
-/// then the name, any deadline, and the value.
-#[derive(Clone)]
-pub(super) struct Record(Blob);
-
-impl Record {
-    #[inline]
-    fn new(name: &[u8], value: &[u8], deadline: Option<Millis>) -> Self {
-        let short_length = name.len().min(LONG_NAME.into()) as u8;
-        let head = [short_length | if deadline.is_some() { HAS_DEADLINE } else { 0 }];
-        let long_length = &name.len().to_le_bytes()[..];
-        let long_length = if short_length == LONG_NAME { long_length } else { &[] };
-        let deadline = deadline.map(Millis::to_le_bytes);
-        Self(Blob::concat(&[&head, long_length, name, deadline.as_slice().as_flattened(), value]))
-    }
-
-    #[inline]
-    fn parts(&self) -> (&[u8], Option<Millis>, &[u8]) {
-        let (head, rest) = (self.0[0], &self.0[1..]);
-        let (name, rest) = match (head & LONG_NAME, rest.split_first_chunk()) {
-            (LONG_NAME, Some((length, rest))) => rest.split_at(usize::from_le_bytes(*length)),
-            (length, _) => rest.split_at(length.into()),
-        };
-        match rest.split_first_chunk().filter(|_| head & HAS_DEADLINE != 0) {
-            Some((deadline, value)) => (name, Some(Millis::from_le_bytes(*deadline)), value),
-            None => (name, None, rest),
+fn reorder(
+    order: &mut Order<Millis>,
+    soonest: &mut Option<Millis>,
+    name: &[u8],
+    [old, new]: [Option<Millis>; 2],
+) {
+    // It is worked out first, since that may fault.
+    let others = match old {
+        Some(_) if old == *soonest && order.at(0).0 == name => {
+            (order.tree.len() > 1).then(|| order.at(1).1)
         }
-    }
-
-    #[inline]
-    pub(super) fn field(&self) -> Field<'_> {
-        let (name, deadline, value) = self.parts();
-        Field { name: Element::Bytes(name), value: Element::Bytes(value), deadline }
-    }
-
-    #[inline]
-    fn set_value(&mut self, value: &[u8]) -> Option<Millis> {
-        let (name, deadline, old) = self.parts();
-        if old.len() == value.len() {
-            let start = self.0.len() - value.len();
-            self.0[start..].copy_from_slice(value);
-        } else {
-            *self = Self::new(name, value, deadline);
-        }
-        deadline
-    }
-}
-
-impl Keyed for Record {
-    #[inline]
-    fn key(&self) -> &[u8] {
-        self.parts().0
-    }
-
-    #[inline]
-    fn heap_bytes(&self) -> usize {
-        self.0.heap_bytes()
-    }
+        _ => *soonest,
+    };
+    order.shift(name, old, new);
+    *soonest = others.into_iter().chain(new).min();
 }

@@ -1,17 +1,20 @@
 //! Hashes, whose fields may have deadlines. The engine removes expired fields before a command
 //! sees the hash, so nothing here reads the clock.
 //!
-//! A large hash indexes its deadlines in a B-tree; a small one keeps fields with deadlines first,
+//! A large hash has its deadlines in an order; a small one keeps fields with deadlines first,
 //! soonest first.
 //!
-//! Stored: flags (1 large, 2 has deadlines), a varint count, then each field's counted name and
-//! counted value, and with flag 2 a varint deadline or 0.
+//! Stored: flags (1 to be put in a table, 2 has deadlines), a varint count, then each field's
+//! counted name and counted value, and with flag 2 a varint deadline or 0. Or the flag 4 and a
+//! table, and with flag 2 the soonest deadline or 0, and their order.
 
 mod large;
 mod small;
 
 use super::{
-    Depth, Element, Object, Operand, Operands, Operation, Patch, packed::Position, table::Blob,
+    Blob, Depth, Element, Object, Operand, Operands, Operation, Patch, Trees,
+    packed::Position,
+    paging::{Pages, Record},
 };
 use crate::base::{
     Millis,
@@ -29,12 +32,20 @@ const SET_KEEPING_DEADLINE: u8 = 4;
 /// Flags of the stored form.
 const IS_LARGE: u8 = 1;
 const HAS_DEADLINES: u8 = 2;
+const IS_TABLE: u8 = 4;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Field<'a> {
     pub(crate) name: Element<'a>,
     pub(crate) value: Element<'a>,
     pub(crate) deadline: Option<Millis>,
+}
+
+impl<'a> From<Record<'a>> for Field<'a> {
+    #[inline(always)]
+    fn from(Record { name, word, value }: Record<'a>) -> Self {
+        Self { name: Element::Bytes(name), value: Element::Bytes(value), deadline: word }
+    }
 }
 
 #[derive(Clone)]
@@ -65,7 +76,7 @@ impl Hash {
     pub(crate) fn field(&self, name: &[u8]) -> Option<Field<'_>> {
         match &self.0 {
             Form::Small(small) => small.find(name).map(|at| small.field(at)),
-            Form::Large(large) => large.table.find(name).ok().map(|at| large.table[at].field()),
+            Form::Large(large) => large.table.get(name).map(Field::from),
         }
     }
 
@@ -74,27 +85,26 @@ impl Hash {
         self.field(name).map(|field| field.value)
     }
 
-    /// The field that `iter` gives at `index`.
+    /// The field that is visited at `index`.
     pub(crate) fn at(&self, index: usize) -> Field<'_> {
         match &self.0 {
             Form::Small(small) => small.field(small.position(index)),
-            Form::Large(large) => large.table[index].field(),
+            Form::Large(large) => large.table.at(index).into(),
         }
     }
 
-    pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = Field<'_>> {
-        let mut next = Position::START;
-        (0..self.len()).map(
-            #[inline(always)]
-            move |index| match &self.0 {
-                Form::Small(small) => {
-                    let at = next;
-                    next = small.after(at);
-                    small.field(at)
+    #[inline]
+    pub(crate) fn for_each_field(&self, mut visit: impl FnMut(Field<'_>)) {
+        match &self.0 {
+            Form::Small(small) => {
+                let mut at = Position::START;
+                for _ in 0..small.len() {
+                    visit(small.field(at));
+                    at = small.after(at);
                 }
-                Form::Large(large) => large.table[index].field(),
-            },
-        )
+            }
+            Form::Large(large) => large.table.for_each(|record| visit(record.into())),
+        }
     }
 
     /// Visits each name and value.
@@ -102,16 +112,16 @@ impl Hash {
     pub(crate) fn for_each(&self, mut visit: impl FnMut(&[u8], &[u8])) {
         match &self.0 {
             Form::Small(small) => small.for_each(visit),
-            Form::Large(_) => self.iter().for_each(|field| visit(&field.name, &field.value)),
+            Form::Large(large) => large.table.for_each(|record| visit(record.name, record.value)),
         }
     }
 
     /// One step of `HSCAN`, giving the next cursor. A small hash is visited whole.
     pub(crate) fn scan(&self, cursor: u64, count: usize, mut visit: impl FnMut(Field<'_>)) -> u64 {
         if let Form::Large(large) = &self.0 {
-            return large.table.scan(cursor, count, |record| visit(record.field()));
+            return large.table.scan(cursor, count, |record| visit(record.into()));
         }
-        self.iter().for_each(visit);
+        self.for_each_field(visit);
         0
     }
 
@@ -157,7 +167,7 @@ impl Hash {
     pub(crate) fn remove(&mut self, name: &[u8], patch: &mut Patch<'_>) -> bool {
         let removed = match &mut self.0 {
             Form::Small(small) => small.find(name).map(|at| small.remove(at)),
-            Form::Large(large) => large.table.find(name).ok().map(|at| large.remove(at)),
+            Form::Large(large) => large.remove(name).then_some(()),
         };
         removed.inspect(|()| patch.record(DELETE, [Operand::Bytes(name)])).is_some()
     }
@@ -191,7 +201,7 @@ impl Hash {
     #[cold]
     fn outgrow(&mut self, name: &[u8], value: &[u8]) -> Option<Option<Millis>> {
         let mut grown = Self(Form::Large(Box::default()));
-        self.iter().for_each(|field| grown.append(&field.name, &field.value, field.deadline));
+        self.for_each_field(|field| grown.append(&field.name, &field.value, field.deadline));
         *self = grown;
         self.write_value(name, value)
     }
@@ -227,25 +237,31 @@ impl Object for Hash {
         &["HSET", "HDEL", "HPEXPIREAT", "HPERSIST", "HSETEX"];
 
     fn encode(&self, out: &mut Vec<u8>) {
-        let flags = match &self.0 {
-            Form::Small(small) if small.0.marked => HAS_DEADLINES,
-            Form::Small(_) => 0,
-            Form::Large(large) => IS_LARGE | large.soonest().map_or(0, |_| HAS_DEADLINES),
+        let small = match &self.0 {
+            Form::Small(small) => small,
+            Form::Large(large) => {
+                out.push(IS_TABLE | large.deadlines.as_ref().map_or(0, |_| HAS_DEADLINES));
+                return large.encode(out);
+            }
         };
-        out.push(flags);
+        out.push(if small.0.marked { HAS_DEADLINES } else { 0 });
         out.varint(self.len() as u64);
-        for field in self.iter() {
+        self.for_each_field(|field| {
             out.counted(&field.name);
             out.counted(&field.value);
-            if flags & HAS_DEADLINES != 0 {
+            if small.0.marked {
                 out.varint(field.deadline.unwrap_or(0));
             }
-        }
+        });
     }
 
     fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
-        let (flags, count) = (input.byte()?, input.count()?);
+        let flags = input.byte()?;
         let has_deadlines = flags & HAS_DEADLINES != 0;
+        if flags & !HAS_DEADLINES == IS_TABLE {
+            return Ok(Self(Form::Large(Box::new(Large::decode(input, has_deadlines)?))));
+        }
+        let count = input.count()?;
         let mut hash = Self(match flags & !HAS_DEADLINES {
             IS_LARGE => Form::Large(Box::default()),
             0 => Form::Small(Small::sized(count, input.rest().len(), has_deadlines)?),
@@ -309,7 +325,7 @@ impl Object for Hash {
     fn next_deadline(&self) -> Option<Millis> {
         match &self.0 {
             Form::Small(small) => small.deadline(Position::START),
-            Form::Large(large) => large.soonest().map(|(deadline, _)| deadline),
+            Form::Large(large) => large.soonest,
         }
     }
 
@@ -318,12 +334,22 @@ impl Object for Hash {
             if self.next_deadline().is_none_or(|deadline| deadline >= now) {
                 break;
             }
-            let index = match &self.0 {
-                Form::Small(_) => 0,
-                Form::Large(large) => large.soonest().map_or(0, |(_, index)| index),
+            let name = match &self.0 {
+                Form::Small(_) => Blob::concat(&[&self.at(0).name]),
+                Form::Large(large) => large.soonest_name(),
             };
-            self.remove(&Blob::concat(&[&self.at(index).name]), patch);
+            self.remove(&name, patch);
         }
+    }
+
+    fn trees(&self) -> Trees<&dyn Pages> {
+        let Form::Large(large) = &self.0 else { return [None, None] };
+        [Some(&large.table.tree), large.deadlines.as_ref().map(|order| &order.tree as _)]
+    }
+
+    fn trees_mut(&mut self) -> Trees<&mut dyn Pages> {
+        let Form::Large(large) = &mut self.0 else { return [None, None] };
+        [Some(&mut large.table.tree), large.deadlines.as_mut().map(|order| &mut order.tree as _)]
     }
 }
 
@@ -381,6 +407,6 @@ mod tests {
         for name in [b"b", b"c", b"a", b"b"] {
             hash.set(name, b"value", &mut Patch::discarding());
         }
-        assert_eq!(hash.iter().map(|field| field.name[0]).collect::<Vec<_>>(), b"bca");
+        assert_eq!(&[0, 1, 2].map(|index| hash.at(index).name[0]), b"bca");
     }
 }

@@ -1,13 +1,17 @@
 //! Sets. They change form at Redis's default sizes, since the form decides the order of members.
 //!
-//! Stored: the form (0 integers, 1 packed, 2 table), a varint count, then each member, counted.
+//! Stored: the form, and then for 0 (integers), 1 (packed) and 2 (to be put in a table) a varint
+//! count and each member, counted; for 3 a table.
 
 mod integers;
 
+use std::ops::ControlFlow;
+
 use super::{
-    Depth, Element, Object, Operand, Operation, Patch,
+    Blob, Depth, Element, Object, Operand, Operation, Patch, Trees,
     packed::{Packed, Position, encode_elements},
-    table::{Blob, Table},
+    paging::Pages,
+    table::Table,
 };
 use crate::base::{
     codec::{Corrupt, Reader},
@@ -30,7 +34,7 @@ enum Form {
     Integers(Integers),
     /// In the order they were added.
     Packed(Packed),
-    Table(Box<Table<Blob>>),
+    Table(Box<Table>),
 }
 
 impl Default for Set {
@@ -56,47 +60,51 @@ impl Set {
                 parse_int(member).is_some_and(|n| integers.search(n).is_ok())
             }
             Form::Packed(packed) => packed.find(member, 1).is_some(),
-            Form::Table(table) => table.find(member).is_ok(),
+            Form::Table(table) => table.get(member).is_some(),
         }
     }
 
-    /// The member that `iter` gives at `index`.
+    /// The member that is visited at `index`.
     #[inline]
     pub(crate) fn at(&self, index: usize) -> Element<'_> {
         match &self.0 {
             Form::Integers(integers) => integers.get(index).into(),
             Form::Packed(packed) => packed.get(packed.position(index)),
-            Form::Table(table) => Element::Bytes(&table[index]),
+            Form::Table(table) => Element::Bytes(table.at(index).name),
         }
-    }
-
-    pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = Element<'_>> {
-        let mut next = Position::START;
-        (0..self.len()).map(
-            #[inline(always)]
-            move |index| match &self.0 {
-                Form::Packed(packed) => {
-                    let at = next;
-                    next = packed.after(at);
-                    packed.get(at)
-                }
-                _ => self.at(index),
-            },
-        )
     }
 
     #[inline]
     pub(crate) fn for_each(&self, mut visit: impl FnMut(&[u8])) {
+        let _ = self.try_for_each(|member| {
+            visit(member);
+            ControlFlow::Continue(())
+        });
+    }
+
+    #[inline]
+    pub(crate) fn try_for_each(
+        &self,
+        mut visit: impl FnMut(&[u8]) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
         match &self.0 {
-            Form::Packed(packed) => packed.for_each(0..packed.len(), visit),
-            _ => (0..self.len()).for_each(|index| visit(&self.at(index))),
+            Form::Integers(_) => (0..self.len()).try_for_each(|index| visit(&self.at(index))),
+            Form::Packed(packed) => {
+                let mut at = Position::START;
+                while at < packed.end() {
+                    visit(&packed.get(at))?;
+                    at = packed.after(at);
+                }
+                ControlFlow::Continue(())
+            }
+            Form::Table(table) => table.try_for_each(|record| visit(record.name)),
         }
     }
 
     /// One step of `SSCAN`, giving the next cursor. A small set is visited whole.
     pub(crate) fn scan(&self, cursor: u64, count: usize, mut visit: impl FnMut(&[u8])) -> u64 {
         if let Form::Table(table) = &self.0 {
-            return table.scan(cursor, count, |member| visit(member));
+            return table.scan(cursor, count, |record| visit(record.name));
         }
         self.for_each(visit);
         0
@@ -114,10 +122,13 @@ impl Set {
             Form::Packed(packed) if packed.find(member, 1).is_some() => return false,
             Form::Packed(packed) if fits_packed(packed.len(), member) => packed.push(member),
             Form::Packed(_) => self.outgrow(member),
-            Form::Table(table) => match table.find(member) {
-                Ok(_) => return false,
-                Err(vacancy) => table.insert(vacancy, Blob::concat(&[member])),
-            },
+            Form::Table(table) => {
+                let added =
+                    table.edit(member, |row| row.get().is_none().then(|| row.set(None, &[])));
+                if added.is_none() {
+                    return false;
+                }
+            }
         }
         patch.record(ADD, [Operand::Bytes(member)]);
         true
@@ -130,7 +141,7 @@ impl Set {
                 .and_then(|n| integers.search(n).ok())
                 .map(|at| integers.remove(at)),
             Form::Packed(packed) => packed.find(member, 1).map(|at| packed.remove(at, 1)),
-            Form::Table(table) => table.find(member).ok().map(|at| drop(table.swap_remove(at))),
+            Form::Table(table) => table.edit(member, |row| row.remove().then_some(())),
         };
         removed.inspect(|()| patch.record(REMOVE, [Operand::Bytes(member)])).is_some()
     }
@@ -138,7 +149,7 @@ impl Set {
     /// Removes and gives the member at `index`.
     pub(crate) fn take(&mut self, index: usize, patch: &mut Patch<'_>) -> Blob {
         if let Form::Table(table) = &mut self.0 {
-            let member = table.swap_remove(index);
+            let member = table.take(index);
             patch.record(REMOVE, [Operand::Bytes(&member)]);
             return member;
         }
@@ -155,9 +166,8 @@ impl Set {
         } else {
             Form::Table(Box::default())
         });
-        for member in self.iter().chain([Element::Bytes(member)]) {
-            grown.insert(&member, &mut Patch::discarding());
-        }
+        self.for_each(|member| _ = grown.insert(member, &mut Patch::discarding()));
+        grown.insert(member, &mut Patch::discarding());
         *self = grown;
     }
 }
@@ -171,12 +181,20 @@ impl Object for Set {
     const OPERATIONS: &'static [&'static str] = &["SADD", "SREM"];
 
     fn encode(&self, out: &mut Vec<u8>) {
-        out.push(match self.0 {
-            Form::Integers(_) => 0,
-            Form::Packed(_) => 1,
-            Form::Table(_) => 2,
-        });
-        encode_elements(out, self.len(), self.iter());
+        match &self.0 {
+            Form::Integers(_) => {
+                out.push(0);
+                encode_elements(out, self.len(), (0..self.len()).map(|index| self.at(index)));
+            }
+            Form::Packed(packed) => {
+                out.push(1);
+                encode_elements(out, self.len(), packed.iter());
+            }
+            Form::Table(table) => {
+                out.push(3);
+                table.encode(out);
+            }
+        }
     }
 
     fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
@@ -184,6 +202,7 @@ impl Object for Set {
             0 => Self::default(),
             1 => Self(Form::Packed(Packed::default())),
             2 => Self(Form::Table(Box::default())),
+            3 => return Ok(Self(Form::Table(Box::new(Table::decode(input)?)))),
             _ => return Err(Corrupt("a set has an unknown form")),
         };
         for _ in 0..input.count()? {
@@ -215,7 +234,7 @@ impl Object for Set {
         match &self.0 {
             Form::Integers(integers) => integers.heap_bytes(),
             Form::Packed(packed) => packed.heap_bytes(),
-            Form::Table(table) => size_of::<Table<Blob>>() + table.heap_bytes(),
+            Form::Table(table) => size_of::<Table>() + table.heap_bytes(),
         }
     }
 
@@ -230,6 +249,14 @@ impl Object for Set {
             Form::Packed(_) => "listpack",
             Form::Table(_) => "hashtable",
         }
+    }
+
+    fn trees(&self) -> Trees<&dyn Pages> {
+        [if let Form::Table(table) = &self.0 { Some(&table.tree) } else { None }, None]
+    }
+
+    fn trees_mut(&mut self) -> Trees<&mut dyn Pages> {
+        [if let Form::Table(table) = &mut self.0 { Some(&mut table.tree) } else { None }, None]
     }
 }
 
@@ -260,8 +287,10 @@ mod tests {
                 }
             });
             assert_eq!(set.encoding(), encoding);
-            assert_eq!(set.iter().map(|member| member.to_vec()).collect::<BTreeSet<_>>(), model);
-            assert!(encoding != "intset" || set.iter().is_sorted_by_key(|n| parse_int(&n)));
+            let mut members = Vec::new();
+            set.for_each(|member| members.push(member.to_vec()));
+            assert!(encoding != "intset" || members.is_sorted_by_key(|n| parse_int(n)));
+            assert_eq!(members.into_iter().collect::<BTreeSet<_>>(), model);
         }
     }
 }

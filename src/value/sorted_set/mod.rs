@@ -3,13 +3,11 @@
 //! Every kind of range is first turned into ranks, and then read or removed by rank. No score is NaN.
 //!
 //! Up to 128 members of at most 64 bytes lie in one packed allocation, in order. Beyond that a table
-//! gives each member's score, and a tree gives order and ranks.
+//! gives each member's score, and an order gives ranks.
 //!
-//! Stored: a byte for the form, a count, then in order each member, counted, and its score as a
-//! varint of its byte-swapped bits.
+//! Stored: the form, and then for 0 (small) and 1 (to be put in a table) a count, and in order each
+//! member, counted, and its score as a varint of its byte-swapped bits; for 2 a table and an order.
 
-mod item;
-mod order;
 mod small;
 #[cfg(test)]
 mod tests;
@@ -17,14 +15,14 @@ mod tests;
 use std::ops::{ControlFlow, Range};
 
 use super::{
-    Depth, Object,
+    Blob, Depth, Object,
     Operand::{Bytes, Float, Int},
-    Operation, Patch,
-    table::{Table, Vacancy},
+    Operation, Patch, Trees,
+    order::Order,
+    paging::{Pages, Record},
+    table::Table,
 };
 use crate::base::codec::{Corrupt, Reader, Write};
-use item::Item;
-use order::Order;
 use small::Small;
 
 const MAX_SMALL_MEMBERS: usize = 128;
@@ -45,20 +43,43 @@ enum Form {
 
 #[derive(Clone, Default)]
 struct Large {
-    table: Table<Item>,
-    order: Order,
+    table: Table,
+    order: Order<f64>,
+}
+
+#[inline(always)]
+fn score_of(record: Record<'_>) -> f64 {
+    f64::from_bits(record.word.unwrap_or(0))
 }
 
 impl Large {
-    fn add(&mut self, vacancy: Vacancy, item: Item) {
-        self.order.insert(item.clone());
-        self.table.insert(vacancy, item);
+    /// Returns the old score, and the new one if it differs.
+    #[inline]
+    fn update(
+        &mut self,
+        member: &[u8],
+        decide: impl FnOnce(Option<f64>) -> Option<f64>,
+    ) -> (Option<f64>, Option<f64>) {
+        self.table.edit(member, |row| {
+            let old = row.get().map(score_of);
+            let new = decide(old).filter(|new| Some(*new) != old);
+            if let Some(score) = new {
+                self.order.shift(member, old, new);
+                row.set(Some(score.to_bits()), &[]);
+            }
+            (old, new)
+        })
     }
 
     fn add_if_new(&mut self, member: &[u8], score: f64) {
-        if let Err(vacancy) = self.table.find(member) {
-            self.add(vacancy, Item::new(score, member));
-        }
+        self.update(member, |old| old.or(Some(score)));
+    }
+
+    fn remove(&mut self, member: &[u8]) -> bool {
+        self.table.edit(member, |row| {
+            self.order.shift(member, row.get().map(score_of), None);
+            row.remove()
+        })
     }
 }
 
@@ -81,7 +102,7 @@ impl SortedSet {
     pub(crate) fn score(&self, member: &[u8]) -> Option<f64> {
         match &self.0 {
             Form::Small(small) => Some(small.find(member)?.1),
-            Form::Large(large) => Some(large.table[large.table.find(member).ok()?].score),
+            Form::Large(large) => large.table.get(member).map(score_of),
         }
     }
 
@@ -94,7 +115,7 @@ impl SortedSet {
             }
             Form::Large(large) => {
                 let score = self.score(member)?;
-                Some((large.order.count_before(|item| item.compare(score, member).is_lt()), score))
+                Some((large.order.rank(score, member), score))
             }
         }
     }
@@ -103,7 +124,7 @@ impl SortedSet {
     pub(crate) fn count_scores(&self, is_before: impl Fn(f64) -> bool) -> usize {
         match &self.0 {
             Form::Small(small) => small.count_scores(is_before),
-            Form::Large(large) => large.order.count_before(|item| is_before(item.score)),
+            Form::Large(large) => large.order.count_keys(is_before),
         }
     }
 
@@ -114,7 +135,7 @@ impl SortedSet {
                 let positions = small.positions(0..small.len());
                 positions.take_while(|at| is_before(&small.get(*at).0)).count()
             }
-            Form::Large(large) => large.order.count_before(|item| is_before(item.member())),
+            Form::Large(large) => large.order.count_names(is_before),
         }
     }
 
@@ -149,18 +170,13 @@ impl SortedSet {
                 let positions: smallvec::SmallVec<[_; 32]> = small.positions(ranks).collect();
                 positions.into_iter().rev().try_for_each(visit)
             }
-            Form::Large(large) => {
-                large.order.walk(ranks, descending, &mut |item| visit(item.member(), item.score))
-            }
+            Form::Large(large) => large.order.walk(ranks, descending, visit),
         }
     }
 
-    /// Shows `visit` one member for each index below `len()`, in no particular order.
-    pub(crate) fn pick(&self, index: usize, mut visit: impl FnMut(&[u8], f64)) {
-        match &self.0 {
-            Form::Small(_) => self.for_each(index..index + 1, false, visit),
-            Form::Large(large) => visit(large.table[index].member(), large.table[index].score),
-        }
+    /// Shows `visit` the member of this rank, which must exist.
+    pub(crate) fn pick(&self, rank: usize, visit: impl FnMut(&[u8], f64)) {
+        self.for_each(rank..rank + 1, false, visit);
     }
 
     /// Visits about `count` members from `cursor` on, and gives the next cursor, or 0 at the end.
@@ -169,7 +185,7 @@ impl SortedSet {
             self.for_each(0..self.len(), false, visit);
             return 0;
         };
-        large.table.scan(cursor, count, |item| visit(item.member(), item.score))
+        large.table.scan(cursor, count, |record| visit(record.name, score_of(record)))
     }
 
     /// Returns the score that `member` had.
@@ -206,21 +222,10 @@ impl SortedSet {
                     self.enlarge().add_if_new(member, new);
                 }
             }
-            Form::Large(large) => {
-                let found = large.table.find(member);
-                old = found.as_ref().ok().map(|index| large.table[*index].score);
-                let Some(score) = decide(old).filter(|new| Some(*new) != old) else { return old };
-                new = score;
-                match found {
-                    Ok(index) => {
-                        let mut item = large.order.remove(large.table[index].score, member);
-                        item.score = new;
-                        large.order.insert(item);
-                        large.table.edit(index, |item| item.score = new);
-                    }
-                    Err(vacancy) => large.add(vacancy, Item::new(new, member)),
-                }
-            }
+            Form::Large(large) => match large.update(member, decide) {
+                (before, Some(score)) => (old, new) = (before, score),
+                (before, None) => return before,
+            },
         }
         patch.record(ADD, [Float(new), Bytes(member)]);
         old
@@ -261,8 +266,9 @@ impl SortedSet {
                 small.remove(at);
             }
             Form::Large(large) => {
-                let Ok(index) = large.table.find(member) else { return false };
-                large.order.remove(large.table.swap_remove(index).score, member);
+                if !large.remove(member) {
+                    return false;
+                }
             }
         }
         patch.record(REMOVE, [Bytes(member)]);
@@ -274,18 +280,17 @@ impl SortedSet {
         if ranks.is_empty() {
             return;
         }
-        patch.record(REMOVE_RANKS, [Int(ranks.start as i64), Int(ranks.end as i64 - 1)]);
+        let operands = [Int(ranks.start as i64), Int(ranks.end as i64 - 1)];
         match &mut self.0 {
             Form::Small(small) => small.remove_ranks(ranks),
+            Form::Large(large) if ranks.len() == large.table.len() => **large = Large::default(),
             Form::Large(large) => {
-                // From the top down, so that leaves lose their last item and nothing moves.
                 for rank in ranks.rev() {
-                    if let Ok(index) = large.table.find(large.order.remove_at(rank).member()) {
-                        large.table.swap_remove(index);
-                    }
+                    large.remove(&Blob::concat(&[large.order.at(rank).0]));
                 }
             }
         }
+        patch.record(REMOVE_RANKS, operands);
     }
 }
 
@@ -294,7 +299,12 @@ impl Object for SortedSet {
     const OPERATIONS: &'static [&'static str] = &["ZADD", "ZREM", "ZREMRANGEBYRANK"];
 
     fn encode(&self, out: &mut Vec<u8>) {
-        out.push(matches!(self.0, Form::Large(_)).into());
+        if let Form::Large(large) = &self.0 {
+            out.push(2);
+            large.table.encode(out);
+            return large.order.tree.encode(out);
+        }
+        out.push(0);
         out.varint(self.len() as u64);
         self.for_each(0..self.len(), false, |member, score| {
             out.counted(member);
@@ -305,8 +315,16 @@ impl Object for SortedSet {
 
     fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
         let mut set = Self::default();
-        if input.byte()? != 0 {
-            set.enlarge();
+        match input.byte()? {
+            0 => {}
+            1 => _ = set.enlarge(),
+            _ => {
+                let large = Large { table: Table::decode(input)?, order: Order::decode(input)? };
+                if large.table.len() != large.order.tree.len() {
+                    return Err(Corrupt("a sorted set's table and order differ"));
+                }
+                return Ok(Self(Form::Large(Box::new(large))));
+            }
         }
         let mut last = None;
         for _ in 0..input.count()? {
@@ -351,7 +369,7 @@ impl Object for SortedSet {
         match &self.0 {
             Form::Small(small) => small.heap_bytes(),
             Form::Large(large) => {
-                size_of::<Large>() + large.table.heap_bytes() + large.order.heap_bytes()
+                size_of::<Large>() + large.table.heap_bytes() + large.order.tree.heap_bytes()
             }
         }
     }
@@ -365,5 +383,15 @@ impl Object for SortedSet {
             Form::Small(_) => "listpack",
             Form::Large(_) => "skiplist",
         }
+    }
+
+    fn trees(&self) -> Trees<&dyn Pages> {
+        let Form::Large(large) = &self.0 else { return [None, None] };
+        [Some(&large.table.tree), Some(&large.order.tree)]
+    }
+
+    fn trees_mut(&mut self) -> Trees<&mut dyn Pages> {
+        let Form::Large(large) = &mut self.0 else { return [None, None] };
+        [Some(&mut large.table.tree), Some(&mut large.order.tree)]
     }
 }

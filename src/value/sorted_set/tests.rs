@@ -1,6 +1,7 @@
 use super::*;
 use crate::value::{
     operations,
+    paging::tests::MemoryDisk,
     testing::{element, seeded},
 };
 
@@ -16,7 +17,9 @@ fn follows_a_sorted_vector(encoding: &str, mut member: impl FnMut(&mut fastrand:
     let mut random = seeded();
     let (mut set, mut replica, mut model) =
         (SortedSet::default(), SortedSet::default(), Model::new());
+    let disk = std::sync::Arc::<MemoryDisk>::default();
     for step in 0..6000 {
+        disk.disturb(&mut set, &mut random);
         let mut recorded = Vec::new();
         let patch = &mut Patch::writing_to(&mut recorded);
         let member = member(&mut random);

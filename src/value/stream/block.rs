@@ -8,7 +8,10 @@
 //! ```
 
 use super::StreamId;
-use crate::base::codec::{Corrupt, Reader, Write, varint_bytes};
+use crate::{
+    base::codec::{Corrupt, Reader, Write, varint_bytes},
+    value::paging::{Fence, PAGE_BYTES, Page},
+};
 
 /// A block takes no entry that would bring it to this size, which bounds every scan and move.
 const MAX_BYTES: usize = 4096;
@@ -33,7 +36,7 @@ impl<'a> Entry<'a> {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Block {
     bytes: Vec<u8>,
     base_ms: u64,
@@ -76,16 +79,8 @@ impl Block {
         block
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.len as usize
-    }
-
     pub(super) fn last(&self) -> StreamId {
         self.last
-    }
-
-    pub(super) fn heap_bytes(&self) -> usize {
-        self.bytes.capacity()
     }
 
     pub(super) fn entries(&self) -> Records<'_> {
@@ -154,31 +149,65 @@ impl Block {
             read = end;
         }
         self.bytes.drain(kept_end..read);
+        if self.len == 0 {
+            *self = Self::default();
+        }
     }
 
-    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+    /// The id of its first entry.
+    pub(super) fn first(&self) -> Option<StreamId> {
+        Some(self.entries().next()?.id)
+    }
+}
+
+impl Page for Block {
+    type Fence = StreamId;
+
+    #[inline]
+    fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    #[inline]
+    fn heap_bytes(&self) -> usize {
+        self.bytes.capacity()
+    }
+
+    /// Blocks end where Redis's nodes do, and so none is ever light enough to be joined.
+    fn weight(&self) -> usize {
+        PAGE_BYTES
+    }
+
+    fn join(&mut self, _: &Self) {
+        unreachable!("no block is light");
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
         out.varint(self.base_ms);
         out.varint(self.ever_added.into());
         out.counted(&self.bytes);
     }
 
-    /// Returns the first id too. Every id must be greater than `after`.
-    pub(super) fn decode(
-        input: &mut Reader<'_>,
-        after: StreamId,
-    ) -> Result<(StreamId, Self), Corrupt> {
-        const DAMAGED: Corrupt = Corrupt("a stream has a damaged block");
+    fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
         let (base_ms, ever_added) = (input.varint()?, input.narrow()?);
         let bytes = input.counted()?.to_vec();
-        let mut block = Self { bytes, base_ms, last: after, len: 0, ever_added };
-        let (mut records, mut last, mut len) = (block.entries(), after, 0);
+        let block = Self { bytes, base_ms, ever_added, ..Self::default() };
+        let (mut records, mut last, mut len) = (block.entries(), StreamId::ZERO, 0);
         while !records.input.is_empty() {
-            last = records.next().filter(|entry| entry.id > last).ok_or(DAMAGED)?.id;
-            len += 1;
+            let entry = records.next().filter(|entry| entry.id > last);
+            (last, len) = (entry.ok_or(Corrupt("a stream has a damaged block"))?.id, len + 1);
         }
-        let first = block.entries().next().ok_or(DAMAGED)?.id;
-        (block.last, block.len) = (last, len);
-        Ok((first, block))
+        Ok(Self { last, len, ..block })
+    }
+}
+
+impl Fence for StreamId {
+    fn encode(&self, out: &mut Vec<u8>) {
+        Self::encode(*self, out);
+    }
+
+    fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {
+        Self::decode(input)
     }
 }
 

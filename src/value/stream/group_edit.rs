@@ -118,6 +118,15 @@ impl<'a> GroupEdit<'a, '_> {
         self.group.longest_idle_first()
     }
 
+    /// Brings the next `limit` entries into memory, so that delivering them does not fault.
+    pub(crate) fn fetch_new(&self, limit: usize) {
+        if let Some(start) = self.group.last_delivered.next()
+            && !self.entries.tree.is_whole()
+        {
+            self.entries.since(start).take(limit).for_each(drop);
+        }
+    }
+
     /// Shows `deliver` up to `limit` entries that the group has not read, and moves past them.
     /// They become pending for `consumer`, if there is one. Returns how many there were.
     pub(crate) fn read_new(
@@ -130,6 +139,7 @@ impl<'a> GroupEdit<'a, '_> {
         let Some(start) = self.group.last_delivered.next() else { return 0 };
         let (entries, mut read) = (self.entries, 0);
         let first = entries.first_id().unwrap_or_default();
+        self.fetch_new(limit);
         for entry in entries.since(start).take(limit) {
             let group = &mut *self.group;
             let skips_nothing = group.last_delivered >= first

@@ -1,6 +1,6 @@
 //! A stream: an append-only log of entries, and the consumer groups that read it.
 //!
-//! Entries lie in blocks, in a B-tree by first id. Deleting closes the gap at once. Blocks are stored
+//! Entries lie in blocks, the pages of a tree. Deleting closes the gap at once. Blocks are stored
 //! as they are, because an approximate trim removes whole ones and must not depend on a spill.
 
 mod block;
@@ -15,12 +15,16 @@ mod replay;
 mod tests;
 mod trim;
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+};
 
 use super::{
     Object,
     Operand::{Bytes, Int},
-    Operation, Patch,
+    Operation, Patch, Trees,
+    paging::Pages,
 };
 use crate::base::codec::{Corrupt, Reader, Write};
 pub(crate) use block::{Entry, Field};
@@ -191,10 +195,13 @@ impl Stream {
     ) -> Option<R> {
         let State { entries, history, groups, group_bytes, .. } = &mut *self.0;
         let group = groups.get_mut(name)?;
-        *group_bytes -= group.heap_bytes();
-        let result = edit(&mut GroupEdit { entries, history, name, group, patch });
-        *group_bytes += group.heap_bytes();
-        Some(result)
+        let before = group.heap_bytes();
+        // Reading an entry may fault, and the sum must stay right then too.
+        let result = catch_unwind(AssertUnwindSafe(|| {
+            edit(&mut GroupEdit { entries, history, name, group, patch })
+        }));
+        *group_bytes = *group_bytes - before + group.heap_bytes();
+        Some(result.unwrap_or_else(|fault| resume_unwind(fault)))
     }
 
     /// Takes `ids` off the pending list of every group.
@@ -269,7 +276,12 @@ impl Object for Stream {
         stream.0.entries = Entries::decode(input)?;
         let (last_id, max_deleted_id) = (StreamId::decode(input)?, StreamId::decode(input)?);
         let history = History { last_id, max_deleted_id, entries_added: input.varint()? };
-        stream.set_history(history, &mut Patch::discarding())?;
+        // A paged stream's entries cannot be read yet.
+        if stream.0.entries.tree.is_paged() {
+            stream.0.history = history;
+        } else {
+            stream.set_history(history, &mut Patch::discarding())?;
+        }
         for _ in 0..input.count()? {
             stream.add_group(input.counted()?, Group::decode(input)?);
         }
@@ -284,7 +296,7 @@ impl Object for Stream {
     fn heap_bytes(&self) -> usize {
         let state = &*self.0;
         size_of::<State>()
-            + state.entries.heap_bytes()
+            + state.entries.tree.heap_bytes()
             + state.group_bytes
             + state.producers.heap_bytes()
     }
@@ -295,5 +307,13 @@ impl Object for Stream {
 
     fn encoding(&self) -> &'static str {
         "stream"
+    }
+
+    fn trees(&self) -> Trees<&dyn Pages> {
+        [Some(&self.0.entries.tree), None]
+    }
+
+    fn trees_mut(&mut self) -> Trees<&mut dyn Pages> {
+        [Some(&mut self.0.entries.tree), None]
     }
 }

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::value::{operations, testing::seeded};
+use crate::value::{operations, paging::tests::MemoryDisk, testing::seeded};
 
 type Model = BTreeMap<StreamId, Vec<(Vec<u8>, Vec<u8>)>>;
 
@@ -61,6 +61,7 @@ fn random_changes_agree_with_a_map_and_replay_to_the_same_bytes() {
     let rng = &mut seeded();
     let mut stream = Stream::new(StreamSettings { block_entries: 10, ..StreamSettings::default() });
     let (mut replica, mut model) = (stream.clone(), Model::new());
+    let (mut paged, disk) = (stream.clone(), std::sync::Arc::<MemoryDisk>::default());
     for _ in 0..300 {
         let mut patch = Vec::new();
         for _ in 0..10 {
@@ -69,13 +70,18 @@ fn random_changes_agree_with_a_map_and_replay_to_the_same_bytes() {
         replica = Stream::decode(&mut Reader::new(&encoded(&replica))).unwrap();
         operations(&patch).for_each(|operation| replica.replay(operation.unwrap()).unwrap());
         assert_eq!(encoded(&replica), encoded(&stream));
+        for operation in operations(&patch) {
+            paged.replay(operation.unwrap()).unwrap();
+            disk.disturb(&mut paged, rng);
+        }
+        assert_eq!(paged.entries().block_count(), stream.entries().block_count());
 
         let middle = id(stream.history().last_id.ms.saturating_sub(rng.u64(0..50)));
         let owned = |entry: Entry<'_>| {
             (entry.id, entry.fields().map(|(n, v)| (n.to_vec(), v.to_vec())).collect::<Vec<_>>())
         };
         let cloned = |(id, fields): (&StreamId, &Vec<_>)| (*id, fields.clone());
-        let entries = stream.entries();
+        let entries = if rng.bool() { stream.entries() } else { paged.entries() };
         assert!(entries.since(middle).map(owned).eq(model.range(middle..).map(cloned)));
         assert!(entries.back_from(middle).map(owned).eq(model.range(..=middle).rev().map(cloned)));
         assert_eq!(entries.last_id(), model.keys().next_back().copied());

@@ -1,7 +1,4 @@
-use std::ops::{Deref, DerefMut};
-
-use super::Keyed;
-use crate::base::allocation_size;
+use std::ops::Deref;
 
 const MAX_INLINE_BYTES: usize = 22;
 
@@ -28,21 +25,6 @@ impl Blob {
     }
 }
 
-impl Keyed for Blob {
-    #[inline]
-    fn key(&self) -> &[u8] {
-        self
-    }
-
-    #[inline]
-    fn heap_bytes(&self) -> usize {
-        match self {
-            Self::Inline { .. } => 0,
-            Self::Heap(bytes) => allocation_size(bytes.len()),
-        }
-    }
-}
-
 impl Deref for Blob {
     type Target = [u8];
 
@@ -50,16 +32,6 @@ impl Deref for Blob {
     fn deref(&self) -> &[u8] {
         match self {
             Self::Inline { length, bytes } => &bytes[..usize::from(*length)],
-            Self::Heap(bytes) => bytes,
-        }
-    }
-}
-
-impl DerefMut for Blob {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [u8] {
-        match self {
-            Self::Inline { length, bytes } => &mut bytes[..usize::from(*length)],
             Self::Heap(bytes) => bytes,
         }
     }
