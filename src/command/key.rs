@@ -11,6 +11,7 @@ use crate::{
         row::DataHandler,
     },
 };
+use crate::engine::TxError;
 
 #[rustfmt::skip]
 pub(super) static FAMILY: Family = Family::new("generic", Acl::KEYSPACE, &[
@@ -58,7 +59,7 @@ const fn object(name: &'static str, handler: DataHandler) -> Command {
 fn count_keys(
     mut args: Args,
     reply: &mut Reply,
-    mut counts: impl FnMut(&[u8]) -> Result<bool, crate::engine::TxError>,
+    mut counts: impl FnMut(&[u8]) -> Result<bool, TxError>,
 ) -> Outcome {
     reply.count(
         args.rest().iter().try_fold(0, |sum, key| counts(key).map(|it| sum + usize::from(it)))?,
@@ -161,28 +162,26 @@ fn randomkey(tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     Ok(())
 }
 
-/// Writes an array of the keys that `wanted` accepts, and returns the next cursor.
-fn list_keys(
-    tx: &mut Tx,
-    (cursor, count): (u64, usize),
+/// Writes an array of the keys that `wanted` accepts, of those that `source` lists.
+fn list_keys<R>(
     reply: &mut Reply,
     wanted: impl Fn(&Listed) -> bool,
-) -> Result<u64, CommandError> {
+    source: impl FnOnce(&mut dyn FnMut(Listed)) -> Result<R, TxError>,
+) -> Result<R, CommandError> {
     let (start, mut listed) = (reply.mark(), 0);
-    let next = tx.scan(cursor, count, |found| {
+    let result = source(&mut |found| {
         if wanted(&found) {
             reply.bulk(found.key);
             listed += 1;
         }
     })?;
     reply.insert_at(start, |reply| reply.array(listed));
-    Ok(next)
+    Ok(result)
 }
 
 fn keys(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let pattern = pattern(args.bytes()?)?;
-    tx.exclusive()?;
-    list_keys(tx, (0, usize::MAX), reply, |found| glob::matches(pattern, found.key)).map(drop)
+    list_keys(reply, |found| glob::matches(pattern, found.key), |list| tx.list_all(list))
 }
 
 fn scan(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
@@ -193,10 +192,11 @@ fn scan(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         Ok(given)
     })?;
     let start = reply.mark();
-    let next = list_keys(tx, (scan.cursor, scan.count), reply, |found| {
+    let wanted = |found: &Listed| {
         let of_type = |name: &[u8]| name.eq_ignore_ascii_case(found.kind.type_name().as_bytes());
         type_name.is_none_or(of_type) && scan.matches(found.key)
-    })?;
+    };
+    let next = list_keys(reply, wanted, |list| tx.scan(scan.cursor, scan.count, list))?;
     reply.insert_at(start, |reply| {
         reply.array(2);
         reply.bulk(itoa::Buffer::new().format(next));

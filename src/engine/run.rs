@@ -19,6 +19,7 @@ pub(crate) struct Waits {
     /// How many of them have completed.
     completed: usize,
     pub(super) gate: bool,
+    pub(super) reserved_shard: Option<usize>,
     /// Only for others who are ready to run.
     pub(super) turn: bool,
     /// From waiting at the gate. The next attempt gives it back.
@@ -59,6 +60,9 @@ impl Engine {
         }
         if std::mem::take(&mut waits.quotas) {
             self.enforce_quotas();
+        }
+        if let Some(shard) = waits.reserved_shard.take() {
+            self.shards.reservations.passed(shard).await;
         }
         if std::mem::take(&mut waits.gate) {
             waits.pass = self.shards.gate.passed().await;
@@ -147,10 +151,13 @@ impl Engine {
         })?
     }
 
-    /// Like [`await_durable`](Self::await_durable), for news that an exclusive transaction may have queued
+    /// Like [`await_durable`](Self::await_durable), for news that a transaction of many commands may have queued
     /// before it journalled its effects.
     pub(crate) async fn await_durable_pushes(&self) -> Result<(), Error> {
         self.shards.gate.give_back(self.shards.gate.passed().await);
+        for shard in (0..self.shards.len()).filter(|&shard| self.shards.reservations.covers(shard)) {
+            self.shards.reservations.passed(shard).await;
+        }
         self.await_durable().await
     }
 }

@@ -4,12 +4,15 @@ use std::sync::{
     Arc, OnceLock,
     atomic::{AtomicU64, Ordering::Release},
 };
+use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use crossbeam::utils::CachePadded;
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 use tokio::sync::Notify;
+use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -41,6 +44,7 @@ pub(crate) struct Shared {
     pub(crate) tls: ArcSwapOption<ServerConfig>,
     /// Held while the settings are changed or written.
     pub(crate) configuring: Mutex<()>,
+    is_waking_a_worker: AtomicBool,
     pub(crate) reconfigured: Notify,
     /// Set by `SHUTDOWN SAVE` and `SHUTDOWN NOSAVE`.
     pub(crate) final_snapshot: OnceLock<bool>,
@@ -73,6 +77,7 @@ impl Shared {
             vitals: Vitals::new(),
             tls: tls.into(),
             configuring: Mutex::new(()),
+            is_waking_a_worker: false.into(),
             reconfigured: Notify::new(),
             final_snapshot: OnceLock::new(),
         });
@@ -103,6 +108,22 @@ impl Shared {
     /// Has every session renew its `View` before its next command.
     pub(crate) fn touch(&self) {
         self.revision.fetch_add(1, Release);
+    }
+
+    /// For work that may keep this worker for long. If it was the one that watched the sockets,
+    /// tokio lets the others sleep on until one of them is given a task.
+    pub(crate) fn wake_a_worker_soon(self: &Arc<Self>) {
+        if !self.is_waking_a_worker.load(Relaxed)
+            && let Ok(runtime) = Handle::try_current()
+            && !self.is_waking_a_worker.swap(true, Relaxed)
+        {
+            let shared = self.clone();
+            runtime.spawn_blocking(move || {
+                std::thread::sleep(Duration::from_millis(1));
+                shared.is_waking_a_worker.store(false, Relaxed);
+                tokio::spawn(async {});
+            });
+        }
     }
 
     /// Begins the shutdown. `snapshot` overrides whether an RDB file is written at its end.

@@ -33,6 +33,8 @@ pub(crate) struct Spec {
     pub(crate) ends_in_member: bool,
     /// It is expected to take well under a microsecond.
     pub(crate) is_quick: bool,
+    /// It touches no key but those that its row declares, so their shards are all that it needs.
+    pub(crate) is_confined: bool,
     /// Its reply may be the only place left of what it removes.
     pub(crate) pops: bool,
 }
@@ -103,8 +105,14 @@ impl Spec {
         let depth = name.split('|').count();
         let is_quick =
             row.flags.contains(Flags::FAST) || matches!(&*name, "set" | "setex" | "psetex" | "del");
+        let is_confined = match (row.handler, &*name) {
+            (_, "sort" | "sort_ro") => false,
+            (_, "debug" | "echo" | "ping" | "publish" | "select" | "spublish" | "time" | "unwatch") => true,
+            (handler, _) => matches!(handler, Handler::Data(_)) && row.keys[0].is_some(),
+        };
         Self {
             id,
+            is_confined,
             name,
             is_quick,
             pops: matches!(row.keys, [Some((_, Access::Take)), ..])

@@ -1,5 +1,7 @@
 //! A connection's queue for EXEC, and the keys that it watches.
 //!
+//! EXEC reserves the shards of its keys. If a command may need others, it closes the gate instead.
+//!
 //! WATCH registers a flag with each key's shard. Expiry is judged by the earliest deadline seen at
 //! WATCH, so it does not matter when an expired key is really removed.
 
@@ -259,7 +261,23 @@ fn run_queue(session: &mut Session, tx: &mut Tx, queue: &Queue, reply: &mut Repl
             return Err(CommandError::Wait);
         }
     }
-    tx.exclusive()?;
+    if queue.commands.iter().all(|(spec, ..)| spec.is_confined) {
+        let (engine, mut hashes) = (tx.engine(), SmallVec::<[u64; 16]>::new());
+        for Call { spec, words, hash } in queue.calls(&words) {
+            match spec.only_key(words) {
+                Some(_) => hashes.push(hash),
+                None => hashes.extend(spec.row.keys_in(words).iter().map(|key| engine.hash(key))),
+            }
+        }
+        let watched = session.transaction.watch.iter().flat_map(|watch| &watch.keys);
+        hashes.extend(watched.map(|(_, key)| engine.hash(key)));
+        tx.reserve(&hashes)?;
+        if queue.size() > KEPT_QUEUE_BYTES || queue.commands.iter().any(|(spec, ..)| !spec.is_quick) {
+            session.shared.wake_a_worker_soon();
+        }
+    } else {
+        tx.exclusive()?;
+    }
     if session.view.is_paused {
         let may_write = queue.calls(&words).any(|call| {
             pause::may_write(call.spec)

@@ -207,3 +207,50 @@ fn without_room_nothing_is_refused_halfway() {
         assert_eq!(client.run("EXEC").items()[0].is_error("OOM"), is_refused, "{script}");
     }
 }
+
+#[test]
+fn a_long_transaction_holds_up_only_the_shards_of_its_keys() {
+    let server = Server::seawall(&["--worker-threads", "2", "--enable-debug-command", "yes"]);
+    let (mut multi, mut same) = (server.client(), server.client());
+    let mut others = [(); 3].map(|()| server.client());
+    for line in ["MULTI", "SET held 1", "DEBUG SLEEP 600", "SET held 2"] {
+        multi.ok(line);
+    }
+    multi.send("EXEC");
+    let answers_soon = |client: &mut Client, line: &str| {
+        let patience = Some(std::time::Duration::from_secs(3));
+        client.stream().get_ref().set_read_timeout(patience).unwrap();
+        client.send(line);
+        client.try_read().ok()
+    };
+    wait_until("the transaction runs", || {
+        answers_soon(&mut same, "GET held").inspect(|it| assert!(it.is_nil(), "{it}")).is_none()
+    });
+    // One key in 256 shares the shard.
+    let served = others.iter_mut().zip(0..).filter_map(|(client, n)| answers_soon(client, &format!("INCR k{n}")));
+    assert!(served.count() >= 2);
+}
+
+#[test]
+fn keys_lists_a_large_database_whole_beside_scripts() {
+    const KEYS: usize = 30_000;
+    let server = Server::seawall(&["--worker-threads", "1"]);
+    let (mut lister, mut scripts) = (server.client(), server.client());
+    lister.pipeline((0..KEYS).map(|number| ["SET".to_owned(), format!("k{number}"), "v".to_owned()]));
+    let mut runs = 0;
+    wait_until("scripts have run in the middle of a KEYS", || {
+        let listed = thread::scope(|threads| {
+            let listing = threads.spawn(|| lister.run("KEYS *"));
+            while !listing.is_finished() {
+                scripts.ok(&format!(r#"EVAL "redis.call('set', 'new{runs}', 1)" 0"#));
+                runs += 1;
+            }
+            listing.join().unwrap()
+        });
+        let number = |key: &Value| key.text().strip_prefix("new")?.parse::<usize>().ok();
+        let new: Vec<_> = listed.items().iter().filter_map(number).collect();
+        assert_eq!(listed.items().len() - new.len(), KEYS);
+        // A listing of one moment would have the new keys up to some number, and no others.
+        new.iter().any(|&number| number >= new.len())
+    });
+}

@@ -3,6 +3,7 @@
 pub(super) mod db_shards;
 pub(super) mod gate;
 mod prefetch;
+mod reservations;
 pub(super) mod sample;
 pub(super) mod shard;
 pub(super) mod stats;
@@ -27,6 +28,7 @@ pub(crate) struct Shards {
     hints: Box<[Hint]>,
     pub(super) hasher: Arc<KeyHasher>,
     pub(super) gate: CachePadded<Gate>,
+    pub(super) reservations: reservations::Reservations,
     /// Changes must reach a store.
     pub(super) durable: bool,
     pub(super) next_db_id: AtomicU64,
@@ -42,6 +44,7 @@ impl Shards {
             hints: Hint::for_all(manifest.layout),
             hasher: Arc::new(manifest.hasher.clone()),
             gate: CachePadded::default(),
+            reservations: reservations::Reservations::new(manifest.layout.shards()),
             durable,
             next_db_id: manifest.next_db_id.into(),
             totals,

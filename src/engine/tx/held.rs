@@ -18,6 +18,10 @@ impl<'e> Locks<'e> {
         usize::from(self.first.is_some()) + self.later.len()
     }
 
+    pub(super) fn shards(&self) -> impl Iterator<Item = usize> {
+        self.first.iter().chain(&self.later).map(|(shard, _)| *shard)
+    }
+
     /// The place of `shard`, or else where it belongs.
     #[inline(always)]
     pub(super) fn find(&self, shard: usize) -> Result<usize, usize> {

@@ -112,6 +112,17 @@ impl Origin {
     }
 }
 
+/// What a transaction has to itself until it finishes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Scope {
+    /// The shards of one command's keys.
+    Command,
+    /// The shards that it has reserved for many commands.
+    Reserved,
+    /// Everything, by the gate. It locks shards as it meets them.
+    Exclusive,
+}
+
 pub(crate) struct Tx<'e> {
     pub(super) engine: &'e Engine,
     pub(super) waits: &'e mut Waits,
@@ -120,7 +131,7 @@ pub(crate) struct Tx<'e> {
     /// The buffer that the commands lie in. A value that fills it is kept there, and not copied.
     pub(crate) input: Option<&'e Bytes>,
     pub(super) locks: held::Locks<'e>,
-    exclusive: bool,
+    scope: Scope,
     /// Inside a script or a `MULTI`.
     nested: bool,
     may_block: bool,
@@ -156,7 +167,7 @@ impl<'e> Tx<'e> {
             stand_in: None,
             input: None,
             locks: Default::default(),
-            exclusive: false,
+            scope: Scope::Command,
             nested: false,
             may_block: false,
             intent: Intent::Read,
@@ -207,7 +218,10 @@ impl<'e> Tx<'e> {
     ) -> Result<(), TxError> {
         self.start(intent)?;
         self.hashed = (key.as_ptr().addr(), key.len(), hash);
-        if self.exclusive { Ok(()) } else { self.lock_shard(self.engine.shards.layout.shard(hash)) }
+        match self.scope {
+            Scope::Command => self.lock_shard(self.engine.shards.layout.shard(hash)),
+            Scope::Reserved | Scope::Exclusive => Ok(()),
+        }
     }
 
     /// Starts a command on `keys`, and has all of them that are cold fetched together.
@@ -228,16 +242,11 @@ impl<'e> Tx<'e> {
         self.start(intent)?;
         let hashes: SmallVec<[u64; 16]> =
             keys.clone().map(|(key, _)| self.engine.hash(key)).collect();
-        if !self.exclusive {
+        if self.scope == Scope::Command {
             if keys.len() > MAX_KEYS_WITHOUT_PREFETCH {
                 self.engine.shards.prefetch(self.db, &hashes);
             }
-            let layout = self.engine.shards.layout;
-            let mut shards: SmallVec<[usize; 16]> =
-                hashes.iter().map(|&h| layout.shard(h)).collect();
-            shards.sort_unstable();
-            shards.dedup();
-            self.lock_shards(&shards)?;
+            self.lock_shards_of(&hashes)?;
         }
         let hashed = keys.zip(hashes.iter().copied());
         if intent == Intent::Grow && self.engine.shield.is_in_use() {
@@ -248,24 +257,24 @@ impl<'e> Tx<'e> {
 
     #[inline(always)]
     fn start(&mut self, intent: Intent) -> Result<(), TxError> {
-        debug_assert_eq!(self.locks.len(), 0);
+        debug_assert!(self.locks.len() == 0 || self.scope == Scope::Reserved);
         self.intent = intent;
         if intent != Intent::Read && self.engine.memory.is_tight() {
             // A transaction that has begun to write is let finish.
             if self.effects.is_empty() {
                 self.engine.admit_any_write()?;
             }
-            if intent == Intent::Grow && !self.exclusive {
+            if intent == Intent::Grow && self.scope == Scope::Command {
                 return self.engine.make_room_for_write(self.waits);
             }
         }
         Ok(())
     }
 
-    /// Runs commands inside an [`exclusive`](Self::exclusive) one. Each has its own `begin` and
+    /// Runs commands after [`reserve`](Self::reserve) or [`exclusive`](Self::exclusive). Each has its own `begin` and
     /// `finish`, none is asked to wait, and all are journalled together. The database is restored.
     pub(crate) fn nest<R>(&mut self, commands: impl FnOnce(&mut Self) -> R) -> R {
-        assert!(self.exclusive, "only an exclusive transaction can nest commands");
+        assert!(self.scope != Scope::Command, "nested commands need their locks first");
         self.release();
         let outer = (self.db, self.intent, std::mem::replace(&mut self.nested, true));
         let result = commands(self);
@@ -293,14 +302,14 @@ impl<'e> Tx<'e> {
         self.hashed = (0, 0, 0);
         if self.nested {
             self.release();
-            if self.effects.len() > self.coalesce_at && self.exclusive {
+            if self.effects.len() > self.coalesce_at {
                 self.coalesce_effects();
             }
             return;
         }
         self.commit();
-        if std::mem::take(&mut self.exclusive) {
-            self.engine.shards.gate.open();
+        if self.scope != Scope::Command {
+            self.end_scope();
         }
         if !self.removals.is_empty() {
             self.deliver_removals();
@@ -321,13 +330,15 @@ impl<'e> Tx<'e> {
         if !self.notices.is_empty() {
             self.deliver_notices();
         }
-        self.locks.clear();
+        if self.scope != Scope::Reserved {
+            self.locks.clear();
+        }
     }
 
     /// Lets go of the shards between the steps of a long command. An ordinary transaction also
     /// commits what it did so far.
     fn pause(&mut self) {
-        if self.exclusive { self.release() } else { self.commit() }
+        if self.scope == Scope::Command { self.commit() } else { self.release() }
     }
 
     /// Whether the command came by [`begin_one`](Self::begin_one).

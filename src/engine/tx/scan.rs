@@ -12,6 +12,8 @@ use crate::{
 
 /// Hash bits that a cursor leaves out, so that it fits a JavaScript number.
 const CURSOR_SHIFT: u32 = 24;
+/// So many keys are listed under one hold of a shard's lock, and at most so many on a network thread.
+const STEP_KEYS: usize = 2048;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Listed<'a> {
@@ -32,11 +34,14 @@ impl Tx<'_> {
         let Some(mut next) = cursor.checked_mul(1 << CURSOR_SHIFT) else { return Ok(0) };
         let (db, layout, mut seen) = (self.db, self.engine.shards.layout, 0);
         while seen < count {
+            if seen > STEP_KEYS && count > 2 * STEP_KEYS && self.can_wait() {
+                return Err(TxError::WouldBlock);
+            }
             let shard = layout.shard(next);
-            let keys = self.lock_only(shard)?.db_shards[db.index()].counts.keys;
+            let keys = self.lock_patiently(shard)?.db_shards[db.index()].counts.keys;
             let hashes = layout.hashes(shard);
             let hashes_per_key = (hashes.end() - hashes.start()) / keys.max(1);
-            let span = hashes_per_key.saturating_mul((count - seen) as u64);
+            let span = hashes_per_key.saturating_mul((count - seen).min(STEP_KEYS) as u64);
             let last = (next.saturating_add(span) | ((1 << CURSOR_SHIFT) - 1)).min(*hashes.end());
             if keys > 0 {
                 seen += self.list_range(&(next..=last), &mut list)?;
@@ -48,6 +53,15 @@ impl Tx<'_> {
         }
         self.pause();
         Ok(next >> CURSOR_SHIFT)
+    }
+
+    /// Lists all keys. A few in memory are listed as of one moment. More are [scanned](Self::scan)
+    /// on another thread beside other commands, unless this is inside a transaction or a script.
+    pub(crate) fn list_all(&mut self, list: impl FnMut(Listed<'_>)) -> Result<(), TxError> {
+        if !self.may_block {
+            self.exclusive()?;
+        }
+        self.scan(0, usize::MAX, list).map(drop)
     }
 
     /// Lists a range of the held shard and lets go of it. Returns how many keys it looked at.
