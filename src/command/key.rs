@@ -3,7 +3,7 @@
 use super::{database::db_argument, scan::ScanOptions};
 use crate::{
     base::{glob, number::parse_int},
-    engine::{Event, EventClass::Generic, Listed, Tx},
+    engine::{Event, EventClass::Generic, Listed, Tx, TxError},
     keyspace::{Body, Db, Entry},
     resp::Reply,
     session::{
@@ -11,7 +11,6 @@ use crate::{
         row::DataHandler,
     },
 };
-use crate::engine::TxError;
 
 #[rustfmt::skip]
 pub(super) static FAMILY: Family = Family::new("generic", Acl::KEYSPACE, &[

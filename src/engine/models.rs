@@ -45,6 +45,7 @@ pub(super) fn engine() -> (Arc<Engine>, impl Fn(u64)) {
         databases: 1,
         limits: Limits::default(),
         clock: Clock::Manual(now.clone()),
+        ..Options::default()
     };
     let mut manifest = new_manifest(1, 1).unwrap();
     manifest.hasher = KeyHasher::with_secret(std::array::from_fn(|at| (at * 37) as u8));

@@ -8,7 +8,7 @@ use std::{
 use arc_swap::ArcSwap;
 
 use super::{
-    Engine, Options,
+    Engine, Options, memory,
     memory::{Memory, maintenance},
     shards::Shards,
     storage::{
@@ -45,7 +45,7 @@ impl Engine {
                     options.limits.max_entries.map_or(u64::MAX, |max| max / ENTRIES_PER_SHARD);
                 let manifest =
                     new_manifest(shards.max(1).ilog2().min(SHARD_BITS), options.databases)?;
-                (Self::empty(&options, &manifest, Memory::half_of_machine()?), manifest)
+                (Self::empty(&options, &manifest, memory::default_limit()?), manifest)
             }
         };
         engine.update_budget();
@@ -76,8 +76,8 @@ impl Engine {
     }
 
     /// An engine with the manifest's counts and nothing in memory.
-    pub(super) fn empty(options: &Options, manifest: &Manifest, half_of_machine: u64) -> Self {
-        let memory = Memory::new(&options.limits, half_of_machine);
+    pub(super) fn empty(options: &Options, manifest: &Manifest, default_limit: u64) -> Self {
+        let memory = Memory::new(options, default_limit);
         Self {
             shards: Shards::new(manifest, options.folder.is_some(), memory.totals.clone()),
             memory,
@@ -109,7 +109,7 @@ impl Engine {
                 manifest
             }
         };
-        let mut engine = Self::empty(options, &manifest, Memory::half_of_machine()?);
+        let mut engine = Self::empty(options, &manifest, memory::default_limit()?);
         engine.memory.totals.set_tolerance(u64::MAX);
         let records = Records::open(folder.clone(), &manifest)?;
         let mut replay = Replay::new(&engine, &records);

@@ -14,8 +14,8 @@ pub enum Fsync {
     Never,
 }
 
-/// Which keys may be dropped when there is no room: at the disk bound, or at the memory bound of
-/// a cache without a store. Copies of a source's data may always be dropped.
+/// Which keys may be dropped when there is no room: at the disk bound, or at the memory bound if
+/// there is no store or it cannot take keys as fast as they come. Copies of a source's data may always be dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum EvictionPolicy {
     /// None. Writes that add data are refused instead.
@@ -58,10 +58,18 @@ pub(crate) struct Options {
     pub(crate) databases: u16,
     pub(crate) limits: Limits,
     pub(crate) clock: Clock,
+    /// Measures the process, if all its memory is to count against the limit.
+    pub(crate) resident_bytes: Option<fn() -> u64>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { folder: None, databases: 16, limits: Limits::default(), clock: Clock::default() }
+        Self {
+            folder: None,
+            databases: 16,
+            limits: Limits::default(),
+            clock: Clock::default(),
+            resident_bytes: None,
+        }
     }
 }

@@ -56,7 +56,7 @@ impl Engine {
         }
         waits.completed = waits.flights.len();
         if std::mem::take(&mut waits.room) {
-            self.wait_for_room().await;
+            self.evictor().wait_for_room().await;
         }
         if std::mem::take(&mut waits.quotas) {
             self.enforce_quotas();
@@ -130,7 +130,9 @@ impl Engine {
         loop {
             let outcome = body(&mut Tx::new(self, db, &mut waits).blocking());
             match outcome {
-                Err(TxError::Wait) if std::mem::take(&mut waits.room) => self.block_for_room(),
+                Err(TxError::Wait) if std::mem::take(&mut waits.room) => {
+                    self.evictor().block_for_room()
+                }
                 Err(TxError::Wait) if self.shards.gate.is_sealed() => return Err(closed().into()),
                 Err(TxError::Wait) if std::mem::take(&mut waits.turn) => yield_now(),
                 Err(TxError::Wait) => waits.pass = self.shards.gate.block_until_passed(),
@@ -155,7 +157,8 @@ impl Engine {
     /// before it journalled its effects.
     pub(crate) async fn await_durable_pushes(&self) -> Result<(), Error> {
         self.shards.gate.give_back(self.shards.gate.passed().await);
-        for shard in (0..self.shards.len()).filter(|&shard| self.shards.reservations.covers(shard)) {
+        for shard in (0..self.shards.len()).filter(|&shard| self.shards.reservations.covers(shard))
+        {
             self.shards.reservations.passed(shard).await;
         }
         self.await_durable().await

@@ -49,6 +49,7 @@ impl Store {
             databases: 2,
             limits: Limits { max_memory: Some(1), ..Limits::default() },
             clock: Clock::Manual(self.clock.clone()),
+            ..Options::default()
         };
         let folder = Arc::new(Folder::lock(self.path()).unwrap());
         let (engine, manifest) = Engine::recover(&options, folder).unwrap();

@@ -62,8 +62,13 @@ impl Server {
         let clock = Arc::new(AtomicU64::new(START));
         let limits =
             Limits { max_memory: Some(16 << 20), max_entries: Some(1 << 13), ..Limits::default() };
-        let options =
-            Options { folder: None, databases: 2, limits, clock: Clock::Manual(clock.clone()) };
+        let options = Options {
+            folder: None,
+            databases: 2,
+            limits,
+            clock: Clock::Manual(clock.clone()),
+            ..Options::default()
+        };
         let (engine, effects) = (Engine::open(options).unwrap(), Arc::new(Effects::default()));
         engine.role.set_sink(effects.clone());
         engine.role.set_mode(Mode::FEEDING, true);

@@ -13,15 +13,11 @@
 //! as a `Box` would, and hands out references only under borrows of itself.
 #![allow(unsafe_code)]
 
-use std::{
-    alloc::{self, Layout},
-    ptr::NonNull,
-    slice,
-};
+use std::{ptr::NonNull, slice};
 
-use super::{Counts, Freshness, Meta};
+use super::{Counts, Evacuation, Freshness, Meta, slab};
 use crate::{
-    base::{Millis, allocation_size},
+    base::Millis,
     value::{Kind, LongString, Value},
 };
 
@@ -132,12 +128,10 @@ impl Entry {
         let mut shape = Self::shape_for(meta);
         shape.set(Shape::LONG_KEY, key.len() > u8::MAX.into());
         shape.set(Shape::OBJECT, object.is_some());
-        let layout = Self::layout(shape.end() + key.len() + inline.len());
-        // SAFETY: the layout has room for the header, the words of `shape`, the key and the inline
+        let start = slab::allocate(shape.end() + key.len() + inline.len(), stripe_of(key));
+        // SAFETY: the block has room for the header, the words of `shape`, the key and the inline
         // string, at the offsets written here; all words are at multiples of 8.
         let mut entry = unsafe {
-            let start = NonNull::new(alloc::alloc(layout));
-            let start = start.unwrap_or_else(|| alloc::handle_alloc_error(layout));
             start.cast().write(Header {
                 key_length: key.len() as u8,
                 inline_length: inline.len() as u16,
@@ -168,9 +162,19 @@ impl Entry {
         shape
     }
 
+    /// Moves to another block, if its slab is being evacuated.
     #[inline]
-    fn layout(size: usize) -> Layout {
-        Layout::from_size_align(size, 8).expect("a key that is in memory has a valid size")
+    pub(super) fn leave(&mut self, evacuation: &Evacuation) {
+        if evacuation.covers(self.address()) {
+            let bytes = self.allocated_bytes();
+            let moved = slab::allocate(bytes, stripe_of(self.key()));
+            // SAFETY: both blocks hold `bytes`, nothing points into an entry that is borrowed
+            // exclusively, and the old block is freed without dropping what has moved.
+            unsafe {
+                moved.copy_from_nonoverlapping(self.0.cast(), bytes);
+                slab::free(std::mem::replace(&mut self.0, moved.cast()).cast(), bytes);
+            }
+        }
     }
 
     #[inline(always)]
@@ -436,7 +440,7 @@ impl Entry {
     /// The memory it takes, with the allocator's rounding.
     #[inline]
     pub(crate) fn footprint(&self) -> usize {
-        allocation_size(self.allocated_bytes()) + self.object().map_or(0, Value::heap_bytes)
+        slab::block_bytes(self.allocated_bytes()) + self.object().map_or(0, Value::heap_bytes)
     }
 
     /// Recent uses, from 0 to 3.
@@ -468,16 +472,22 @@ impl Entry {
     }
 }
 
+/// Keys tend to differ in their last byte.
+#[inline(always)]
+fn stripe_of(key: &[u8]) -> u8 {
+    key.last().copied().unwrap_or(0)
+}
+
 impl Drop for Entry {
     #[inline]
     fn drop(&mut self) {
-        let layout = Self::layout(self.allocated_bytes());
-        // SAFETY: the object is dropped once, and the layout is the one that `new` allocated.
+        let bytes = self.allocated_bytes();
+        // SAFETY: the object is dropped once, and the size is the one that `new` asked for.
         unsafe {
             if let Some(object) = self.part::<Value>(Shape::OBJECT) {
                 object.drop_in_place();
             }
-            alloc::dealloc(self.0.as_ptr().cast(), layout);
+            slab::free(self.0.cast(), bytes);
         }
     }
 }

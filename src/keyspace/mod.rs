@@ -11,6 +11,7 @@ mod meta;
 mod meter;
 mod nulls;
 mod quota;
+mod slab;
 mod stub;
 mod table;
 
@@ -21,6 +22,7 @@ pub(crate) use meta::{Counts, Db, DbId, Freshness, Meta};
 pub(crate) use meter::Totals;
 pub(crate) use nulls::{Null, NullGroup};
 pub(crate) use quota::Quota;
+pub(crate) use slab::{Evacuation, reclaimable_bytes};
 pub(crate) use stub::{Need, Summary};
 pub(crate) use table::{ShardLayout, Slot, TableAddress};
 

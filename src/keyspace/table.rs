@@ -3,7 +3,11 @@
 //! The order gives `SCAN` its cursors and matches the store's pages. A full bucket spills into
 //! the next and counts what passed it, so a lookup knows when to stop and removal leaves no mark.
 
-use std::{num::NonZeroUsize, ops::RangeInclusive, sync::Arc};
+use std::{
+    num::NonZeroUsize,
+    ops::{Range, RangeInclusive},
+    sync::Arc,
+};
 
 use super::Entry;
 use crate::base::{KeyHasher, Millis, prefetch_pair};
@@ -312,6 +316,14 @@ impl Table {
 
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.buckets.iter().flat_map(|bucket| bucket.entries.iter().flatten())
+    }
+
+    pub(super) fn entries_mut(
+        &mut self,
+        buckets: Range<usize>,
+    ) -> impl Iterator<Item = &mut Entry> {
+        let buckets = self.buckets.iter_mut().take(buckets.end).skip(buckets.start);
+        buckets.flat_map(|bucket| bucket.entries.iter_mut().flatten())
     }
 
     /// The occupied slots of one bucket.

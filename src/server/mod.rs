@@ -105,7 +105,7 @@ async fn keep_house(shared: Arc<Shared>) {
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        shared.engine.set_outside_bytes(shared.police_clients() + shared.scripting.figures.bytes());
+        shared.police_clients();
         shared.hub.sweep(&shared.engine);
         shared.sample_vitals();
     }

@@ -14,7 +14,7 @@ use crate::{
     engine::{Engine, Options},
     namespace::{Namespace, NamespacesFile, trial},
     rdb::{self, Import},
-    session::Shared,
+    session::{Shared, vitals::ProcessUsage},
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -184,7 +184,10 @@ fn start_and_serve(mut config: Config, process: &mut Process) -> Result<(), Erro
         None => info!("Memory-only: nothing outlives the process"),
     }
     let (databases, limits) = (config.databases as u16, engine_limits(&config));
-    let engine = Engine::open(Options { folder, databases, limits, ..Options::default() })?;
+    let resident_bytes: Option<fn() -> u64> =
+        Some(|| ProcessUsage::read().map_or(0, |it| it.resident_bytes));
+    let engine =
+        Engine::open(Options { folder, databases, limits, resident_bytes, ..Options::default() })?;
     let served = runtime.block_on(async {
         let (file, runtime) = (config.namespaces.as_deref(), tokio::runtime::Handle::current());
         engine.start_shield(Vec::new(), file, &runtime)?;

@@ -230,9 +230,9 @@ pub(crate) fn exec(session: &mut Session, tx: &mut Tx, args: Args, reply: &mut R
     let queue = std::mem::take(&mut session.transaction.queue);
     let outcome = run_queue(session, tx, &queue, reply);
     session.transaction.queue = queue;
-    outcome.map_err(|error| refuse(session, Some(args.spec()), error))?;
-    // Others may go on before the watch is taken down.
+    // Taking the watch down locks its keys' shards.
     tx.finish();
+    outcome.map_err(|error| refuse(session, Some(args.spec()), error))?;
     session.transaction.end(tx.engine());
     Ok(())
 }
@@ -272,7 +272,8 @@ fn run_queue(session: &mut Session, tx: &mut Tx, queue: &Queue, reply: &mut Repl
         let watched = session.transaction.watch.iter().flat_map(|watch| &watch.keys);
         hashes.extend(watched.map(|(_, key)| engine.hash(key)));
         tx.reserve(&hashes)?;
-        if queue.size() > KEPT_QUEUE_BYTES || queue.commands.iter().any(|(spec, ..)| !spec.is_quick) {
+        if queue.size() > KEPT_QUEUE_BYTES || queue.commands.iter().any(|(spec, ..)| !spec.is_quick)
+        {
             session.shared.wake_a_worker_soon();
         }
     } else {

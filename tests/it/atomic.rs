@@ -227,7 +227,10 @@ fn a_long_transaction_holds_up_only_the_shards_of_its_keys() {
         answers_soon(&mut same, "GET held").inspect(|it| assert!(it.is_nil(), "{it}")).is_none()
     });
     // One key in 256 shares the shard.
-    let served = others.iter_mut().zip(0..).filter_map(|(client, n)| answers_soon(client, &format!("INCR k{n}")));
+    let served = others
+        .iter_mut()
+        .zip(0..)
+        .filter_map(|(client, n)| answers_soon(client, &format!("INCR k{n}")));
     assert!(served.count() >= 2);
 }
 
@@ -236,7 +239,8 @@ fn keys_lists_a_large_database_whole_beside_scripts() {
     const KEYS: usize = 30_000;
     let server = Server::seawall(&["--worker-threads", "1"]);
     let (mut lister, mut scripts) = (server.client(), server.client());
-    lister.pipeline((0..KEYS).map(|number| ["SET".to_owned(), format!("k{number}"), "v".to_owned()]));
+    lister
+        .pipeline((0..KEYS).map(|number| ["SET".to_owned(), format!("k{number}"), "v".to_owned()]));
     let mut runs = 0;
     wait_until("scripts have run in the middle of a KEYS", || {
         let listed = thread::scope(|threads| {

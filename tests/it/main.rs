@@ -6,6 +6,7 @@ mod acl;
 mod admin;
 mod atomic;
 mod blocking;
+mod budgets;
 mod cases;
 mod clients;
 mod coverage;

@@ -86,6 +86,13 @@ pub(in crate::engine) fn tick(engine: &Engine, number: usize) {
         throttle.yield_now();
     }
     engine.enforce_quotas();
+    engine.memory.inputs.lock().tick();
+    engine.memory.review();
+    engine.update_budget();
+    while engine.memory.defragmenter.is_running() && started.elapsed() < TICK {
+        engine.memory.defragmenter.step(&engine.shards);
+        throttle.yield_now();
+    }
     match &engine.storage {
         Some(storage) => {
             // For reads behind a very long one, or whose caller left before it began to wait.

@@ -1,57 +1,39 @@
-//! Keeps memory within its budget: by spilling to the store, or without one by dropping keys.
+//! Keeps memory within its budget.
+//!
+//! `budget` says how much entries may take, `eviction` makes room, `defrag` gives sparse slabs back,
+//! and `maintenance` is the thread that does what no command gets to.
 
+mod budget;
+mod defrag;
+mod eviction;
 pub(super) mod maintenance;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
 use crossbeam::utils::CachePadded;
-use smallvec::SmallVec;
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use parking_lot::Mutex;
 
-use super::{Counter, Engine, Limits, Tx, TxError, Waits, storage::Admission};
-use crate::{
-    base::{Error, ErrorKind, own_runtime},
-    keyspace::{Db, DbShard, Entry, Slot, Totals, Victims},
-    store::MIN_CACHED_BYTES,
-    value::Kind,
-};
+pub(super) use budget::default_limit;
+use eviction::Evictor;
 
-/// What a process with a store needs beyond its entries and sled's cache: sled's buffers, a
-/// checkpoint's batches, the journal's buffers and its own code.
-const STORE_RESERVE_BYTES: u64 = 104 << 20;
+use super::{Engine, EvictionPolicy, Options, storage::Admission};
+use crate::{base::Error, keyspace::Totals, store::MIN_CACHED_BYTES};
+
+/// The buffers of the journal and of sled.
+const STORE_BUFFER_BYTES: u64 = 8 << 20;
 /// sled's cache gets one part in this many of `maxmemory`, up to what it has use for.
 const STORE_CACHE_SHARE: u64 = 20;
 const MAX_STORE_CACHE_BYTES: u64 = 256 << 20;
-/// Its leaves come and go in all sizes, which leaves as much again in half-used pages.
-const RESIDENT_PER_CACHED_BYTE: u64 = 2;
-/// One part in this many of `maxmemory` is left for the allocator's slack.
-const SLACK_SHARE: u64 = 16;
-/// Entries keep this share of `maxmemory` even where the reserve would take it all.
-const MIN_ENTRY_SHARE: u64 = 4;
 /// Below this much unsaved data, slowing a writer down would free nothing worth having.
 const MIN_DIRTY_BYTES_TO_WAIT: u64 = 1 << 20;
-/// Shards that a command or a reader tries in vain before leaving the rest to the maintenance thread.
-const INLINE_ATTEMPTS: usize = 4;
-/// A writer tries more, since the shards that the checkpointer is about to reach have nothing to give.
-const WRITER_ATTEMPTS: usize = 16;
-/// Odd, so that it visits every shard, and large, so that neighbours are not tried in a row.
-const SHARD_STRIDE: usize = 97;
-/// While much is unsaved, writers wait rather than push out a key with more uses than this.
-const MAX_USES_SPILLED_FOR_WRITERS: u8 = 1;
-/// So many entries are spilled under one lock, while they are a small share of their database shard.
-const SPILL_BATCH: usize = 8;
-const SPILL_BATCH_SHARE: u64 = 64;
-const ROOM_POLL: Duration = Duration::from_millis(20);
-/// A collection this large a share of the budget stays for as long as it is in use.
-const HUGE_SHARE: u64 = 8;
-const MIN_HUGE_BYTES: u64 = 1 << 20;
-const IN_USE_SECONDS: u32 = 5;
+/// The process is measured this often while all entries are replaced, but not for fewer bytes.
+const REVIEWS_PER_TURNOVER: u64 = 256;
+const MIN_REVIEW_BYTES: u64 = 256 << 10;
+/// Memory is barely over its budget by less than one part in this many.
+const BARELY_SHARE: u64 = 256;
 
 pub(crate) struct Memory {
     pub(super) totals: Arc<Totals>,
@@ -60,11 +42,12 @@ pub(crate) struct Memory {
     max_entries: AtomicU64,
     /// Writers are refused or must wait, for the reason in the storage's admission.
     pub(super) disk_is_tight: AtomicBool,
-    /// What the engine's user holds, such as the buffers of connections.
-    outside_bytes: AtomicU64,
-    /// `maxmemory`, or its default.
-    limit: AtomicU64,
-    half_of_machine: u64,
+    /// The user has stated a bound.
+    is_bounded: AtomicBool,
+    inputs: Mutex<budget::Inputs>,
+    default_limit: u64,
+    resident_bytes: Option<fn() -> u64>,
+    defragmenter: defrag::Defragmenter,
     garbage: maintenance::Garbage,
     next_shard: CachePadded<AtomicUsize>,
     pub(super) freed: tokio::sync::Notify,
@@ -82,27 +65,37 @@ pub(crate) struct MemoryReport {
 }
 
 impl Memory {
-    pub(super) fn new(limits: &Limits, half_of_machine: u64) -> Self {
+    pub(super) fn new(options: &Options, default_limit: u64) -> Self {
+        let limit = options.limits.max_memory.unwrap_or(default_limit);
         Self {
             totals: Arc::default(),
             budget: AtomicU64::new(u64::MAX),
             max_entries: AtomicU64::new(u64::MAX),
             disk_is_tight: AtomicBool::new(false),
-            outside_bytes: AtomicU64::new(0),
-            limit: limits.max_memory.unwrap_or(half_of_machine).into(),
-            half_of_machine,
+            is_bounded: AtomicBool::new(false),
+            inputs: Mutex::new(budget::Inputs { limit, ..Default::default() }),
+            default_limit,
+            resident_bytes: options.resident_bytes,
+            defragmenter: Default::default(),
             garbage: maintenance::Garbage::new(),
             next_shard: CachePadded::default(),
             freed: tokio::sync::Notify::new(),
         }
     }
 
-    /// Half of the memory of the machine, or of the container if that is less.
-    pub(super) fn half_of_machine() -> Result<u64, Error> {
-        let ram = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-        let system = System::new_with_specifics(ram)
-            .map_err(|cause| Error::caused(ErrorKind::Io, "cannot read the memory size", cause))?;
-        Ok(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) / 2)
+    /// Measures what the process holds beside entries, and has sparse slabs given back.
+    #[cold]
+    fn review(&self) {
+        let used_bytes = self.totals.bytes();
+        self.defragmenter.review(used_bytes);
+        // Far from the bound, the overhead is mostly memory that was just freed.
+        if let Some(resident_bytes) = self.resident_bytes.filter(|_| used_bytes > self.budget() / 2)
+        {
+            let overhead = resident_bytes().saturating_sub(used_bytes);
+            let mut inputs = self.inputs.lock();
+            inputs.measured_overhead = inputs.measured_overhead.max(overhead);
+            self.budget.store(inputs.budget(), Relaxed);
+        }
     }
 
     pub(crate) fn report(&self) -> MemoryReport {
@@ -110,7 +103,7 @@ impl Memory {
             used_bytes: self.totals.bytes(),
             dirty_bytes: self.totals.dirty_bytes(),
             budget_bytes: self.budget(),
-            limit_bytes: self.limit.load(Relaxed),
+            limit_bytes: self.inputs.lock().limit,
         }
     }
 
@@ -125,6 +118,13 @@ impl Memory {
             || self.totals.entries() > self.max_entries.load(Relaxed)
     }
 
+    /// Whether one key less may well be enough.
+    #[inline]
+    pub(super) fn is_barely_over(&self) -> bool {
+        self.totals.bytes().saturating_sub(self.budget()) <= self.budget() / BARELY_SHARE
+            && self.totals.entries().saturating_sub(1) <= self.max_entries.load(Relaxed)
+    }
+
     #[inline(always)]
     pub(super) fn is_tight(&self) -> bool {
         self.is_over() || self.disk_is_tight.load(Relaxed)
@@ -133,10 +133,6 @@ impl Memory {
     /// Whether so much is unsaved that a checkpoint should start.
     pub(super) fn wants_checkpoint(&self) -> bool {
         self.totals.dirty_bytes() > self.budget() / 2
-    }
-
-    fn must_slow_writers(&self) -> bool {
-        self.is_over() && self.is_much_unsaved()
     }
 
     fn is_much_unsaved(&self) -> bool {
@@ -149,62 +145,30 @@ impl Memory {
 }
 
 impl Engine {
-    /// Counts memory held outside the engine against `maxmemory`, so that entries spill for it.
-    pub(crate) fn set_outside_bytes(&self, bytes: u64) {
-        if self.memory.outside_bytes.swap(bytes, Relaxed) != bytes {
-            self.update_budget();
-        }
-    }
-
     pub(super) fn store_cache_bytes(&self) -> u64 {
         let share = self.memory.report().limit_bytes / STORE_CACHE_SHARE;
         share.clamp(MIN_CACHED_BYTES, MAX_STORE_CACHE_BYTES)
     }
 
     pub(super) fn update_budget(&self) {
-        let limit = self.limits().max_memory.unwrap_or(self.memory.half_of_machine);
-        self.memory.limit.store(limit, Relaxed);
-        let budget = self.storage.as_ref().map_or(limit, |storage| {
-            let reserve = STORE_RESERVE_BYTES
-                + self.store_cache_bytes() * RESIDENT_PER_CACHED_BYTE
-                + limit / SLACK_SHARE
-                + storage.memory_bytes()
-                + self.memory.outside_bytes.load(Relaxed);
-            limit.saturating_sub(reserve).max(limit / MIN_ENTRY_SHARE)
-        });
-        let budget = budget.saturating_sub(self.shield_bytes()).max(budget / 2);
-        self.memory.budget.store(budget, Relaxed);
-        let max_entries = self.limits().max_entries;
-        self.memory.max_entries.store(max_entries.unwrap_or(u64::MAX), Relaxed);
+        let (memory, limits) = (&self.memory, self.limits());
+        let is_bounded = limits.max_memory.is_some() || limits.max_entries.is_some();
+        memory.is_bounded.store(is_bounded, Relaxed);
+        memory.max_entries.store(limits.max_entries.unwrap_or(u64::MAX), Relaxed);
+        // A cache that can only refuse writes takes as many as Redis would.
+        let can_shrink = self.is_durable() || limits.eviction != EvictionPolicy::NoEviction;
+        let store_bytes =
+            self.storage.as_ref().map_or(0, |it| it.memory_bytes() + STORE_BUFFER_BYTES);
+        let shield_bytes = self.shield_bytes();
+        let mut inputs = memory.inputs.lock();
+        inputs.limit = limits.max_memory.unwrap_or(memory.default_limit);
+        inputs.expected_overhead = can_shrink.then_some(store_bytes);
+        inputs.shield_bytes = shield_bytes;
+        memory.budget.store(inputs.budget(), Relaxed);
+        drop(inputs);
         // Together the shards then drift by under a hundredth of either bound.
-        let tolerance =
-            (budget.min(self.max_disk()) / 128 / self.shards.len() as u64).min(16 << 10);
-        self.memory.totals.set_tolerance(max_entries.map_or(tolerance, |_| 0));
-    }
-
-    /// Called, with no lock held, before a command that may add data.
-    #[cold]
-    pub(super) fn make_room_for_write(&self, waits: &mut Waits) -> Result<(), TxError> {
-        let Some(storage) = &self.storage else {
-            return self.drop_keys_to_fit(&mut Tx::new(self, Db::FIRST, waits));
-        };
-        let behind = match storage.admission() {
-            Admission::RefuseGrowth(error) | Admission::RefuseAll(error) => {
-                return Err(error.into());
-            }
-            admission => matches!(admission, Admission::Wait),
-        };
-        // Spilling for a writer that is far ahead would only empty memory of the keys in use.
-        let far_ahead = self.memory.is_unsaved_over(self.memory.budget() / 4 * 3);
-        if !far_ahead {
-            self.spill(WRITER_ATTEMPTS);
-        }
-        if behind || far_ahead || self.memory.must_slow_writers() {
-            storage.request_checkpoint();
-            waits.room = true;
-            return Err(TxError::Wait);
-        }
-        Ok(())
+        let tolerance = memory.budget().min(self.max_disk()) / 128 / self.shards.len() as u64;
+        memory.totals.set_tolerance(limits.max_entries.map_or(tolerance.min(16 << 10), |_| 0));
     }
 
     /// Fails if the journal could not record a change, even one that adds no data.
@@ -217,114 +181,30 @@ impl Engine {
         if let Admission::RefuseAll(error) = storage.admission() { Err(error) } else { Ok(()) }
     }
 
-    pub(super) async fn wait_for_room(&self) {
-        // The disk works in real time, and the caller's runtime may be paused, or absent.
-        let waiting = {
-            let _real_time = own_runtime().enter();
-            tokio::time::timeout(ROOM_POLL, self.memory.freed.notified())
-        };
-        let _polled_again_anyway = waiting.await;
-    }
-
-    pub(super) fn block_for_room(&self) {
-        std::thread::sleep(ROOM_POLL);
-    }
-
-    /// Called, with no lock held, after something was loaded.
     pub(super) fn make_room(&self) {
-        if self.storage.is_some() {
-            self.spill_up_to(u8::MAX, INLINE_ATTEMPTS);
-        } else if self.memory.is_over() {
-            let _left_to_the_next_write =
-                self.drop_keys_to_fit(&mut Tx::new(self, Db::FIRST, &mut Waits::default()));
-        }
+        self.evictor().make_room();
     }
 
-    fn next_shard(&self) -> usize {
-        self.memory.next_shard.fetch_add(SHARD_STRIDE, Relaxed) % self.shards.len()
-    }
-
-    /// Takes saved entries out of memory until it fits, or `attempts` shards in a row had none.
     pub(super) fn spill(&self, attempts: usize) {
-        let for_writers = self.memory.is_much_unsaved();
-        self.spill_up_to(
-            if for_writers { MAX_USES_SPILLED_FOR_WRITERS } else { u8::MAX },
-            attempts,
-        );
+        self.evictor().spill(attempts);
     }
 
-    fn spill_up_to(&self, max_uses: u8, attempts: usize) {
-        let huge_bytes = (self.memory.budget() / HUGE_SHARE).max(MIN_HUGE_BYTES) as usize;
-        let seconds = self.seconds();
-        let may_leave = |entry: &Entry| {
-            entry.kind() == Kind::String
-                || entry.footprint() < huge_bytes
-                || entry.idle_seconds(seconds) > IN_USE_SECONDS
-        };
-        let victim = |db_shard: &mut DbShard| db_shard.victim_to_spill(max_uses, may_leave);
-        let mut failures = 0;
-        while self.memory.is_over() && failures < attempts {
-            let mut spilled = SmallVec::<[Entry; SPILL_BATCH]>::new();
-            // A shard that is busy may be so for long, and any other will do.
-            if let Some(mut shard) = self.shards[self.next_shard()].try_lock()
-                && let Some((db, hash, slot)) =
-                    choose(&mut shard.db_shards, |_, db_shard| victim(db_shard))
-            {
-                let db_shard = &mut shard.db_shards[db.index()];
-                let kept_bytes = db_shard.bytes() - db_shard.bytes() / SPILL_BATCH_SHARE;
-                spilled.push(db_shard.evict(hash, slot));
-                while spilled.len() < SPILL_BATCH
-                    && db_shard.bytes() > kept_bytes
-                    && self.memory.is_over()
-                    && let Some((hash, slot)) = victim(db_shard)
-                {
-                    spilled.push(db_shard.evict(hash, slot));
-                }
-                spilled.iter().for_each(|_| shard.counters.add(Counter::Spilled));
-            }
-            failures = if spilled.is_empty() { failures + 1 } else { 0 };
-            spilled.into_iter().for_each(|entry| self.memory.discard(entry));
-        }
+    #[inline(always)]
+    pub(super) fn evictor(&self) -> Evictor<'_> {
+        Evictor(self)
     }
 
-    fn drop_keys_to_fit(&self, tx: &mut Tx<'_>) -> Result<(), TxError> {
-        let limits = self.limits();
-        // As in Redis, a cache without a store and without a stated bound keeps all that it owns.
-        // So does a replica, whose primary evicts for it.
-        let bounded = (limits.max_memory.is_some() || limits.max_entries.is_some())
-            && !self.role.is_following();
-        let victims = if bounded { limits.eviction.victims() } else { Victims::Copies };
-        let droppable = |db, db_shard: &mut DbShard| db_shard.victim(victims, |_| db != Db::SYSTEM);
-        let attempts = if bounded { self.shards.len() } else { INLINE_ATTEMPTS };
-        let mut failures = 0;
-        while self.memory.is_over() && failures < attempts {
-            let shard = tx.lock_only(self.next_shard())?;
-            failures += 1;
-            if let Some((db, hash, slot)) = choose(&mut shard.db_shards, droppable) {
-                tx.in_db(db, |tx| tx.evict(hash, slot));
-                failures = 0;
-            }
+    /// Whoever evicts also keeps the process within its bound, so that cannot fall behind.
+    #[inline]
+    pub(super) fn after_eviction(&self, bytes: usize) {
+        let memory = &self.memory;
+        let interval = (memory.budget() / REVIEWS_PER_TURNOVER).max(MIN_REVIEW_BYTES);
+        // By chance, so that threads share no counter.
+        if fastrand::u64(..interval) < bytes as u64 {
+            memory.review();
         }
-        if bounded && self.memory.is_over() {
-            let message = "command not allowed when used memory > 'maxmemory'.";
-            return Err(Error::new(ErrorKind::Full, message).into());
+        if memory.defragmenter.is_running() {
+            memory.defragmenter.step(&self.shards);
         }
-        Ok(())
     }
-}
-
-/// A victim from one of a shard's database shards, each as likely as it has entries.
-fn choose(
-    db_shards: &mut crate::engine::shards::db_shards::DbShards,
-    victim: impl Fn(Db, &mut DbShard) -> Option<(u64, Slot)>,
-) -> Option<(Db, u64, Slot)> {
-    let mut ticket = fastrand::u64(0..=db_shards.iter().map(DbShard::resident).sum::<u64>());
-    let first = db_shards.iter().position(|db_shard| {
-        ticket = ticket.saturating_sub(db_shard.resident());
-        ticket == 0 && db_shard.resident() > 0
-    })?;
-    (first..db_shards.len()).chain(0..first).find_map(|index| {
-        let db = Db(index as u16);
-        victim(db, &mut db_shards[index]).map(|(hash, slot)| (db, hash, slot))
-    })
 }

@@ -3,8 +3,11 @@
 use smallvec::SmallVec;
 
 use super::{Scope, Tx, TxError};
-use crate::{engine::shards::shard::Shard, sync::lock_unless};
-use crate::base::{Error, ErrorKind};
+use crate::{
+    base::{Error, ErrorKind},
+    engine::shards::shard::Shard,
+    sync::lock_unless,
+};
 
 impl Tx<'_> {
     /// Locks one shard of an ordinary transaction.
@@ -41,7 +44,8 @@ impl Tx<'_> {
             // An exclusive transaction locks in any order, so we must not wait for it while
             // holding what it may want next.
             let lock = |&shard: &usize| {
-                let give_up = || gate.is_closed() || (!may_block && shards.reservations.covers(shard));
+                let give_up =
+                    || gate.is_closed() || (!may_block && shards.reservations.covers(shard));
                 let waited = || lock_unless(&shards[shard], give_up).inspect(|_| has_waited = true);
                 shards[shard].try_lock().or_else(waited).map(|guard| (shard, guard))
             };
@@ -166,7 +170,10 @@ impl Tx<'_> {
 
     #[inline(never)]
     fn lock_undeclared(&mut self, shard: usize, place: usize) -> usize {
-        assert!(self.scope == Scope::Exclusive, "a command used a key that its row does not declare");
+        assert!(
+            self.scope == Scope::Exclusive,
+            "a command used a key that its row does not declare"
+        );
         self.locks.insert(place, (shard, self.engine.shards[shard].lock()));
         place
     }

@@ -50,7 +50,7 @@ pub(in crate::engine) struct Place {
 
 impl Place {
     #[inline(always)]
-    fn new(
+    pub(super) fn new(
         lock: usize,
         hash: u64,
         found: Option<(Slot, &Entry)>,

@@ -216,8 +216,11 @@ impl<'e> Tx<'e> {
         key: &[u8],
         hash: u64,
     ) -> Result<(), TxError> {
-        self.start(intent)?;
         self.hashed = (key.as_ptr().addr(), key.len(), hash);
+        if intent == Intent::Grow && self.engine.memory.is_tight() && self.evicts_in_place(hash)? {
+            return Ok(());
+        }
+        self.start(intent)?;
         match self.scope {
             Scope::Command => self.lock_shard(self.engine.shards.layout.shard(hash)),
             Scope::Reserved | Scope::Exclusive => Ok(()),
@@ -255,6 +258,24 @@ impl<'e> Tx<'e> {
         self.fetch_all(hashed)
     }
 
+    /// Starts a command that adds a key by dropping another of its shard, if that is room enough.
+    #[inline(never)]
+    fn evicts_in_place(&mut self, hash: u64) -> Result<bool, TxError> {
+        let engine = self.engine;
+        if self.scope != Scope::Command || engine.is_durable() || !engine.memory.is_barely_over() {
+            return Ok(false);
+        }
+        self.lock_shard(engine.shards.layout.shard(hash))?;
+        let Some((hash, slot)) = engine.evictor().victim_in_place(self.db_shard(0)) else {
+            self.release();
+            return Ok(false);
+        };
+        let bytes = self.evict_or_spill(hash, slot);
+        engine.after_eviction(bytes);
+        (self.intent, self.changed) = (Intent::Grow, false);
+        Ok(true)
+    }
+
     #[inline(always)]
     fn start(&mut self, intent: Intent) -> Result<(), TxError> {
         debug_assert!(self.locks.len() == 0 || self.scope == Scope::Reserved);
@@ -265,7 +286,7 @@ impl<'e> Tx<'e> {
                 self.engine.admit_any_write()?;
             }
             if intent == Intent::Grow && self.scope == Scope::Command {
-                return self.engine.make_room_for_write(self.waits);
+                return self.engine.evictor().make_room_for_write(self.origin, self.waits);
             }
         }
         Ok(())
@@ -304,6 +325,10 @@ impl<'e> Tx<'e> {
             self.release();
             if self.effects.len() > self.coalesce_at {
                 self.coalesce_effects();
+            }
+            // A script can read more than fits, and never waits for room.
+            if self.engine.memory.is_over() && self.scope == Scope::Exclusive {
+                self.engine.evictor().spill_loaded();
             }
             return;
         }

@@ -2,6 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+use smallvec::SmallVec;
+
 use super::{
     RemovalCause, Tx, TxError,
     lookup::{Place, Purpose},
@@ -269,10 +271,27 @@ impl Tx<'_> {
 
     /// Drops the entry at `slot` of the one shard that is held, to make room.
     pub(in crate::engine) fn evict(&mut self, hash: u64, slot: Slot) {
-        let key: Box<[u8]> = self.db_shard(0).entry(slot).key().into();
-        let place = self.place_in_memory(&key, hash);
+        let (db, shard) = (self.db, self.shard(0));
+        let entry = shard.db_shards[db.index()].entry(slot);
+        let key = SmallVec::<[u8; 64]>::from_slice(entry.key());
+        let place = Place::new(0, hash, Some((slot, entry)), shard.namespace_of(db, &key));
         self.remove_at(&key, place, slot, Event::EVICTED);
         self.count(place, Counter::Evicted);
+    }
+
+    /// [`evict`](Self::evict), except that a key which the store has only leaves memory. Returns
+    /// the bytes that it took.
+    pub(in crate::engine) fn evict_or_spill(&mut self, hash: u64, slot: Slot) -> usize {
+        let db_shard = self.db_shard(0);
+        let bytes = db_shard.entry(slot).footprint();
+        if db_shard.is_saved(slot) {
+            let spilled = db_shard.evict(hash, slot);
+            self.shard(0).counters.add(Counter::Spilled);
+            self.engine.memory.discard(spilled);
+        } else {
+            self.evict(hash, slot);
+        }
+        bytes
     }
 
     /// Drops a key of the one shard that is held, if it is in memory and among `victims`.

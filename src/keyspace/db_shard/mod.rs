@@ -4,12 +4,15 @@
 mod saving;
 mod victims;
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::{
+    ops::{Range, RangeInclusive},
+    sync::Arc,
+};
 
 pub(crate) use saving::Unsaved;
 
 use super::{
-    Body, Counts, DbId, Entry, KeyMap, Meta, ShardLayout, Slot, State, Totals,
+    Body, Counts, DbId, Entry, Evacuation, KeyMap, Meta, ShardLayout, Slot, State, Totals,
     eviction::Policy,
     flights::Flights,
     meter::{Meter, Usage},
@@ -371,6 +374,12 @@ impl DbShard {
     /// Visits the entries and tombstones whose hash is in `hashes`, in no order.
     pub(crate) fn visit(&self, hashes: &RangeInclusive<u64>, visit: impl FnMut(u64, &Entry)) {
         self.table.visit(hashes, visit);
+    }
+
+    /// Moves the entries of these buckets out of sparse slabs. Returns how many buckets there are.
+    pub(crate) fn evacuate(&mut self, evacuation: &Evacuation, buckets: Range<usize>) -> usize {
+        self.table.entries_mut(buckets).for_each(|entry| entry.leave(evacuation));
+        self.table.bucket_count()
     }
 
     /// Gives back memory that is no longer needed.

@@ -28,6 +28,19 @@ impl DbShard {
         found
     }
 
+    /// The key that should go next when the store, if there is one, cannot take keys fast enough.
+    #[inline]
+    pub(crate) fn victim_to_drop(&mut self, victims: Victims) -> Option<(u64, Slot)> {
+        // What is being saved can soon leave at no loss.
+        if self.saving { None } else { self.victim(victims, |_| true) }
+    }
+
+    /// Whether the entry at `slot` can leave memory at no loss.
+    #[inline]
+    pub(crate) fn is_saved(&self, slot: Slot) -> bool {
+        self.durable && !self.saving && Victims::Saved.include(self.entry(slot))
+    }
+
     /// The entry that should leave memory next, with its hash.
     pub(crate) fn victim(
         &mut self,

@@ -36,10 +36,6 @@ pub(crate) struct Figures {
 }
 
 impl Figures {
-    pub(crate) fn bytes(&self) -> u64 {
-        (self.script_bytes.load(Relaxed) + self.function_bytes.load(Relaxed)) as u64
-    }
-
     pub(crate) fn note_cache(&self, cache: &ScriptCache) {
         self.scripts.store(cache.len(), Relaxed);
         self.script_bytes.store(cache.used_bytes(), Relaxed);
