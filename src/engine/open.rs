@@ -101,7 +101,7 @@ impl Engine {
         options: &Options,
         folder: Arc<Folder>,
     ) -> Result<(Self, Manifest), Error> {
-        let mut manifest = match Manifest::read(&folder)? {
+        let mut manifest = match Manifest::read_migrating(&folder)? {
             Some(manifest) => manifest,
             None => {
                 let manifest = new_manifest(SHARD_BITS, options.databases)?;
@@ -119,7 +119,7 @@ impl Engine {
         engine.fit_databases(&mut manifest)?;
         manifest.openings += 1;
         manifest.write(&folder)?;
-        records.delete_unused_files(&manifest)?;
+        records.repair(&manifest)?;
         engine.storage = Some(Storage::new(folder, journal, records, manifest.checkpoint));
         Ok((engine, manifest))
     }
@@ -174,23 +174,14 @@ impl Engine {
 }
 
 pub(super) fn new_manifest(shard_bits: u32, databases: u16) -> Result<Manifest, Error> {
-    let mut manifest = Manifest {
-        hasher: KeyHasher::random()?,
-        layout: ShardLayout { shard_bits },
-        openings: 0,
-        generation: 0,
-        moved_shards: 0,
-        checkpoint: 0,
-        next_db_id: 0,
-        databases: Vec::new(),
-    };
+    let mut manifest = Manifest::new(KeyHasher::random()?, ShardLayout { shard_bits });
     add_databases(&mut manifest, databases);
     Ok(manifest)
 }
 
 fn add_databases(manifest: &mut Manifest, selectable: u16) {
     while manifest.databases.len() < Db::numbered(selectable).index() {
-        manifest.databases.push(StoredDb::empty(DbId(manifest.next_db_id), manifest.layout));
+        manifest.databases.push(StoredDb::empty(DbId(manifest.next_db_id)));
         manifest.next_db_id += 1;
     }
 }

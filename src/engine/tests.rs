@@ -155,7 +155,7 @@ fn a_crash_at_any_stage_of_checkpoints_and_compactions_keeps_every_change() {
             loop {
                 change_at_random(engine, &mut model, rng);
                 for _ in 0..rng.u8(..3) {
-                    checkpointer.compact_for(Duration::from_millis(rng.u64(..4))).unwrap();
+                    checkpointer.maintain(true, Duration::from_millis(rng.u64(..4))).unwrap();
                 }
                 let next = checkpointer.open_checkpoint().unwrap();
                 change_at_random(engine, &mut model, rng);

@@ -28,16 +28,7 @@ fn check(data: &[u8]) {
     let mut choices = data.iter().copied();
     let mut choose = || usize::from(choices.next().unwrap_or(0));
     let folder = Arc::new(Folder::lock(path).unwrap());
-    let manifest = Manifest {
-        hasher: KeyHasher::random().unwrap(),
-        layout: ShardLayout { shard_bits: 0 },
-        openings: 0,
-        generation: 0,
-        moved_shards: 0,
-        checkpoint: 0,
-        next_db_id: 0,
-        databases: Vec::new(),
-    };
+    let manifest = Manifest::new(KeyHasher::random().unwrap(), ShardLayout { shard_bits: 0 });
     let (mut journal, mut history) = recover(&folder, &manifest).unwrap();
 
     for _life in 0..3 {

@@ -48,7 +48,8 @@ pub(super) fn run(arguments: &[String]) -> Result<ExitCode, Error> {
 
 fn export(mut config: Config, store: &Path) -> Result<String, Error> {
     Claim::read(store)?.inspect(|claim| claim.give_names(&mut config));
-    let stored = Manifest::read(&Folder::lock(store)?)?.map_or(0, |it| it.databases.len());
+    let stored = Manifest::read_migrating(&Arc::new(Folder::lock(store)?))?;
+    let stored = stored.map_or(0, |manifest| manifest.databases.len());
     config.databases = stored.saturating_sub(Db::FIRST.index());
     let (folder, databases) = (Some(store.to_owned()), config.databases as u16);
     let engine = Engine::open(Options { folder, databases, ..Options::default() })?;

@@ -16,7 +16,7 @@ use tracing::warn;
 
 use crate::{
     config::{Config, Supervised},
-    store::kept_files,
+    store::OPEN_FILES,
 };
 
 /// Set in the copy of the program that runs in the background.
@@ -121,7 +121,7 @@ impl Drop for Process {
 /// Raises the limit on open files for `clients`, and returns how many clients it then allows.
 pub(super) fn make_room_for(clients: usize) -> usize {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wanted = clients as u64 + RESERVED_FILES + kept_files(u64::MAX);
+    let wanted = clients as u64 + RESERVED_FILES + OPEN_FILES;
     let wanted = wanted.min(maximum.unwrap_or(u64::MAX));
     let mut files = current.unwrap_or(u64::MAX);
     if files < wanted
@@ -129,5 +129,5 @@ pub(super) fn make_room_for(clients: usize) -> usize {
     {
         files = wanted;
     }
-    files.saturating_sub(RESERVED_FILES + kept_files(files)).clamp(1, clients as u64) as usize
+    files.saturating_sub(RESERVED_FILES + OPEN_FILES).clamp(1, clients as u64) as usize
 }

@@ -47,6 +47,11 @@ impl Folder {
         path.join(MANIFEST).exists()
     }
 
+    pub(super) fn missing(path: &Path) -> Error {
+        let message = format!("{} is missing from the store; restore a backup", path.display());
+        Error::new(ErrorKind::Corrupt, message)
+    }
+
     pub(crate) fn lock(path: &Path) -> Result<Self, Error> {
         let is_new = !path.exists();
         fs::create_dir_all(path).map_err(at("create", path))?;

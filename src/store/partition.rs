@@ -1,252 +1,232 @@
-//! A partition: the stored keys of one database in one shard, each in exactly one of its layers.
+//! A partition: the stored keys of all databases in some neighbouring shards.
 //!
-//! A key is changed and deleted where it lies. New keys would land on a different page each, so a
-//! checkpoint writes them together as a new layer, and layers are merged when there are many.
-//! One insert switches a partition to layers that have been written whole.
+//! It is a stack of layers, and a key's record in the newest layer that has one is the one that
+//! counts. A `Partition` never changes. The writer makes the next one, and one insert of its root
+//! into sled switches to that.
 
-use std::ops::{ControlFlow, Range, RangeInclusive};
+use std::{
+    collections::BTreeMap,
+    ops::{ControlFlow, RangeInclusive},
+    sync::Arc,
+};
 
 use super::{
-    layer::{Layer, LayerWriter, filter_of, visit_in_order},
-    record::{Loaded, Payload, Raw, Record, find_record, raw_records},
+    Folder,
+    cursor::{Cursor, Source, merge},
+    data_file::{DataFile, Extent, WRONG_CHECKSUM, decode_size},
+    index::{Allowance, Index, Size, Sizing},
+    layer::Layer,
+    record::{Loaded, Payload, Record, position},
     tree::{Tree, guarded},
-    value_index::{IndexEntry, ValueIndex},
-    values::{Mover, Values},
 };
 use crate::{
     base::{
-        Error,
-        codec::{Corrupt, Reader, Write},
+        Error, KeyHasher, Throttle,
+        codec::{Reader, Write},
     },
-    keyspace::{Need, ShardLayout},
+    keyspace::DbId,
 };
 
-/// The most layers that a partition keeps. It varies with the shard, so that they do not all merge in
-/// the same checkpoint.
-/// A summary is taken from a log record of up to this size, and otherwise from a page.
-const MAX_BYTES_CHEAPER_THAN_A_PAGE: u64 = 4096;
-const MAX_LAYERS: Range<usize> = 12..20;
+/// The live bytes of one database.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Usage {
+    pub(super) block_bytes: u64,
+    pub(super) chain_bytes: u64,
+}
 
-/// The bits of a partition's flags.
-const CHANGING: u64 = 1;
-const HAS_VALUES: u64 = 2;
+impl Usage {
+    pub(super) fn add(&mut self, record: &Record<'_>) {
+        self.block_bytes += record.block_bytes();
+        self.chain_bytes += record.chain_bytes();
+    }
 
-/// Every hash of whichever shard a layer is in.
-pub(super) const ALL_HASHES: RangeInclusive<u64> = 0..=u64::MAX;
+    pub(super) fn remove(&mut self, record: &Record<'_>) {
+        self.block_bytes = self.block_bytes.saturating_sub(record.block_bytes());
+        self.chain_bytes = self.chain_bytes.saturating_sub(record.chain_bytes());
+    }
+}
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct Partition {
-    /// The oldest first. Only that one ever gains keys, and so it has no filter.
-    pub(super) layers: Vec<Layer>,
+    pub(super) number: usize,
+    pub(super) tree: Arc<Tree>,
+    pub(super) hasher: Arc<KeyHasher>,
+    /// Why none of it can be used.
+    pub(super) damage: Option<Error>,
     /// How often it has been written.
     pub(super) revision: u64,
-    /// Its pages are being changed in place, so its sums and those of its layers lag behind them.
-    pub(super) changing: bool,
-    pub(super) blob_bytes: u64,
-    pub(super) values: Values,
+    /// The files of its layers' blocks, and of its long values.
+    pub(super) blocks: Option<Arc<DataFile>>,
+    pub(super) chains: Option<Arc<DataFile>>,
+    /// The oldest first.
+    pub(super) layers: Vec<Layer>,
+    /// The records of a database that is not here are dead.
+    pub(super) usage: BTreeMap<DbId, Usage>,
 }
 
 impl Partition {
-    pub(super) fn encode(&self) -> Vec<u8> {
-        let (mut out, none) = (Vec::new(), Layer::default());
-        let (first, later) = self.layers.split_first().unwrap_or((&none, &[]));
-        let Self { revision, changing, blob_bytes, .. } = *self;
-        let Layer { id, pages, page_bytes, digest, .. } = *first;
-        let flags = HAS_VALUES | if changing { CHANGING } else { 0 };
-        for number in [id, pages.into(), revision, flags, page_bytes, blob_bytes] {
-            out.varint(number);
-        }
-        out.word(digest);
-        [self.values.file.id, self.values.live_bytes].into_iter().for_each(|it| out.varint(it));
-        for &Layer { id, pages, page_bytes, digest, .. } in later {
-            [id, pages.into(), page_bytes].into_iter().for_each(|number| out.varint(number));
-            out.word(digest);
-        }
-        out
+    pub(super) fn empty(number: usize, tree: Arc<Tree>, hasher: Arc<KeyHasher>) -> Self {
+        let (layers, usage) = Default::default();
+        let (damage, blocks, chains) = (None, None, None);
+        Self { number, tree, hasher, damage, revision: 0, blocks, chains, layers, usage }
     }
 
-    pub(super) fn decode(encoded: &[u8]) -> Result<Self, Corrupt> {
-        let input = &mut Reader::new(encoded);
-        let (id, pages) = (input.varint()?, input.narrow()?);
-        let (revision, flags) = (input.varint()?, input.varint()?);
-        let (page_bytes, blob_bytes, digest) = (input.varint()?, input.varint()?, input.word()?);
-        let mut layers = vec![Layer { id, pages, page_bytes, digest, members: None }];
-        let values = match flags & HAS_VALUES {
-            0 => Values::default(),
-            _ => Values::new(input.varint()?, input.varint()?),
+    /// Fills an empty one from sled, and opens its files. Its indexes are still to be built.
+    pub(super) fn read_root(&mut self, folder: &Folder) -> Result<(), Error> {
+        let (Some(root), mut bytes) = (self.tree.root(self.number)?, Vec::new()) else {
+            return Ok(());
         };
+        self.tree.read(root, Extent { offset: 0, bytes: root.bytes }, &mut bytes)?;
+        let input = &mut Reader::new(&bytes);
+        self.revision = input.varint()?;
+        let file_ids = [input.varint()?, input.varint()?];
+        self.layers =
+            (0..input.count()?).map(|_| Layer::decode(input)).collect::<Result<_, _>>()?;
         while !input.is_empty() {
-            let (id, pages, page_bytes) = (input.varint()?, input.narrow()?, input.varint()?);
-            layers.push(Layer { id, pages, page_bytes, digest: input.word()?, members: None });
+            let (db_id, block_bytes) = (DbId(input.varint()?), decode_size(input)?);
+            self.usage.insert(db_id, Usage { block_bytes, chain_bytes: decode_size(input)? });
         }
-        layers.retain(|layer| layer.pages > 0);
-        Ok(Self { layers, revision, changing: flags & CHANGING != 0, blob_bytes, values })
-    }
-
-    pub(super) fn pages(&self) -> u64 {
-        self.layers.iter().map(|layer| u64::from(layer.pages)).sum()
-    }
-
-    pub(super) fn page_bytes(&self, layers: Range<usize>) -> u64 {
-        self.layers[layers].iter().map(|layer| layer.page_bytes).sum()
-    }
-
-    pub(super) fn all_layers(&self) -> Range<usize> {
-        0..self.layers.len()
-    }
-
-    /// What it has in sled.
-    pub(super) fn sled_bytes(&self) -> u64 {
-        self.page_bytes(self.all_layers()) + self.blob_bytes
-    }
-
-    pub(super) fn drop_empty_layers(&mut self) {
-        self.layers.retain(|layer| layer.page_bytes > 0);
-        self.layers.iter_mut().take(1).for_each(|first| first.members = None);
-    }
-
-    /// Layers that should be written again as one.
-    pub(super) fn misshapen(&self, shard: usize) -> Option<Range<usize>> {
-        let count = self.layers.len();
-        if count > MAX_LAYERS.start + shard % MAX_LAYERS.len() {
-            // The newest ones, back to the layer that grows most by it: then few are merged often.
-            let growth = |&first: &usize| {
-                self.page_bytes(first..count) * 256 / self.layers[first].page_bytes.max(1)
-            };
-            return (0..count - 1).max_by_key(growth).map(|first| first..count);
+        for (file, id) in [&mut self.blocks, &mut self.chains].into_iter().zip(file_ids) {
+            *file = (id != 0).then(|| DataFile::open(folder, id)).transpose()?;
         }
-        self.layers.iter().position(|layer| !layer.suits(layer.page_bytes)).map(|at| at..at + 1)
+        Ok(())
     }
 
-    pub(super) fn read(
+    /// Makes this the partition that sled has, once sled is flushed.
+    pub(super) fn write_root(&self) -> Result<(), Error> {
+        let mut out = Vec::new();
+        out.varint(self.revision);
+        for file in [&self.blocks, &self.chains] {
+            out.varint(file.as_ref().map_or(0, |file| file.id));
+        }
+        out.varint(self.layers.len() as u64);
+        self.layers.iter().for_each(|layer| layer.encode(&mut out));
+        for (db_id, usage) in &self.usage {
+            [db_id.0, usage.block_bytes, usage.chain_bytes]
+                .into_iter()
+                .for_each(|it| out.varint(it));
+        }
+        let mut blob = self.tree.write();
+        blob.push(&out)?;
+        self.tree.set_root(self.number, blob.finish()?)
+    }
+
+    pub(super) fn files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
+        self.blocks.iter().chain(&self.chains)
+    }
+
+    /// Of all its databases.
+    pub(super) fn live(&self) -> Usage {
+        self.usage.values().fold(Usage::default(), |sum, usage| Usage {
+            block_bytes: sum.block_bytes + usage.block_bytes,
+            chain_bytes: sum.chain_bytes + usage.chain_bytes,
+        })
+    }
+
+    pub(super) fn directory_bytes(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.directory.bytes).sum()
+    }
+
+    pub(super) fn sizes(&self) -> Vec<Size> {
+        self.layers.iter().map(Layer::size).collect()
+    }
+
+    pub(super) fn index_bytes(&self) -> u64 {
+        self.layers.iter().flat_map(|layer| &layer.index).map(|index| index.bytes()).sum()
+    }
+
+    pub(super) fn is_indexed(&self) -> bool {
+        self.layers.iter().all(|layer| layer.index.is_some())
+    }
+
+    /// The same partition with indexes that suit `allowance`, or `None` if those it has will do.
+    pub(super) fn reindexed(&self, allowance: Allowance) -> Result<Option<Self>, Error> {
+        let must_shrink = self.index_bytes() > allowance.bytes || !allowance.has_filters;
+        let mut next = None;
+        for (at, wanted) in allowance.divide(&self.sizes()).into_iter().enumerate() {
+            let suits = self.layers[at].index.as_ref().is_some_and(|index| {
+                !(index.sizing.is_far_coarser_than(wanted)
+                    || (must_shrink && index.sizing.is_finer_than(wanted)))
+            });
+            if !suits {
+                let index = self.build_index(&self.layers[at], wanted)?;
+                next.get_or_insert_with(|| self.clone()).layers[at].index = Some(Arc::new(index));
+            }
+        }
+        Ok(next)
+    }
+
+    fn build_index(&self, layer: &Layer, sizing: Sizing) -> Result<Index, Error> {
+        let (mut index, mut throttle) = (Index::new(sizing, layer.records), Throttle::new());
+        let (mut cursor, mut block) = (Cursor::new(self, layer, Source::Directory), None);
+        for _ in 0..layer.records {
+            let position = cursor.advance()?;
+            if block.replace(cursor.place.block) != Some(cursor.place.block) {
+                index.add_block(position, cursor.place);
+                throttle.yield_now();
+            }
+            index.add_record(position);
+        }
+        index.fences.shrink_to_fit();
+        Ok(index)
+    }
+
+    /// False if it certainly lacks every key with this hash.
+    #[inline]
+    pub(super) fn may_hold(&self, db_id: DbId, hash: u64) -> bool {
+        self.damage.is_some() || self.layers.iter().any(|it| it.may_hold(position(db_id, hash)))
+    }
+
+    /// Shows `visit` the record of `key`, if it has one.
+    pub(super) fn find<R>(
         &self,
-        tree: &Tree,
-        layout: ShardLayout,
+        db_id: DbId,
         (hash, key): (u64, &[u8]),
-        need: Need,
-    ) -> Result<Option<Loaded>, Error> {
-        // What is wrong with another key's value is no concern of this one.
-        if let Some(place) = self.values.index.find(hash)
-            && (need == Need::Value || place.bytes <= MAX_BYTES_CHEAPER_THAN_A_PAGE)
-            && let Ok(loaded) = guarded(|| match need {
-                Need::Summary => self.values.stub(&tree.folder, place, (hash, key)),
-                Need::Value => self.values.load(&tree.folder, place, (hash, key), &[]),
-            })
-        {
-            return Ok(Some(loaded));
+        visit: impl FnOnce(&Record<'_>) -> Result<R, Error>,
+    ) -> Result<Option<R>, Error> {
+        if !self.usage.contains_key(&db_id) {
+            return Ok(None);
         }
-        for layer in self.layers.iter().rev().filter(|layer| layer.may_hold(hash)) {
-            if let Some(page) = layer.page(tree, layer.index(layout, hash))?
-                && let Some(record) = find_record(&page, hash, key)?
-            {
-                if need == Need::Summary && record.chain().is_some() {
-                    return Ok(Some(record.stub()));
-                }
-                return guarded(|| self.load(tree, &record, &[])).map(Some);
+        let position = position(db_id, hash);
+        for layer in self.layers.iter().rev().filter(|layer| layer.may_hold(position)) {
+            let mut cursor = Cursor::new(self, layer, Source::Blocks);
+            if cursor.find(position, key)? {
+                let record = cursor.record();
+                return (!record.is_deletion()).then(|| visit(&record)).transpose();
             }
         }
         Ok(None)
     }
 
-    /// Visits every record, and returns the partition with its filters and value index built and its sums
-    /// right. Fails unless those were.
-    pub(super) fn scan_all(
+    /// Visits in order the keys of one database within `hashes`.
+    pub(super) fn scan(
         &self,
-        tree: &Tree,
-        mut visit: impl FnMut(&Record<'_>),
-    ) -> Result<Self, Error> {
-        let mut counted = Self { changing: false, blob_bytes: 0, ..self.clone() };
-        let (mut as_stated, mut hashes) = (true, Vec::new());
-        let (mut value_bytes, mut entries) = (0, Vec::new());
-        // The writer keeps them right, unless it was cut short.
-        let lacks_index = self.changing || self.values.index.bytes() == 0;
-        for (at, layer) in counted.layers.iter_mut().enumerate() {
-            let stated = (std::mem::take(&mut layer.page_bytes), std::mem::take(&mut layer.digest));
-            let lacks_filter = at > 0 && layer.members.is_none();
-            for found in layer.pages_in(tree, 0..=u32::MAX) {
-                let (index, page) = found?;
-                layer.count_page(index, &page);
-                for raw in raw_records(&page) {
-                    let record = raw?.parse()?;
-                    counted.blob_bytes += record.blob().map_or(0, |blob| blob.bytes);
-                    if let Some(chain) = record.chain() {
-                        self.values.file.check(chain.last)?;
-                        value_bytes += chain.bytes;
-                        let entry = || IndexEntry::new(record.hash, Some(chain.last));
-                        entries.extend(lacks_index.then(entry));
-                    }
-                    hashes.extend(lacks_filter.then_some(record.hash));
-                    visit(&record);
-                }
-            }
-            as_stated &= stated == (layer.page_bytes, layer.digest);
-            if lacks_filter {
-                layer.members = Some(filter_of(&std::mem::take(&mut hashes)));
-            }
+        (db_id, hashes): (DbId, &RangeInclusive<u64>),
+        source: Source,
+        mut visit: impl FnMut(&Record<'_>) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        if !self.usage.contains_key(&db_id) {
+            return Ok(());
         }
-        as_stated &= (counted.blob_bytes, value_bytes) == (self.blob_bytes, self.values.live_bytes);
-        if self.changing || as_stated {
-            counted.values.live_bytes = value_bytes;
-            if lacks_index {
-                counted.values.index = ValueIndex::default().changed(entries);
-            }
-            return Ok(counted);
-        }
-        Err(Corrupt("pages are missing or out of date; see `seawall check`").into())
-    }
-
-    /// Copies the partition as one new layer, within its generation or into another. With `move_values`
-    /// its long values go to a new file, which then holds nothing else.
-    pub(super) fn copy(
-        &self,
-        (from, to): (&Tree, &Tree),
-        layout: ShardLayout,
-        new_id: &dyn Fn() -> u64,
-        move_values: bool,
-    ) -> Result<Self, Error> {
-        let mut writer = LayerWriter::new(to, layout, new_id, self.page_bytes(self.all_layers()));
-        let mut mover = move_values.then(|| Mover::new(&to.folder, &self.values, new_id()));
-        let mut moved = Vec::new();
-        visit_in_order(&self.layers, from, layout, &ALL_HASHES, |raw| {
-            let (record, mut raw) = (raw.parse()?, raw);
-            if let (Some(chain), Some(mover)) = (record.chain(), &mut mover) {
-                let payload = Payload::InFile(mover.take(record.hash, chain)?);
-                moved.clear();
-                Record { payload, ..record }.encode(&mut moved);
-                raw = Raw { bytes: &moved, ..raw };
-            } else if let Some(blob) = record.blob().filter(|_| !std::ptr::eq(from, to)) {
-                blob.copy(from, to)?;
-            }
-            writer.push(raw).map(ControlFlow::Continue)
-        })?;
-        let values = mover.map_or_else(|| Ok(self.values.clone()), Mover::finish)?;
-        Ok(Self { layers: vec![writer.finish()?.0], values, ..*self })
+        let positions = position(db_id, *hashes.start())..=position(db_id, *hashes.end());
+        merge(self, &self.layers, source, positions, |record| {
+            Ok(if record.is_deletion() { ControlFlow::Continue(()) } else { visit(record) })
+        })
     }
 
     /// Builds the entry of one of its records, with `more_patches` applied after its own.
-    pub(super) fn load(
-        &self,
-        tree: &Tree,
-        record: &Record<'_>,
-        more_patches: &[u8],
-    ) -> Result<Loaded, Error> {
-        let entry = match record.payload {
-            Payload::Inline(value) => record.entry(value, more_patches)?,
-            Payload::InFile(chain) => {
-                let key = (record.hash, record.key);
-                return self.values.load(&tree.folder, chain.last, key, more_patches);
+    pub(super) fn load(&self, record: &Record<'_>, more_patches: &[u8]) -> Result<Loaded, Error> {
+        let entry = guarded(|| match record.payload {
+            Payload::Inline(value) => Ok(record.entry(value, more_patches)?),
+            Payload::Chain(chain) => {
+                let (value, links) = chain.read(self.chains.as_deref())?;
+                let mut patches = Vec::new();
+                links.into_iter().for_each(|link| patches.extend_from_slice(link.bytes()));
+                patches.extend_from_slice(more_patches);
+                Ok(record.entry(value.bytes(), &patches)?)
             }
-            Payload::InBlob { blob, base_bytes } => {
-                let mut bytes = blob.read(tree)?;
-                bytes.extend_from_slice(more_patches);
-                let parts = bytes.split_at_checked(base_bytes as usize);
-                let (value, patches) = parts.ok_or(Corrupt("a value is longer than its blob"))?;
-                record.entry(value, patches)?
-            }
-            Payload::Patches(_) | Payload::Deletion => {
-                return Err(Corrupt("a page holds a change instead of a value").into());
-            }
-        };
+            _ => Err(WRONG_CHECKSUM.into()),
+        })?;
         Ok(Loaded { entry, stamp: record.stamp })
     }
 }

@@ -1,59 +1,70 @@
-//! One key as a page holds it, and a batch of them on the way there.
+//! One stored key, and its encoding in a block.
+//!
+//! A record leaves out what it shares with the one before it, so a block is read from its start.
+//! Its hash is left out too, and worked out again from the key.
 
 use std::ops::Range;
 
-use super::{Lsn, blob::Blob, value_log::Chain};
+use super::{Lsn, chain::Chain};
 use crate::{
     base::{
-        Millis,
+        KeyHasher, Millis,
         codec::{Corrupt, Reader, Write},
     },
-    keyspace::{Body, Entry, Meta, State, Summary, Unsaved},
+    keyspace::{Body, DbId, Entry, Meta, Summary},
     value::{Kind, Value},
 };
 
+/// A record's first byte is its payload's form, plus a flag for each field that it has.
+const FORM: u8 = 3;
 const INLINE: u8 = 0;
-const IN_BLOB: u8 = 1;
-const PATCHES: u8 = 2;
-const DELETION: u8 = 3;
-const IN_FILE: u8 = 8;
-/// Added to one of those if the record wakes before its deadline.
-const PART_EXPIRY: u8 = 4;
-/// Added if the length of a long string follows.
-const LENGTH: u8 = 16;
+const CHAIN: u8 = 1;
+const DELETION: u8 = 2;
+const HAS_DB: u8 = 4;
+const HAS_HASH: u8 = 8;
+const HAS_META: u8 = 16;
+const HAS_KIND: u8 = 32;
+const HAS_STAMP: u8 = 64;
+const HAS_PART_EXPIRY: u8 = 128;
 
-/// A longer value goes to the partition's file. For a shorter one, its index entry and its second record
-/// would cost too much.
-pub(super) const MAX_INLINE_BYTES: usize = 256;
+/// A longer value lies apart, where merges need not copy it, and takes a second read.
+pub(super) const MAX_INLINE_BYTES: usize = 1280;
+/// What a key counts for beside its own bytes and its value's.
+const OVERHEAD_BYTES: u64 = 12;
+
+/// Records lie in this order: by database, and then by hash.
+pub(super) type Position = u128;
+
+pub(super) fn position(db_id: DbId, hash: u64) -> Position {
+    Position::from(db_id.0) << u64::BITS | Position::from(hash)
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Record<'a> {
+    pub(crate) db_id: DbId,
     pub(crate) hash: u64,
     pub(crate) key: &'a [u8],
     pub(crate) meta: Meta,
     pub(crate) kind: Kind,
     /// See [`Entry::next_expiry`].
     pub(crate) next_expiry: Option<Millis>,
-    /// Of a string that is too long for a page.
+    /// Of a string. It is only stored beside a chain.
     pub(super) length: Option<u64>,
     /// The record has every effect on its key before this, and none from it on.
     pub(crate) stamp: Lsn,
     pub(super) payload: Payload<'a>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Payload<'a> {
     Inline(&'a [u8]),
-    InFile(Chain),
-    /// From formats 1 and 2. The first `base_bytes` are the value, and the rest are patches to it.
-    InBlob {
-        blob: Blob,
-        base_bytes: u64,
-    },
-    /// Only in a batch, or as a log record of a chain.
-    Patches(&'a [u8]),
-    /// Only in a batch.
+    /// An inline value as a directory has it: only its length.
+    Unread(usize),
+    Chain(Chain),
+    /// Hides the key's records in older layers.
     Deletion,
+    /// Only in a batch.
+    Patches(&'a [u8]),
 }
 
 /// A key read back from the store.
@@ -62,139 +73,35 @@ pub(crate) struct Loaded {
     pub(crate) stamp: Lsn,
 }
 
-/// A record that has only been read as far as its hash.
-#[derive(Clone, Copy)]
-pub(super) struct Raw<'a> {
-    pub(super) hash: u64,
-    pub(super) bytes: &'a [u8],
-}
-
-const PREFIX_BYTES: usize = 12;
-const USUAL_OVERHEAD_BYTES: usize = 20;
-const USUAL_CHAIN_BYTES: usize = 7;
-
-/// The records of a page, in hash order.
-pub(super) fn raw_records(mut page: &[u8]) -> impl Iterator<Item = Result<Raw<'_>, Corrupt>> {
-    std::iter::from_fn(move || {
-        (!page.is_empty()).then(|| {
-            let mut input = Reader::new(std::mem::take(&mut page));
-            let start = input.rest();
-            let (hash, length) = (input.word()?, u32::from_le_bytes(input.array()?) as usize);
-            input.take(length)?;
-            page = input.rest();
-            Ok(Raw { hash, bytes: &start[..PREFIX_BYTES + length] })
-        })
-    })
-}
-
-pub(super) fn find_record<'a>(
-    page: &'a [u8],
-    hash: u64,
-    key: &[u8],
-) -> Result<Option<Record<'a>>, Corrupt> {
-    for raw in raw_records(page) {
-        let raw = raw?;
-        if raw.hash == hash && raw.parse()?.key == key {
-            return raw.parse().map(Some);
-        }
-    }
-    Ok(None)
-}
-
-impl<'a> Raw<'a> {
-    /// What follows the hash and the length.
-    pub(super) fn body(self) -> &'a [u8] {
-        &self.bytes[PREFIX_BYTES..]
+impl Record<'_> {
+    pub(super) fn position(&self) -> Position {
+        position(self.db_id, self.hash)
     }
 
-    #[inline]
-    pub(super) fn parse(self) -> Result<Record<'a>, Corrupt> {
-        Record::decode(self.hash, self.body())
-    }
-}
-
-impl<'a> Record<'a> {
-    #[inline]
-    pub(super) fn decode(hash: u64, body: &'a [u8]) -> Result<Self, Corrupt> {
-        let input = &mut Reader::new(body);
-        let key = input.counted()?;
-        let meta = Meta::decode(input)?;
-        let [kind, form] = input.array()?;
-        let stamp = input.varint()?;
-        let next_expiry =
-            if form & PART_EXPIRY == 0 { meta.deadline } else { Some(input.varint()?) };
-        let length = (form & LENGTH != 0).then(|| input.varint()).transpose()?;
-        let payload = match form & !(PART_EXPIRY | LENGTH) {
-            INLINE => Payload::Inline(input.rest()),
-            IN_FILE => Payload::InFile(Chain::decode(input)?),
-            IN_BLOB => Payload::InBlob { blob: Blob::decode(input)?, base_bytes: input.varint()? },
-            PATCHES => Payload::Patches(input.rest()),
-            DELETION => Payload::Deletion,
-            _ => return Err(Corrupt("a record has an unknown form")),
-        };
-        let kind = Kind::from_code(kind)?;
-        Ok(Self { hash, key, meta, kind, next_expiry, length, stamp, payload })
+    pub(super) fn is_deletion(&self) -> bool {
+        matches!(self.payload, Payload::Deletion)
     }
 
-    pub(super) fn encode(&self, out: &mut Vec<u8>) {
-        self.encode_with(out, |_| ());
-    }
-
-    /// Encodes the record, with whatever `rest` appends as the end of its payload.
-    #[inline]
-    pub(super) fn encode_with(&self, out: &mut Vec<u8>, rest: impl FnOnce(&mut Vec<u8>)) {
-        out.word(self.hash);
-        out.extend_from_slice(&[0; 4]);
-        let body = out.len();
-        out.counted(self.key);
-        self.meta.encode(out);
-        let form = match self.payload {
-            Payload::Inline(_) => INLINE,
-            Payload::InFile(_) => IN_FILE,
-            Payload::InBlob { .. } => IN_BLOB,
-            Payload::Patches(_) => PATCHES,
-            Payload::Deletion => DELETION,
-        };
-        let part_expiry = self.next_expiry.filter(|_| self.next_expiry != self.meta.deadline);
-        let extras = part_expiry.map_or(0, |_| PART_EXPIRY) | self.length.map_or(0, |_| LENGTH);
-        out.extend_from_slice(&[self.kind as u8, form | extras]);
-        out.varint(self.stamp);
-        part_expiry.inspect(|&next_expiry| out.varint(next_expiry));
-        self.length.inspect(|&length| out.varint(length));
-        match self.payload {
-            Payload::Inline(bytes) | Payload::Patches(bytes) => out.extend_from_slice(bytes),
-            Payload::InFile(chain) => chain.encode(out),
-            Payload::InBlob { blob, base_bytes } => {
-                blob.encode(out);
-                out.varint(base_bytes);
-            }
-            Payload::Deletion => {}
-        }
-        rest(out);
-        // Only a record in a page needs this, and none there is so long that it overflows.
-        let length = (out.len() - body) as u32;
-        out[body - 4..body].copy_from_slice(&length.to_le_bytes());
-    }
-
-    /// About what it adds to the live bytes of the store.
+    /// What it adds to the live bytes of the store.
     pub(crate) fn stored_bytes(&self) -> u64 {
+        self.block_bytes() + self.chain_bytes()
+    }
+
+    /// About what it takes in a block.
+    pub(super) fn block_bytes(&self) -> u64 {
         let value_bytes = match self.payload {
-            Payload::Inline(bytes) | Payload::Patches(bytes) => bytes.len() as u64,
-            Payload::InFile(chain) => chain.bytes + USUAL_CHAIN_BYTES as u64,
-            Payload::InBlob { blob, .. } => blob.bytes,
-            Payload::Deletion => 0,
+            Payload::Inline(bytes) => bytes.len(),
+            Payload::Unread(bytes) => bytes,
+            Payload::Chain(_) | Payload::Deletion | Payload::Patches(_) => 0,
         };
-        (USUAL_OVERHEAD_BYTES + self.key.len()) as u64 + value_bytes
+        OVERHEAD_BYTES + (self.key.len() + value_bytes) as u64
     }
 
-    pub(super) fn chain(&self) -> Option<Chain> {
-        if let Payload::InFile(chain) = self.payload { Some(chain) } else { None }
+    pub(super) fn chain_bytes(&self) -> u64 {
+        if let Payload::Chain(chain) = self.payload { chain.bytes } else { 0 }
     }
 
-    pub(super) fn blob(&self) -> Option<Blob> {
-        if let Payload::InBlob { blob, .. } = self.payload { Some(blob) } else { None }
-    }
-
+    /// All that is known of the key without its value.
     pub(crate) fn stub(&self) -> Loaded {
         let Self { kind, meta, next_expiry, length, stamp, .. } = *self;
         Loaded { entry: Entry::stub(self.key, Summary { kind, meta, next_expiry, length }), stamp }
@@ -211,82 +118,168 @@ impl<'a> Record<'a> {
     }
 }
 
-/// The unsaved changes of one database in one shard, copied out from under its lock.
+/// Writes one block, and beside it the same records without their inline values.
 #[derive(Default)]
-pub(crate) struct Batch {
-    encoded: Vec<u8>,
-    /// Of keys that the store has never been given, and of the others.
-    new: Vec<Located>,
-    changed: Vec<Located>,
-    deletions: Vec<Located>,
-    /// The page bytes that all its records will take, and that those of new keys will.
-    pub(super) page_bytes: u64,
-    pub(super) new_page_bytes: u64,
+pub(super) struct BlockWriter {
+    pub(super) block: Vec<u8>,
+    pub(super) directory: Vec<u8>,
+    key: Vec<u8>,
+    db_id: u64,
+    stamp: Lsn,
 }
 
-/// A record's hash, and its place in a batch.
-type Located = (u64, Range<usize>);
+impl BlockWriter {
+    pub(super) fn clear(&mut self) {
+        [&mut self.block, &mut self.directory, &mut self.key].into_iter().for_each(Vec::clear);
+        (self.db_id, self.stamp) = (0, 0);
+    }
 
-impl Batch {
-    pub(crate) fn with_capacity(bytes: usize) -> Self {
-        Self { encoded: Vec::with_capacity(bytes), ..Self::default() }
+    pub(super) fn push(&mut self, record: &Record<'_>, hasher: &KeyHasher) {
+        let (out, mut flags) = (&mut self.directory, 0);
+        let start = out.len();
+        out.push(0);
+        let shared = self.key.iter().zip(record.key).take_while(|(old, new)| old == new).count();
+        out.varint(shared as u64);
+        out.counted(&record.key[shared..]);
+        self.key.truncate(shared);
+        self.key.extend_from_slice(&record.key[shared..]);
+        if std::mem::replace(&mut self.db_id, record.db_id.0) != record.db_id.0 {
+            flags |= HAS_DB;
+            out.varint(record.db_id.0);
+        }
+        if record.hash != hasher.hash(record.key) {
+            flags |= HAS_HASH;
+            out.word(record.hash);
+        }
+        let meta_at = out.len();
+        record.meta.encode(out);
+        if out[meta_at..] == [0] {
+            out.pop();
+        } else {
+            flags |= HAS_META;
+        }
+        if record.kind != Kind::String {
+            flags |= HAS_KIND;
+            out.push(record.kind as u8);
+        }
+        if std::mem::replace(&mut self.stamp, record.stamp) != record.stamp {
+            flags |= HAS_STAMP;
+            out.varint(record.stamp);
+        }
+        if let Some(at) = record.next_expiry.filter(|&at| Some(at) != record.meta.deadline) {
+            flags |= HAS_PART_EXPIRY;
+            out.varint(at);
+        }
+        let (form, value): (_, &[u8]) = match record.payload {
+            Payload::Inline(value) => {
+                out.varint(value.len() as u64);
+                (INLINE, value)
+            }
+            Payload::Chain(chain) => {
+                chain.encode(out);
+                out.varint(record.length.map_or(0, |length| length + 1));
+                (CHAIN, &[])
+            }
+            Payload::Deletion => (DELETION, &[]),
+            Payload::Unread(_) | Payload::Patches(_) => unreachable!("the writer resolves these"),
+        };
+        out[start] = flags | form;
+        self.block.extend_from_slice(&out[start..]);
+        self.block.extend_from_slice(value);
+    }
+}
+
+/// Reads the records of one block in turn. The caller keeps the bytes.
+pub(super) struct BlockReader {
+    /// The latest record, but for its key and its inline value.
+    record: Record<'static>,
+    key: Vec<u8>,
+    value: Range<usize>,
+    /// The bytes that are still to be read.
+    rest: Range<usize>,
+    /// It is reading a block, and not a directory's copy of one.
+    has_values: bool,
+}
+
+impl BlockReader {
+    pub(super) fn new() -> Self {
+        let record = Record {
+            db_id: DbId(0),
+            hash: 0,
+            key: &[],
+            meta: Meta::default(),
+            kind: Kind::String,
+            next_expiry: None,
+            length: None,
+            stamp: 0,
+            payload: Payload::Deletion,
+        };
+        Self { record, key: Vec::new(), value: 0..0, rest: 0..0, has_values: false }
+    }
+
+    pub(super) fn start(&mut self, block: Range<usize>, has_values: bool) {
+        self.key.clear();
+        (self.record.db_id, self.record.stamp) = (DbId(0), 0);
+        (self.rest, self.has_values) = (block, has_values);
+    }
+
+    pub(super) fn is_at_end(&self) -> bool {
+        self.rest.is_empty()
+    }
+
+    /// Moves to the next record, and returns its position.
+    #[inline]
+    pub(super) fn advance(
+        &mut self,
+        bytes: &[u8],
+        hasher: &KeyHasher,
+    ) -> Result<Position, Corrupt> {
+        let (input, record) = (&mut Reader::new(&bytes[self.rest.clone()]), &mut self.record);
+        let flags = input.byte()?;
+        let has = |field| flags & field != 0;
+        self.key.truncate(input.narrow()?);
+        self.key.extend_from_slice(input.counted()?);
+        if has(HAS_DB) {
+            record.db_id = DbId(input.varint()?);
+        }
+        record.hash = if has(HAS_HASH) { input.word()? } else { hasher.hash(&self.key) };
+        record.meta = if has(HAS_META) { Meta::decode(input)? } else { Meta::default() };
+        record.kind = if has(HAS_KIND) { Kind::from_code(input.byte()?)? } else { Kind::String };
+        if has(HAS_STAMP) {
+            record.stamp = input.varint()?;
+        }
+        record.next_expiry =
+            if has(HAS_PART_EXPIRY) { Some(input.varint()?) } else { record.meta.deadline };
+        let mut value_bytes = 0;
+        record.payload = match flags & FORM {
+            INLINE if self.has_values => {
+                value_bytes = input.counted()?.len();
+                Payload::Inline(&[])
+            }
+            INLINE => Payload::Unread(input.narrow::<u32>()? as usize),
+            CHAIN => Payload::Chain(Chain::decode(input)?),
+            DELETION => Payload::Deletion,
+            _ => return Err(Corrupt("a record has an unknown form")),
+        };
+        record.length = match record.payload {
+            Payload::Chain(_) => input.varint()?.checked_sub(1),
+            _ => None,
+        };
+        self.rest.start = self.rest.end - input.rest().len();
+        self.value = self.rest.start - value_bytes..self.rest.start;
+        Ok(record.position())
+    }
+
+    pub(super) fn key(&self) -> &[u8] {
+        &self.key
     }
 
     #[inline]
-    pub(crate) fn push(&mut self, hash: u64, entry: &Entry, unsaved: Unsaved<'_>, stamp: Lsn) {
-        let start = self.encoded.len();
-        let payload = match unsaved {
-            Unsaved::Whole => Payload::Inline(&[]),
-            Unsaved::Patches(patches) => Payload::Patches(patches),
-            Unsaved::Deletion => Payload::Deletion,
+    pub(super) fn record<'a>(&'a self, bytes: &'a [u8]) -> Record<'a> {
+        let payload = match self.record.payload {
+            Payload::Inline(_) => Payload::Inline(&bytes[self.value.clone()]),
+            other => other,
         };
-        let (key, Summary { meta, kind, next_expiry, length }) = (entry.key(), entry.summary());
-        let length = length.filter(|&length| length > MAX_INLINE_BYTES as u64);
-        let mut is_inline = false;
-        Record { hash, key, meta, kind, next_expiry, length, stamp, payload }.encode_with(
-            &mut self.encoded,
-            |out| {
-                if matches!(unsaved, Unsaved::Whole) {
-                    let value_at = out.len();
-                    entry.encode_value(out);
-                    is_inline = out.len() - value_at <= MAX_INLINE_BYTES;
-                }
-            },
-        );
-        let place = start..self.encoded.len();
-        if matches!(unsaved, Unsaved::Deletion) {
-            self.deletions.push((hash, place.clone()));
-        } else {
-            let without_value = USUAL_OVERHEAD_BYTES + key.len() + USUAL_CHAIN_BYTES;
-            let in_page = if is_inline { place.len() } else { without_value };
-            self.page_bytes += in_page as u64;
-            self.new_page_bytes += if entry.is(State::NEW) { in_page as u64 } else { 0 };
-        }
-        if entry.is(State::NEW) { &mut self.new } else { &mut self.changed }.push((hash, place));
-    }
-
-    pub(crate) fn bytes(&self) -> usize {
-        self.encoded.len()
-    }
-
-    fn raw<'a>(&'a self, records: &'a [Located]) -> impl Iterator<Item = Raw<'a>> {
-        records.iter().map(|(hash, place)| Raw { hash: *hash, bytes: &self.encoded[place.clone()] })
-    }
-
-    /// The records of new keys and those of the others, each in hash order.
-    pub(super) fn sorted(&self) -> [Vec<Raw<'_>>; 2] {
-        [&self.new, &self.changed].map(|records| {
-            let mut sorted: Vec<_> = self.raw(records).collect();
-            sorted.sort_unstable_by_key(|raw| raw.hash);
-            sorted
-        })
-    }
-
-    pub(crate) fn records(&self) -> impl Iterator<Item = Record<'_>> {
-        self.raw(&self.new).chain(self.raw(&self.changed)).flat_map(Raw::parse)
-    }
-
-    pub(crate) fn deletions(&self) -> impl Iterator<Item = Record<'_>> {
-        self.raw(&self.deletions).flat_map(Raw::parse)
+        Record { key: &self.key, payload, ..self.record }
     }
 }

@@ -1,131 +1,68 @@
-//! All stored keys: the partitions of each shard, in the generation of sled that holds that shard.
-//!
-//! Readers hold their shard's lock from finding a partition until they are done with its pages and
-//! values. The one writer takes that lock only to switch partitions, and deletes nothing before then.
-//!
-//! sled silently drops what follows damage in its log, and so can come back with old pages. A partition
-//! is therefore checked against the manifest at the start, and against its digest before its
-//! first use.
+//! All stored keys. Any thread may read them, and takes no lock for it. One thread writes.
 
 use std::{
-    collections::HashMap,
     fs,
     ops::{ControlFlow, RangeInclusive},
-    path::Path,
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-use parking_lot::RwLock;
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 
 use super::{
-    Applied, Batch, Folder, Loaded, Manifest, Record,
-    blob::CHUNK_BYTES,
+    Applied, Batch, DbShardId, Folder, Loaded, Manifest, Record,
+    cursor::Source,
     folder::at,
-    layer::visit_in_order,
+    index::{Allowance, BLOCK_BYTES},
+    memory::MemoryShares,
     partition::Partition,
-    record::raw_records,
-    tree::{Tree, TreeKey, WORKING_BYTES, guarded},
-    writer::Writer,
+    record::Payload,
+    tree::{Tree, WORKING_BYTES},
 };
 use crate::{
-    base::{Error, ErrorKind, codec::Corrupt},
+    base::{Error, ErrorKind},
     keyspace::{DbId, Need, ShardLayout},
 };
 
-const PARTITION_CLASS: u8 = b'R';
-const SLED_BYTES_PER_PAGE: u64 = 40;
+/// Each takes a sync or two in every checkpoint, and is written again whole to give space back.
+const PARTITION_BITS: u32 = 5;
+/// The most files of values that are open, but for those being replaced.
+#[cfg(feature = "server")]
+pub(crate) const OPEN_FILES: u64 = 2 << PARTITION_BITS;
 /// Ids of one opening. No process lives long enough to use them up.
 const OPENING_SHIFT: u32 = 40;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct PartitionId {
-    pub(crate) db_id: DbId,
-    pub(crate) shard: usize,
-}
-
-impl PartitionId {
-    pub(super) fn key(self) -> TreeKey {
-        TreeKey::new(PARTITION_CLASS, self.db_id.0, self.shard as u32)
-    }
-}
-
-/// A partition as sled states it, and as its pages have been found to be.
-pub(super) struct Held {
-    stated: Partition,
-    verified: OnceLock<Result<Partition, Error>>,
-}
-
-impl Held {
-    pub(super) fn sound(partition: Partition) -> Self {
-        Self { stated: partition.clone(), verified: Ok(partition).into() }
-    }
-
-    /// The best that is known of it.
-    pub(super) fn partition(&self) -> &Partition {
-        self.verified.get().and_then(|verified| verified.as_ref().ok()).unwrap_or(&self.stated)
-    }
-
-    fn verified(&self, tree: &Tree) -> Result<&Partition, Error> {
-        match self.verified.get() {
-            Some(verified) => verified.as_ref().map_err(Error::clone),
-            None => self.scan_all(tree, |_| ()).map(|_| self.partition()),
-        }
-    }
-
-    /// See [`Partition::scan_all`].
-    fn scan_all(&self, tree: &Tree, visit: impl FnMut(&Record<'_>)) -> Result<Partition, Error> {
-        self.damage().map_or(Ok(()), Err)?;
-        let scanned = self.partition().scan_all(tree, visit);
-        // Another error may pass.
-        if !scanned.as_ref().is_err_and(|error| error.kind() != ErrorKind::Corrupt) {
-            self.verified.get_or_init(|| scanned.clone());
-        }
-        scanned
-    }
-
-    fn damage(&self) -> Option<Error> {
-        self.verified.get()?.as_ref().err().cloned()
-    }
-}
-
-pub(super) struct ShardPartitions {
-    /// An error if sled would not open.
-    pub(super) tree: Result<Arc<Tree>, Error>,
-    pub(super) partitions: HashMap<DbId, Held>,
-}
-
-impl ShardPartitions {
-    fn partition(&self, db_id: DbId) -> Result<Option<(&Tree, &Partition)>, Error> {
-        let tree = self.tree.as_deref().map_err(Error::clone)?;
-        self.partitions.get(&db_id).map(|held| Ok((tree, held.verified(tree)?))).transpose()
-    }
+/// How the shards divide among the partitions.
+pub(super) fn partition_layout(shards: ShardLayout) -> ShardLayout {
+    ShardLayout { shard_bits: shards.shard_bits.min(PARTITION_BITS) }
 }
 
 /// How much is stored.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Volume {
     pub(crate) live_bytes: u64,
-    /// The part of that which is in sled.
-    pub(crate) sled_bytes: u64,
-    /// Those of flushed databases included.
-    pub(crate) value_file_bytes: u64,
-    pub(crate) sled_file_bytes: u64,
     pub(crate) file_bytes: u64,
     /// The live bytes that the files can go on holding without growing.
     pub(crate) capacity_bytes: u64,
-    /// And chunks of blobs.
     pub(crate) pages: u64,
-    /// The memory that it takes to find them.
-    pub(crate) index_bytes: u64,
+    /// Indexes, sled and the writer's buffers.
+    pub(crate) memory_bytes: u64,
+}
+
+pub(super) struct Slot {
+    pub(super) current: ArcSwap<Partition>,
+    /// Held to build its first indexes, and by the writer to change one that may lack them.
+    pub(super) indexing: Mutex<()>,
 }
 
 pub(crate) struct Records {
     pub(super) folder: Arc<Folder>,
-    pub(super) layout: ShardLayout,
-    pub(super) shards: Box<[RwLock<ShardPartitions>]>,
+    shards: ShardLayout,
+    pub(super) slots: Box<[Slot]>,
+    pub(super) memory: Mutex<MemoryShares>,
     next_id: AtomicU64,
 }
 
@@ -135,75 +72,11 @@ fn out_of_date(folder: &Folder) -> Error {
     Error::new(ErrorKind::Corrupt, message)
 }
 
-fn missing(path: &Path) -> Error {
-    let message = format!("{} is missing from the store; restore a backup", path.display());
-    Error::new(ErrorKind::Corrupt, message)
-}
-
-/// Opens one generation, and gives it and its partitions to the shards that the manifest puts there.
-fn load_generation(
-    folder: &Arc<Folder>,
-    manifest: &Manifest,
-    generation: u64,
-    shards: &mut [ShardPartitions],
-) -> Result<Arc<Tree>, Error> {
-    if manifest.openings > 0 && !Tree::exists(folder, generation) {
-        return Err(missing(&folder.generation(generation)));
-    }
-    let tree = Tree::open(folder.clone(), generation)?;
-    let all_partitions =
-        TreeKey::new(PARTITION_CLASS, 0, 0)..=TreeKey::new(PARTITION_CLASS, u64::MAX, u32::MAX);
-    for found in tree.range(all_partitions) {
-        let (key, encoded) = found?;
-        let number = key.index() as usize;
-        let shard = shards.get_mut(number).ok_or(Corrupt("a run has no shard"))?;
-        if manifest.generation_of(number) == generation {
-            let stated = Partition::decode(&encoded)?;
-            stated.values.file.measure(folder)?;
-            shard.partitions.insert(DbId(key.id()), Held { stated, verified: OnceLock::new() });
-        }
-    }
-    Ok(Arc::new(tree))
-}
-
-fn closed() -> ShardPartitions {
-    let tree = Err(Error::new(ErrorKind::Closed, "the store is not open"));
-    ShardPartitions { tree, partitions: HashMap::new() }
-}
-
-fn load_shards(folder: &Arc<Folder>, manifest: &Manifest) -> Vec<ShardPartitions> {
-    let mut shards: Vec<_> = (0..manifest.layout.shards()).map(|_| closed()).collect();
-    for generation in manifest.generations() {
-        let tree = load_generation(folder, manifest, generation, &mut shards);
-        for (number, shard) in shards.iter_mut().enumerate() {
-            if manifest.generation_of(number) == generation {
-                shard.tree = tree.clone();
-            }
-        }
-    }
-    for database in &manifest.databases {
-        for (shard, &revision) in shards.iter_mut().zip(&database.revisions) {
-            let stated = shard.partitions.get(&database.db_id).map(|held| held.stated.clone());
-            let stated = stated.unwrap_or_default();
-            let damage = if stated.revision < revision {
-                out_of_date(folder)
-            } else if stated.values.live_bytes > 0 && stated.values.file.bytes() == 0 {
-                missing(&folder.value_file(stated.values.file.id))
-            } else {
-                continue;
-            };
-            shard.partitions.insert(database.db_id, Held { stated, verified: Err(damage).into() });
-        }
-    }
-    shards
-}
-
 impl Records {
     /// Opens the manifest's records, for use in the opening after the manifest's.
     pub(crate) fn open(folder: Arc<Folder>, manifest: &Manifest) -> Result<Self, Error> {
         let records = Self::open_despite_damage(folder, manifest);
-        records.known_damage().map_or(Ok(()), Err)?;
-        records.sync()?;
+        records.partitions().find_map(|partition| partition.damage.clone()).map_or(Ok(()), Err)?;
         let values = records.folder.values();
         fs::create_dir_all(&values).map_err(at("create", &values))?;
         records.folder.sync_names()?;
@@ -212,40 +85,91 @@ impl Records {
 
     /// What is damaged fails when it is read.
     pub(crate) fn open_despite_damage(folder: Arc<Folder>, manifest: &Manifest) -> Self {
+        let open = |generation| {
+            let tree = Tree::new(folder.clone(), generation);
+            let exists = if manifest.openings > 0 { tree.check_exists() } else { Ok(()) };
+            (exists.and_then(|()| tree.open()), tree)
+        };
+        let trees: Vec<_> = manifest.generations().map(open).collect();
+        let hasher = Arc::new(manifest.hasher.clone());
+        let slot = |number| {
+            let (opened, tree) = &trees[usize::from(number < manifest.moved_partitions)];
+            let mut partition = Partition::empty(number, tree.clone(), hasher.clone());
+            partition.damage = opened.clone().and_then(|()| partition.read_root(&folder)).err();
+            // sled silently drops what follows damage in its log, and so can come back with an old root.
+            if manifest.revisions.get(number).is_some_and(|&saved| partition.revision < saved) {
+                partition.damage = Some(out_of_date(&folder));
+            }
+            Slot { current: ArcSwap::from_pointee(partition), indexing: Mutex::new(()) }
+        };
         Self {
-            shards: load_shards(&folder, manifest).into_iter().map(RwLock::new).collect(),
+            slots: (0..partition_layout(manifest.layout).shards()).map(slot).collect(),
             folder,
-            layout: manifest.layout,
-            next_id: AtomicU64::new((manifest.openings + 1) << OPENING_SHIFT),
+            shards: manifest.layout,
+            memory: Mutex::default(),
+            next_id: Self::first_id(manifest).into(),
         }
     }
 
-    fn known_damage(&self) -> Option<Error> {
-        self.shards.iter().find_map(|shard| {
-            let shard = shard.read();
-            shard.tree.clone().err().or_else(|| shard.partitions.values().find_map(Held::damage))
-        })
-    }
-
-    /// Lets go of sled's files. Every later read fails.
+    /// Lets go of all files. Every later read fails.
     pub(crate) fn close(&self) {
-        self.shards.iter().for_each(|shard| *shard.write() = closed());
-    }
-
-    /// Opens sled again if a write has disabled it. It then has all that was flushed, and some
-    /// prefix of the rest. Readers wait meanwhile.
-    pub(crate) fn reopen_if_broken(&self, manifest: &Manifest) -> Result<(), Error> {
-        if self.trees().is_ok_and(|trees| !trees.iter().any(|tree| tree.is_broken())) {
-            return Ok(());
+        for (slot, old) in self.slots.iter().zip(self.partitions()) {
+            old.tree.close();
+            let damage = Some(Error::new(ErrorKind::Closed, "the store is not open"));
+            let empty = Partition::empty(old.number, old.tree.clone(), old.hasher.clone());
+            slot.current.store(Arc::new(Partition { damage, ..empty }));
         }
-        let mut shards: Vec<_> = self.shards.iter().map(RwLock::write).collect();
-        shards.iter_mut().for_each(|shard| **shard = closed());
-        let loaded = load_shards(&self.folder, manifest);
-        shards.into_iter().zip(loaded).for_each(|(mut shard, loaded)| *shard = loaded);
-        self.known_damage().map_or(Ok(()), Err)
     }
 
-    /// For a summary it may give a stub, and does so whatever is wrong with the value.
+    pub(super) fn partitions(&self) -> impl Iterator<Item = Arc<Partition>> {
+        self.slots.iter().map(|slot| slot.current.load_full())
+    }
+
+    fn number_of(&self, hash: u64) -> usize {
+        partition_layout(self.shards).shard(hash)
+    }
+
+    /// The changes of shards that share a partition are best [written](Self::write) together.
+    pub(crate) fn ends_partition(&self, shard: usize) -> bool {
+        (shard + 1).is_multiple_of(self.shards.shards() / self.slots.len())
+    }
+
+    pub(super) fn partition_of(&self, shard: usize) -> usize {
+        self.number_of(*self.shards.hashes(shard).start())
+    }
+
+    pub(super) fn allowance(&self) -> Allowance {
+        self.memory.lock().of_partition(self.slots.len())
+    }
+
+    /// A partition that is ready for use. The first to need it reads its keys from sled.
+    pub(super) fn indexed(&self, number: usize) -> Result<Arc<Partition>, Error> {
+        let slot = &self.slots[number];
+        let is_ready = |partition: &Partition| partition.damage.is_some() || partition.is_indexed();
+        let mut partition = slot.current.load_full();
+        if !is_ready(&partition) {
+            let _one_at_a_time = slot.indexing.lock();
+            partition = slot.current.load_full();
+            if !is_ready(&partition) {
+                partition = match partition.reindexed(self.allowance()) {
+                    Err(error) if error.kind() == ErrorKind::Corrupt => {
+                        Arc::new(Partition { damage: Some(error), ..Partition::clone(&partition) })
+                    }
+                    indexed => indexed?.map_or(partition, Arc::new),
+                };
+                slot.current.store(partition.clone());
+            }
+        }
+        partition.damage.clone().map_or(Ok(partition), Err)
+    }
+
+    /// False if the store certainly lacks every key with this hash. It reads nothing.
+    #[inline]
+    pub(crate) fn may_hold(&self, db_id: DbId, hash: u64) -> bool {
+        self.slots[self.number_of(hash)].current.load().may_hold(db_id, hash)
+    }
+
+    /// For a summary it reads no long value, and succeeds even if the value is damaged.
     pub(crate) fn read(
         &self,
         db_id: DbId,
@@ -253,227 +177,137 @@ impl Records {
         key: &[u8],
         need: Need,
     ) -> Result<Option<Loaded>, Error> {
-        let shard = self.shards[self.layout.shard(hash)].read();
-        let Some((tree, partition)) = shard.partition(db_id)? else { return Ok(None) };
-        partition.read(tree, self.layout, (hash, key), need)
+        let partition = self.indexed(self.number_of(hash))?;
+        partition.find(db_id, (hash, key), |record| match (need, record.payload) {
+            (Need::Value, _) => partition.load(record, &[]),
+            (Need::Summary, Payload::Inline(_)) => {
+                Ok(partition.load(record, &[]).unwrap_or_else(|_| record.stub()))
+            }
+            (Need::Summary, _) => Ok(record.stub()),
+        })
     }
 
     /// Visits, in hash order, the records within `hashes`, which lie in one shard. The visitor
-    /// also gets a way to load the record's value. It must not wait for a shard of the engine.
+    /// also gets a way to load the record's value.
     pub(crate) fn scan(
         &self,
         db_id: DbId,
         hashes: &RangeInclusive<u64>,
         mut visit: impl FnMut(&Record<'_>, &dyn Fn() -> Result<Loaded, Error>) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        let shard = self.shards[self.layout.shard(*hashes.start())].read();
-        let Some((tree, partition)) = shard.partition(db_id)? else { return Ok(()) };
-        visit_in_order(&partition.layers, tree, self.layout, hashes, |raw| {
-            let record = raw.parse()?;
-            Ok(visit(&record, &|| partition.load(tree, &record, &[])))
+        let partition = self.indexed(self.number_of(*hashes.start()))?;
+        partition.scan((db_id, hashes), Source::Blocks, |record| {
+            visit(record, &|| partition.load(record, &[]))
         })
     }
 
-    /// Visits every record of a partition. For the writer only.
-    pub(crate) fn scan_all(
+    /// Like [`scan`](Self::scan), but from sled, and so without reading any value.
+    pub(crate) fn scan_keys(
         &self,
-        id: PartitionId,
-        visit: impl FnMut(&Record<'_>),
+        db_id: DbId,
+        hashes: &RangeInclusive<u64>,
+        visit: impl FnMut(&Record<'_>) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        let shard = self.shards[id.shard].read();
-        let tree = shard.tree.as_deref().map_err(Error::clone)?;
-        let Some(held) = shard.partitions.get(&id.db_id) else { return Ok(()) };
-        let partition = held.scan_all(tree, visit)?;
-        drop(shard);
-        self.publish(id, partition);
-        Ok(())
+        let partition = self.indexed(self.number_of(*hashes.start()))?;
+        partition.scan((db_id, hashes), Source::Directory, visit)
     }
 
-    /// Reports all that is wrong with a partition, and every key that can still be read from it.
-    pub(crate) fn salvage(&self, id: PartitionId, mut found: impl FnMut(Result<Loaded, Error>)) {
-        let shard = self.shards[id.shard].read();
-        if let Err(error) = shard.partition(id.db_id) {
+    /// Reports all that is wrong with some keys, and every one of them that can still be read.
+    pub(crate) fn salvage(&self, id: DbShardId, mut found: impl FnMut(Result<Loaded, Error>)) {
+        let number = self.partition_of(id.shard);
+        let partition = self.indexed(number).unwrap_or_else(|error| {
             found(Err(error));
-        }
-        let (Ok(tree), Some(held)) = (&shard.tree, shard.partitions.get(&id.db_id)) else { return };
-        let partition = held.partition();
-        let places = partition
-            .layers
-            .iter()
-            .flat_map(|layer| (0..layer.pages).map(move |index| (layer, index)));
-        for page in places.filter_map(|(layer, index)| layer.page(tree, index).transpose()) {
-            match page {
-                Ok(page) => raw_records(&page)
-                    .for_each(|raw| found(guarded(|| partition.load(tree, &raw?.parse()?, &[])))),
-                Err(error) => found(Err(error)),
-            }
-        }
+            self.slots[number].current.load_full()
+        });
+        let scanned =
+            partition.scan((id.db_id, &self.shards.hashes(id.shard)), Source::Blocks, |it| {
+                found(partition.load(it, &[]));
+                ControlFlow::Continue(())
+            });
+        scanned.unwrap_or_else(|error| found(Err(error)));
     }
 
-    /// A partition as the writer needs it: verified, and with its sums right.
-    pub(super) fn current(&self, id: PartitionId) -> Result<(Arc<Tree>, Partition), Error> {
-        let shard = self.shards[id.shard].read();
-        let partition =
-            shard.partition(id.db_id)?.map(|(_, partition)| partition.clone()).unwrap_or_default();
-        let tree = shard.tree.clone()?;
-        let partition =
-            if partition.changing { partition.scan_all(&tree, |_| ())? } else { partition };
-        Ok((tree, partition))
+    /// The database shards that may have records, in the order in which those lie.
+    pub(crate) fn db_shards(&self) -> Vec<DbShardId> {
+        let mut ids = Vec::new();
+        for shard in 0..self.shards.shards() {
+            let partition = self.slots[self.partition_of(shard)].current.load();
+            ids.extend(partition.usage.keys().map(|&db_id| DbShardId { db_id, shard }));
+        }
+        ids.sort_unstable_by_key(|&id| (self.partition_of(id.shard), id));
+        ids
     }
 
-    fn publish(&self, id: PartitionId, partition: Partition) {
-        self.shards[id.shard].write().partitions.insert(id.db_id, Held::sound(partition));
+    /// How often each partition has been written.
+    pub(crate) fn revisions(&self) -> Vec<u64> {
+        self.partitions().map(|partition| partition.revision).collect()
+    }
+
+    pub(super) fn first_id(manifest: &Manifest) -> u64 {
+        (manifest.openings + 1) << OPENING_SHIFT
     }
 
     pub(super) fn new_id(&self) -> u64 {
         self.next_id.fetch_add(1, Relaxed)
     }
 
-    pub(crate) fn partitions(&self) -> Vec<PartitionId> {
-        let of_shard = |(shard, partitions): (usize, &RwLock<ShardPartitions>)| {
-            partitions
-                .read()
-                .partitions
-                .keys()
-                .map(|&db_id| PartitionId { db_id, shard })
-                .collect::<Vec<_>>()
-        };
-        self.shards.iter().enumerate().flat_map(of_shard).collect()
+    /// Stores `batches` durably, and says what each changed, in the order that it leaves them in.
+    /// After an error readers see none of them. A crash keeps each partition's whole or not at all.
+    pub(crate) fn write(&self, batches: &mut [Batch]) -> Result<Vec<Applied>, Error> {
+        self.folder
+            .claim(WORKING_BYTES + 2 * batches.iter().map(Batch::record_bytes).sum::<u64>())?;
+        batches.iter_mut().for_each(Batch::sort);
+        let number = |batch: &Batch| self.partition_of(batch.id.shard);
+        batches.sort_unstable_by_key(|batch| (number(batch), batch.id));
+        let (mut written, mut outcomes) = (Vec::new(), Vec::new());
+        for batches in batches.chunk_by(|first, second| number(first) == number(second)) {
+            let old = self.indexed(number(&batches[0]))?;
+            written.push(self.with_changes(&old, batches, &mut outcomes)?);
+        }
+        self.commit(written)?;
+        Ok(outcomes)
     }
 
-    /// How often a partition has been written.
-    pub(crate) fn revision(&self, id: PartitionId) -> u64 {
-        self.shards[id.shard]
-            .read()
-            .partitions
-            .get(&id.db_id)
-            .map_or(0, |held| held.stated.revision)
-    }
-
-    pub(crate) fn apply(&self, id: PartitionId, batch: &Batch) -> Result<Applied, Error> {
-        self.folder.claim(WORKING_BYTES + 2 * batch.bytes() as u64)?;
-        let (tree, partition) = self.current(id)?;
-        let new_id = || self.new_id();
-        let mut writer = Writer::new(&tree, self.layout, &new_id, partition);
-        self.write_batch(id, &mut writer, batch)?;
-        self.switch(id, &mut writer)?;
-        while let Some(layers) = writer.partition.misshapen(id.shard)
-            && self.has_room_to_rewrite(writer.partition.page_bytes(layers.clone()))?
-        {
-            writer.rewrite(layers.clone(), &[], writer.partition.page_bytes(layers))?;
-            self.switch(id, &mut writer)?;
-        }
-        Ok(writer.applied)
-    }
-
-    /// Rewriting a layer only makes it faster to use, so on a full disk it waits.
-    fn has_room_to_rewrite(&self, page_bytes: u64) -> Result<bool, Error> {
-        Ok(self.folder.free_bytes()? >= WORKING_BYTES + 2 * page_bytes)
-    }
-
-    fn write_batch(
-        &self,
-        id: PartitionId,
-        writer: &mut Writer<'_>,
-        batch: &Batch,
-    ) -> Result<(), Error> {
-        let ([mut new, mut changed], layers) = (batch.sorted(), writer.partition.all_layers());
-        // If most pages are written anyway, nothing is gained by keeping any keys apart.
-        if changed.len() as u64 >= writer.partition.pages() {
-            changed.append(&mut new);
-            changed.sort_by_key(|raw| raw.hash);
-            let grown_bytes = writer.partition.page_bytes(layers.clone()) + batch.new_page_bytes;
-            let page_bytes = grown_bytes.max(batch.page_bytes);
-            let is_in_shape =
-                matches!(&writer.partition.layers[..], [only] if only.suits(page_bytes));
-            if layers.is_empty() || (!is_in_shape && self.has_room_to_rewrite(page_bytes)?) {
-                return writer.rewrite(layers, &changed, page_bytes);
-            }
-        }
-        if !changed.is_empty() {
-            self.record(id, writer.tree, Partition { changing: true, ..writer.partition.clone() })?;
-            writer.update_in_place(changed)?;
-        }
-        if !new.is_empty() {
-            writer.rewrite(layers.end..layers.end, &new, batch.new_page_bytes)?;
-        }
+    /// Switches sled to `partitions`, and then the readers.
+    pub(super) fn commit(&self, partitions: Vec<Partition>) -> Result<(), Error> {
+        let written = (partitions.iter().try_for_each(Partition::write_root))
+            .and_then(|()| partitions.iter().try_for_each(|partition| partition.tree.flush()));
+        // sled may have roots that readers lack, until a repair puts the old ones back.
+        written.inspect_err(|_| partitions.iter().for_each(|it| it.tree.set_broken()))?;
+        partitions.into_iter().for_each(|partition| self.publish(partition));
         Ok(())
     }
 
-    fn record(&self, id: PartitionId, tree: &Tree, partition: Partition) -> Result<(), Error> {
-        tree.insert(id.key(), &partition.encode())?;
-        self.publish(id, partition);
-        Ok(())
-    }
-
-    /// Publishes the writer's partition, and then deletes what no reader can reach any more.
-    pub(super) fn switch(&self, id: PartitionId, writer: &mut Writer<'_>) -> Result<(), Error> {
-        writer.finish()?;
-        self.record(id, writer.tree, writer.partition.clone())?;
-        writer.unused_blobs.drain(..).try_for_each(|blob| blob.delete(writer.tree))?;
-        writer.unused_layers.drain(..).try_for_each(|layer| layer.delete_pages(writer.tree))
+    pub(super) fn publish(&self, partition: Partition) {
+        self.slots[partition.number].current.store(Arc::new(partition));
     }
 
     /// The one generation, or during a compaction the new one and the old.
-    fn trees(&self) -> Result<Vec<Arc<Tree>>, Error> {
-        let ends = self.shards.first().into_iter().chain(self.shards.last());
-        let mut trees =
-            ends.map(|shard| shard.read().tree.clone()).collect::<Result<Vec<_>, _>>()?;
+    pub(super) fn trees(&self) -> Vec<Arc<Tree>> {
+        let mut trees: Vec<_> = self.partitions().map(|partition| partition.tree.clone()).collect();
         trees.dedup_by(|first, second| Arc::ptr_eq(first, second));
-        Ok(trees)
+        trees
     }
 
-    /// Lets sled keep about `bytes` of what it has read. With less, reading takes longer.
-    pub(crate) fn allow_cache(&self, bytes: u64) -> Result<(), Error> {
-        let trees = self.trees()?;
-        trees.iter().for_each(|tree| tree.cached_bytes.store(bytes / trees.len() as u64, Relaxed));
-        Ok(())
-    }
-
-    /// See [`Tree::flush`].
-    pub(crate) fn flush(&self) -> Result<(), Error> {
-        self.trees()?.iter().try_for_each(|tree| tree.flush())
-    }
-
-    /// [Cleans](Tree::clean) the generation that holds `shard`.
-    pub(crate) fn clean(&self, shard: usize) -> Result<(), Error> {
-        let tree = self.shards[shard].read().tree.clone()?;
-        tree.clean()
-    }
-
-    /// See [`Tree::sync`].
-    pub(crate) fn sync(&self) -> Result<(), Error> {
-        self.trees()?.iter().try_for_each(|tree| tree.sync())
-    }
-
-    fn sled_file_bytes(&self) -> Result<u64, Error> {
-        self.trees()?.iter().map(|tree| tree.file_bytes()).sum()
-    }
-
-    /// The volume of the spaces that are still `in_use`.
-    pub(crate) fn volume(&self, in_use: &[DbId]) -> Result<Volume, Error> {
-        let mut volume = Volume::default();
-        for shard in self.shards.iter() {
-            let shard = shard.read();
-            for (db_id, held) in &shard.partitions {
-                let partition = held.partition();
-                volume.value_file_bytes += partition.values.file.bytes();
-                if !in_use.contains(db_id) {
-                    continue;
-                }
-                let pages = partition.pages() + partition.blob_bytes / CHUNK_BYTES as u64;
-                let filters = partition.layers.iter().flat_map(|layer| &layer.members);
-                volume.live_bytes += partition.sled_bytes() + partition.values.live_bytes;
-                volume.sled_bytes += partition.sled_bytes();
-                volume.pages += pages;
-                volume.index_bytes += pages * SLED_BYTES_PER_PAGE
-                    + partition.values.index.bytes()
-                    + filters.map(|filter| filter.bytes() as u64).sum::<u64>();
-            }
+    /// Only `databases`, which are sorted, count as live.
+    pub(crate) fn volume(&self, databases: &[DbId]) -> Result<Volume, Error> {
+        let mut volume =
+            Volume { memory_bytes: self.memory.lock().writer_bytes(), ..Volume::default() };
+        for partition in self.partitions() {
+            let live =
+                partition.usage.iter().filter(|(db_id, _)| databases.binary_search(db_id).is_ok());
+            volume.live_bytes += live.map(|(_, it)| it.block_bytes + it.chain_bytes).sum::<u64>();
+            volume.file_bytes += partition.files().map(|file| file.bytes()).sum::<u64>();
+            let pages = partition.layers.iter().map(|it| it.blocks.bytes.div_ceil(BLOCK_BYTES));
+            volume.pages += pages.sum::<u64>();
+            volume.memory_bytes += partition.index_bytes();
         }
-        volume.sled_file_bytes = self.sled_file_bytes()?;
-        volume.file_bytes = volume.sled_file_bytes + volume.value_file_bytes;
-        volume.capacity_bytes = volume.sled_file_bytes / 4 + volume.value_file_bytes / 4 * 3;
+        // On a tight disk a file is written again well before a quarter of it is dead.
+        volume.capacity_bytes = volume.file_bytes / 4 * 3;
+        for tree in self.trees() {
+            volume.file_bytes += tree.file_bytes()?;
+            volume.memory_bytes += tree.memory_bytes();
+        }
         Ok(volume)
     }
 }

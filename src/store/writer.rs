@@ -1,32 +1,20 @@
-//! Changes the pages of a partition.
+//! Makes a partition's successor: with a new layer of changes, or with layers merged.
 
-use std::ops::{ControlFlow, Range};
+use std::{collections::BTreeMap, ops::ControlFlow, sync::Arc};
 
 use super::{
-    blob::Blob,
-    layer::{Layer, LayerWriter, Page, WHOLE_PAGE, filter_of, visit_in_order},
-    partition::{ALL_HASHES, Partition},
-    record::{MAX_INLINE_BYTES, Payload, Raw, Record, find_record, raw_records},
-    tree::Tree,
-    value_index::IndexEntry,
-    value_log::{Appender, Chain},
-    values::Values,
+    Batch, Records,
+    chain::Chain,
+    cursor::{Cursor, EVERYTHING, Source, merge},
+    data_file::{Appender, DataFile},
+    index::{Index, Size},
+    layer::LayerWriter,
+    partition::{Partition, Usage},
+    record::{MAX_INLINE_BYTES, Payload, Record},
 };
-use crate::{
-    base::{Error, ErrorKind, Millis, codec::Corrupt},
-    keyspace::ShardLayout,
-};
+use crate::base::{Error, ErrorKind, Millis, Throttle, codec::Corrupt};
 
-/// Old records are merged with their changes in slices of this size.
-const SLICE_BYTES: usize = 16 << 10;
-/// Patches are folded into their value when they outgrow it, or are more than this many and one
-/// for every so many of its bytes.
-const FEW_PATCHES: u64 = 64;
-const VALUE_BYTES_PER_PATCH: u64 = 8 << 10;
-/// Changed pages wait, up to this size, so that the values that they refer to share one sync.
-const MAX_WAITING_BYTES: usize = 2 << 20;
-
-/// What a batch changed in a partition.
+/// What a batch changed in the store.
 #[derive(Default)]
 pub(crate) struct Applied {
     pub(crate) added: Vec<u64>,
@@ -35,240 +23,179 @@ pub(crate) struct Applied {
     pub(crate) next_expiry: Option<Millis>,
 }
 
-/// Applies sorted changes to one partition.
-pub(super) struct Writer<'a> {
-    pub(super) tree: &'a Tree,
-    layout: ShardLayout,
-    new_id: &'a dyn Fn() -> u64,
-    pub(super) partition: Partition,
-    pub(super) applied: Applied,
-    appender: Appender<'a>,
-    index: Vec<IndexEntry>,
-    /// Pages with their layer and index, and the bytes of them all.
-    waiting: Vec<(usize, u32, Vec<u8>)>,
-    waiting_bytes: usize,
-    /// What nothing refers to any more, but that a reader may still be on its way to.
-    pub(super) unused_blobs: Vec<Blob>,
-    pub(super) unused_layers: Vec<Layer>,
+/// How much of a partition is written again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Merge {
+    /// The layers from this one on, which is not the oldest, to the end of their file.
+    Newest(usize),
+    /// All layers, to a new file.
+    Layers,
+    /// Those, and the long values to a new file too.
+    LayersAndChains,
 }
 
-impl<'a> Writer<'a> {
-    pub(super) fn new(
-        tree: &'a Tree,
-        layout: ShardLayout,
-        new_id: &'a dyn Fn() -> u64,
-        mut partition: Partition,
-    ) -> Self {
-        if partition.values.file.id == 0 {
-            partition.values = Values::new(new_id(), 0);
-        }
-        Self {
-            tree,
-            layout,
-            new_id,
-            appender: Appender::new(&tree.folder, partition.values.file.clone()),
-            partition,
-            applied: Applied::default(),
-            index: Vec::new(),
-            waiting: Vec::new(),
-            waiting_bytes: 0,
-            unused_blobs: Vec::new(),
-            unused_layers: Vec::new(),
-        }
+impl Records {
+    fn appender(&self, file: Option<Arc<DataFile>>) -> Appender<'_> {
+        Appender::new(&self.folder, file, self.new_id())
     }
 
-    /// Completes `partition`, so that the caller can switch to it.
-    pub(super) fn finish(&mut self) -> Result<(), Error> {
-        self.write_waiting_pages()?;
-        let index = &mut self.partition.values.index;
-        *index = index.changed(std::mem::take(&mut self.index));
-        self.partition.revision += 1;
-        self.partition.drop_empty_layers();
-        Ok(())
+    /// For a layer of up to `size`, which takes the place of the layers from `first` on.
+    fn layer_writer<'a>(&'a self, old: &'a Partition, first: usize, size: Size) -> LayerWriter<'a> {
+        let sizes = [&old.sizes()[..first], &[size]].concat();
+        let index = Index::new(self.allowance().divide(&sizes)[first], size.records);
+        let blocks = self.appender(old.blocks.clone().filter(|_| first > 0));
+        LayerWriter::new(&old.tree, &old.hasher, blocks, index)
     }
 
-    fn write_waiting_pages(&mut self) -> Result<(), Error> {
-        self.appender.sync()?;
-        self.waiting_bytes = 0;
-        self.waiting.drain(..).try_for_each(|(at, index, page)| {
-            self.partition.layers[at].write_page(self.tree, self.new_id, index, &page)
-        })
-    }
-
-    /// Changes each key in the layer that has it, or else in the first.
-    pub(super) fn update_in_place(&mut self, mut changes: Vec<Raw<'_>>) -> Result<(), Error> {
-        for at in self.partition.all_layers().rev() {
-            let layer = &self.partition.layers[at];
-            let likely: Vec<_> = changes.extract_if(.., |raw| layer.may_hold(raw.hash)).collect();
-            let elsewhere = self.update_layer(at, &likely)?;
-            if !elsewhere.is_empty() {
-                changes.extend(elsewhere);
-                changes.sort_by_key(|raw| raw.hash);
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns the changes that belong to another layer.
-    fn update_layer<'c>(&mut self, at: usize, changes: &[Raw<'c>]) -> Result<Vec<Raw<'c>>, Error> {
-        let (pages, layout) = (self.partition.layers[at].pages as usize, self.layout);
-        let index = |raw: &Raw<'_>| layout.place(raw.hash, pages) as u32;
-        let (mut here, mut elsewhere) = (Vec::new(), Vec::new());
-        for changes in changes.chunk_by(|first, second| index(first) == index(second)) {
-            let index = index(&changes[0]);
-            let page = self.partition.layers[at].page(self.tree, index)?;
-            let old = page.as_deref().unwrap_or_default();
-            here.clear();
-            for &raw in changes {
-                let belongs = at == 0 || find_record(old, raw.hash, raw.parse()?.key)?.is_some();
-                if belongs { here.push(raw) } else { elsewhere.push(raw) }
-            }
-            if here.is_empty() {
-                continue;
-            }
-            let mut merged = Vec::with_capacity(1 + old.len());
-            merged.push(WHOLE_PAGE);
-            self.merge(old, &here, &mut merged)?;
-            self.partition.layers[at].discount_page(index, old);
-            self.unused_blobs.extend(page.as_ref().and_then(Page::blob));
-            self.waiting_bytes += merged.capacity();
-            self.waiting.push((at, index, merged));
-            if self.appender.is_synced() || self.waiting_bytes > MAX_WAITING_BYTES {
-                self.write_waiting_pages()?;
-            }
-        }
-        Ok(elsewhere)
-    }
-
-    /// Writes one layer in place of `layers`, with pages to suit `page_bytes`. No other layer may
-    /// have a key of `changes`. The caller switches to it.
-    pub(super) fn rewrite(
-        &mut self,
-        layers: Range<usize>,
-        mut changes: &[Raw<'_>],
-        page_bytes: u64,
-    ) -> Result<(), Error> {
-        let (tree, layout) = (self.tree, self.layout);
-        let old: Vec<_> = self.partition.layers.drain(layers.clone()).collect();
-        let mut writer = LayerWriter::new(tree, layout, self.new_id, page_bytes);
-        let mut merged = Vec::new();
-        let mut write = |slice: &[u8], last_hash: u64| {
-            let due = changes.partition_point(|raw| raw.hash <= last_hash);
-            merged.clear();
-            self.merge(slice, changes.split_off(..due).unwrap_or_default(), &mut merged)?;
-            raw_records(&merged).try_for_each(|raw| writer.push(raw?))
+    /// Adds one layer with all of `batches`, which are sorted and in order.
+    pub(super) fn with_changes(
+        &self,
+        old: &Partition,
+        batches: &[Batch],
+        outcomes: &mut Vec<Applied>,
+    ) -> Result<Partition, Error> {
+        let size = Size {
+            records: batches.iter().map(|batch| batch.len() as u64).sum(),
+            bytes: batches.iter().map(Batch::record_bytes).sum(),
         };
-        let (mut slice, mut last_hash) = (Vec::new(), 0);
-        visit_in_order(&old, tree, layout, &ALL_HASHES, |raw| {
-            if slice.len() >= SLICE_BYTES && raw.hash > last_hash {
-                write(&slice, last_hash)?;
-                slice.clear();
+        let mut layer = self.layer_writer(old, old.layers.len(), size);
+        let (mut next, mut chains) = (old.clone(), self.appender(old.chains.clone()));
+        let mut cursors: Vec<_> =
+            old.layers.iter().map(|layer| Cursor::new(old, layer, Source::Blocks)).collect();
+        let mut throttle = Throttle::new();
+        for batch in batches {
+            let (usage, mut applied) =
+                (next.usage.entry(batch.id.db_id).or_default(), Applied::default());
+            for (change, is_new) in batch.changes() {
+                let before = if is_new { None } else { find(old, &mut cursors, &change)? };
+                let mut folded = Vec::new();
+                let payload = resolve(old, (before.as_ref(), &change), &mut chains, &mut folded)?;
+                let after = Record { payload, ..change };
+                before.inspect(|before| usage.remove(before));
+                match (before.is_some(), after.is_deletion()) {
+                    (false, true) => continue,
+                    (false, false) => applied.added.push(after.hash),
+                    (true, true) => applied.removed.push(after.hash),
+                    (true, false) => {}
+                }
+                if !after.is_deletion() {
+                    usage.add(&after);
+                }
+                applied.next_expiry =
+                    applied.next_expiry.into_iter().chain(after.next_expiry).min();
+                layer.push(&after)?;
+                if after.chain_bytes() > 0 || !is_new {
+                    throttle.yield_now();
+                }
             }
-            slice.extend_from_slice(raw.bytes);
-            last_hash = raw.hash;
+            outcomes.push(applied);
+        }
+        finish(next, layer, chains)
+    }
+
+    pub(super) fn with_merge(&self, old: &Partition, extent: Merge) -> Result<Partition, Error> {
+        let first = if let Merge::Newest(first) = extent { first } else { 0 };
+        let (merged, moves_chains) = (&old.layers[first..], extent == Merge::LayersAndChains);
+        let size = Size {
+            records: merged.iter().map(|layer| layer.records).sum(),
+            bytes: merged.iter().map(|layer| layer.blocks.bytes).sum(),
+        };
+        let mut layer = self.layer_writer(old, first, size);
+        let mut chains = self.appender(old.chains.clone().filter(|_| !moves_chains));
+        let (mut usage, mut throttle) = (BTreeMap::<_, Usage>::new(), Throttle::new());
+        let sources = if old.usage.is_empty() { &[] } else { merged };
+        merge(old, sources, Source::Blocks, EVERYTHING, |record| {
+            // A deletion has done its work once there is no older layer.
+            if old.usage.contains_key(&record.db_id) && !(first == 0 && record.is_deletion()) {
+                let payload = match record.payload {
+                    Payload::Unread(_) => Payload::Chain(Chain::LOST),
+                    Payload::Chain(chain) if moves_chains => {
+                        throttle.yield_now();
+                        Payload::Chain(copy_chain(old, chain, &mut chains)?)
+                    }
+                    payload => payload,
+                };
+                let record = Record { payload, ..*record };
+                usage.entry(record.db_id).or_default().add(&record);
+                layer.push(&record)?;
+            }
             Ok(ControlFlow::Continue(()))
         })?;
-        write(&slice, u64::MAX)?;
-        let (layer, hashes) = writer.finish()?;
-        let members = (layers.start > 0).then(|| filter_of(&hashes));
-        self.partition.layers.insert(layers.start, Layer { members, ..layer });
-        self.unused_layers.extend(old);
-        Ok(())
-    }
-
-    /// Appends to `out` the records of `old` with `changes` applied. Both are in hash order.
-    fn merge(&mut self, old: &[u8], changes: &[Raw<'_>], out: &mut Vec<u8>) -> Result<(), Error> {
-        let mut old = raw_records(old).peekable();
-        let mut same_hash = Vec::new();
-        for changes in changes.chunk_by(|first, second| first.hash == second.hash) {
-            let hash = changes[0].hash;
-            while let Some(raw) =
-                old.next_if(|raw| raw.is_err() || raw.is_ok_and(|r| r.hash <= hash))
-            {
-                match raw? {
-                    raw if raw.hash < hash => out.extend_from_slice(raw.bytes),
-                    raw => same_hash.push(raw.parse()?),
-                }
-            }
-            for raw in changes {
-                let change = raw.parse()?;
-                let replaced = same_hash.iter().position(|record| record.key == change.key);
-                self.apply(replaced.map(|at| same_hash.swap_remove(at)), change, *raw, out)?;
-            }
-            same_hash.drain(..).for_each(|record| record.encode(out));
+        let mut next = old.clone();
+        next.layers.truncate(first);
+        if first == 0 {
+            next.usage = usage;
         }
-        old.try_for_each(|raw| raw.map(|raw| out.extend_from_slice(raw.bytes)))?;
-        Ok(())
-    }
-
-    fn apply(
-        &mut self,
-        old: Option<Record<'_>>,
-        change: Record<'_>,
-        raw: Raw<'_>,
-        out: &mut Vec<u8>,
-    ) -> Result<(), Error> {
-        let (old_blob, old_chain) = old.map_or((None, None), |old| (old.blob(), old.chain()));
-        let chain = match (change.payload, &old, old_chain) {
-            (Payload::Inline(value), ..) if value.len() <= MAX_INLINE_BYTES => {
-                out.extend_from_slice(raw.bytes);
-                None
-            }
-            (Payload::Inline(_), ..) => Some(self.appender.append(Chain::default(), raw.body())?),
-            (Payload::Patches(patches), _, Some(chain)) if !needs_fold(chain, patches) => {
-                Some(self.appender.append(chain, raw.body())?)
-            }
-            (Payload::Patches(patches), Some(old), _) => {
-                match (self.fold(old, change, patches), old_chain) {
-                    // Only its TTL changed, which must not fail every checkpoint. It stays as damaged as it is.
-                    (Err(error), Some(chain))
-                        if patches.is_empty() && error.kind() == ErrorKind::Corrupt =>
-                    {
-                        Some(self.appender.append(chain, raw.body())?)
-                    }
-                    (folded, _) => Some(folded?),
-                }
-            }
-            (Payload::Deletion, ..) => None,
-            _ => return Err(Corrupt("a patched value is missing from its page").into()),
-        };
-        chain.inspect(|&chain| Record { payload: Payload::InFile(chain), ..change }.encode(out));
-        if chain.or(old_chain).is_some() {
-            let [before, after] = [old_chain, chain].map(|it| it.map_or(0, |chain| chain.bytes));
-            self.partition.values.live_bytes =
-                self.partition.values.live_bytes.saturating_sub(before) + after;
-            self.index.push(IndexEntry::new(change.hash, chain.map(|chain| chain.last)));
-        }
-        if let Some(blob) = old_blob {
-            self.partition.blob_bytes = self.partition.blob_bytes.saturating_sub(blob.bytes);
-            self.unused_blobs.push(blob);
-        }
-        self.applied.next_expiry =
-            self.applied.next_expiry.into_iter().chain(change.next_expiry).min();
-        match (old.is_some(), !matches!(change.payload, Payload::Deletion)) {
-            (false, true) => self.applied.added.push(change.hash),
-            (true, false) => self.applied.removed.push(change.hash),
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// Writes the value of `old` anew, with `patches` applied and otherwise as `change` has it.
-    fn fold(
-        &mut self,
-        old: &Record<'_>,
-        change: Record<'_>,
-        patches: &[u8],
-    ) -> Result<Chain, Error> {
-        let (entry, mut folded) = (self.partition.load(self.tree, old, patches)?.entry, Vec::new());
-        let record = Record { payload: Payload::Inline(&[]), ..change };
-        record.encode_with(&mut folded, |out| entry.encode_value(out));
-        self.appender.append(Chain::default(), Raw { hash: change.hash, bytes: &folded }.body())
+        finish(next, layer, chains)
     }
 }
 
-fn needs_fold(chain: Chain, patches: &[u8]) -> bool {
-    let base_bytes = chain.bytes.saturating_sub(chain.patch_bytes);
-    chain.patch_bytes + patches.len() as u64 > base_bytes
-        || chain.patches >= FEW_PATCHES + base_bytes / VALUE_BYTES_PER_PATCH
+fn finish(
+    mut next: Partition,
+    layer: LayerWriter<'_>,
+    chains: Appender<'_>,
+) -> Result<Partition, Error> {
+    let (layer, blocks) = layer.finish()?;
+    next.layers.extend(layer);
+    (next.chains, next.blocks) = (chains.finish()?, blocks.finish()?);
+    next.revision += 1;
+    Ok(next)
+}
+
+/// The record that `change` replaces. `cursors` are those of the partition's layers.
+fn find<'c>(
+    partition: &Partition,
+    cursors: &'c mut [Cursor<'_>],
+    change: &Record<'_>,
+) -> Result<Option<Record<'c>>, Error> {
+    for (layer, cursor) in partition.layers.iter().zip(cursors).rev() {
+        if layer.may_hold(change.position()) && cursor.find(change.position(), change.key)? {
+            return Ok(Some(cursor.record()).filter(|record| !record.is_deletion()));
+        }
+    }
+    Ok(None)
+}
+
+/// The payload with which `change` is stored. A value that had to be rebuilt is left in `folded`.
+fn resolve<'a>(
+    partition: &Partition,
+    (before, change): (Option<&Record<'a>>, &Record<'a>),
+    chains: &mut Appender<'_>,
+    folded: &'a mut Vec<u8>,
+) -> Result<Payload<'a>, Error> {
+    let value = match (change.payload, before) {
+        (Payload::Inline(value), _) => value,
+        (Payload::Patches(patches), Some(before)) => match before.payload {
+            Payload::Unread(_) if patches.is_empty() => return Ok(Payload::Chain(Chain::LOST)),
+            unchanged if patches.is_empty() => return Ok(unchanged),
+            Payload::Chain(chain) if !chain.needs_fold(patches) => {
+                return chain.extend(chains, patches).map(Payload::Chain);
+            }
+            _ => {
+                partition.load(before, patches)?.entry.encode_value(folded);
+                folded
+            }
+        },
+        (Payload::Patches(_), None) => return Err(Corrupt("a patched value is missing").into()),
+        (payload, _) => return Ok(payload),
+    };
+    match value.len() {
+        ..=MAX_INLINE_BYTES => Ok(Payload::Inline(value)),
+        _ => Chain::start(chains, value).map(Payload::Chain),
+    }
+}
+
+/// A damaged chain becomes a lost one, since no later try would do better.
+fn copy_chain(from: &Partition, chain: Chain, to: &mut Appender<'_>) -> Result<Chain, Error> {
+    match chain.read(from.chains.as_deref()) {
+        Ok((value, patches)) => {
+            let start = Chain::start(to, value.bytes())?;
+            patches.iter().try_fold(start, |chain, link| chain.extend(to, link.bytes()))
+        }
+        Err(error) if error.kind() == ErrorKind::Corrupt => {
+            tracing::error!("{error}");
+            Ok(Chain::LOST)
+        }
+        Err(error) => Err(error),
+    }
 }

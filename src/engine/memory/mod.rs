@@ -20,13 +20,10 @@ pub(super) use budget::default_limit;
 use eviction::Evictor;
 
 use super::{Engine, EvictionPolicy, Options, storage::Admission};
-use crate::{base::Error, keyspace::Totals, store::MIN_CACHED_BYTES};
+use crate::{base::Error, keyspace::Totals};
 
-/// The buffers of the journal and of sled.
-const STORE_BUFFER_BYTES: u64 = 8 << 20;
-/// sled's cache gets one part in this many of `maxmemory`, up to what it has use for.
-const STORE_CACHE_SHARE: u64 = 20;
-const MAX_STORE_CACHE_BYTES: u64 = 256 << 20;
+/// The buffers of the journal.
+const STORE_BUFFER_BYTES: u64 = 4 << 20;
 /// Below this much unsaved data, slowing a writer down would free nothing worth having.
 const MIN_DIRTY_BYTES_TO_WAIT: u64 = 1 << 20;
 /// The process is measured this often while all entries are replaced, but not for fewer bytes.
@@ -145,11 +142,6 @@ impl Memory {
 }
 
 impl Engine {
-    pub(super) fn store_cache_bytes(&self) -> u64 {
-        let share = self.memory.report().limit_bytes / STORE_CACHE_SHARE;
-        share.clamp(MIN_CACHED_BYTES, MAX_STORE_CACHE_BYTES)
-    }
-
     pub(super) fn update_budget(&self) {
         let (memory, limits) = (&self.memory, self.limits());
         let is_bounded = limits.max_memory.is_some() || limits.max_entries.is_some();

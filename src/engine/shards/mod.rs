@@ -52,7 +52,7 @@ impl Shards {
         let shard = |index| {
             let db_shard = |db: &StoredDb| {
                 let mut db_shard = shards.new_db_shard(db.db_id);
-                db_shard.counts = db.counts[index];
+                db_shard.counts = db.counts(index);
                 db_shard
             };
             Mutex::new(Shard::new(DbShards::new(manifest.databases.iter().map(db_shard)))).into()

@@ -156,7 +156,7 @@ impl Engine {
             ("load", explain_load(db_shard, key)),
             (
                 "store",
-                match (self.is_durable(), slot.is_none() && db_shard.may_be_stored(hash)) {
+                match (self.is_durable(), slot.is_none() && self.may_be_stored(db_shard, hash)) {
                     (false, _) => (source.is_none(), "none: memory-only".into()),
                     (true, true) => (true, "may hold it, and would be read".into()),
                     (true, false) => (source.is_none(), "would not be read".into()),

@@ -7,7 +7,7 @@ use crate::{
     base::Error,
     engine::{Engine, Event, Intent, Options, Ttl},
     keyspace::{Body, Db, DbShard, Entry, KeyMap, State},
-    store::{Folder, Journal, Manifest, PartitionId, Records},
+    store::{DbShardId, Folder, Journal, Manifest, Records, migrate, needs_migration},
 };
 
 /// Beyond this many different problems, they are only counted.
@@ -43,7 +43,15 @@ pub(crate) fn check(path: &Path, salvage: Option<&Path>) -> Result<Findings, Err
         return Err(no_store());
     }
     let folder = Arc::new(Folder::lock(path)?);
-    let manifest = Manifest::read(&folder)?.ok_or_else(no_store)?;
+    // An older store is migrated to a copy, so that the release that wrote it can still open it.
+    let no_copy = |cause| Error::io(format_args!("cannot write in {}", path.display()), cause);
+    let copy = needs_migration(&folder)?.then(|| tempfile::tempdir_in(path)).transpose();
+    let (copy, mut records_folder) = (copy.map_err(no_copy)?, folder.clone());
+    if let Some(copy) = &copy {
+        records_folder = Arc::new(Folder::lock(copy.path())?);
+        migrate(&folder, &records_folder)?;
+    }
+    let manifest = Manifest::read(&records_folder)?.ok_or_else(no_store)?;
     let databases = manifest.databases.len().saturating_sub(Db::FIRST.index()) as u16;
     let options =
         |path: &Path| Options { folder: Some(path.to_owned()), databases, ..Options::default() };
@@ -54,21 +62,21 @@ pub(crate) fn check(path: &Path, salvage: Option<&Path>) -> Result<Findings, Err
     let target = salvage.map(|path| Engine::open(options(path))).transpose()?;
     let engine = Engine::empty(&options(path), &manifest, u64::MAX);
     let keep = |db, entry| target.as_ref().map_or(Ok(()), |target| adopt(target, db, entry));
-    let findings = examine(&engine, folder, &manifest, keep);
+    let records = Records::open_despite_damage(records_folder, &manifest);
+    let findings = examine(&engine, (&folder, &records), &manifest, keep);
     target.map(|target| target.close()).transpose()?;
     findings
 }
 
 fn examine(
     engine: &Engine,
-    folder: Arc<Folder>,
+    (folder, records): (&Folder, &Records),
     manifest: &Manifest,
     mut keep: impl FnMut(Db, Entry) -> Result<(), Error>,
 ) -> Result<Findings, Error> {
     let mut findings = Findings::default();
-    let records = Records::open_despite_damage(folder.clone(), manifest);
-    let mut replay = Replay::new(engine, &records);
-    let ending = Journal::read(&folder, manifest, |effects| {
+    let mut replay = Replay::new(engine, records);
+    let ending = Journal::read(folder, manifest, |effects| {
         for &(lsn, effect) in effects {
             findings.journal_effects += 1;
             replay.apply(lsn, effect).unwrap_or_else(|error| findings.note(error));
@@ -81,7 +89,7 @@ fn examine(
     }
     for (shard, locked) in engine.shards.iter().enumerate() {
         for (db, db_shard) in locked.lock().db_shards.iter_mut().enumerate() {
-            let (db, partition) = (Db(db as u16), PartitionId { db_id: db_shard.id, shard });
+            let (db, id) = (Db(db as u16), DbShardId { db_id: db_shard.id, shard });
             let (expected, before) = (db_shard.counts.keys, findings.readable_keys);
             let mut outcome = Ok(());
             let mut found = |entry: Result<Entry, Error>| match entry {
@@ -101,7 +109,7 @@ fn examine(
                     found(Ok(entry));
                 }
             }
-            records.salvage(partition, |loaded| match loaded.map(|loaded| loaded.entry) {
+            records.salvage(id, |loaded| match loaded.map(|loaded| loaded.entry) {
                 Ok(mut entry) => match replayed.get(entry.key()) {
                     Some(None) => {}
                     stub => {

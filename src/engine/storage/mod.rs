@@ -31,6 +31,7 @@ use self::plan::{Demand, Plan, Progress};
 use super::{Engine, EvictionPolicy, threads::Bell};
 use crate::{
     base::Error,
+    keyspace::DbShard,
     store::{Folder, Journal, Lsn, Records},
 };
 
@@ -154,7 +155,7 @@ impl Storage {
 
     /// The memory that the store takes, beside the filters that the database shards hold.
     pub(super) fn memory_bytes(&self) -> u64 {
-        self.status.lock().progress.volume.index_bytes
+        self.status.lock().progress.volume.memory_bytes
     }
 
     pub(super) fn request_checkpoint(&self) {
@@ -177,6 +178,14 @@ impl Storage {
 impl Engine {
     pub(crate) fn storage_report(&self) -> Option<StorageReport> {
         self.storage.as_ref().map(|storage| storage.report(self.max_disk()))
+    }
+
+    /// False if the store certainly lacks a key that `db_shard` does not have in memory.
+    #[inline]
+    pub(super) fn may_be_stored(&self, db_shard: &DbShard, hash: u64) -> bool {
+        let in_layers = |storage: &Storage| storage.records.may_hold(db_shard.id, hash);
+        db_shard.may_be_stored(hash)
+            && (db_shard.filter().is_some() || self.storage.as_ref().is_none_or(in_layers))
     }
 
     /// `maxdisk`, or its default.

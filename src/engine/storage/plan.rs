@@ -13,7 +13,7 @@ const EXHAUSTED_BELOW_BYTES: u64 = 2 << 20;
 const CRAMPED_BELOW_BYTES: u64 = 32 << 20;
 const CRAMPED_SHARE: u64 = 16;
 /// What saving a byte may take on disk.
-pub(super) const DISK_PER_SAVED_BYTE: u64 = 3;
+const DISK_PER_SAVED_BYTE: u64 = 3;
 /// Writers may be ahead of the bound by one part in this many while the checkpointer catches up.
 const OVERSHOOT_SHARE: u64 = 16;
 /// The disk is looked at again when one part in this many of what is left has been journalled.

@@ -26,7 +26,7 @@ impl Tx<'_> {
         place: Place,
         purpose: Purpose,
     ) -> Result<Option<Slot>, TxError> {
-        if self.db_shard(place.lock).may_be_stored(place.hash) {
+        if self.engine.may_be_stored(self.db_shard(place.lock), place.hash) {
             return self.ask_store(key, place, purpose);
         }
         if self.engine.is_durable() {

@@ -125,7 +125,7 @@ impl Tx<'_> {
             let hash = engine.hash(key);
             let may_exist = |db_shard: &DbShard| match db_shard.find(hash, key) {
                 Some(slot) => !db_shard.entry(slot).is(State::TOMBSTONE),
-                None => db_shard.may_be_stored(hash),
+                None => engine.may_be_stored(db_shard, hash),
             };
             if among.iter().any(|db| may_exist(&shard.db_shards[db.index()])) {
                 let event = Event::SILENT;

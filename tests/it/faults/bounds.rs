@@ -1,12 +1,10 @@
 //! `maxdisk`, the eviction policies, and giving disk space back.
 
-use std::process::Command;
-
 use super::{
     MIB, STORE, assert_kept, compact, disk_use, files_in, fill, key, on_each, open_files, set_each,
     stored,
 };
-use crate::support::{Client, Server, seeded_rng, setting, system_program, wait_until};
+use crate::support::{Client, Server, seeded_rng, setting, wait_until};
 
 const MAX_DISK: u64 = 8 * MIB;
 const VALUE_BYTES: usize = 2000;
@@ -169,22 +167,22 @@ fn a_flush_gives_back_the_files_of_long_values() {
 }
 
 #[test]
-fn a_store_with_more_files_than_may_be_open_is_read_all_the_same() {
-    let Some(prlimit) = system_program("prlimit") else { return };
-    let server = Server::seawall(&["--maxmemory", "1"]);
-    let mut lower = Command::new(prlimit);
-    assert!(
-        lower
-            .arg(format!("--pid={}", server.pid()))
-            .arg("--nofile=200")
-            .status()
-            .unwrap()
-            .success()
-    );
+fn many_small_databases_share_a_few_files() {
+    const DATABASES: usize = 200;
+    let mut server = Server::seawall(&["--databases", "200"]);
     let mut client = server.client();
-    fill(&mut client, 0..3000, 1000, &[]);
-    compact(&mut client);
-    assert_eq!(stored(&mut client, "aof_current_size"), 0);
-    assert_kept(&mut client, 0..3000, 1000);
-    assert_eq!(open_files(&server).0, 50);
+    for number in 0..DATABASES {
+        client.ok(&format!("SELECT {number}"));
+        fill(&mut client, number..number + 20, 2000, &[]);
+    }
+    server.stop();
+    let files = files_in(server.dir()).len();
+    assert!(files < 80, "{files} files");
+    server.restart();
+    let mut client = server.client();
+    for number in 0..DATABASES {
+        client.ok(&format!("SELECT {number}"));
+        assert_kept(&mut client, number..number + 20, 2000);
+        assert_eq!(client.scan().len(), 20);
+    }
 }

@@ -99,8 +99,8 @@ fn damage_to_sled_is_reported_and_never_served() {
 }
 
 #[test]
-fn damage_to_long_values_is_reported_and_never_served() {
-    damage_at_random(VALUE_FILE, 900);
+fn damage_to_values_is_reported_and_never_served() {
+    [900, 1500].into_iter().for_each(|bytes| damage_at_random(VALUE_FILE, bytes));
 }
 
 /// Each key is saved thrice, so that what is dropped leaves an older value to be served.
@@ -167,8 +167,8 @@ fn damage_at_random(file: &str, value_bytes: usize) {
 fn a_store_that_is_newer_or_lacks_a_part_is_refused_untouched() {
     type Harm = fn(&Path);
     let harms: [(Harm, &str); 5] = [
-        (|store| flip_a_bit(&store.join("manifest"), 8), "a newer Seawall"),
-        (|store| flip_a_bit(&store.join("manifest"), 500), "checksum is wrong"),
+        (|store| flip_a_bit(&store.join("manifest"), 9), "a newer Seawall"),
+        (|store| flip_a_bit(&store.join("manifest"), 100), "checksum is wrong"),
         (|store| fs::remove_file(store.join("manifest")).unwrap(), "it is missing"),
         (|store| fs::remove_file(file_named(store, "db").0).unwrap(), "is missing from the store"),
         (

@@ -141,7 +141,7 @@ fn sled_is_opened_again_after_a_write_that_found_no_space() {
 
 #[test]
 fn a_long_value_that_found_no_space_is_saved_later() {
-    recovers_from_no_space("/values/", "write");
+    recovers_from_no_space("/values/", "pwrite64");
 }
 
 /// As under a quota, no free space shows that it is coming.

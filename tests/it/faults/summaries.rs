@@ -107,3 +107,27 @@ fn a_key_whose_value_is_damaged_can_be_removed_or_replaced() {
     }
     assert!(server.client().run("GET s0").is_error("IOERR"));
 }
+
+#[test]
+fn cold_keys_expire_and_are_evicted_without_a_read_of_their_values() {
+    let mut server = Server::seawall(&[]);
+    let (mut client, value) = (server.client(), "v".repeat(VALUE_BYTES));
+    for number in 0..2 * KEYS {
+        assert_eq!(client.call(&["SET", &format!("s{number}"), &value]), "OK");
+    }
+    server.stop();
+    server.restart();
+    let mut client = server.client();
+    client
+        .pipeline((0..KEYS).map(|number| ["PEXPIRE".into(), format!("s{number}"), "1000".into()]));
+    server.stop();
+    server.restart();
+
+    let mut client = server.client();
+    crate::support::wait_until("half have expired", || client.run("DBSIZE") == KEYS as i64);
+    client.ok("CONFIG SET maxmemory-policy allkeys-lru maxdisk 100kb");
+    crate::support::wait_until("the rest are evicted", || client.run("DBSIZE") == 0);
+    // Giving the space of the first half back may move some of the second.
+    let read = bytes_read(&server);
+    assert!(read < (KEYS * VALUE_BYTES) as u64, "it read {read} bytes");
+}

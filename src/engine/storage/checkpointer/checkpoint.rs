@@ -10,20 +10,11 @@ use crate::{
     base::{Error, Throttle},
     engine::{Tx, TxError},
     keyspace::{Db, DbId, DbShard},
-    store::{Applied, Batch, Manifest, PartitionId, StoredDb, Volume},
+    store::{Batch, DbShardId, Manifest, StoredDb},
 };
 
-/// Batches are gathered up to this size, to share one sync of the journal and one flush of sled.
-const GROUP_BYTES: usize = 6 << 20;
-/// sled is made to reuse its file once that is this many times the live data, plus the slack, or
-/// the disk could not take half as much again.
-const CLEAN_FROM_FILE_PER_LIVE_BYTE: f64 = 2.25;
-const CLEAN_SLACK_BYTES: u64 = 16 << 20;
-
-fn is_worth_cleaning(volume: Volume, spare_bytes: u64) -> bool {
-    let usual = (volume.sled_bytes as f64 * CLEAN_FROM_FILE_PER_LIVE_BYTE) as u64;
-    volume.sled_file_bytes > CLEAN_SLACK_BYTES + usual.min(2 * spare_bytes)
-}
+/// Small partitions are gathered up to this size, to share one sync of the journal and one of sled.
+const GROUP_BYTES: u64 = 4 << 20;
 
 impl Checkpointer<'_> {
     pub(in crate::engine) fn checkpoint(&mut self) -> Result<(), Error> {
@@ -60,32 +51,29 @@ impl Checkpointer<'_> {
     ) -> Result<(), Error> {
         let (engine, storage) = (self.engine, self.storage);
         self.save_changes(next.next_db_id)?;
-        let current: Vec<DbId> = engine.run_blocking(Db::SYSTEM, |tx| {
+        let mut current: Vec<DbId> = engine.run_blocking(Db::SYSTEM, |tx| {
             Ok(tx.lock_only(0)?.db_shards.iter().map(|db_shard| db_shard.id).collect())
         })?;
+        current.sort_unstable();
         for database in &mut next.databases {
             // A database shard flushed since the moment was not saved, so the journal's patches may not fit
             // its records. Recovery can do without it, since it goes on to the flush.
-            if !current.contains(&database.db_id) {
+            if current.binary_search(&database.db_id).is_err() {
                 database.db_id = DbId::VOID;
             }
-            for (shard, revision) in database.revisions.iter_mut().enumerate() {
-                *revision = storage.records.revision(PartitionId { db_id: database.db_id, shard });
-            }
         }
+        next.revisions = storage.records.revisions();
         // A key deleted or flushed since the moment was not saved, so its end must be durable.
         storage.journal.sync()?;
-        storage.records.sync()?;
         next.write(&storage.folder)?;
         self.manifest = next;
-        storage.journal.trim(self.manifest.checkpoint)?;
-        storage.records.retain_databases(&self.needed_db_ids())
+        storage.journal.trim(self.manifest.checkpoint)
     }
 
     /// A database shard from `next_db_id` on is left to the checkpoint whose manifest names it.
     pub(in crate::engine) fn save_changes(&mut self, next_db_id: u64) -> Result<(), Error> {
         let (engine, storage) = (self.engine, self.storage);
-        let mut group: Vec<(PartitionId, Batch)> = Vec::new();
+        let mut group: Vec<Batch> = Vec::new();
         let mut throttle = Throttle::new();
         for shard in 0..engine.shards.len() {
             throttle.yield_now();
@@ -95,17 +83,22 @@ impl Checkpointer<'_> {
                 for db_shard in db_shards
                     .filter(|db_shard| db_shard.dirty_bytes() > 0 && db_shard.id.0 < next_db_id)
                 {
-                    let mut batch = Batch::with_capacity(db_shard.dirty_bytes());
+                    let id = DbShardId { db_id: db_shard.id, shard };
+                    let mut batch = Batch::new(id, db_shard.dirty_bytes());
                     db_shard.begin_saving(|hash, entry, unsaved| {
                         batch.push(hash, entry, unsaved, stamp)
                     });
-                    group.push((PartitionId { db_id: db_shard.id, shard }, batch));
+                    group.push(batch);
                 }
                 Ok(())
             })?;
-            let group_bytes: usize = group.iter().map(|(_, batch)| batch.bytes()).sum();
-            storage.status.lock().progress.saving_bytes = group_bytes as u64;
-            if group_bytes >= GROUP_BYTES {
+            storage.status.lock().progress.saving_bytes =
+                group.iter().map(Batch::record_bytes).sum();
+            let (bytes, limit) =
+                (group.iter().map(Batch::bytes).sum::<usize>() as u64, self.memory.batch_bytes());
+            if bytes >= limit
+                || (storage.records.ends_partition(shard) && bytes >= GROUP_BYTES.min(limit / 3))
+            {
                 self.save_group(std::mem::take(&mut group))?;
             }
         }
@@ -118,14 +111,11 @@ impl Checkpointer<'_> {
         for shard in 0..self.engine.shards.len() {
             let db_shards = &tx.lock_only(shard)?.db_shards;
             if shard == 0 {
-                let empty =
-                    |db_shard: &DbShard| StoredDb::empty(db_shard.id, self.engine.shards.layout);
-                databases.extend(db_shards.iter().map(empty));
+                databases.extend(db_shards.iter().map(|db_shard| StoredDb::empty(db_shard.id)));
             }
-            databases
-                .iter_mut()
-                .zip(db_shards.iter())
-                .for_each(|(db, db_shard)| db.counts[shard] = db_shard.journalled_counts());
+            for (database, db_shard) in databases.iter_mut().zip(db_shards.iter()) {
+                database.add_counts(shard, db_shard.journalled_counts());
+            }
         }
         // Having held every shard behind the closed gate, we know that nobody is still writing.
         let (checkpoint, next_db_id) =
@@ -133,38 +123,28 @@ impl Checkpointer<'_> {
         Ok(Manifest { checkpoint, next_db_id, databases, ..self.manifest.clone() })
     }
 
-    fn save_group(&mut self, group: Vec<(PartitionId, Batch)>) -> Result<(), Error> {
+    fn save_group(&mut self, mut group: Vec<Batch>) -> Result<(), Error> {
         if group.is_empty() {
             return Ok(());
         }
-        let first_time: Vec<bool> = group
-            .iter()
-            .map(|(partition, _)| self.storage.records.revision(*partition) == 0)
-            .collect();
-        let applied = self.write_group(&group).inspect_err(|_| self.take_back(&group))?;
-        let mut outgrown = Vec::new();
-        for (((partition, batch), applied), first_time) in
-            group.into_iter().zip(applied).zip(first_time)
-        {
-            let new_filter = first_time
-                .then(|| self.new_filter(applied.added.len() as u64, batch.bytes() as u64));
-            self.with_db_shard(partition, |db_shard| {
+        // After a power cut sled must not know of an effect that the journal has lost.
+        let written =
+            self.storage.journal.sync().and_then(|()| self.storage.records.write(&mut group));
+        let outcomes = written.inspect_err(|_| self.take_back(&group))?;
+        let mut unfiltered = Vec::new();
+        for (batch, applied) in group.into_iter().zip(outcomes) {
+            self.with_db_shard(batch.id, |db_shard| {
                 db_shard.change_filter(|filter| {
-                    *filter = new_filter.or(filter.take());
                     if let Some(filter) = filter {
                         applied.added.iter().for_each(|&hash| filter.add(hash));
                         applied.removed.iter().for_each(|&hash| filter.remove(hash));
                     }
                 });
-                batch
-                    .deletions()
-                    .for_each(|record| db_shard.forget_deleted(record.hash, record.key));
+                batch.deletions().for_each(|(hash, key)| db_shard.forget_deleted(hash, key));
                 db_shard.end_saving();
-                outgrown.extend(
-                    db_shard.filter().is_some_and(super::scan::is_ill_sized).then_some(partition),
-                );
+                unfiltered.extend(self.lacks_good_filter(db_shard.filter()).then_some(batch.id));
             });
-            applied.next_expiry.inspect(|&next_expiry| self.note_expiry(partition, next_expiry));
+            applied.next_expiry.inspect(|&next_expiry| self.note_expiry(batch.id, next_expiry));
         }
         let measured = self.measure();
         self.storage.status.lock().progress.saving_bytes = 0;
@@ -172,48 +152,26 @@ impl Checkpointer<'_> {
         self.engine.review_disk();
         self.engine.spill(self.engine.shards.len());
         self.engine.memory.freed.notify_waiters();
-        outgrown.into_iter().try_for_each(|partition| self.rebuild_filter(partition))
+        unfiltered.into_iter().try_for_each(|id| self.scan(id))
     }
 
-    fn write_group(&self, group: &[(PartitionId, Batch)]) -> Result<Vec<Applied>, Error> {
-        // After a power cut sled must not know of an effect that the journal has lost.
-        self.storage.journal.sync()?;
-        let (records, volume) = (&self.storage.records, self.volume());
-        let spare_bytes = self.plan().spare_bytes;
-        let (mut applied, cleaning) = (Vec::new(), is_worth_cleaning(volume, spare_bytes));
-        let thrifty = spare_bytes < volume.live_bytes;
-        for (partition, batch) in group {
-            applied.push(records.apply(*partition, batch)?);
-            records.reclaim_values(*partition, thrifty)?;
-            if cleaning {
-                records.clean(partition.shard)?;
-            }
-        }
-        records.flush()?;
-        Ok(applied)
-    }
-
-    /// Any part of the group may or may not be in the store, so all of it is unsaved again.
-    fn take_back(&mut self, group: &[(PartitionId, Batch)]) {
+    /// The store has not taken the group, so all of it is unsaved again.
+    fn take_back(&self, group: &[Batch]) {
         self.storage.status.lock().progress.saving_bytes = 0;
-        for (partition, batch) in group {
-            self.with_db_shard(*partition, |db_shard| {
+        for batch in group {
+            self.with_db_shard(batch.id, |db_shard| {
                 batch.records().for_each(|record| db_shard.mark_unsaved(record.hash, record.key));
-                db_shard.change_filter(|filter| *filter = None);
                 db_shard.end_saving();
             });
-            if !self.unscanned.contains(partition) {
-                self.unscanned.push(*partition);
-            }
         }
     }
 
-    /// Does nothing if the partition's database has been flushed.
+    /// Does nothing if its database has been flushed.
     pub(super) fn with_db_shard<R>(
         &self,
-        partition: PartitionId,
+        id: DbShardId,
         work: impl FnOnce(&mut DbShard) -> R,
     ) -> Option<R> {
-        self.engine.shards[partition.shard].lock().db_shard_named(partition.db_id).map(work)
+        self.engine.shards[id.shard].lock().db_shard_named(id.db_id).map(work)
     }
 }

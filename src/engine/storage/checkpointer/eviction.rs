@@ -3,13 +3,13 @@
 //! A shard is a fair sample of all keys, so it is enough to rank a few shards' worth and drop the
 //! least useful of those.
 
-use std::time::Instant;
+use std::{ops::ControlFlow, time::Instant};
 
-use super::{Checkpointer, POLL, scan::SWEEP_REST_FACTOR};
+use super::{Checkpointer, POLL, expiry::SWEEP_REST_FACTOR};
 use crate::{
     base::Error,
-    keyspace::{Db, Meta, State, Victims},
-    store::{Lsn, PartitionId},
+    keyspace::{Db, Entry, Meta, State, Victims},
+    store::{DbShardId, Lsn},
 };
 
 /// Eviction goes below the bound by one part in this many, so that it is not needed again at once.
@@ -18,6 +18,8 @@ const HEADROOM_SHARE: u64 = 16;
 const SAMPLE_FACTOR: u64 = 4;
 const MIN_SAMPLE_KEYS: usize = 4096;
 const MAX_SAMPLE_KEYS: usize = 128 * 1024;
+/// The sample takes the memory of a checkpoint's batch, at about this much a key.
+const BYTES_PER_CANDIDATE: usize = 192;
 const MAX_TIMELINE_POINTS: usize = 4096;
 
 /// The least is dropped first.
@@ -54,9 +56,9 @@ impl Timeline {
 
 struct Candidate {
     worth: Worth,
-    partition: PartitionId,
+    id: DbShardId,
     hash: u64,
-    key: Box<[u8]>,
+    stub: Entry,
     bytes: u64,
 }
 
@@ -97,17 +99,23 @@ impl Checkpointer<'_> {
     /// Drops up to about `wanted` bytes of one sample, and returns how many it did.
     fn evict(&mut self, victims: Victims, wanted: u64) -> Result<u64, Error> {
         let (shards, mut sample, mut sampled_bytes) = (self.engine.shards.len(), Vec::new(), 0);
+        let max_keys = self.memory.batch_bytes() as usize / BYTES_PER_CANDIDATE;
+        let max_keys = max_keys.clamp(MIN_SAMPLE_KEYS, MAX_SAMPLE_KEYS);
+        let databases = self.current_db_ids();
         for _ in 0..shards {
             self.eviction_shard = (self.eviction_shard + 1) % shards;
-            for db_id in self.current_db_ids() {
-                let found =
-                    self.candidates(PartitionId { db_id, shard: self.eviction_shard }, victims);
+            for &db_id in &databases {
+                let found = self.candidates(
+                    DbShardId { db_id, shard: self.eviction_shard },
+                    victims,
+                    max_keys,
+                );
                 let found = self.tolerate_damage(found)?.unwrap_or_default();
                 sampled_bytes += found.iter().map(|candidate| candidate.bytes).sum::<u64>();
                 sample.extend(found);
             }
             let enough = sampled_bytes / SAMPLE_FACTOR >= wanted && sample.len() >= MIN_SAMPLE_KEYS;
-            if enough || sample.len() >= MAX_SAMPLE_KEYS {
+            if enough || sample.len() >= max_keys {
                 break;
             }
         }
@@ -118,14 +126,11 @@ impl Checkpointer<'_> {
             left = left.saturating_sub(candidate.bytes);
             chosen
         });
-        // In the order of the pages, each of which is then read once.
-        sample.sort_unstable_by_key(|candidate| (candidate.partition.db_id, candidate.hash));
         let mut freed = 0;
-        for Candidate { partition, hash, key, bytes, .. } in sample {
-            let dropped = self.on_stored_key(partition, |tx| {
-                tx.expire_if_due(&key)?;
-                Ok(tx.evict_if(hash, &key, victims))
-            })?;
+        for Candidate { id, hash, stub, bytes, .. } in sample {
+            let key = Box::<[u8]>::from(stub.key());
+            let dropped =
+                self.on_stored_key(id, (hash, stub), |tx| Ok(tx.evict_if(hash, &key, victims)))?;
             freed += if dropped == Some(true) { bytes } else { 0 };
         }
         Ok(freed)
@@ -133,21 +138,28 @@ impl Checkpointer<'_> {
 
     fn candidates(
         &self,
-        partition: PartitionId,
+        id: DbShardId,
         victims: Victims,
+        max_keys: usize,
     ) -> Result<Vec<Candidate>, Error> {
         let mut found = Vec::new();
-        let shard = self.engine.shards[partition.shard].lock();
+        let shard = self.engine.shards[id.shard].lock();
         let db_shards = || shard.db_shards.iter().skip(Db::FIRST.index());
         // A copy has a deadline too.
-        let counts = db_shards()
-            .find(|db_shard| db_shard.id == partition.db_id)
-            .map(|db_shard| db_shard.counts);
+        let counts =
+            db_shards().find(|db_shard| db_shard.id == id.db_id).map(|db_shard| db_shard.counts);
         drop(shard);
-        if counts.is_none_or(|counts| victims != Victims::Any && counts.expiring == 0) {
+        let Some(counts) = counts.filter(|counts| victims == Victims::Any || counts.expiring > 0)
+        else {
             return Ok(found);
-        }
-        self.storage.records.scan_all(partition, |record| {
+        };
+        // Of a shard with more keys than a sample holds, any stretch of hashes will do.
+        let (first, last) = self.engine.shards.layout.hashes(id.shard).into_inner();
+        let eligible = if victims == Victims::Any { counts.keys } else { counts.expiring };
+        let stretches = eligible.div_ceil(max_keys as u64).max(1);
+        let span = (last - first) / stretches;
+        let first = first + span * fastrand::u64(..stretches);
+        self.storage.records.scan_keys(id.db_id, &(first..=first + span), |record| {
             if victims.include_meta(record.meta) {
                 let worth = match record.meta {
                     Meta { deadline: Some(at), .. } if victims == Victims::SoonestExpiring => {
@@ -155,14 +167,15 @@ impl Checkpointer<'_> {
                     }
                     _ => Worth::Idle(record.stamp),
                 };
-                let (hash, key, bytes) = (record.hash, record.key.into(), record.stored_bytes());
-                found.push(Candidate { worth, partition, hash, key, bytes });
+                let (hash, stub, bytes) = (record.hash, record.stub().entry, record.stored_bytes());
+                found.push(Candidate { worth, id, hash, stub, bytes });
             }
+            ControlFlow::Continue(())
         })?;
         let now = self.engine.seconds();
-        self.with_db_shard(partition, |db_shard| {
+        self.with_db_shard(id, |db_shard| {
             found.retain_mut(|candidate| {
-                let Some(slot) = db_shard.find(candidate.hash, &candidate.key) else {
+                let Some(slot) = db_shard.find(candidate.hash, candidate.stub.key()) else {
                     // If it has only just left memory, it may be in constant use.
                     if let Worth::Idle(stamp) = &mut candidate.worth
                         && db_shard.take_reprieve(candidate.hash)

@@ -3,7 +3,10 @@
 
 mod checkpoint;
 mod eviction;
-mod scan;
+mod expiry;
+mod filters;
+#[cfg(all(test, feature = "loom"))]
+mod models;
 
 use std::{
     collections::HashMap,
@@ -14,23 +17,21 @@ use std::{
 
 use super::{
     Storage,
-    plan::{DISK_PER_SAVED_BYTE, NEW_KEYS_JOURNAL_BYTES, Plan},
+    plan::{NEW_KEYS_JOURNAL_BYTES, Plan},
 };
 use crate::{
     base::{Error, ErrorKind, Millis},
     engine::Engine,
     keyspace::DbId,
-    store::{Lsn, Manifest, PartitionId, RESERVE_BYTES, Volume},
+    store::{DbShardId, Lsn, Manifest, MemoryShares, StoredDb, Upkeep, Volume},
 };
 
 const POLL: Duration = Duration::from_millis(100);
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// Damage does not go away, and each attempt may open sled again.
 const RETRY_AFTER_DAMAGE: Duration = Duration::from_secs(30);
-/// The data moves to a new file when the old exceeds this many times its size, plus the slack.
-const MAX_FILE_PER_LIVE_BYTE: f64 = 3.0;
-const FILE_SLACK_BYTES: u64 = 32 << 20;
-const MIN_COMPACTION_STEP: Duration = Duration::from_millis(50);
+/// The store's maintenance gets as long as a checkpoint takes, and at least this.
+const MIN_MAINTENANCE_STEP: Duration = Duration::from_millis(50);
 
 pub(in crate::engine) struct Checkpointer<'e> {
     engine: &'e Engine,
@@ -38,16 +39,23 @@ pub(in crate::engine) struct Checkpointer<'e> {
     manifest: Manifest,
     /// The journal's end at the last step.
     journal_end: Lsn,
-    /// Partitions whose filter is still to be built.
-    unscanned: Vec<PartitionId>,
-    /// For each partition, a moment before which nothing in it expires.
-    next_expiries: HashMap<PartitionId, Millis>,
+    census: filters::Census,
+    memory: MemoryShares,
+    /// Of the counting filters, while there are any.
+    filter_rate: Option<f64>,
+    /// Those whose filter and next expiry are still to be read from the store.
+    unscanned: Vec<DbShardId>,
+    /// For each database shard, a moment before which nothing in it expires.
+    next_expiries: HashMap<DbShardId, Millis>,
     next_sweep: Instant,
     next_eviction: Instant,
     /// Where the search for keys to evict goes on.
     eviction_shard: usize,
     timeline: eviction::Timeline,
-    next_compaction: Instant,
+    next_maintenance: Instant,
+    /// A user has asked for the compaction that is under way.
+    is_compacting_fully: bool,
+    needs_repair: bool,
 }
 
 impl<'e> Checkpointer<'e> {
@@ -62,13 +70,18 @@ impl<'e> Checkpointer<'e> {
             storage,
             manifest,
             journal_end: 0,
-            unscanned: storage.records.partitions(),
+            census: filters::Census::default(),
+            memory: MemoryShares::default(),
+            filter_rate: None,
+            unscanned: storage.records.db_shards(),
             next_expiries: HashMap::new(),
             next_sweep: now,
             next_eviction: now,
             eviction_shard: 0,
             timeline: eviction::Timeline::default(),
-            next_compaction: now,
+            next_maintenance: now,
+            is_compacting_fully: false,
+            needs_repair: false,
         }
     }
 
@@ -119,14 +132,17 @@ impl<'e> Checkpointer<'e> {
             tracing::error!("keys cannot be saved: {error}");
         }
         self.engine.review_disk();
-        // At once, for the readers. If it fails, the next step tries again and reports that.
-        let _ = self.storage.records.reopen_if_broken(&self.manifest);
+        self.needs_repair = true;
     }
 
     /// Does a little of everything that is due, and says whether more is.
     pub(in crate::engine) fn step(&mut self) -> Result<bool, Error> {
-        self.storage.records.reopen_if_broken(&self.manifest)?;
-        self.storage.records.allow_cache(self.engine.store_cache_bytes())?;
+        if self.needs_repair {
+            self.storage.records.repair(&self.manifest)?;
+            self.needs_repair = false;
+            // It may make the room that a checkpoint lacked.
+            self.maintain(false, MIN_MAINTENANCE_STEP)?;
+        }
         self.observe()?;
         let compaction_was_wanted = self.storage.compaction_wanted.load(Relaxed);
         let due = self.plan().checkpoint_due || self.is_checkpoint_wanted();
@@ -143,17 +159,12 @@ impl<'e> Checkpointer<'e> {
         if settled {
             self.evict_to_fit()?;
         }
-        let compacting = self.compact(settled)?;
-        if self.storage.filter_rebuild_wanted.swap(false, Relaxed) {
-            self.unscanned = self.storage.records.partitions();
-        }
-        if let Some(partition) = self.unscanned.pop() {
-            self.rebuild_filter(partition).inspect_err(|_| self.unscanned.insert(0, partition))?;
-            // The scan has built the partition's value index too, which take memory.
-            self.measure()?;
-        }
+        let checkpoint_time = self.storage.status.lock().progress.checkpoint_time;
+        let compact = settled && compaction_was_wanted;
+        let is_maintaining = self.maintain(compact, checkpoint_time.max(MIN_MAINTENANCE_STEP))?;
+        let is_scanning = self.scan_some()?;
         self.expire_on_disk()?;
-        Ok(compacting || !self.unscanned.is_empty())
+        Ok(is_maintaining || is_scanning)
     }
 
     fn plan(&self) -> Plan {
@@ -177,6 +188,7 @@ impl<'e> Checkpointer<'e> {
             self.measure()?;
             storage.unmeasured_flushes.fetch_sub(flushes, Relaxed);
         }
+        self.memory = self.share_memory();
         let new_key_bytes = self.new_key_bytes();
         let mut status = storage.status.lock();
         status.progress.has_flushed |= flushes > 0;
@@ -200,23 +212,17 @@ impl<'e> Checkpointer<'e> {
             return 0;
         }
         let totals = &self.engine.memory.totals;
-        let saved = self.manifest.databases.iter().flat_map(|db| &db.counts).map(|it| it.keys);
-        let in_shard = |shard: usize| -> u64 {
-            self.engine.shards[shard]
-                .lock()
-                .db_shards
-                .iter()
-                .map(|db_shard| db_shard.counts.keys)
-                .sum()
-        };
-        let keys: u64 = (0..self.engine.shards.len()).map(in_shard).sum();
+        let saved_keys = self.manifest.databases.iter().map(StoredDb::keys).sum();
         let mean_bytes = totals.bytes() / totals.entries().max(1);
-        keys.saturating_sub(saved.sum()).saturating_mul(mean_bytes)
+        self.census.keys.saturating_sub(saved_keys).saturating_mul(mean_bytes)
     }
 
-    /// The database shards that the databases have now.
+    /// The names that the databases have now, sorted.
     fn current_db_ids(&self) -> Vec<DbId> {
-        self.engine.shards[0].lock().db_shards.iter().map(|db_shard| db_shard.id).collect()
+        let mut ids: Vec<_> =
+            self.engine.shards[0].lock().db_shards.iter().map(|it| it.id).collect();
+        ids.sort_unstable();
+        ids
     }
 
     /// Those, and flushed ones that a recovery would start from or that a snapshot still reads.
@@ -237,43 +243,43 @@ impl<'e> Checkpointer<'e> {
         Ok(())
     }
 
-    /// Takes one step of a compaction, if one is under way or `may_start` and worth it. The step is
-    /// as long as a checkpoint, so that under load each gets half of the time.
-    fn compact(&mut self, may_start: bool) -> Result<bool, Error> {
-        let under_way = self.manifest.moved_shards > 0;
-        let is_wanted = || {
-            self.storage.compaction_wanted.load(Relaxed)
-                || is_worth_compacting(self.volume(), self.plan().spare_bytes)
-        };
-        if Instant::now() < self.next_compaction || !(under_way || (may_start && is_wanted())) {
+    /// Lets the store see to itself for about `duration`, and says whether it has more to do.
+    pub(in crate::engine) fn maintain(
+        &mut self,
+        compact: bool,
+        duration: Duration,
+    ) -> Result<bool, Error> {
+        if Instant::now() < self.next_maintenance {
             return Ok(false);
         }
-        let checkpoint_time = self.storage.status.lock().progress.checkpoint_time;
-        self.compact_for(checkpoint_time.max(MIN_COMPACTION_STEP))
-    }
-
-    pub(in crate::engine) fn compact_for(&mut self, duration: Duration) -> Result<bool, Error> {
-        let in_use = self.needed_db_ids();
-        self.storage.status.lock().compaction_running = true;
-        self.storage.compaction_wanted.store(false, Relaxed);
-        let outcome = self.storage.records.compact_some(&mut self.manifest, &in_use, duration);
-        let under_way = self.manifest.moved_shards > 0;
-        let mut status = self.storage.status.lock();
-        status.compaction_running = under_way;
-        status.compactions += u64::from(outcome.is_ok() && !under_way);
-        drop(status);
-        if let Err(error) = outcome {
+        let (storage, generation) = (self.storage, self.manifest.generation);
+        if compact && !self.manifest.is_compacting() {
+            self.is_compacting_fully = true;
+            storage.status.lock().compaction_running = true;
+            storage.compaction_wanted.store(false, Relaxed);
+        }
+        let upkeep = Upkeep {
+            databases: &self.needed_db_ids(),
+            is_disk_tight: self.plan().spare_bytes < self.volume().live_bytes,
+            compact: self.is_compacting_fully,
+            duration,
+        };
+        let outcome = storage.records.maintain(&mut self.manifest, &upkeep);
+        self.is_compacting_fully &= self.manifest.is_compacting();
+        if let Err(error) = &outcome {
             // Nothing is lost by it, so writes go on.
             tracing::warn!("disk space cannot be given back for now: {error}");
             let is_full = error.kind() == ErrorKind::Full;
-            self.next_compaction =
+            self.next_maintenance =
                 Instant::now() + if is_full { RETRY_AFTER_FAILURE } else { RETRY_AFTER_DAMAGE };
-            let _noted_if_damage = self.tolerate_damage::<()>(Err(error));
-            self.storage.records.reopen_if_broken(&self.manifest)?;
-            self.storage.records.delete_unused_files(&self.manifest)?;
+            let _noted_if_damage = self.tolerate_damage(outcome.clone());
+            storage.records.repair(&self.manifest)?;
         }
         self.measure()?;
-        Ok(under_way)
+        let mut status = storage.status.lock();
+        status.compaction_running = self.manifest.is_compacting();
+        status.compactions += self.manifest.generation - generation;
+        Ok(outcome.unwrap_or(false))
     }
 
     /// Damage fails the commands that need the damaged part, and only those. Here it is reported.
@@ -287,13 +293,4 @@ impl<'e> Checkpointer<'e> {
             outcome => outcome.map(Some),
         }
     }
-}
-
-fn is_worth_compacting(volume: Volume, spare_bytes: u64) -> bool {
-    let allowed = (volume.live_bytes as f64 * MAX_FILE_PER_LIVE_BYTE) as u64;
-    // Short of space, the slack is worth having too, and the reserve helps to get it.
-    let short = spare_bytes < 2 * FILE_SLACK_BYTES;
-    let slack = if short { FILE_SLACK_BYTES / 2 } else { FILE_SLACK_BYTES };
-    let room = spare_bytes.max(RESERVE_BYTES / 2);
-    volume.file_bytes > allowed + slack && volume.sled_bytes * DISK_PER_SAVED_BYTE < room
 }
