@@ -1,15 +1,14 @@
 //! The commands of replication, and what a server's role refuses.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 
 use crate::{
     base::number::parse_int,
-    config::Config,
     engine::{Mode, Tx},
     rdb::Scope,
-    replication::{Downstream, Refusal, Replication, Safety, SyncRequest},
+    replication::{Downstream, FailoverRequest, Refusal, Replication, Safety, SyncRequest},
     resp::Reply,
     session::{
         Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Role, Session,
@@ -21,6 +20,8 @@ const ADMIN: Flags = Flags::ADMIN.union(Flags::NOSCRIPT);
 
 #[rustfmt::skip]
 pub(super) static FAMILY: Family = Family::new("server", Acl::empty(), &[
+    Command::session("failover", AtLeast(1), failover).flags(&[ADMIN, Flags::STALE])
+        .docs("6.2.0", "O(1)", "[TO host port [FORCE]] [ABORT] [TIMEOUT milliseconds]", "Holds writes until a replica has them all, and then changes places with it."),
     Command::session("psync", AtLeast(3), psync).flags(&[ADMIN, Flags::NO_MULTI])
         .docs("2.8.0", "O(N) in the number of keys", "replicationid offset", "Makes the connection a replica's, from where it left off if that is possible."),
     Command::session("replconf", AtLeast(1), replconf).flags(&[ADMIN, Flags::LOADING, Flags::STALE, Flags::ALLOW_BUSY])
@@ -56,19 +57,46 @@ fn replicaof(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Rep
     };
     tx.exclusive()?;
     check_mode(tx.engine().role.mode() & Mode::LOADING, Flags::empty())?;
-    let changed = Replication::set_primary(shared.clone(), tx, primary.clone())?;
-    if changed && primary.is_some() {
-        shared.clients.all().iter().for_each(|client| _ = client.unblock(Unblock::Error));
+    if shared.replication.is_failing_over() {
+        return Err(CommandError::err("REPLICAOF not allowed while failing over."));
     }
+    let changed = Replication::set_primary(shared.clone(), tx, primary.clone())?;
     reply.status(if changed || primary.is_none() {
         "OK"
     } else {
         "OK Already connected to specified master"
     });
-    let _one_at_a_time = shared.configuring.lock();
-    let mut config = Config::clone(&shared.config.load());
-    config.replicaof = primary;
-    shared.config.store(Arc::new(config));
+    Ok(())
+}
+
+fn failover(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let (host, mut request) = (session.shared.clone(), FailoverRequest::default());
+    if args.len() == 1 && args.eat("abort") {
+        if !Replication::abort_failover(&(host as _), tx, "FAILOVER ABORT")? {
+            return Err(CommandError::err("No failover in progress."));
+        }
+        reply.ok();
+        return Ok(());
+    }
+    while !args.is_empty() {
+        if request.timeout.is_none() && args.len() > 1 && args.eat("timeout") {
+            let millis = u64::try_from(args.int()?).ok().filter(|&millis| millis > 0);
+            let millis =
+                millis.ok_or(CommandError::err("FAILOVER timeout must be greater than 0"))?;
+            request.timeout = Some(Duration::from_millis(millis));
+        } else if request.target.is_none() && args.len() > 2 && args.eat("to") {
+            // No replica has port 0, or any port beyond the range.
+            let name = String::from_utf8_lossy(args.bytes()?).into_owned();
+            request.target = Some((name, args.int()?.try_into().unwrap_or(0)));
+        } else if !request.force && args.eat("force") {
+            request.force = true;
+        } else {
+            return Err(CommandError::Syntax);
+        }
+    }
+    tx.exclusive()?;
+    Replication::start_failover(host, request).map_err(CommandError::err)?;
+    reply.ok();
     Ok(())
 }
 
@@ -96,8 +124,12 @@ fn replconf(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply
                     name.ok_or(CommandError::err("REPLCONF ip-address is not a host name"))?.into(),
                 );
             }
-            b"capa" if value == b"seawall" => introduction.is_seawall = true,
-            b"capa" => introduction.takes_end_mark |= value.eq_ignore_ascii_case(b"eof"),
+            b"capa" => match &value.to_ascii_lowercase()[..] {
+                b"eof" => introduction.takes_end_mark = true,
+                b"psync2" => introduction.speaks_psync2 = true,
+                b"seawall" | b"rdb-channel-repl" => introduction.reads_all = true,
+                _ => {}
+            },
             b"version" => {
                 let major = value.split(|&byte| byte == b'.').next().and_then(parse_int);
                 introduction.is_valkey_9 = major >= Some(9);
@@ -125,28 +157,32 @@ fn sync(session: &mut Session, tx: &mut Tx, _: Args, _: &mut Reply) -> Outcome {
 }
 
 fn psync(session: &mut Session, tx: &mut Tx, mut args: Args, _: &mut Reply) -> Outcome {
-    let request = SyncRequest::From { id: args.bytes()?, next_byte: args.int()? };
-    if !args.is_empty() {
-        return Err(CommandError::err(
-            "Seawall has no FAILOVER; use Sentinel, or REPLICAOF NO ONE",
-        ));
+    let (id, next_byte) = (args.bytes()?, args.int()?);
+    if args.eat("failover") {
+        Replication::take_over(session.shared.clone(), tx, id)?.map_err(CommandError::err)?;
     }
-    become_replica(session, tx, request)
+    become_replica(session, tx, SyncRequest::From { id, next_byte })
 }
 
 fn become_replica(session: &mut Session, tx: &mut Tx, request: SyncRequest) -> Outcome {
     let mut introduction = session.introduction.as_deref().cloned().unwrap_or_default();
     introduction.host =
         introduction.host.or(session.client.peer.ip.map(|ip| ip.to_canonical().to_string()));
-    // A replica takes these two codes to mean that it should try again.
+    // A replica takes the codes NOMASTERLINK and LOADING to mean that it should try again.
     let downstream = Downstream::accept(session.shared.clone(), tx, introduction, request)?
-        .map_err(|refusal| {
-            CommandError::coded(match refusal {
-                Refusal::NoPrimary => "NOMASTERLINK Can't SYNC while not connected with my master",
-                Refusal::TooManySnapshots => {
-                    "LOADING too many snapshots are being sent; try again later"
-                }
-            })
+        .map_err(|refusal| match refusal {
+            Refusal::NoPrimary => {
+                CommandError::coded("NOMASTERLINK Can't SYNC while not connected with my master")
+            }
+            Refusal::FailingOver => {
+                CommandError::coded("NOMASTERLINK Can't SYNC while failing over")
+            }
+            Refusal::TooManySnapshots => {
+                CommandError::coded("LOADING too many snapshots are being sent; try again later")
+            }
+            Refusal::NoSnapshot(reason) => {
+                CommandError::err(format!("no snapshot can be made for this replica: {reason}"))
+            }
         })?;
     session.client.state.lock().role = Role::Replica;
     session.next = Some(Next::Replicate(Box::new(downstream)));
@@ -175,12 +211,10 @@ fn block(
             _ = tokio::time::timeout(timeout.unwrap_or(Duration::MAX), ready) => None,
             ending = unblocked => ending.ok(),
         };
-        if shared.engine.role.is_following() {
-            reply.error("UNBLOCKED force unblock from blocking operation, instance state changed (master -> replica?)");
-        } else if matches!(ending, Some(Unblock::Error)) {
-            reply.error("UNBLOCKED client unblocked via CLIENT UNBLOCK");
-        } else {
-            answer(&shared, &mut reply);
+        let ending = shared.engine.role.is_following().then_some(Unblock::Demotion).or(ending);
+        match ending.and_then(Unblock::error) {
+            Some(error) => reply.error(error),
+            None => answer(&shared, &mut reply),
         }
         reply
     };

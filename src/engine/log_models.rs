@@ -34,6 +34,7 @@ fn node(fsync: Option<Fsync>) -> Arc<Node> {
         databases: 1,
         limits: Limits { fsync: fsync.unwrap_or(Fsync::Never), ..Limits::default() },
         clock: Clock::Manual(Arc::new(1_000_000.into())),
+        ..Options::default()
     };
     let mut manifest = new_manifest(1, 1).unwrap();
     manifest.hasher = KeyHasher::with_secret(std::array::from_fn(|at| (at * 37) as u8));
@@ -130,7 +131,10 @@ fn snapshot_against(change: fn(&Engine, [&[u8]; 2])) -> Vec<u8> {
     let (engine, mut balances) = (&node.engine, Vec::new());
     let accounts = two_accounts(engine);
     let writer = spawn(&node, move |node| change(&node.engine, accounts));
-    let encode = |entry: &Entry, out: &mut Vec<u8>| out.extend(entry.text().unwrap());
+    let encode = |entry: &Entry, out: &mut Vec<u8>| {
+        out.extend(entry.text().unwrap());
+        Ok(())
+    };
     let snapshot =
         engine.run_blocking(Db::FIRST, |tx| tx.snapshot(Box::new(tempfile::tempfile), encode));
     let snapshot = snapshot.unwrap();

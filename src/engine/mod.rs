@@ -7,11 +7,13 @@
 //! - `memory`: the budget, eviction and expiry.
 //! - `storage`: durability, cold reads, checkpoints and what the disk can take.
 //! - `shield`: namespaces, their sources and their defences.
+//! - `log`: the order of all effects, and its reader.
 //! - `role`: whether this is a primary or a replica.
 //!
 //! Lock order: the gate, shards in ascending order, then any one leaf (the journal's buffer, a
 //! flight, a watcher's own lock). No lock is held across an `.await`.
 
+mod log;
 #[cfg(all(test, feature = "loom"))]
 mod log_models;
 mod memory;
@@ -40,10 +42,11 @@ use std::sync::{
 
 use arc_swap::ArcSwap;
 
+pub(crate) use log::{LogReader, Passage};
 pub(crate) use open::STORE_FOLDER;
 pub use options::{EvictionPolicy, Fsync};
 pub(crate) use options::{Limits, Options};
-pub(crate) use role::{EffectSink, Mode};
+pub(crate) use role::Mode;
 pub(crate) use run::{Waits, closed};
 pub(crate) use shards::{
     sample::Sample,
@@ -71,6 +74,7 @@ pub(crate) struct Engine {
     pub(crate) role: role::Role,
     pub(crate) observer: shards::watch::ObserverSlot,
     pub(crate) listeners: tx::Listeners,
+    log: log::Log,
     cold_reads: storage::cold_reads::Queue,
     shield: shield::Shield,
     clock: Clock,

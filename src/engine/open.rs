@@ -8,7 +8,7 @@ use std::{
 use arc_swap::ArcSwap;
 
 use super::{
-    Engine, Options, memory,
+    Engine, Mode, Options, memory,
     memory::{Memory, maintenance},
     shards::Shards,
     storage::{
@@ -38,6 +38,11 @@ impl Engine {
     /// Opens the store, replays its journal and starts the background threads. This blocks.
     /// The threads keep the engine alive until [`close`](Self::close).
     pub(crate) fn open(options: Options) -> Result<Arc<Self>, Error> {
+        Self::open_in_mode(options, Mode::empty())
+    }
+
+    /// A replica must be one from the start, or it would expire keys that its primary keeps.
+    pub(crate) fn open_in_mode(options: Options, mode: Mode) -> Result<Arc<Self>, Error> {
         let (engine, manifest) = match &options.folder {
             Some(path) => Self::recover(&options, Arc::new(Folder::lock(path)?))?,
             None => {
@@ -48,6 +53,7 @@ impl Engine {
                 (Self::empty(&options, &manifest, memory::default_limit()?), manifest)
             }
         };
+        engine.role.set_mode(mode, true);
         engine.update_budget();
         engine.review_disk();
         let engine = Arc::new(engine);
@@ -83,6 +89,7 @@ impl Engine {
             memory,
             storage: None,
             role: Default::default(),
+            log: super::log::Log::new(),
             observer: Default::default(),
             listeners: Default::default(),
             cold_reads: cold_reads::Queue::new(),

@@ -1,14 +1,14 @@
-//! What replication asks of the engine: a stream of its effects, and a replica's deference.
+//! Whether this is a primary or a replica, and what follows for owned keys.
 
-use std::sync::{
-    Arc, OnceLock,
-    atomic::{AtomicU8, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+
+use super::Engine;
+use crate::base::Millis;
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) struct Mode: u8 {
-        /// Effects go to the [`EffectSink`].
+        /// The log is read for replicas.
         const FEEDING = 1;
         /// A primary decides when owned keys expire or are evicted.
         const FOLLOWING = 1 << 1;
@@ -27,16 +27,12 @@ impl Mode {
         Self::READ_ONLY.union(Self::LOADING).union(Self::CUT_OFF).union(Self::TOO_FEW_REPLICAS);
 }
 
-pub(crate) trait EffectSink: Send + Sync {
-    /// Takes the effects of one transaction, under its locks and after the journal has.
-    fn take(&self, effects: &[u8]);
-}
-
 #[derive(Default)]
 pub(crate) struct Role {
     /// The bits of a [`Mode`].
     mode: AtomicU8,
-    sink: OnceLock<Arc<dyn EffectSink>>,
+    /// 0 while writes are not paused.
+    paused_until: AtomicU64,
 }
 
 impl Role {
@@ -60,13 +56,17 @@ impl Role {
         }
     }
 
-    /// Installs the one sink. It gets nothing outside [`Mode::FEEDING`].
-    pub(crate) fn set_sink(&self, sink: Arc<dyn EffectSink>) {
-        self.sink.get_or_init(|| sink);
+    /// Until then no owned key expires or is evicted, so that replicas can reach the same offset.
+    pub(crate) fn pause_until(&self, end: Millis) {
+        self.paused_until.store(end, Relaxed);
     }
+}
 
+impl Engine {
+    /// Whether owned keys stay although they have expired or memory is short.
     #[inline(always)]
-    pub(super) fn sink(&self) -> Option<&dyn EffectSink> {
-        if self.mode().contains(Mode::FEEDING) { self.sink.get().map(Arc::as_ref) } else { None }
+    pub(super) fn keeps_owned_keys(&self) -> bool {
+        let paused_until = self.role.paused_until.load(Relaxed);
+        self.role.is_following() || (paused_until != 0 && self.now() < paused_until)
     }
 }

@@ -12,9 +12,15 @@ use std::{
 use futures_util::FutureExt;
 
 use super::{
-    EffectSink, Engine, Event, Intent, Mode, Options, Ttl, Tx, TxError, Waits, open::new_manifest,
+    Engine, Event, Intent, LogReader, Mode, Options, Passage, Ttl, Tx, TxError, Waits,
+    open::new_manifest,
 };
-use crate::{base::Clock, keyspace::Db, store::effects, value::Hash};
+use crate::{
+    base::Clock,
+    keyspace::Db,
+    store::{Effect, effects},
+    value::Hash,
+};
 
 /// An engine without threads, and its clock.
 fn engine() -> (Engine, Arc<AtomicU64>) {
@@ -92,15 +98,7 @@ fn a_mass_of_fields_expires_in_steps_and_none_is_seen_meanwhile() {
 
 #[test]
 fn a_panic_in_a_nested_command_opens_the_gate_and_logs_what_had_changed() {
-    #[derive(Default)]
-    struct Counted(AtomicU64);
-    impl EffectSink for Counted {
-        fn take(&self, encoded: &[u8]) {
-            self.0.fetch_add(effects(encoded).flatten().count() as u64, SeqCst);
-        }
-    }
-    let ((engine, _), logged) = (engine(), Arc::new(Counted::default()));
-    engine.role.set_sink(logged.clone());
+    let (engine, _) = engine();
     engine.role.set_mode(Mode::FEEDING, true);
     let broken = |tx: &mut Tx<'_>| {
         tx.exclusive()?;
@@ -111,5 +109,14 @@ fn a_panic_in_a_nested_command_opens_the_gate_and_logs_what_had_changed() {
         })
     };
     assert!(catch_unwind(AssertUnwindSafe(|| attempt(&engine, broken))).is_err());
-    assert_eq!((attempt(&engine, exists), logged.0.load(SeqCst)), (Some(true), 1));
+    let mut logged = 0;
+    let count = |passage: Passage<'_>| {
+        if let Passage::Effects(encoded) = passage {
+            logged +=
+                effects(encoded).filter(|it| matches!(it, Ok((_, Effect::Key { .. })))).count();
+        }
+        Ok(())
+    };
+    LogReader::new(Default::default()).read(&engine, count).unwrap();
+    assert_eq!((attempt(&engine, exists), logged), (Some(true), 1));
 }

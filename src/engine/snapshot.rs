@@ -42,8 +42,8 @@ const STEP_KEYS: u64 = 1024;
 /// With more marks than this, of about 32 bytes each, the cursors no longer wait for the reader.
 const MANY_MARKS: usize = 64 << 10;
 
-/// Appends an entry's image, or nothing to leave it out.
-type Encode = Box<dyn Fn(&Entry, &mut Vec<u8>) + Send + Sync>;
+/// Appends an entry's image, or nothing to leave it out. An error ends the snapshot.
+type Encode = Box<dyn Fn(&Entry, &mut Vec<u8>) -> Result<(), String> + Send + Sync>;
 
 /// Dropping it ends the snapshot.
 pub(crate) struct Snapshot(Arc<Shared>);
@@ -95,8 +95,10 @@ impl Shared {
             // A writer could not load it, and goes on to remove or replace it.
             let key = entry.key().escape_ascii();
             tracing::error!("the key \"{key}\" cannot be read, and is left out of a snapshot");
-        } else if !entry.is(State::TOMBSTONE) {
-            (self.encode)(entry, images);
+        } else if !entry.is(State::TOMBSTONE)
+            && let Err(reason) = (self.encode)(entry, images)
+        {
+            self.spool.end(Err(reason));
         }
     }
 
@@ -157,7 +159,7 @@ impl Tx<'_> {
     pub(crate) fn snapshot(
         &mut self,
         create_file: CreateFile,
-        encode: impl Fn(&Entry, &mut Vec<u8>) + Send + Sync + 'static,
+        encode: impl Fn(&Entry, &mut Vec<u8>) -> Result<(), String> + Send + Sync + 'static,
     ) -> Result<Snapshot, TxError> {
         self.exclusive()?;
         let (engine, mut parts) = (self.engine(), Vec::new());

@@ -17,7 +17,7 @@ use crate::{
     base::{Clock, Millis, number::parse_int, words},
     command::FAMILIES,
     config::Config,
-    engine::{EffectSink, Engine, Limits, Mode, Options, Tx},
+    engine::{Engine, Limits, LogReader, Mode, Options, Passage, Tx},
     keyspace::Db,
     resp::Reply,
     session::{Peer, Pipeline, Session, Shared, Stop},
@@ -38,18 +38,9 @@ const SETTINGS: [&str; 5] = [
     "save ",
 ];
 
-#[derive(Default)]
-struct Effects(Mutex<Vec<u8>>);
-
-impl EffectSink for Effects {
-    fn take(&self, effects: &[u8]) {
-        self.0.lock().extend_from_slice(effects);
-    }
-}
-
 struct Server {
     shared: Arc<Shared>,
-    effects: Arc<Effects>,
+    effects: Mutex<Vec<u8>>,
     clock: Arc<AtomicU64>,
     /// Commands may make timers and tasks, but it never runs them.
     runtime: Runtime,
@@ -69,8 +60,7 @@ impl Server {
             clock: Clock::Manual(clock.clone()),
             ..Options::default()
         };
-        let (engine, effects) = (Engine::open(options).unwrap(), Arc::new(Effects::default()));
-        engine.role.set_sink(effects.clone());
+        let (engine, effects) = (Engine::open(options).unwrap(), Mutex::default());
         engine.role.set_mode(Mode::FEEDING, true);
         let directives = SETTINGS.map(|line| line.split_once(' ').unwrap());
         let config = Config::from_directives(&directives.map(|(a, b)| (a.into(), b.into())));
@@ -80,8 +70,19 @@ impl Server {
         Self { shared, effects, clock, runtime }
     }
 
+    fn read_log(&self) {
+        let keep = |passage: Passage<'_>| {
+            if let Passage::Effects(effects) = passage {
+                self.effects.lock().extend_from_slice(effects);
+            }
+            Ok(())
+        };
+        LogReader::new(Default::default()).read(&self.shared.engine, keep).unwrap();
+    }
+
     fn take_effects(&self) -> Vec<u8> {
-        std::mem::take(&mut self.effects.0.lock())
+        self.read_log();
+        std::mem::take(&mut self.effects.lock())
     }
 
     /// Runs the requests on an empty server.
@@ -125,6 +126,7 @@ impl Server {
             let may_push = name.ends_with(b"subscribe") || name == b"exec";
             assert!(rest.is_empty() || may_push, "a second reply: {}", rest.escape_ascii());
             reply.clear(0);
+            self.read_log();
         }
     }
 }

@@ -21,12 +21,14 @@ impl Model {
         const ABSENT: Corrupt = Corrupt("an effect changes a key that is not there");
         for effect in effects(encoded) {
             match effect?.1 {
-                Effect::Key { db, key, change, .. } => {
+                Effect::Key { db, key, change, before, .. } => {
                     let name = (db, key.to_vec());
                     match change {
                         KeyChange::Put { meta, kind, value } => {
                             self.0.insert(name, (meta, Value::decode(kind, value)?));
                         }
+                        // A long transaction has made the key and deleted it.
+                        KeyChange::Delete if before.keys == 0 => {}
                         KeyChange::Delete => _ = self.0.remove(&name).ok_or(ABSENT)?,
                         KeyChange::SetMeta(meta) => self.0.get_mut(&name).ok_or(ABSENT)?.0 = meta,
                         KeyChange::Patch { patch, .. } => {
@@ -50,7 +52,7 @@ impl Model {
                     let keys = std::mem::take(&mut self.0).into_iter();
                     self.0 = keys.map(|((db, key), held)| ((other(db), key), held)).collect();
                 }
-                Effect::Relay { .. } => {}
+                Effect::Relay { .. } | Effect::Commit | Effect::Position(_) => {}
             }
         }
         Ok(())

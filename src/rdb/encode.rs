@@ -20,7 +20,7 @@ pub(super) fn tag_for(entry: &Entry, dialect: Dialect) -> u8 {
         Some(Value::Hash(hash)) if hash.next_deadline().is_none() => tag::HASH,
         Some(Value::Hash(_)) if dialect == Dialect::Valkey => tag::VALKEY_EXPIRING_HASH,
         Some(Value::Hash(_)) => tag::EXPIRING_HASH,
-        Some(Value::Stream(stream)) => stream::tag_for(stream),
+        Some(Value::Stream(stream)) => stream::tag_for(stream, dialect),
         Some(Value::Json(_)) => tag::MODULE,
         Some(_) => tag::SEAWALL,
     }

@@ -3,8 +3,8 @@
 /// The newest versions we read: those of Redis 8.10 and of Valkey 9.
 pub(super) const NEWEST_REDIS_VERSION: u16 = 15;
 pub(super) const VALKEY_VERSION: u16 = 80;
-/// The newest version that both Redis and Valkey read.
-pub(super) const COMMON_VERSION: u16 = 11;
+/// That of Redis 7.0, which every later Redis and Valkey reads.
+pub(super) const COMMON_VERSION: u16 = 10;
 pub(super) const FIRST_VERSION_WITH_CHECKSUM: u16 = 5;
 
 /// After version 11 Redis and Valkey gave different meanings to the same numbers.
@@ -12,6 +12,8 @@ pub(super) const FIRST_VERSION_WITH_CHECKSUM: u16 = 5;
 pub(crate) enum Dialect {
     Redis,
     Valkey,
+    /// Only written. It is what Redis 7.0 loads, in which a consumer has no time of its last success.
+    Redis7,
 }
 
 impl Dialect {

@@ -5,7 +5,7 @@ use std::{
     path::Path,
 };
 
-use super::{Dialect, FileWriter, encode_key, restore_libraries};
+use super::{Dialect, Feature, FileWriter, encode_key, restore_libraries};
 use crate::{
     engine::{Engine, Intent, Snapshot, Tx, TxError},
     keyspace::{Db, Entry},
@@ -49,8 +49,15 @@ impl Image {
         })?;
         let encode = move |entry: &Entry, out: &mut Vec<u8>| {
             if scope == Scope::Replica || entry.meta().copy().is_none() {
+                if let Some(feature) = Feature::of(entry).filter(|it| !it.is_in(dialect)) {
+                    return Err(format!(
+                        "the key \"{}\" has {feature}",
+                        entry.key().escape_ascii()
+                    ));
+                }
                 encode_key(out, entry, dialect);
             }
+            Ok(())
         };
         let folder = spool_folder.to_owned();
         let create_file = Box::new(move || tempfile::tempfile_in(&folder));

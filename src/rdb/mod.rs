@@ -10,6 +10,7 @@ mod decode;
 mod encode;
 mod error;
 pub(crate) mod export;
+mod feature;
 mod format;
 #[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
 pub(crate) mod fuzzing;
@@ -32,6 +33,7 @@ pub(crate) use claim::{Claim, store_for, stores_in};
 pub(crate) use commands::{Executor, Replayer};
 pub(crate) use encode::is_ours_alone;
 pub(crate) use error::ReadError;
+pub(crate) use feature::Feature;
 pub(crate) use format::Dialect;
 pub(crate) use image::{Image, LIBRARIES_KEY, Scope};
 pub(crate) use import::Import;

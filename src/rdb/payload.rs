@@ -45,7 +45,8 @@ pub(crate) fn dump(entry: &Entry, dialect: Dialect) -> Vec<u8> {
     encode::value(&mut body, entry, tag);
     let version = match tag {
         ..=tag::MODULE => 9,
-        tag::STREAM_3 => COMMON_VERSION,
+        tag::STREAM_2 => COMMON_VERSION,
+        tag::STREAM_3 => 11,
         tag::VALKEY_EXPIRING_HASH => VALKEY_VERSION,
         tag::EXPIRING_HASH => 12,
         _ => 14,

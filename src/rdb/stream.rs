@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use super::{
     error::Result,
-    format::{NEVER, tag},
+    format::{Dialect, NEVER, tag},
     input::Input,
     output::Output,
     packed::{self, Element},
@@ -189,11 +189,18 @@ fn read_tokens(input: &mut impl Input, stream: &mut Stream) -> Result<()> {
 }
 
 /// The oldest version that holds all of `stream`, so that Valkey and older Redis load most streams.
-pub(super) fn tag_for(stream: &Stream) -> u8 {
+pub(super) fn tag_for(stream: &Stream, dialect: Dialect) -> u8 {
     let producers = stream.producers();
     let has_tokens = producers.added > 0 || producers.limits != TokenLimits::default();
     let has_released = stream.groups().values().any(|group| group.released_count() > 0);
-    if has_tokens || has_released { tag::STREAM_5 } else { tag::STREAM_3 }
+    let mut consumers = stream.groups().values().flat_map(|group| group.consumers().values());
+    if has_tokens || has_released {
+        tag::STREAM_5
+    } else if dialect != Dialect::Redis7 && consumers.any(|it| it.active_at != Some(it.seen_at)) {
+        tag::STREAM_3
+    } else {
+        tag::STREAM_2
+    }
 }
 
 pub(super) fn write(out: &mut Vec<u8>, stream: &Stream, version: u8) {
@@ -253,7 +260,9 @@ fn write_group(out: &mut Vec<u8>, group: &Group, version: u8) {
     for (name, consumer) in group.consumers() {
         out.string(name);
         out.moment(consumer.seen_at);
-        out.moment(consumer.active_at.unwrap_or(NEVER));
+        if version >= tag::STREAM_3 {
+            out.moment(consumer.active_at.unwrap_or(NEVER));
+        }
         out.length(consumer.pending.len());
         out.extend(consumer.pending.iter().copied().flat_map(id_bytes));
     }

@@ -1,6 +1,6 @@
 //! Writes an RDB file as a stream.
 //!
-//! It says version 11, which Redis and Valkey both load, and uses plain encodings. What they lack is
+//! It says version 10, which Redis and Valkey both load, and uses plain encodings. What they lack is
 //! in auxiliary fields, which they skip: `seawall-ver` (first, and how we know our own file),
 //! `seawall-copy` (the next key's logical deadline and definition) and `seawall-key` (a whole filter).
 
@@ -20,11 +20,11 @@ pub(crate) struct FileWriter<W> {
 }
 
 impl<W: Write> FileWriter<W> {
-    /// A Redis file says version 11 whatever it holds, so that Valkey and Redis 7.2 load it too.
+    /// A Redis file says version 10 whatever it holds, so that Valkey and Redis 7.0 load it too.
     /// They stop with an error only if they meet a feature that they lack.
     pub(crate) fn start(out: W, dialect: Dialect, facts: &[(&str, String)]) -> io::Result<Self> {
         let mut bytes = match dialect {
-            Dialect::Redis => format!("REDIS{COMMON_VERSION:04}").into_bytes(),
+            Dialect::Redis | Dialect::Redis7 => format!("REDIS{COMMON_VERSION:04}").into_bytes(),
             Dialect::Valkey => format!("VALKEY{VALKEY_VERSION:03}").into_bytes(),
         };
         write_aux(&mut bytes, aux::WRITER, env!("CARGO_PKG_VERSION").as_bytes());

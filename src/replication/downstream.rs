@@ -18,12 +18,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Host,
-    backlog::Offset,
-    history::{Replica, random_id},
+    backlog::{Offset, Stretch},
+    history::{Address, Replica, random_id},
 };
 use crate::{
     base::number::parse_int,
-    engine::{Mode, Tx, TxError},
+    engine::{Tx, TxError},
     rdb::{Dialect, Image, STREAM_DB, Scope},
     resp::{Limits, Parser, Request},
 };
@@ -31,6 +31,8 @@ use crate::{
 const SEND_BYTES: usize = 256 << 10;
 const MAX_INPUT_BYTES: usize = 4 << 10;
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
+/// After a snapshot could not be made for a replica, it is told why for this long.
+const REFUSAL: Duration = Duration::from_secs(10);
 
 /// What a replica has said of itself with `REPLCONF`.
 #[derive(Clone, Default)]
@@ -39,11 +41,29 @@ pub(crate) struct Introduction {
     pub(crate) port: u16,
     /// It takes a snapshot whose length is not known beforehand.
     pub(crate) takes_end_mark: bool,
+    /// It is a server, which any since Redis 4 says. Tools take whatever they are sent.
+    pub(crate) speaks_psync2: bool,
     pub(crate) is_valkey_9: bool,
-    /// It reads both dialects, and only in that of Redis can every stream be written.
-    pub(crate) is_seawall: bool,
+    /// It is a Seawall, or has a capability that came with Redis 8.
+    pub(crate) reads_all: bool,
     /// It wants a backup, and no stream.
     pub(crate) only: Option<Scope>,
+}
+
+impl Introduction {
+    fn address(&self) -> Address {
+        (self.host.clone().unwrap_or_default(), self.port)
+    }
+
+    /// Redis never says its version, so one that shows no sign of being newer counts as 7.0.
+    fn dialect(&self) -> Dialect {
+        match self {
+            Self { reads_all: true, .. } => Dialect::Redis,
+            Self { is_valkey_9: true, .. } => Dialect::Valkey,
+            Self { speaks_psync2: true, .. } => Dialect::Redis7,
+            _ => Dialect::Redis,
+        }
+    }
 }
 
 pub(crate) enum SyncRequest<'a> {
@@ -55,7 +75,10 @@ pub(crate) enum SyncRequest<'a> {
 
 pub(crate) enum Refusal {
     NoPrimary,
+    FailingOver,
     TooManySnapshots,
+    /// Why its latest snapshot could not be made.
+    NoSnapshot(String),
 }
 
 /// A connection's future as a replica. Dropping it drops the replica.
@@ -78,18 +101,23 @@ impl Downstream {
         tx.quiesce()?;
         let (replication, dropped) = (host.replication(), CancellationToken::new());
         let primary = replication.primary();
+        if replication.is_failing_over() {
+            return Ok(Err(Refusal::FailingOver));
+        }
         if primary.as_ref().is_some_and(|primary| !primary.is_up()) {
             return Ok(Err(Refusal::NoPrimary));
         }
-        let address = (introduction.host.clone().unwrap_or_default(), introduction.port);
+        replication.catch_up()?;
+        let (address, dialect) = (introduction.address(), introduction.dialect());
         let (client, counts) = (tx.origin.client(), &replication.counts);
-        let replica = |offset| Replica::new(client, address.clone(), offset, dropped.clone());
+        let replica =
+            |offset| Replica::new(client, (address.clone(), dialect), offset, dropped.clone());
         let mut greeting = String::new();
         if let SyncRequest::From { id, next_byte } = request {
             let mut history = replication.history.lock();
             let offset = Offset::try_from(next_byte.saturating_sub(1)).ok();
-            if let Some(offset) = offset.filter(|&offset| history.continues(id, offset)) {
-                history.replicas.push(replica(offset));
+            if let Some(offset) = offset.filter(|&offset| history.continues(id, offset, dialect)) {
+                history.admit(replica(offset));
                 counts.continued.fetch_add(1, Relaxed);
                 greeting = format!("+CONTINUE {}\r\n", history.id);
                 drop(history);
@@ -97,30 +125,31 @@ impl Downstream {
             }
             counts.not_continued.fetch_add((id != b"?").into(), Relaxed);
         }
+        let mut refusals = replication.refusals.lock();
+        refusals.retain(|_, (_, since)| since.elapsed() < REFUSAL);
+        if let Some((reason, _)) = refusals.get(&address) {
+            return Ok(Err(Refusal::NoSnapshot(reason.clone())));
+        }
+        drop(refusals);
         let Ok(permit) = replication.snapshots.clone().try_acquire_owned() else {
             return Ok(Err(Refusal::TooManySnapshots));
         };
-        let dialect = if introduction.is_valkey_9 && !introduction.is_seawall {
-            Dialect::Valkey
-        } else {
-            Dialect::Redis
-        };
-        let mut image = Image::take(
-            tx,
-            introduction.only.unwrap_or(Scope::Replica),
-            dialect,
-            &host.config().dir,
-        )?;
+        let (scope, config) = (introduction.only.unwrap_or(Scope::Replica), host.config());
+        let mut image = Image::take(tx, scope, dialect, &config.dir)?;
+        if introduction.only.is_none() && primary.is_none() {
+            // A new recorder selects its database anew, which the newcomer needs.
+            tx.commit_so_far();
+            replication.catch_up()?;
+            replication.measure_bounds(&config);
+            replication.record_from(tx.engine().log_end()?);
+        }
         counts.full.fetch_add(1, Relaxed);
         let mut history = replication.history.lock();
         if introduction.only.is_none() {
-            if primary.is_none() {
-                (history.recording, history.translator.db) = (true, None);
-                tx.engine().role.set_mode(Mode::FEEDING, true);
-            }
-            image.facts.push((STREAM_DB, history.translator.db.unwrap_or(0).to_string()));
+            let db = if history.is_followed { history.db } else { 0 };
+            image.facts.push((STREAM_DB, db.to_string()));
             let newcomer = replica(history.end());
-            history.replicas.push(newcomer);
+            history.admit(newcomer);
         }
         if matches!(request, SyncRequest::From { .. }) {
             greeting = format!("+FULLRESYNC {} {}\r\n", history.id, history.end());
@@ -224,41 +253,32 @@ impl Downstream {
             poll_fn(|context| {
                 let mut history = replication.history.lock();
                 let end = history.end();
-                match history.replica(self.client).filter(|replica| replica.sent == end) {
+                match history.replica(self.client) {
+                    Some(replica) if replica.sent < end => return Poll::Ready(()),
                     Some(idle) => idle.waker = Some(context.waker().clone()),
-                    None => return Poll::Ready(()),
+                    // It has been dropped, which ends the link.
+                    None => {}
                 }
                 Poll::Pending
             })
             .await;
-            // The other clients of this thread go first, so that their writes share one send.
-            tokio::task::yield_now().await;
-            while self.take_unsent(&mut bytes) {
+            while let Some(on_disk) = self.unsent(&mut bytes) {
+                if let Some(stretch) = on_disk {
+                    bytes = replication.tasks.spawn_blocking(|| stretch.read()).await??;
+                }
                 replication.engine.await_durable().await.map_err(io::Error::other)?;
                 self.send(&mut output, &bytes).await?;
-                if bytes.len() < SEND_BYTES {
-                    break;
-                }
+                self.update(|replica| replica.sent += bytes.len() as u64);
             }
         }
     }
 
-    fn take_unsent(&self, bytes: &mut Vec<u8>) -> bool {
+    /// The next part of the stream, in `bytes` or else on disk. `None` if there is no more.
+    fn unsent(&self, bytes: &mut Vec<u8>) -> Option<Option<Stretch>> {
         let history = &mut *self.host.replication().history.lock();
-        let Some(replica) =
-            history.replicas.iter_mut().find(|replica| replica.client == self.client)
-        else {
-            return false;
-        };
+        let sent = history.replica(self.client)?.sent;
         bytes.clear();
-        for piece in history.backlog.since(replica.sent) {
-            bytes.extend_from_slice(piece);
-            if bytes.len() >= SEND_BYTES {
-                break;
-            }
-        }
-        replica.sent += bytes.len() as u64;
-        !bytes.is_empty()
+        (sent < history.end()).then(|| history.backlog.read(sent, SEND_BYTES, bytes))
     }
 
     async fn send_image(
@@ -277,7 +297,9 @@ impl Downstream {
         let mut begun = false;
         loop {
             match timeout(KEEPALIVE_INTERVAL, pieces.recv()).await {
-                Ok(None) => return (&mut writer).await?,
+                Ok(None) => {
+                    return (&mut writer).await?.inspect_err(|error| self.refuse_for_now(error));
+                }
                 Ok(Some(piece)) => {
                     begun = true;
                     self.send(output, &piece).await?;
@@ -287,12 +309,21 @@ impl Downstream {
             }
         }
     }
+
+    /// A replica loads only a snapshot that has arrived whole, so it has kept its data. Its next
+    /// attempts get the reason, for its own log.
+    fn refuse_for_now(&self, error: &io::Error) {
+        if self.introduction.port != 0 {
+            let refusal = (error.to_string(), Instant::now());
+            self.host.replication().refusals.lock().insert(self.introduction.address(), refusal);
+        }
+    }
 }
 
 impl Drop for Downstream {
     fn drop(&mut self) {
         let replication = self.host.replication();
-        replication.history.lock().replicas.retain(|replica| replica.client != self.client);
+        replication.history.lock().disconnect(|replica| replica.client == self.client);
         replication.replicas_changed(&self.host.config());
     }
 }

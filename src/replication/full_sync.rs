@@ -74,12 +74,12 @@ pub(super) fn receive(
     let arrived = download(engine, link, &file).and_then(|()| {
         names.iter().try_for_each(|_| file.sync_all())?;
         primary_link.while_wanted(|tx| {
+            replication.abandon(&mut replication.history.lock());
             if let Some((arriving, arrived)) = &names {
                 fs::rename(arriving, arrived)
                     .map_err(|cause| Error::io("cannot keep the snapshot", cause))?;
             }
             tx.engine().role.set_mode(Mode::LOADING, true);
-            replication.history.lock().abandon();
             Ok(())
         })
     });
@@ -102,7 +102,7 @@ pub(super) fn receive(
     })?;
     let mut history = replication.history.lock();
     history.restart(id.to_owned(), offset);
-    (history.recording, history.translator.db) = (true, Some(stream_db));
+    (history.recording, history.db) = (true, stream_db);
     engine.role.set_mode(Mode::LOADING, false);
     Ok(())
 }

@@ -5,66 +5,99 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    backlog::{Backlog, Offset},
-    translate::Translator,
+    backlog::{Backlog, Home, Offset},
+    resume::Saved,
 };
-use crate::{config::OutputLimit, engine::EffectSink};
+use crate::{
+    rdb::{Dialect, Feature},
+    store::Bookmark,
+};
+
+/// How long the stream is kept for a replica that has left, however much that is.
+const MAX_ABSENCE: Duration = Duration::from_secs(600);
+const MAX_ABSENT: usize = 64;
+
+/// A replica's host, and the port that it listens on.
+pub(super) type Address = (String, u16);
 
 pub(super) struct History {
     /// Two servers with the same id and offset hold the same owned keys.
     pub(super) id: String,
-    /// The id that it went by before a promotion, and the offset up to which that holds.
+    /// The id that it went by before a promotion or a restart, and the offset up to which that holds.
     pub(super) former: Option<(String, Offset)>,
     /// Until a first replica comes nothing is recorded, and the id promises nothing.
     pub(super) recording: bool,
+    /// The stream comes from a primary, and not from our own log.
+    pub(super) is_followed: bool,
+    /// The database that such a stream has selected at its end.
+    pub(super) db: i64,
     pub(super) backlog: Backlog,
     /// Where the last change ends. Pings may follow it.
     pub(super) last_change: Offset,
-    pub(super) translator: Translator,
+    /// For each [`Feature`], where the last command that needs it ends.
+    pub(super) last_uses: [Offset; Feature::ALL.len()],
+    /// An offset, and the place in the log at which the data was as of that offset.
+    pub(super) anchor: (Offset, Bookmark),
+    /// Which opening of the store this is.
+    pub(super) opening: u64,
     pub(super) replicas: Vec<Replica>,
-    /// How much is kept for replicas that may come back.
+    absent: Vec<Absent>,
+    pub(super) bounds: Bounds,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Bounds {
+    /// How much is kept although no replica is known to need it.
     pub(super) kept_bytes: u64,
     /// How far a replica may fall behind.
-    pub(super) limit: OutputLimit,
+    pub(super) lag_bytes: u64,
+    /// The same while the backlog cannot be written to files.
+    pub(super) lag_in_memory_bytes: u64,
 }
 
 pub(super) struct Replica {
     pub(super) client: u64,
-    pub(super) address: (String, u16),
+    pub(super) address: Address,
+    pub(super) dialect: Dialect,
     /// It has all of its snapshot.
     pub(super) online: bool,
     pub(super) sent: Offset,
     pub(super) acknowledged: Option<Offset>,
     pub(super) synced_to_disk: Option<Offset>,
     pub(super) heard_at: Instant,
-    over_soft_limit_since: Option<Instant>,
     /// Its sender, while that has nothing to send.
     pub(super) waker: Option<Waker>,
     dropped: CancellationToken,
 }
 
+/// A replica that may be restarting, and would then continue from `offset`.
+struct Absent {
+    address: Address,
+    offset: Offset,
+    since: Instant,
+}
+
 impl Replica {
     pub(super) fn new(
         client: u64,
-        address: (String, u16),
+        (address, dialect): (Address, Dialect),
         sent: Offset,
         dropped: CancellationToken,
     ) -> Self {
-        let (acknowledged, synced_to_disk, over_soft_limit_since, waker) = Default::default();
+        let (acknowledged, synced_to_disk, waker) = Default::default();
         let (online, heard_at) = (false, Instant::now());
         Self {
             client,
             address,
+            dialect,
             online,
             sent,
             acknowledged,
             synced_to_disk,
             heard_at,
-            over_soft_limit_since,
             waker,
             dropped,
         }
@@ -87,18 +120,22 @@ pub(crate) fn random_id() -> String {
 }
 
 impl History {
-    pub(super) fn new() -> Self {
-        let (former, backlog, translator, replicas, limit) = Default::default();
+    pub(super) fn new(home: Home, opening: u64) -> Self {
+        let (former, last_uses, anchor, replicas, absent) = Default::default();
         Self {
             id: random_id(),
             former,
             recording: false,
-            backlog,
+            is_followed: false,
+            db: 0,
+            backlog: Backlog::new(home),
             last_change: 0,
-            translator,
+            last_uses,
+            anchor,
+            opening,
             replicas,
-            kept_bytes: 0,
-            limit,
+            absent,
+            bounds: Bounds { kept_bytes: 0, lag_bytes: u64::MAX, lag_in_memory_bytes: u64::MAX },
         }
     }
 
@@ -110,96 +147,98 @@ impl History {
         self.replicas.iter_mut().find(|replica| replica.client == client)
     }
 
+    pub(super) fn admit(&mut self, replica: Replica) {
+        self.absent.retain(|absent| absent.address != replica.address);
+        self.replicas.push(replica);
+    }
+
+    /// Ends the links of some replicas, and keeps what they need to continue.
+    pub(super) fn disconnect(&mut self, mut is_meant: impl FnMut(&Replica) -> bool) {
+        let gone: Vec<_> = self.replicas.extract_if(.., |replica| is_meant(replica)).collect();
+        for replica in gone {
+            replica.acknowledged.inspect(|&offset| self.expect(replica.address.clone(), offset));
+        }
+    }
+
+    /// Keeps the stream from `offset` on for a while, where that takes no memory.
+    pub(super) fn expect(&mut self, address: Address, offset: Offset) {
+        if self.backlog.is_lasting() && self.absent.len() < MAX_ABSENT {
+            self.absent.push(Absent { address, offset, since: Instant::now() });
+        }
+    }
+
     /// Whether a replica that has `id` up to `offset` can go on from there.
-    pub(super) fn continues(&self, id: &[u8], offset: Offset) -> bool {
+    pub(super) fn continues(&self, id: &[u8], offset: Offset, dialect: Dialect) -> bool {
         let was_ours = self
             .former
             .as_ref()
             .is_some_and(|(former, end)| id == former.as_bytes() && offset <= *end);
+        let suits = |feature: &Feature| {
+            feature.is_in(dialect) || self.last_uses[*feature as usize] <= offset
+        };
         self.recording
             && (id == self.id.as_bytes() || was_ours)
             && (self.backlog.start()..=self.end()).contains(&offset)
+            && Feature::ALL.iter().all(suits)
     }
 
     /// Goes on under a new id. Replicas learn it by reconnecting, and then continue.
     pub(super) fn rename(&mut self, id: String) {
         let former = std::mem::replace(&mut self.id, id);
         self.former = self.recording.then_some((former, self.end()));
-        self.replicas.clear();
+        self.disconnect(|_| true);
     }
 
     /// Breaks with all that came before.
     pub(super) fn restart(&mut self, id: String, offset: Offset) {
         (self.id, self.former, self.last_change) = (id, None, offset);
-        self.backlog = Backlog::starting_at(offset);
-        self.translator.db = None;
+        self.last_uses = Default::default();
+        self.backlog.restart(offset);
         self.replicas.clear();
+        self.absent.clear();
     }
 
-    /// Stops recording, so that only a full synchronisation can follow.
-    pub(super) fn abandon(&mut self) {
-        self.restart(random_id(), self.end());
-        self.recording = false;
+    /// Notes that the latest commands need `feature`, and drops the replicas that lack it before
+    /// they are sent any of them.
+    pub(super) fn require(&mut self, feature: Feature) {
+        self.last_uses[feature as usize] = self.end();
+        let lacking = self.replicas.extract_if(.., |replica| !feature.is_in(replica.dialect));
+        lacking.for_each(|replica| replica.give_up(&format!("a write uses {feature}")));
     }
 
-    pub(super) fn append(&mut self, bytes: &[u8]) {
-        let grew = self.backlog.append(bytes);
-        self.after_appending(grew);
-    }
-
-    #[inline]
-    fn after_appending(&mut self, grew: bool) {
-        if grew {
-            self.trim();
+    /// Lets replicas have what was appended. It is saved first, so that none of them is ahead of
+    /// what a killed process leaves behind.
+    pub(super) fn publish(&mut self) {
+        if self.backlog.is_lasting() && self.recording {
+            let note = Saved::of(self).encode();
+            self.backlog.save(&note);
         }
+        self.trim();
         self.replicas.iter_mut().filter_map(|replica| replica.waker.take()).for_each(Waker::wake);
     }
 
     /// Drops the replicas that are too far behind, and frees what no other needs.
     pub(super) fn trim(&mut self) {
-        let (end, limit) = (self.end(), self.limit);
-        self.replicas.retain_mut(|replica| {
-            let behind = end - replica.sent;
-            let since = &mut replica.over_soft_limit_since;
-            *since = (limit.soft > 0 && behind > limit.soft).then(|| since.unwrap_or_else(Instant::now));
-            let too_long = since.is_some_and(|since| since.elapsed().as_secs() > limit.soft_seconds);
-            if behind > limit.hard || too_long {
-                replica.give_up(&format!(
-                    "it is {behind} bytes behind; see client-output-buffer-limit and repl-backlog-size"
-                ));
-            }
-            behind <= limit.hard && !too_long
-        });
-        let needed = self.replicas.iter().map(|replica| replica.sent).min().unwrap_or(end);
-        self.backlog.discard_before(needed.min(end.saturating_sub(self.kept_bytes)));
+        let (end, bounds) = (self.end(), self.bounds);
+        let (bound, reason) = match self.backlog.is_stuck() {
+            true => (bounds.lag_in_memory_bytes, "the backlog cannot be written to `dir`"),
+            false => (bounds.lag_bytes, "that is more than the backlog may hold"),
+        };
+        let earliest = end.saturating_sub(bound.max(bounds.kept_bytes));
+        for replica in self.replicas.extract_if(.., |replica| replica.sent < earliest) {
+            replica.give_up(&format!("it is {} bytes behind, and {reason}", end - replica.sent));
+        }
+        self.absent.retain(|it| it.offset >= earliest && it.since.elapsed() < MAX_ABSENCE);
+        let needed = self.replicas.iter().map(|replica| replica.sent);
+        let needed = needed.chain(self.absent.iter().map(|absent| absent.offset));
+        self.backlog.discard_before(needed.fold(end.saturating_sub(bounds.kept_bytes), u64::min));
     }
 
     pub(super) fn drop_silent_replicas(&mut self, timeout: Duration) {
         // One that came with SYNC never acknowledges anything.
-        let silent = |replica: &mut Replica| {
-            replica.acknowledged.is_some() && replica.heard_at.elapsed() > timeout
-        };
-        self.replicas.extract_if(.., silent).for_each(|replica| replica.give_up("it timed out"));
-    }
-}
-
-impl EffectSink for Mutex<History> {
-    fn take(&self, effects: &[u8]) {
-        let history = &mut *self.lock();
-        let backlog = &mut history.backlog;
-        let grew = match history.translator.translate(effects) {
-            Ok((commands, false)) => backlog.append(commands),
-            Ok((commands, true)) => {
-                backlog.append(b"*1\r\n$5\r\nMULTI\r\n")
-                    | backlog.append(commands)
-                    | backlog.append(b"*1\r\n$4\r\nEXEC\r\n")
-            }
-            Err(reason) => {
-                tracing::warn!("Replicas must synchronise afresh: {reason}");
-                return history.restart(random_id(), history.end());
-            }
-        };
-        history.last_change = history.end();
-        history.after_appending(grew);
+        self.disconnect(|replica| {
+            let is_silent = replica.acknowledged.is_some() && replica.heard_at.elapsed() > timeout;
+            is_silent.then(|| replica.give_up("it timed out")).is_some()
+        });
     }
 }

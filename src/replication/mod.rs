@@ -1,21 +1,26 @@
 //! Redis's replication protocol, in both roles.
 //!
-//! A primary turns its effects into one stream of commands, which every replica reads from one
+//! A primary turns the engine's log into one stream of commands, which every replica reads from one
 //! backlog. A replica keeps the bytes that it was sent in the same backlog, so it can pass them on,
 //! and after a promotion the other replicas can continue from it.
 //!
-//! Roles change only in a transaction that has quiesced the others. Lock order: shards, `primary`, `history`.
+//! Roles change only in a transaction that has quiesced the others. Lock order: shards, `primary`,
+//! `recorder`, `history`.
 
 mod backlog;
 mod downstream;
+mod failover;
 mod full_sync;
 mod history;
 mod link;
+mod recorder;
 mod report;
+mod resume;
 mod translate;
 mod upstream;
 
 use std::{
+    collections::HashMap,
     pin::pin,
     sync::{Arc, atomic::AtomicU64},
     time::{Duration, Instant},
@@ -25,15 +30,20 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+use backlog::Home;
 pub(crate) use backlog::Offset;
 pub(crate) use downstream::{Downstream, Introduction, Refusal, SyncRequest};
+use failover::Failover;
+pub(crate) use failover::FailoverRequest;
 pub(crate) use full_sync::resume_load;
-use history::History;
 pub(crate) use history::random_id;
+use history::{Address, Bounds, History};
+use recorder::Recorder;
 use upstream::{Primary, PrimaryLink};
 
 use crate::{
-    config::{Config, OutputLimit},
+    base::Error,
+    config::Config,
     engine::{Engine, Mode, Tx, TxError},
     keyspace::Db,
     rdb::Executor,
@@ -41,24 +51,44 @@ use crate::{
 
 /// Full synchronisations that may run at once. A replica that is refused tries again.
 const MAX_SNAPSHOTS: usize = 4;
-/// Whatever its output limit, a replica may hold back at most this share of the memory limit.
+/// A replica may lag by this many times the data, beyond which a full synchronisation is quicker,
+/// and at least by the minimum. The backlog takes no more than its share of the free disk space.
+const LAG_PER_DATA_BYTE: u64 = 4;
+const MIN_LAG_BYTES: u64 = 2 << 30;
+const DISK_SHARE: u64 = 4;
+/// Without files, a replica may hold back at most this share of the memory limit.
 const MEMORY_SHARE: u64 = 4;
-const MIN_LAG_BYTES: u64 = 32 << 20;
+const MIN_LAG_IN_MEMORY_BYTES: u64 = 32 << 20;
+/// How long a primary that is stopping waits for a replica to have every write.
+const LAST_DELIVERY: Duration = Duration::from_secs(3);
+/// For so long after the stop no key expires, since no replica would hear of it.
+const CLOSING_MILLIS: u64 = 10_000;
+
+const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
+const GETACK: &[u8] = b"*3\r\n$8\r\nREPLCONF\r\n$6\r\nGETACK\r\n$1\r\n*\r\n";
 
 /// The server around this layer.
 pub(crate) trait Host: Send + Sync {
     fn config(&self) -> Arc<Config>;
     fn replication(&self) -> &Replication;
     fn executor(self: Arc<Self>) -> Box<dyn Executor>;
+    /// Called in the transaction that changes the role.
+    fn role_changed(&self, primary: Option<Address>);
+    /// Has clients' writes wait, or go on, apart from any `CLIENT PAUSE`.
+    fn hold_writes(&self, held: bool);
 }
 
 pub(crate) struct Replication {
     engine: Arc<Engine>,
-    history: Arc<Mutex<History>>,
+    history: Mutex<History>,
+    recorder: Mutex<Option<Recorder>>,
+    failover: Mutex<Option<Failover>>,
     primary: Mutex<Option<Arc<Primary>>>,
     /// A replica acknowledged something or left, or the role changed.
     news: Notify,
     snapshots: Arc<Semaphore>,
+    /// Why the latest snapshots for some replicas could not be made, and when.
+    refusals: Mutex<HashMap<Address, (String, Instant)>>,
     receiving: Mutex<()>,
     counts: Counts,
     clocks: Mutex<Clocks>,
@@ -92,24 +122,47 @@ fn good_replicas(history: &History, config: &Config) -> usize {
 }
 
 impl Replication {
-    pub(crate) fn new(engine: Arc<Engine>) -> Self {
-        let history = Arc::new(Mutex::new(History::new()));
-        engine.role.set_sink(history.clone());
-        let (primary, news, receiving, counts, tasks, shutdown) = Default::default();
-        let clocks = Clocks { pinged: Instant::now(), had_replicas: Instant::now() }.into();
-        let snapshots = Arc::new(Semaphore::new(MAX_SNAPSHOTS));
+    pub(crate) fn new(engine: Arc<Engine>, config: &Config) -> Self {
+        let home = match engine.folder() {
+            Some(store) => Home::Lasting(store.join("backlog")),
+            None => Home::Temporary(config.dir.clone()),
+        };
+        let (primary, recorder, failover, refusals) = Default::default();
+        let (news, receiving, counts, tasks, shutdown) = Default::default();
         Self {
+            history: History::new(home, engine.opening()).into(),
             engine,
-            history,
+            recorder,
+            failover,
             primary,
             news,
-            snapshots,
+            snapshots: Arc::new(Semaphore::new(MAX_SNAPSHOTS)),
+            refusals,
             receiving,
             counts,
-            clocks,
+            clocks: Clocks { pinged: Instant::now(), had_replicas: Instant::now() }.into(),
             tasks,
             shutdown,
         }
+    }
+
+    /// Takes up the stored history and the configured role. No client may be served before this.
+    pub(crate) async fn start(host: Arc<dyn Host>) -> Result<(), Error> {
+        let engine = host.replication().engine.clone();
+        let start = move |engine: &Arc<Engine>| {
+            let (this, config) = (host.replication(), host.config());
+            this.measure_bounds(&config);
+            this.resume(config.replicaof.is_some())?;
+            engine.run_blocking(Db::FIRST, |tx| {
+                Self::set_primary(host.clone(), tx, config.replicaof.clone())
+            })?;
+            this.refresh(&config);
+            let (host, engine) = (Arc::downgrade(&host), engine.clone());
+            let recorder = std::thread::Builder::new().name("seawall-recorder".into());
+            let started = recorder.spawn(move || recorder::run(&host, &engine));
+            started.map(drop).map_err(|cause| Error::io("cannot start a thread", cause))
+        };
+        engine.off_thread(start).await
     }
 
     fn primary(&self) -> Option<Arc<Primary>> {
@@ -120,7 +173,7 @@ impl Replication {
     pub(crate) fn set_primary(
         host: Arc<dyn Host>,
         tx: &mut Tx<'_>,
-        primary: Option<(String, u16)>,
+        primary: Option<Address>,
     ) -> Result<bool, TxError> {
         tx.quiesce()?;
         // Earlier commands of a MULTI belong to the earlier role.
@@ -131,24 +184,49 @@ impl Replication {
             return Ok(false);
         }
         followed.take().inspect(|old| old.unwanted.cancel());
-        let mut history = this.history.lock();
         this.engine.role.set_mode(Mode::FOLLOWING, primary.is_some());
-        this.engine.role.set_mode(Mode::FEEDING, primary.is_none() && history.recording);
-        if let Some((name, port)) = primary {
+        if let Some((name, port)) = primary.clone() {
             tracing::info!("Now a replica of {name}:{port}");
-            history.replicas.clear();
+            this.step_down();
             let (host, new) = (host.clone(), Primary::new(name, port, this.shutdown.child_token()));
             *followed = Some(new.clone());
             this.tasks.spawn_blocking(move || PrimaryLink::run(host, new));
         } else {
             tracing::info!("Now a primary");
-            history.rename(random_id());
-            (history.translator.db, history.last_change) = (None, history.end());
-            this.clocks.lock().had_replicas = Instant::now();
+            this.step_up();
         }
-        drop((history, followed));
+        drop(followed);
         this.replicas_changed(&host.config());
+        host.role_changed(primary);
         Ok(true)
+    }
+
+    /// Ends our own stream, at an offset that a primary may continue from.
+    fn step_down(&self) {
+        let selected = self.stop_recording();
+        let history = &mut *self.history.lock();
+        history.disconnect(|_| true);
+        let anchored = selected.and_then(|db| {
+            history.db = db.unwrap_or(history.db);
+            self.anchor_followed(history)
+        });
+        if anchored.is_err() {
+            self.abandon(history);
+        }
+    }
+
+    fn step_up(&self) {
+        self.engine.log_no_position();
+        let (end, mut history) = (self.engine.log_end(), self.history.lock());
+        history.rename(random_id());
+        self.clocks.lock().had_replicas = Instant::now();
+        match end {
+            Ok(end) if history.recording => {
+                drop(history);
+                self.record_from(end);
+            }
+            _ => self.abandon(&mut history),
+        }
     }
 
     /// Closes the link to the primary, which is then made again. Says whether there was one.
@@ -161,17 +239,32 @@ impl Replication {
         self.news.notify_waiters();
     }
 
-    /// Works out the limits and restrictions that follow from the settings and the links.
+    /// Works out how much the backlog may hold.
+    fn measure_bounds(&self, config: &Config) {
+        let memory = self.engine.memory.report();
+        let stored = self.engine.storage_report().map_or(0, |report| report.live_bytes);
+        let worthwhile = (memory.used_bytes.max(stored) * LAG_PER_DATA_BYTE).max(MIN_LAG_BYTES);
+        // Some network file systems report no size at all.
+        let disk = rustix::fs::statvfs(&config.dir).ok().filter(|disk| disk.f_blocks > 0);
+        let free = disk.map_or(u64::MAX / 2, |disk| disk.f_bavail * disk.f_frsize);
+        let affordable = (memory.limit_bytes / MEMORY_SHARE).max(MIN_LAG_IN_MEMORY_BYTES);
+        let in_memory = match config.client_output_buffer_limit.replica.hard {
+            0 => affordable,
+            hard => hard.min(affordable),
+        };
+        let mut history = self.history.lock();
+        let room = (free + history.end() - history.backlog.start()) / DISK_SHARE;
+        history.bounds = Bounds {
+            kept_bytes: config.repl_backlog_size,
+            lag_bytes: worthwhile.min(room).max(MIN_LAG_IN_MEMORY_BYTES),
+            lag_in_memory_bytes: in_memory,
+        };
+    }
+
+    /// Works out the restrictions that follow from the settings and the links.
     pub(crate) fn refresh(&self, config: &Config) {
         let primary = self.primary.lock();
-        let mut history = self.history.lock();
-        let OutputLimit { hard, soft, soft_seconds } = config.client_output_buffer_limit.replica;
-        let affordable =
-            (self.engine.memory.report().limit_bytes / MEMORY_SHARE).max(MIN_LAG_BYTES);
-        let hard = if hard == 0 { affordable } else { hard.min(affordable) };
-        history.kept_bytes = config.repl_backlog_size;
-        history.limit =
-            OutputLimit { hard: hard.max(config.repl_backlog_size), soft, soft_seconds };
+        let history = self.history.lock();
         let is_down = primary.as_ref().is_some_and(|primary| !primary.is_up());
         let wanted = if config.min_replicas_max_lag == 0 || primary.is_some() {
             0
@@ -186,44 +279,49 @@ impl Replication {
     /// The periodic work: pings, timeouts, and giving up a backlog that nobody came back for.
     pub(crate) async fn tick(&self, config: &Config) {
         self.refresh(config);
+        if !self.history.lock().recording {
+            return;
+        }
+        self.measure_bounds(config);
         if self.tend_replicas(config) {
-            let _tried_again_at_the_next_tick = self
-                .engine
-                .run(Db::FIRST, |tx| {
-                    tx.quiesce()?;
-                    let mut history = self.history.lock();
-                    if history.replicas.is_empty() && !self.engine.role.is_following() {
-                        history.abandon();
-                        self.engine.role.set_mode(Mode::FEEDING, false);
-                    }
-                    Ok(())
-                })
-                .await;
+            let give_up = |tx: &mut Tx<'_>| {
+                tx.quiesce()?;
+                if self.history.lock().replicas.is_empty() && !self.engine.role.is_following() {
+                    let _of_no_more_use = self.stop_recording();
+                    self.abandon(&mut self.history.lock());
+                }
+                Ok(())
+            };
+            let _tried_again_at_the_next_tick = self.engine.run(Db::FIRST, give_up).await;
         }
     }
 
     /// Says whether the backlog has outlived its use.
     fn tend_replicas(&self, config: &Config) -> bool {
+        let is_failing_over = self.is_failing_over();
         let (mut history, mut clocks) = (self.history.lock(), self.clocks.lock());
         history.drop_silent_replicas(Duration::from_secs(config.repl_timeout));
         history.trim();
-        if !self.engine.role.mode().contains(Mode::FEEDING) {
+        if history.is_followed {
             return false;
         }
-        if !history.replicas.is_empty() {
-            clocks.had_replicas = Instant::now();
-            if clocks.pinged.elapsed().as_secs() >= config.repl_ping_replica_period {
-                clocks.pinged = Instant::now();
-                history.append(b"*1\r\n$4\r\nPING\r\n");
-            }
+        if history.replicas.is_empty() {
+            return config.repl_backlog_ttl > 0
+                && clocks.had_replicas.elapsed().as_secs() > config.repl_backlog_ttl;
         }
-        config.repl_backlog_ttl > 0
-            && clocks.had_replicas.elapsed().as_secs() > config.repl_backlog_ttl
+        clocks.had_replicas = Instant::now();
+        if clocks.pinged.elapsed().as_secs() >= config.repl_ping_replica_period && !is_failing_over
+        {
+            clocks.pinged = Instant::now();
+            drop((history, clocks));
+            let _reported_by_the_engine = self.catch_up_and_add(PING);
+        }
+        false
     }
 
-    /// Where the stream has every change so far.
+    /// Where the stream has every change so far. While the journal fails, that is nowhere.
     pub(crate) fn last_change(&self) -> Offset {
-        self.history.lock().last_change
+        self.catch_up().map_or(Offset::MAX, |()| self.history.lock().last_change)
     }
 
     /// How many replicas have confirmed the stream up to `offset`.
@@ -246,19 +344,46 @@ impl Replication {
                 return;
             }
             if !std::mem::replace(&mut asked, true) {
-                let mut history = self.history.lock();
-                if self.engine.role.mode().contains(Mode::FEEDING) {
-                    history.append(b"*3\r\n$8\r\nREPLCONF\r\n$6\r\nGETACK\r\n$1\r\n*\r\n");
-                }
+                let _reported_by_the_engine = self.catch_up_and_add(GETACK);
             }
             news.await;
         }
     }
 
-    /// Ends the threads that use the engine.
+    /// For a primary that is stopping: resolves when this replica has every write, or in a while.
+    pub(crate) async fn deliver_rest(&self, client: u64) {
+        let deliver = async {
+            loop {
+                let mut news = pin!(self.news.notified());
+                news.as_mut().enable();
+                let wanted = self.last_change();
+                let confirmed = self.history.lock().replica(client).and_then(|it| it.acknowledged);
+                if confirmed.is_none_or(|confirmed| confirmed >= wanted) {
+                    return;
+                }
+                let _reported_by_the_engine = self.catch_up_and_add(GETACK);
+                news.await;
+            }
+        };
+        let _given_up = tokio::time::timeout(LAST_DELIVERY, deliver).await;
+    }
+
+    /// Ends the threads that use the engine, and leaves the history for the next start.
     pub(crate) async fn stop(&self) {
         self.shutdown.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+        if self.history.lock().recording {
+            self.engine.role.pause_until(self.engine.now() + CLOSING_MILLIS);
+            let stop = |tx: &mut Tx<'_>| tx.quiesce().map(|()| self.stop_recording());
+            let _made_up_for_at_the_next_start = self.engine.run(Db::FIRST, stop).await;
+        }
+    }
+}
+
+impl Drop for Replication {
+    /// A cache that was served from inside another program goes on, and nobody reads its log.
+    fn drop(&mut self) {
+        self.engine.role.set_mode(Mode::FEEDING, false);
     }
 }

@@ -32,6 +32,9 @@ impl Replication {
 
     /// The fields of `INFO replication`.
     pub(crate) fn describe(&self, config: &Config, field: Fields<'_>) {
+        // Operators compare offsets before a switchover, so ours must cover every write.
+        let _reported_by_the_engine = self.catch_up();
+        let failover = self.failover.lock().as_ref().map(|failover| failover.has_stepped_down);
         let primary = self.primary();
         let history = self.history.lock();
         field("role", &if primary.is_some() { "slave" } else { "master" });
@@ -74,7 +77,14 @@ impl Replication {
             );
         }
         let former = history.former.as_ref();
-        field("master_failover_state", &"no-failover");
+        field(
+            "master_failover_state",
+            &match failover {
+                None => "no-failover",
+                Some(false) => "waiting-for-sync",
+                Some(true) => "failover-in-progress",
+            },
+        );
         field("master_replid", &history.id);
         field("master_replid2", &format_args!("{:0>40}", former.map_or("", |(id, _)| id)));
         field("master_repl_offset", &history.end());
@@ -97,6 +107,7 @@ impl Replication {
     }
 
     pub(crate) fn role(&self, reply: &mut Reply) {
+        let _reported_by_the_engine = self.catch_up();
         let primary = self.primary();
         let history = self.history.lock();
         let Some(primary) = primary else {

@@ -6,8 +6,8 @@
 use crate::{
     base::codec::{Corrupt, Reader},
     keyspace::{Body, Db, Entry, Meta},
-    rdb::{self, Dialect},
-    resp::Reply,
+    rdb::{self, Dialect, Feature},
+    resp::{Mark, Reply},
     store::{Effect, KeyChange, effects},
     value::{Hash, Kind, Object, Operand, Value, operations},
 };
@@ -27,18 +27,70 @@ pub(super) struct Translator {
     /// The database that the stream has selected, if all its readers know.
     pub(super) db: Option<i64>,
     out: Reply,
+    /// What the commands in `out` need of a replica.
+    features: Vec<Feature>,
+    /// Where the current transaction starts in `out`, until it has its `MULTI`.
+    start: Option<Mark>,
+    /// How many commands it has so far.
     commands: usize,
+    has_multi: bool,
 }
 
 impl Translator {
-    /// The commands for one transaction, and whether there are several.
-    pub(super) fn translate(&mut self, encoded: &[u8]) -> Result<(&[u8], bool), Corrupt> {
-        self.out.clear(1 << 20);
-        self.commands = 0;
+    /// Takes effects from `encoded` until `most` bytes of commands are waiting.
+    pub(super) fn translate(&mut self, encoded: &mut &[u8], most: usize) -> Result<(), Corrupt> {
         for effect in effects(encoded) {
-            self.effect(effect?.1)?;
+            let (offset, effect) = effect?;
+            if self.out.len() >= most && !matches!(effect, Effect::Commit) {
+                *encoded = &encoded[offset..];
+                return Ok(());
+            }
+            self.start.get_or_insert(self.out.mark());
+            self.effect(effect)?;
         }
-        Ok((self.out.contiguous(), self.commands > 1))
+        *encoded = &[];
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn end_transaction(&mut self) {
+        if self.commands > 1 {
+            self.begin_multi();
+        }
+        if std::mem::take(&mut self.has_multi) {
+            self.out.bulks(["EXEC"]);
+        }
+        (self.start, self.commands) = (None, 0);
+    }
+
+    fn begin_multi(&mut self) {
+        if let Some(start) = self.start.filter(|_| !self.has_multi) {
+            self.out.insert_at(start, |out| out.bulks(["MULTI"]));
+            self.has_multi = true;
+        }
+    }
+
+    /// How many bytes of commands are waiting.
+    pub(super) fn len(&self) -> usize {
+        self.out.len()
+    }
+
+    /// Gives `take` the commands so far, if there are any. A transaction may go on after them.
+    pub(super) fn hand_over(&mut self, take: impl FnOnce(&[u8], &[Feature])) {
+        if self.commands > 0 {
+            self.begin_multi();
+        }
+        if !self.out.is_empty() {
+            take(self.out.contiguous(), &self.features);
+        }
+        self.out.clear(1 << 20);
+        self.features.clear();
+        self.start = None;
+    }
+
+    fn require(&mut self, feature: Option<Feature>) {
+        let new = feature.filter(|feature| !self.features.contains(feature));
+        self.features.extend(new);
     }
 
     #[inline]
@@ -63,7 +115,10 @@ impl Translator {
                 }
                 _ => self.command(&[b"FUNCTION", b"FLUSH"]),
             },
-            Effect::Key { db: Db::SYSTEM, .. } | Effect::Flush { db: Db::SYSTEM, .. } => {}
+            Effect::Key { db: Db::SYSTEM, .. }
+            | Effect::Flush { db: Db::SYSTEM, .. }
+            | Effect::Position(_) => {}
+            Effect::Commit => self.end_transaction(),
             Effect::Key { db, key, change, before, after } => {
                 self.select(db);
                 if let Some(change) = self.key_change(key, change)? {
@@ -115,8 +170,9 @@ impl Translator {
                     self.expiring_hash(key, &hash, meta)?
                 }
                 value => {
-                    let payload =
-                        rdb::dump(&Entry::new(b"", Body::Object(value), meta), Dialect::Redis);
+                    let entry = Entry::new(b"", Body::Object(value), meta);
+                    self.require(Feature::of(&entry));
+                    let payload = rdb::dump(&entry, Dialect::Redis7);
                     let at = digits.format(meta.deadline.unwrap_or(0)).as_bytes();
                     self.command(&[b"RESTORE", key, at, &payload, b"REPLACE", b"ABSTTL"]);
                 }
@@ -142,6 +198,7 @@ impl Translator {
 
     /// Redis and Valkey share the commands for these, but no payload.
     fn expiring_hash(&mut self, key: &[u8], hash: &Hash, meta: Meta) -> Result<(), Corrupt> {
+        self.require(Some(Feature::FieldExpiry));
         self.command(&[b"UNLINK", key]);
         hash.for_each_field(|field| {
             if self.check_size().is_err() {
@@ -172,6 +229,13 @@ impl Translator {
                 .operations()
                 .get(usize::from(code))
                 .ok_or(Corrupt("a patch has an unknown operation"))?;
+            self.require(match name {
+                "HPEXPIREAT" | "HPERSIST" | "HSETEX" => Some(Feature::FieldExpiry),
+                "XNACK" | "XIDMPRECORD" | "XCFGSET" => Some(Feature::NewStreams),
+                "XTRIM" => (first.operands.clone().any(|it| it == Operand::Bytes(b"ACKED")))
+                    .then_some(Feature::NewStreams),
+                _ => (kind == Kind::Json).then_some(Feature::Json),
+            });
             let mut words = name.split(' ').map(|word| self.out.bulk(word)).count() + 1;
             self.out.bulk(key);
             let joins = VARIADIC.contains(&name);

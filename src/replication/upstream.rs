@@ -16,8 +16,9 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Host, Replication,
     backlog::Offset,
-    full_sync,
+    failover, full_sync,
     link::{Link, is_timeout},
+    resume::Position,
     translate::NOTE,
 };
 use crate::{
@@ -131,6 +132,7 @@ impl PrimaryLink {
             status.lost_at = was_up.then(Instant::now).or(status.lost_at);
             drop(status);
             this.enter(Phase::Connecting);
+            this.anchor();
             pause = match error {
                 ReadError::AtKey { ref cause, .. }
                     if matches!(**cause, ReadError::Unsupported(_)) =>
@@ -164,7 +166,10 @@ impl PrimaryLink {
             false => ("?".into(), "-1".into()),
         };
         drop(history);
-        let answer = link.ask(&["PSYNC", &id, &next_byte])?;
+        let answer = match self.replication().is_failing_over() {
+            true => self.hand_over(&mut link, &id, &next_byte)?,
+            false => link.ask(&["PSYNC", &id, &next_byte])?,
+        };
         match answer.split(' ').collect::<Vec<_>>()[..] {
             ["+CONTINUE"] if id != "?" => {}
             ["+CONTINUE", new_id] if id != "?" => self.while_wanted(|_| {
@@ -181,8 +186,31 @@ impl PrimaryLink {
         }
         tracing::info!("Following the primary {}:{}", self.primary.host, self.primary.port);
         self.primary.status.lock().last_error = None;
+        self.anchor();
         self.enter(Phase::Following);
         self.stream(&mut link)
+    }
+
+    /// The last step of a `FAILOVER`. If the connection breaks, the successor may have taken over,
+    /// so only its refusal makes us the primary again.
+    fn hand_over(&self, link: &mut Link, id: &str, next_byte: &str) -> Result<String, ReadError> {
+        let answer = link.ask(&["PSYNC", id, next_byte, "FAILOVER"])?;
+        self.while_wanted(|tx| {
+            if answer.starts_with('-') {
+                return Replication::abort_failover(&self.host, tx, &answer).map(drop);
+            }
+            failover::end(&*self.host);
+            Ok(())
+        })?;
+        Ok(answer)
+    }
+
+    /// Saves the backlog and passes it on. Called between batches.
+    fn anchor(&self) {
+        let history = &mut *self.replication().history.lock();
+        if !self.primary.unwanted.is_cancelled() {
+            let _the_journal_has_the_position = self.replication().anchor_followed(history);
+        }
     }
 
     /// Runs `step` in an exclusive transaction, unless this server has been given another role.
@@ -229,7 +257,7 @@ impl PrimaryLink {
     fn stream(&mut self, link: &mut Link) -> Result<std::convert::Infallible, ReadError> {
         let host = self.host.clone();
         let replication = host.replication();
-        let mut replayer = Replayer::new(replication.history.lock().translator.db.unwrap_or(0));
+        let mut replayer = Replayer::new(replication.history.lock().db);
         let (mut on_disk, mut acknowledged_at) = (OnDisk::default(), None::<Instant>);
         link.stop_waiting_in_reads();
         loop {
@@ -275,16 +303,20 @@ impl PrimaryLink {
                 }
                 failure => fatal = Some(failure),
             });
-            tx.commit_so_far();
             let mut history = replication.history.lock();
-            history.translator.db = Some(db);
+            let offset = history.end() + wire.len() as u64;
             if fatal.is_some() {
-                history.abandon()
+                replication.abandon(&mut history);
             } else {
-                history.append(&wire)
+                history.backlog.append(&wire);
+                history.db = db;
             }
+            tx.record_position(|| Position { id: history.id.clone(), offset, db }.encode());
+            drop(history);
+            tx.commit_so_far();
             Ok(())
         }))?;
+        self.anchor();
         fatal.map_or(Ok(self.primary.check_wanted()?), Err)
     }
 }

@@ -3,5 +3,5 @@
 mod reply;
 mod request;
 
-pub(crate) use reply::{Protocol, Reply, TooLarge};
+pub(crate) use reply::{Mark, Protocol, Reply, TooLarge};
 pub(crate) use request::{Limits, Parser, ProtocolError, Request};

@@ -22,7 +22,7 @@ use super::input::Input;
 use crate::{
     engine::Waits,
     resp::Reply,
-    session::{Event, Next, Pipeline, Session, Shared, Stop, Traffic},
+    session::{Event, Next, Pipeline, Role, Session, Shared, Stop, Traffic},
 };
 
 /// Replies of this size count against the client's limits, and are not held back for more.
@@ -66,6 +66,7 @@ struct Connection<S> {
 
 pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(stream: S, session: Session) {
     let (client, shutdown) = (session.client.clone(), session.shared.shutdown.child_token());
+    let shared = session.shared.clone();
     let mut connection = Connection {
         stream,
         session,
@@ -77,11 +78,18 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(stream: S, session:
         sent: 0,
     };
     let mut running = pin!(connection.run());
-    let work = poll_fn(|context| {
+    let mut work = pin!(poll_fn(|context| {
         client.attention.register(context.waker());
         if client.is_killed() { Poll::Ready(Err(Closed)) } else { running.as_mut().poll(context) }
-    });
-    shutdown.run_until_cancelled(work).await;
+    }));
+    if shutdown.run_until_cancelled(&mut work).await.is_none()
+        && client.state.lock().role == Role::Replica
+    {
+        tokio::select! {
+            _ = work => {}
+            () = shared.replication.deliver_rest(client.id) => {}
+        }
+    }
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
@@ -119,6 +127,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 (_, Some(Next::Await(answer))) => {
                     let mut answer = self.while_connected(answer).await?;
                     self.reply.raw(answer.contiguous());
+                    if self.session.client.is_dismissed() {
+                        self.send().await?;
+                        return self.close().await;
+                    }
                 }
                 (_, Some(Next::Finish(answer))) => self.reply.raw(answer.await.contiguous()),
                 (_, Some(Next::Replicate(replica))) => {

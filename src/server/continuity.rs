@@ -4,7 +4,6 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{
     base::Error,
-    keyspace::Db,
     rdb::Import,
     replication,
     replication::{Host, Replication},
@@ -20,16 +19,7 @@ pub(super) async fn begin(shared: &Arc<Shared>, import: Import) -> Result<(), Er
         import.run(engine, &mut *executor)?;
         replication::resume_load(engine, &mut *executor)
     })?;
-    let config = shared.config();
-    shared.replication.refresh(&config);
-    if config.replicaof.is_some() {
-        engine
-            .run(Db::FIRST, |tx| {
-                Replication::set_primary(shared.clone(), tx, config.replicaof.clone())
-            })
-            .await?;
-    }
-    Ok(())
+    Replication::start(shared.clone()).await
 }
 
 /// Does the periodic work, until the shutdown.

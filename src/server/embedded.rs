@@ -77,7 +77,7 @@ impl Server {
 
         let shared = Shared::new(FAMILIES, engine.clone(), config, CancellationToken::new())?;
         let _if_dropped = shared.shutdown.clone().drop_guard();
-        shared.replication.refresh(&shared.config.load());
+        crate::replication::Replication::start(shared.clone()).await?;
         let mut serving = pin!(listeners.serve(shared.clone()));
         tokio::select! {
             () = &mut serving => {}

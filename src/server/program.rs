@@ -11,7 +11,7 @@ use crate::{
     base::Error,
     command::{FAMILIES, engine_limits},
     config::{Arguments, Config, DIRECTIVES, ShutdownFlag},
-    engine::{Engine, Options},
+    engine::{Engine, Mode, Options},
     namespace::{Namespace, NamespacesFile, trial},
     rdb::{self, Import},
     session::{Shared, vitals::ProcessUsage},
@@ -186,8 +186,9 @@ fn start_and_serve(mut config: Config, process: &mut Process) -> Result<(), Erro
     let (databases, limits) = (config.databases as u16, engine_limits(&config));
     let resident_bytes: Option<fn() -> u64> =
         Some(|| ProcessUsage::read().map_or(0, |it| it.resident_bytes));
-    let engine =
-        Engine::open(Options { folder, databases, limits, resident_bytes, ..Options::default() })?;
+    let mode = if config.replicaof.is_some() { Mode::FOLLOWING } else { Mode::empty() };
+    let options = Options { folder, databases, limits, resident_bytes, ..Options::default() };
+    let engine = Engine::open_in_mode(options, mode)?;
     let served = runtime.block_on(async {
         let (file, runtime) = (config.namespaces.as_deref(), tokio::runtime::Handle::current());
         engine.start_shield(Vec::new(), file, &runtime)?;

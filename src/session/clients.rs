@@ -57,11 +57,25 @@ pub(crate) enum Role {
     Primary,
 }
 
-/// How `CLIENT UNBLOCK` ends a wait.
+/// How others end a client's wait.
 #[derive(Clone, Copy)]
 pub(crate) enum Unblock {
     Timeout,
     Error,
+    /// This server has become a replica. The client is closed, so that it looks for the primary.
+    Demotion,
+}
+
+impl Unblock {
+    pub(crate) fn error(self) -> Option<&'static str> {
+        match self {
+            Self::Timeout => None,
+            Self::Error => Some("UNBLOCKED client unblocked via CLIENT UNBLOCK"),
+            Self::Demotion => Some(
+                "UNBLOCKED force unblock from blocking operation, instance state changed (master -> replica?)",
+            ),
+        }
+    }
 }
 
 /// What other threads can see of a session. Its counts are published once for each batch.
@@ -84,6 +98,7 @@ pub(crate) struct ClientState {
     pub(crate) no_touch: bool,
     pub(crate) protocol: Protocol,
     unblock: Option<oneshot::Sender<Unblock>>,
+    is_dismissed: bool,
     /// Alive while `CLIENT PAUSE` holds a command back.
     pub(crate) held_back: Weak<()>,
     db: u16,
@@ -166,7 +181,15 @@ impl Client {
 
     /// Says whether the client was blocked.
     pub(crate) fn unblock(&self, how: Unblock) -> bool {
-        self.state.lock().unblock.take().is_some_and(|sender| sender.send(how).is_ok())
+        let mut state = self.state.lock();
+        let was_blocked = state.unblock.take().is_some_and(|sender| sender.send(how).is_ok());
+        state.is_dismissed |= was_blocked && matches!(how, Unblock::Demotion);
+        was_blocked
+    }
+
+    /// Whether its wait was ended by [`Unblock::Demotion`].
+    pub(crate) fn is_dismissed(&self) -> bool {
+        self.state.lock().is_dismissed
     }
 
     pub(crate) fn age(&self, shared: &Shared) -> Duration {

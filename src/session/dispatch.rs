@@ -40,7 +40,12 @@ fn admit(session: &mut Session, tx: &Tx<'_>, call: Call<'_>) -> Outcome {
         return Err(session.reject(Some(call.spec), error));
     }
     acl::check(session, call, acl::Context::TopLevel)?;
-    check_state(tx, call.spec.row.flags).map_err(|error| session.reject(Some(call.spec), error))?;
+    // A client that was blocked when this became a replica has an error of its own coming.
+    if let Err(error) = check_state(tx, call.spec.row.flags)
+        && !session.client.is_dismissed()
+    {
+        return Err(session.reject(Some(call.spec), error));
+    }
     if session.view.is_paused && session.blocked.is_none() {
         pause::hold(session, call.spec)?;
     }

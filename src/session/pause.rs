@@ -8,7 +8,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{CommandError, Flags, Next, Outcome, Role, Session, table::Spec};
+use super::{CommandError, Flags, Next, Outcome, Role, Session, Shared, table::Spec};
 use crate::resp::Reply;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,26 +18,61 @@ pub(crate) enum Paused {
 }
 
 #[derive(Default)]
-pub(crate) struct Pause(watch::Sender<Option<(Paused, Instant)>>);
+pub(crate) struct Pause(watch::Sender<Reasons>);
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Reasons {
+    by_client: Option<(Paused, Instant)>,
+    /// A `FAILOVER` holds writes until it ends.
+    pub(super) for_failover: bool,
+}
+
+/// No pause is longer, so that its end can be computed.
+const LONGEST: Duration = Duration::from_secs(u32::MAX as u64);
+
+impl Reasons {
+    fn by_client(&self) -> Option<(Paused, Instant)> {
+        self.by_client.filter(|(_, end)| *end > Instant::now())
+    }
+
+    fn failover(&self) -> Option<(Paused, Instant)> {
+        self.for_failover.then(|| (Paused::Writes, Instant::now() + LONGEST))
+    }
+
+    /// A pause in force only gets longer and stricter.
+    pub(crate) fn start(&mut self, what: Paused, length: Duration) {
+        let end = Instant::now() + length.min(LONGEST);
+        let (earlier, earlier_end) = self.by_client().unwrap_or((what, end));
+        self.by_client = Some((what.max(earlier), end.max(earlier_end)));
+    }
+
+    pub(crate) fn end(&mut self) {
+        self.by_client = None;
+    }
+}
 
 impl Pause {
     fn current(&self) -> Option<(Paused, Instant)> {
-        self.0.borrow().filter(|(_, end)| *end > Instant::now())
+        let reasons = self.0.borrow();
+        reasons.by_client().or_else(|| reasons.failover())
     }
 
     pub(crate) fn is_on(&self) -> bool {
         self.current().is_some()
     }
+}
 
-    /// A pause in force only gets longer and stricter. Call `Shared::touch` afterwards.
-    pub(crate) fn start(&self, what: Paused, length: Duration) {
-        let end = Instant::now() + length.min(Duration::from_secs(u32::MAX.into()));
-        let (earlier, earlier_end) = self.current().unwrap_or((what, end));
-        self.0.send_replace(Some((what.max(earlier), end.max(earlier_end))));
-    }
-
-    pub(crate) fn end(&self) {
-        self.0.send_replace(None);
+impl Shared {
+    /// Changes the pause of clients, and with it that of expiry and eviction.
+    pub(crate) fn change_pause(&self, change: impl FnOnce(&mut Reasons)) {
+        self.pause.0.send_modify(|reasons| {
+            change(reasons);
+            let end = reasons.failover().or_else(|| reasons.by_client()).map(|(_, end)| end);
+            let left =
+                end.map(|end| end.saturating_duration_since(Instant::now()).as_millis() as u64);
+            self.engine.role.pause_until(left.map_or(0, |left| self.engine.now() + left));
+        });
+        self.touch();
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{CommandError, Session, Shared, dispatch, dispatch::Call, table::Table};
+use super::{CommandError, Session, Shared, Unblock, dispatch, dispatch::Call, table::Table};
 use crate::{
     base::ErrorKind,
     config::Config,
@@ -52,6 +52,20 @@ impl Host for Shared {
 
     fn replication(&self) -> &Replication {
         &self.replication
+    }
+
+    fn role_changed(&self, primary: Option<(String, u16)>) {
+        if primary.is_some() {
+            self.clients.all().iter().for_each(|client| _ = client.unblock(Unblock::Demotion));
+        }
+        let _one_at_a_time = self.configuring.lock();
+        let mut config = Config::clone(&self.config.load());
+        config.replicaof = primary;
+        self.config.store(Arc::new(config));
+    }
+
+    fn hold_writes(&self, held: bool) {
+        self.change_pause(|pause| pause.for_failover = held);
     }
 
     fn executor(self: Arc<Self>) -> Box<dyn Executor> {

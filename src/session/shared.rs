@@ -65,7 +65,7 @@ impl Shared {
             hub: Hub::start(&config, &engine),
             scripting: Scripting::default(),
             backups: Backups::new(engine.clone()),
-            replication: Replication::new(engine.clone()),
+            replication: Replication::new(engine.clone(), &config),
             engine,
             config: ArcSwap::from_pointee(config),
             table,

@@ -15,6 +15,8 @@ const PATCH: u8 = 4;
 const FLUSH: u8 = 5;
 const SWAP: u8 = 6;
 const RELAY: u8 = 7;
+const COMMIT: u8 = 8;
+const POSITION: u8 = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Effect<'a> {
@@ -38,6 +40,10 @@ pub(crate) enum Effect<'a> {
         db: Db,
         words: &'a [u8],
     },
+    /// Ends a transaction. It is written only while the log is read for replicas.
+    Commit,
+    /// How far a replica has applied its primary's stream, or nothing if that is unknown.
+    Position(&'a [u8]),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,6 +97,11 @@ impl Effect<'_> {
                 out.varint(db.0.into());
                 out.counted(words);
             }
+            Self::Commit => out.push(COMMIT),
+            Self::Position(position) => {
+                out.push(POSITION);
+                out.counted(position);
+            }
             Self::Swap(first, second) => {
                 out.push(SWAP);
                 out.varint(first.0.into());
@@ -115,7 +126,11 @@ impl Effect<'_> {
 }
 
 fn decode<'a>(input: &mut Reader<'a>) -> Result<Effect<'a>, Corrupt> {
-    let tag = input.byte()?;
+    let tag = match input.byte()? {
+        COMMIT => return Ok(Effect::Commit),
+        POSITION => return Ok(Effect::Position(input.counted()?)),
+        tag => tag,
+    };
     let db = Db(input.narrow()?);
     match tag {
         FLUSH => return Ok(Effect::Flush { db, db_id: DbId(input.varint()?) }),

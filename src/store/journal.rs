@@ -14,7 +14,7 @@ use std::{
 use crossbeam::utils::CachePadded;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Folder, folder::at};
+use super::{Bookmark, Folder, folder::at};
 use crate::{
     base::{Error, FileExt, KeyHasher},
     sync::{AtomicU64, Mutex, Ordering},
@@ -30,6 +30,8 @@ pub(super) const HEADER_BYTES: usize = 40;
 const KEPT_BUFFER_BYTES: usize = 4 << 20;
 /// A smaller segment is not worth replacing.
 const MIN_SEGMENT_BYTES: u64 = 64 << 10;
+/// A reader that is further behind a checkpoint than this loses its place.
+const MAX_KEPT_BYTES: u64 = 1 << 30;
 
 pub(super) struct FrameHeader {
     pub(super) start: Lsn,
@@ -45,8 +47,11 @@ pub(super) fn checksum_seed(hasher: &KeyHasher) -> u64 {
 }
 
 pub(crate) struct Journal {
-    folder: Arc<Folder>,
-    seed: u64,
+    pub(super) folder: Arc<Folder>,
+    pub(super) seed: u64,
+    opening: u64,
+    /// Where a reader of the files is.
+    kept_from: AtomicU64,
     /// Room for a header, then the effects not yet written.
     pending: CachePadded<Mutex<Vec<u8>>>,
     appended: CachePadded<AtomicU64>,
@@ -60,6 +65,7 @@ pub(crate) struct Journal {
 
 struct Writer {
     segment: Arc<File>,
+    segment_start: Lsn,
     offset: u64,
     /// What the latest frame said of how far the journal was synced.
     marked_synced: Lsn,
@@ -71,19 +77,27 @@ struct Writer {
 
 impl Journal {
     /// Continues a history that is synced up to `end`.
-    pub(super) fn resume(folder: Arc<Folder>, seed: u64, end: Lsn) -> Result<Self, Error> {
+    pub(super) fn resume(
+        folder: Arc<Folder>,
+        seed: u64,
+        opening: u64,
+        end: Lsn,
+    ) -> Result<Self, Error> {
         let segment = create_segment(&folder, end)?;
         folder.sync_names()?;
         let frame = vec![0; HEADER_BYTES];
         Ok(Self {
             folder,
             seed,
+            opening,
+            kept_from: AtomicU64::new(Lsn::MAX),
             pending: Mutex::new(frame.clone()).into(),
             appended: AtomicU64::new(end).into(),
             written: AtomicU64::new(end),
             synced: AtomicU64::new(end),
             writer: Mutex::new(Writer {
                 segment,
+                segment_start: end,
                 offset: 0,
                 marked_synced: 0,
                 frame,
@@ -203,14 +217,31 @@ impl Journal {
             let fresh = create_segment(&self.folder, self.written())?;
             let full = std::mem::replace(&mut writer.segment, fresh);
             writer.retired.push(full);
-            writer.offset = 0;
+            (writer.segment_start, writer.offset) = (self.written(), 0);
         }
         Ok(())
     }
 
-    /// Deletes the segments that hold nothing from `checkpoint` on.
+    /// How often the store has been opened, this time included.
+    pub(crate) fn opening(&self) -> u64 {
+        self.opening
+    }
+
+    /// The end of what is written.
+    pub(crate) fn bookmark(&self) -> Bookmark {
+        let writer = self.writer.lock();
+        Bookmark { lsn: self.written(), segment: writer.segment_start, offset: writer.offset }
+    }
+
+    pub(crate) fn keep_from(&self, lsn: Option<Lsn>) {
+        self.kept_from.store(lsn.unwrap_or(Lsn::MAX), Ordering::Relaxed);
+    }
+
+    /// Deletes the segments that hold nothing from `checkpoint` on, and nothing that is to be kept.
     pub(crate) fn trim(&self, checkpoint: Lsn) -> Result<(), Error> {
-        for pair in self.folder.segments()?.windows(2).take_while(|pair| pair[1] <= checkpoint) {
+        let kept = self.kept_from.load(Ordering::Relaxed).min(checkpoint);
+        let first = if checkpoint - kept <= MAX_KEPT_BYTES { kept } else { checkpoint };
+        for pair in self.folder.segments()?.windows(2).take_while(|pair| pair[1] <= first) {
             let path = self.folder.segment(pair[0]);
             fs::remove_file(&path).map_err(at("delete", &path))?;
         }

@@ -28,6 +28,7 @@ mod reserve;
 mod segment;
 #[cfg(target_os = "linux")]
 mod synchronous;
+mod tail;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -46,4 +47,5 @@ pub(crate) use record::{Loaded, Record};
 pub(crate) use records::OPEN_FILES;
 pub(crate) use records::{Records, Volume};
 pub(crate) use reserve::RESERVE_BYTES;
+pub(crate) use tail::{Bookmark, Tail};
 pub(crate) use writer::Applied;

@@ -66,7 +66,7 @@ impl Journal {
                 folder.sync_path(&path)?;
             }
         }
-        Self::resume(folder, checksum_seed(&manifest.hasher), end)
+        Self::resume(folder, checksum_seed(&manifest.hasher), manifest.openings + 1, end)
     }
 
     /// Like [`recover`](Self::recover), but changes nothing.

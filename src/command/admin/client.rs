@@ -247,14 +247,13 @@ fn pause(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -
     let what =
         args.choice(&[("write", Paused::Writes), ("all", Paused::All)]).unwrap_or(Paused::All);
     args.end().or(Err(CommandError::err("CLIENT PAUSE mode must be WRITE or ALL")))?;
-    session.shared.pause.start(what, Duration::from_millis(ms));
-    session.shared.touch();
+    session.shared.change_pause(|pause| pause.start(what, Duration::from_millis(ms)));
     reply.ok();
     Ok(())
 }
 
 fn unpause(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
-    session.shared.pause.end();
+    session.shared.change_pause(|pause| pause.end());
     reply.ok();
     Ok(())
 }

@@ -172,7 +172,7 @@ impl Evictor<'_> {
     /// primary evicts for it.
     #[inline]
     fn is_bounded(self) -> bool {
-        self.0.memory.is_bounded.load(Relaxed) && !self.0.role.is_following()
+        self.0.memory.is_bounded.load(Relaxed) && !self.0.keeps_owned_keys()
     }
 
     #[inline]

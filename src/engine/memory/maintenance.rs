@@ -77,7 +77,7 @@ pub(in crate::engine) fn tick(engine: &Engine, number: usize) {
     let (started, mut throttle) = (Instant::now(), Throttle::new());
     // What is due on a replica mostly stays so, until its primary speaks.
     while expire_some(engine, &mut throttle)
-        && !engine.role.is_following()
+        && !engine.keeps_owned_keys()
         && started.elapsed() < TICK
     {}
     engine.shards.update_hints();

@@ -96,7 +96,9 @@ impl Shards {
             let mut goes_deeper = false;
             for (hash, member) in wanted.clone() {
                 self.in_db_shard(db, hash, |db_shard| {
-                    let Some(entry) = db_shard.candidate(hash) else { return };
+                    let Some(entry) = db_shard.candidate(hash).filter(|it| !it.is_stub()) else {
+                        return;
+                    };
                     entry.text().inspect(|text| prefetch_start(text));
                     goes_deeper |= entry.object().is_some_and(|it| it.prefetch(member, depth));
                 });

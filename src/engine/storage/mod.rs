@@ -221,21 +221,6 @@ impl Engine {
         }
     }
 
-    /// Gives one transaction's effects their place in history. Called under its locks.
-    #[inline]
-    pub(super) fn log(&self, effects: &[u8]) {
-        if let Some(storage) = &self.storage {
-            storage.journal.append(effects);
-            if storage.is_review_due() {
-                // The next write sees to it, however long the pipeline that it is in.
-                self.memory.disk_is_tight.store(true, Relaxed);
-            }
-        }
-        if let Some(sink) = self.role.sink() {
-            sink.take(effects);
-        }
-    }
-
     /// Whether [`await_durable`](Self::await_durable) would have to write.
     #[inline]
     pub(crate) fn has_unwritten_changes(&self) -> bool {
@@ -254,8 +239,11 @@ impl Engine {
     /// be told to a client or a replica before this.
     #[inline]
     pub(crate) async fn await_durable(&self) -> Result<(), Error> {
-        let Some(storage) = &self.storage else { return Ok(()) };
-        storage.await_durable(|| self.limits.load().fsync).await
+        if let Some(storage) = &self.storage {
+            storage.await_durable(|| self.limits.load().fsync).await?;
+        }
+        self.log.announce();
+        Ok(())
     }
 
     /// Makes every change so far survive a power cut.

@@ -124,7 +124,7 @@ impl<'a> Replay<'a> {
                     .retire();
                 }
             }
-            Effect::Relay { .. } => {}
+            Effect::Relay { .. } | Effect::Commit | Effect::Position(_) => {}
             Effect::Swap(first, second) => {
                 for shard in engine.shards.iter() {
                     let mut shard = shard.lock();

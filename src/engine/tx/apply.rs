@@ -9,7 +9,7 @@ use crate::{
         Error, Millis,
         codec::{Corrupt, Write},
     },
-    engine::Event,
+    engine::{Event, Mode},
     keyspace::{Body, Entry, Meta, Need, Slot},
     store::{Effect, KeyChange},
     value::{Patch, Value, Variant, operations},
@@ -24,14 +24,15 @@ impl Tx<'_> {
     }
 
     /// On a replica an owned key stays, hidden from clients, until the primary deletes it: a
-    /// command that extends its life may be on its way. `None` if it is to expire as usual.
+    /// command that extends its life may be on its way. So it does while writes are paused. `None`
+    /// if it is to expire as usual.
     pub(super) fn defer_to_primary(&mut self, place: Place, slot: Slot) -> Option<Place> {
         if self.origin.is_replay() {
             return Some(place);
         }
         let (now, meta) = (self.now(), self.db_shard(place.lock).entry(slot).meta());
         let defers =
-            self.engine.role.is_following() && self.intent == Intent::Read && meta.copy().is_none();
+            self.engine.keeps_owned_keys() && self.intent == Intent::Read && meta.copy().is_none();
         // With no slot, the place is only good for reading.
         let hidden = Place { slot: None, exists: false, ..place };
         defers.then_some(if meta.deadline.is_some_and(|deadline| deadline < now) {
@@ -121,15 +122,24 @@ impl Tx<'_> {
     /// Has replicas run a command that changes no key here, in order with this transaction.
     #[inline]
     pub(crate) fn relay(&mut self, words: &[&[u8]]) {
-        let Some(sink) = self.engine.role.sink() else { return };
+        // A journal that takes no writes must not hold up the replies to reads.
+        if !self.engine.role.mode().contains(Mode::FEEDING)
+            || (self.effects.is_empty()
+                && self.engine.memory.is_tight()
+                && self.engine.admit_any_write().is_err())
+        {
+            return;
+        }
         let mut counted = Vec::new();
         words.iter().for_each(|word| counted.counted(word));
-        let on_its_own = !self.nested && self.effects.is_empty();
         Effect::Relay { db: self.db, words: &counted }.encode(&mut self.effects);
-        if on_its_own {
-            // The journal has no use for it.
-            sink.take(&self.effects);
-            self.effects.clear();
+    }
+
+    /// Journals a replica's place in its primary's stream with this transaction's changes, if it
+    /// has any.
+    pub(crate) fn record_position(&mut self, position: impl FnOnce() -> Vec<u8>) {
+        if !self.effects.is_empty() {
+            Effect::Position(&position()).encode(&mut self.effects);
         }
     }
 }

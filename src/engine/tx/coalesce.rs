@@ -40,6 +40,7 @@ impl Tx<'_> {
             if let Some((slot, entry)) = db_shard.find_entry(hash, key)
                 && bytes > entry.footprint()
                 && !entry.is(State::TOMBSTONE)
+                && !entry.is_stub()
                 && !db_shard.is_transient(slot)
             {
                 Effect::encode_put(db, entry, entry.counts(), &mut puts);

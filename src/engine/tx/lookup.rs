@@ -194,7 +194,7 @@ impl Tx<'_> {
             return true;
         }
         let Summary { meta, next_expiry, .. } = self.db_shard(place.lock).entry(slot).summary();
-        let (now, is_primary) = (self.now(), !self.engine.role.is_following());
+        let (now, is_primary) = (self.now(), !self.engine.keeps_owned_keys());
         let is_past = |moment: Option<Millis>| moment.is_some_and(|moment| moment < now);
         if is_past(meta.deadline) && is_primary && !self.origin.is_replay() && meta.copy().is_none()
         {
@@ -423,7 +423,7 @@ impl Tx<'_> {
     /// The key's collection. For strings use [`string`](Self::string).
     #[inline]
     pub(crate) fn read<T: Variant>(&mut self, key: &[u8]) -> Result<Option<&T>, TxError> {
-        if T::KIND == Kind::Hash && self.engine.role.is_following() && !self.origin.is_replay() {
+        if T::KIND == Kind::Hash && self.engine.keeps_owned_keys() && !self.origin.is_replay() {
             return self.read_unexpired(key);
         }
         let typed = |entry| Entry::object(entry).and_then(T::of).ok_or(TxError::WrongType);

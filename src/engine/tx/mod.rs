@@ -344,8 +344,7 @@ impl<'e> Tx<'e> {
     #[inline(always)]
     fn commit(&mut self) {
         if !self.effects.is_empty() {
-            self.engine.log(&self.effects);
-            self.effects.clear();
+            self.engine.log(&mut self.effects);
         }
         self.release();
     }

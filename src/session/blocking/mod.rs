@@ -180,6 +180,9 @@ pub(crate) fn run(
     reply: &mut Reply,
 ) -> Outcome {
     let outcome = match &session.blocked {
+        Some(_) if session.client.is_dismissed() => {
+            Err(CommandError::coded(Unblock::Demotion.error().unwrap_or_default()))
+        }
         Some(blocked) => run_again(blocked, handler, tx, call, reply),
         None => {
             // Those who came earlier go first, but only once, or a busy key could starve this client.
@@ -217,7 +220,9 @@ pub(crate) fn run(
         outcome => {
             // What it changed is noticed while it still has the turn.
             tx.finish();
-            session.blocked = None;
+            if session.blocked.take().is_some() && session.client.is_dismissed() {
+                session.next = Some(Next::Close);
+            }
             return outcome;
         }
     }
@@ -236,10 +241,10 @@ fn run_again(
     let awaited = match &blocked.wake {
         Some(Wake::Turn(awaited)) => Some(awaited),
         Some(Wake::Alarm) => None,
-        Some(Wake::Ended(Unblock::Error)) => {
-            return Err(CommandError::coded("UNBLOCKED client unblocked via CLIENT UNBLOCK"));
+        Some(Wake::Ended(how)) if let Some(error) = how.error() => {
+            return Err(CommandError::coded(error));
         }
-        Some(Wake::Ended(Unblock::Timeout)) | None => {
+        Some(Wake::Ended(_)) | None => {
             reply.null_array();
             return Ok(());
         }

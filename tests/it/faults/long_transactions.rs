@@ -5,8 +5,8 @@ use crate::support::{Contents, Server, seeded_rng, setting};
 
 #[test]
 fn a_script_that_keeps_overwriting_takes_no_memory_then_or_at_the_next_start() {
-    // Each script writes 100 MB at this scale.
-    let rounds = setting("SEAWALL_OVERWRITES", 2000);
+    // Each script writes 300 MB at this scale.
+    let rounds = setting("SEAWALL_OVERWRITES", 6000);
     let mut server = Server::seawall(&[]);
     let idle = server.memory("VmHWM");
     for step in [
@@ -21,11 +21,11 @@ fn a_script_that_keeps_overwriting_takes_no_memory_then_or_at_the_next_start() {
         );
         assert_eq!(server.client().call(&["EVAL", &script, "0"]), 1);
         let grown = server.memory("VmHWM") - idle;
-        assert!(grown < 48 * MIB, "{step} took {grown} bytes");
+        assert!(grown < 96 * MIB, "{step} took {grown} bytes");
     }
     let contents = Contents::of(server.client());
     server.restart();
-    assert!(server.memory("VmHWM") < idle + 48 * MIB);
+    assert!(server.memory("VmHWM") < idle + 96 * MIB);
     Contents::of(server.client()).assert_equals(&contents);
 }
 

@@ -58,20 +58,28 @@ fn a_snapshot_with_an_unsupported_type_is_refused_by_name() {
 }
 
 #[test]
-fn a_stalled_replica_is_dropped_before_it_takes_much_memory() {
-    let primary =
-        Server::seawall(&["--save", "", "--client-output-buffer-limit", "replica 16mb 0 0"]);
-    let mut replica = replica_of(&primary, &["--save", ""]);
-    let before = primary.memory("VmHWM");
-    replica.signal(Signal::STOP);
-    let value = "v".repeat(100_000);
-    primary.client().pipeline((0..3000).map(|_| ["SET", "k", &value]));
-    assert_eq!(primary.client().info("replication").int("connected_slaves"), 0);
-    let grown = primary.memory("VmHWM").saturating_sub(before);
-    assert!(grown < 64 << 20, "300 MB of writes took {grown} bytes");
-    replica.signal(Signal::CONT);
-    assert_converges(&primary, &replica);
-    assert_eq!(syncs(&primary).0, 2);
+fn a_stalled_replica_takes_little_memory_and_is_dropped_only_without_a_disk() {
+    for (settings, has_dir) in [(&["--save", ""][..], true), (&[], true), (&["--save", ""], false)]
+    {
+        let primary = start(Kind::Seawall, settings).unwrap();
+        primary.client().call(&["CONFIG", "SET", "client-output-buffer-limit", "replica 16mb 0 0"]);
+        let mut replica = replica_of(&primary, &["--save", ""]);
+        if !has_dir {
+            std::fs::remove_dir_all(primary.dir()).unwrap();
+        }
+        let (before, value) = (primary.memory("VmHWM"), "v".repeat(100_000));
+        replica.signal(Signal::STOP);
+        primary.client().pipeline((0..2000).map(|_| ["SET", "k", &value]));
+        assert_eq!(
+            primary.client().info("replication").int("connected_slaves"),
+            i64::from(has_dir)
+        );
+        let grown = primary.memory("VmHWM").saturating_sub(before);
+        assert!(grown < 64 << 20, "200 MB of writes took {grown} bytes");
+        replica.signal(Signal::CONT);
+        assert_converges(&primary, &replica);
+        assert_eq!(syncs(&primary).0, if has_dir { 1 } else { 2 });
+    }
 }
 
 #[test]

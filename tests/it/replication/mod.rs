@@ -1,7 +1,10 @@
 //! Replication between real processes: Seawall, Redis, Valkey and Sentinel.
 
+mod failover;
 mod links;
+mod older;
 mod pairings;
+mod restarts;
 mod roles;
 mod sentinel;
 mod shield;

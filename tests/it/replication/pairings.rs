@@ -17,7 +17,11 @@ const LEFT_OUT: [&str; 4] = ["sleep", "BF.", "CF.", "FLUSHALL"];
 
 fn templates(kinds: [Kind; 2]) -> Vec<Vec<Template>> {
     let mut unsuitable = LEFT_OUT.to_vec();
-    if kinds.contains(&Kind::Valkey) {
+    if kinds[1] == Kind::Redis7 {
+        // It would be refused for these.
+        unsuitable.extend(["HEXPIRE", "HPEXPIRE", "HSETEX", "HGETEX"]);
+    }
+    if kinds.contains(&Kind::Valkey) || kinds[1] == Kind::Redis7 {
         // Valkey lacks the first five, and passes on a malformed HGETDEL that Redis refuses.
         unsuitable.extend(["XNACK", "IDMP", "XCFGSET", "<refs>", "CLAIM (", "HGETDEL"]);
     }
@@ -98,6 +102,10 @@ fn pairing(kinds: [Kind; 2], seawall_args: &[&str]) {
     let args = |kind| if kind == Kind::Seawall { seawall_args } else { &["--appendonly", "yes"] };
     let Some(mut primary) = start(kinds[0], args(kinds[0])) else { return };
     fill_with_every_type(&primary);
+    if kinds[1] == Kind::Redis7 {
+        let expiring = primary.client().run("KEYS expiring:*");
+        primary.client().pipeline(expiring.items().iter().map(|key| [b"DEL", key.bytes()]));
+    }
     let relay = Relay::to(primary.addr());
     let Some(mut replica) = start_replica(kinds[1], relay.port, args(kinds[1])) else { return };
     let (families, mut rng) = (templates(kinds), seeded_rng());
@@ -120,6 +128,12 @@ fn pairing(kinds: [Kind; 2], seawall_args: &[&str]) {
             wait_until("the link is made again", || syncs(&primary) != before);
             assert_eq!(syncs(&primary), (before.0, before.1 + 1), "a cut link is continued");
             catch_up(&primary, &replica);
+        }
+        let is_durable = |kind| kind == Kind::Seawall && !seawall_args.contains(&"--save");
+        match round % 5 {
+            2 if is_durable(kinds[1]) => assert_eq!(syncs(&primary).0, before.0, "it continues"),
+            3 if is_durable(kinds[0]) => assert_eq!(syncs(&primary).0, 0, "it continues"),
+            _ => {}
         }
         let failures = replica.client().info("stats").int("unexpected_error_replies");
         assert_eq!(failures, 0, "the replica could not run a command");
@@ -144,6 +158,11 @@ fn seawall_follows_redis() {
 #[test]
 fn redis_follows_seawall() {
     pairing([Kind::Seawall, Kind::Redis], &[]);
+}
+
+#[test]
+fn redis_7_follows_seawall() {
+    pairing([Kind::Seawall, Kind::Redis7], &[]);
 }
 
 #[test]

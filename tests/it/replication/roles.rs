@@ -16,7 +16,7 @@ fn a_replica_refuses_writes_by_every_route_and_says_what_it_is() {
     wait_until("it is blocked", || replica.client().info("clients").int("blocked_clients") == 1);
     follow(&replica, primary.port());
     let released = blocked.read();
-    assert!(released.is_error("UNBLOCKED") || released.is_error("READONLY"), "{released}");
+    assert!(released.is_error("UNBLOCKED force") && blocked.is_closed(), "{released}");
     catch_up(&primary, &replica);
 
     let client = &mut replica.client();

@@ -103,7 +103,10 @@ fn essentials(client: &mut Client, key: &[u8], kind: &str, value: Value) -> Vec<
             let (pairs, count) = (fields.pairs(), fields.pairs().len().to_string());
             let mut request = vec![b"HPEXPIRETIME", key, b"FIELDS", count.as_bytes()];
             request.extend(pairs.iter().map(|(name, _)| name.bytes()));
-            vec![client.call(&request), fields]
+            // Redis 7.0 lacks the command, and none of its fields expires.
+            let lasting = || Value::Array(vec![Value::Int(-1); pairs.len()]);
+            let deadlines = client.call(&request);
+            vec![if deadlines.is_error("ERR unknown") { lasting() } else { deadlines }, fields]
         }
         "stream" => {
             let mut parts = ["last-generated-id", "entries-added", "entries"]

@@ -16,6 +16,8 @@ use super::{Client, Process, free_port, peer_program, wait_for};
 pub enum Kind {
     Seawall,
     Redis,
+    /// Redis 7.0, the oldest that may follow us.
+    Redis7,
     Valkey,
     /// Needs a [`Builder::config`], which it rewrites.
     Sentinel,
@@ -32,6 +34,7 @@ impl Kind {
                     .into(),
             ),
             Self::Redis => peer_program("redis", "redis-server"),
+            Self::Redis7 => peer_program("redis7", "redis-server"),
             Self::Valkey => peer_program("valkey", "valkey-server"),
             Self::Sentinel => peer_program("redis", "redis-sentinel"),
             Self::Kvrocks => peer_program("kvrocks", "kvrocks"),

@@ -74,7 +74,7 @@ impl Checkpointer<'_> {
             return Ok(());
         }
         // A replica leaves its owned keys to its primary.
-        let is_primary = !self.engine.role.is_following();
+        let is_primary = !self.engine.keeps_owned_keys();
         let victims = if is_primary {
             self.engine.limits().eviction.victims()
         } else {

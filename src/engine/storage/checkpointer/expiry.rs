@@ -15,6 +15,7 @@ use crate::{
 
 /// Looking for expired keys takes at most one part in this many of the checkpointer's time.
 pub(super) const SWEEP_REST_FACTOR: u32 = 10;
+const RESWEEP_MILLIS: Millis = 1000;
 
 impl Checkpointer<'_> {
     pub(super) fn note_expiry(&mut self, id: DbShardId, next_expiry: Millis) {
@@ -66,6 +67,10 @@ impl Checkpointer<'_> {
             (expired, expiring_time) = (expired + 1, expiring_time + found.elapsed());
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         });
+        // They may have stayed, and must be found again after a pause or a promotion.
+        if expired > 0 && self.engine.keeps_owned_keys() {
+            next_expiry = next_expiry.min(now + RESWEEP_MILLIS);
+        }
         let looking_time = started.elapsed().saturating_sub(expiring_time);
         self.next_sweep = self.next_sweep.max(started) + looking_time * SWEEP_REST_FACTOR;
         let is_sound = self.tolerate_damage(scanned.and(outcome))?.is_some();
