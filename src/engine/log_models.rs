@@ -45,10 +45,10 @@ fn node(fsync: Option<Fsync>) -> Arc<Node> {
         // sled is not created for a store that claims to have been opened before.
         let reopened = Manifest { openings: 1, ..manifest.clone() };
         let records = Records::open_despite_damage(folder.clone(), &reopened);
-        let storage = Storage::new(folder, journal, records);
-        storage.review_at.store(u64::MAX, std::sync::atomic::Ordering::Relaxed);
-        storage
+        Storage::new(folder, journal, records, 0)
     });
+    // Otherwise the writers would do it, under locks that loom does not know.
+    engine.review_disk();
     Arc::new(Node { engine, manifest, _dir: dir })
 }
 

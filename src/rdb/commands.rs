@@ -1,18 +1,21 @@
 //! Replays a stream of commands, from an append-only file or from a primary.
 //!
-//! Only whole transactions are run, many at a time, inside one exclusive transaction of ours.
+//! Only whole transactions are run, a few in each *step*. A step is one transaction of ours, which
+//! holds only the shards of its keys, unless a command needs more.
 
-use std::{io::Read, ops::Range};
+use std::{collections::VecDeque, io::Read, ops::Range};
 
 use super::error::{ReadError, Result};
 use crate::{
     base::{codec::Corrupt, number::parse_int},
-    engine::{Intent, Origin, Tx, TxError},
+    engine::{Engine, Intent, Origin, Tx, TxError},
     keyspace::Db,
     resp::{Limits, Parser, Request},
 };
 
 const READ_BYTES: usize = 64 << 10;
+/// A step ends with the transaction that brings it to this many commands.
+const STEP_COMMANDS: usize = 16;
 /// No transaction may be larger.
 const MAX_BUFFERED_BYTES: usize = 2 << 30;
 const NOT_A_COMMAND: Corrupt = Corrupt("something in it is not a command");
@@ -21,6 +24,8 @@ const NOT_A_COMMAND: Corrupt = Corrupt("something in it is not a command");
 pub(crate) trait Executor: Send {
     /// Starts loading the command's cold keys; see [`Tx::fetch_ahead`].
     fn fetch_ahead(&self, tx: &mut Tx<'_>, words: &[&[u8]]) -> std::result::Result<(), TxError>;
+    /// Adds the hashes of the command's keys, and says whether it touches no others.
+    fn confine(&self, engine: &Engine, words: &[&[u8]], hashes: &mut Vec<u64>) -> bool;
     /// Runs the command inside [`Tx::nest`].
     fn execute(&mut self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<()>;
 }
@@ -35,6 +40,10 @@ pub(crate) struct Replayer {
     commands: Vec<(Selected, Range<usize>)>,
     db: Selected,
     in_transaction: bool,
+    /// What has been run.
+    done: Ready,
+    /// Where the steps after that end, but for a last, short one.
+    steps: VecDeque<Ready>,
     ready: Ready,
 }
 
@@ -52,9 +61,20 @@ struct Ready {
 
 impl Replayer {
     pub(crate) fn new(db: Selected) -> Self {
-        let (buffer, parser, words, commands) = Default::default();
+        let (buffer, parser, words, commands, steps) = Default::default();
         let ready = Ready { db, ..Ready::default() };
-        Self { buffer, parser, parsed_bytes: 0, words, commands, db, in_transaction: false, ready }
+        Self {
+            buffer,
+            parser,
+            parsed_bytes: 0,
+            words,
+            commands,
+            db,
+            in_transaction: false,
+            done: ready,
+            steps,
+            ready,
+        }
     }
 
     /// Reads once, and says whether anything came.
@@ -102,18 +122,16 @@ impl Replayer {
             if !self.in_transaction {
                 let (words, commands) = (self.words.len(), self.commands.len());
                 self.ready = Ready { bytes: self.parsed_bytes, words, commands, db: self.db };
+                if commands - self.steps.back().unwrap_or(&self.done).commands >= STEP_COMMANDS {
+                    self.steps.push_back(self.ready);
+                }
             }
         }
     }
 
-    /// The whole transactions that have come, as they came.
-    pub(crate) fn ready(&self) -> &[u8] {
-        &self.buffer[..self.ready.bytes]
-    }
-
-    /// The database that is selected after them.
-    pub(crate) fn db(&self) -> Selected {
-        self.ready.db
+    /// Whether a whole transaction has come and has not been run.
+    pub(crate) fn is_ready(&self) -> bool {
+        self.done.bytes < self.ready.bytes
     }
 
     /// How much has come and has not been run.
@@ -121,9 +139,15 @@ impl Replayer {
         self.buffer.len()
     }
 
-    fn for_each(&self, tx: &mut Tx<'_>, mut visit: impl FnMut(&mut Tx<'_>, Option<Db>, &[&[u8]])) {
+    /// Visits the commands that have not been run, up to `end`.
+    fn for_each(
+        &self,
+        end: Ready,
+        tx: &mut Tx<'_>,
+        mut visit: impl FnMut(&mut Tx<'_>, Option<Db>, &[&[u8]]),
+    ) {
         let mut words = Vec::new();
-        for (db, places) in &self.commands[..self.ready.commands] {
+        for (db, places) in &self.commands[self.done.commands..end.commands] {
             words.clear();
             words
                 .extend(self.words[places.clone()].iter().map(|place| &self.buffer[place.clone()]));
@@ -132,35 +156,55 @@ impl Replayer {
         }
     }
 
-    /// Makes `tx` exclusive, once there is room and the keys are in memory. It may end in `Wait`.
+    /// Ends in `Wait` until there is room, and the keys of all steps are in memory.
     pub(crate) fn prepare(
         &self,
         tx: &mut Tx<'_>,
         executor: &dyn Executor,
     ) -> std::result::Result<(), TxError> {
         tx.origin = Origin::Replay;
+        let mut fetched = Ok(());
         if tx.engine().is_durable() {
             tx.begin(Intent::Grow, &[])?;
-            let mut fetched = Ok(());
-            self.for_each(tx, |tx, _, words| {
+            self.for_each(self.ready, tx, |tx, _, words| {
                 if let Err(wait) = executor.fetch_ahead(tx, words) {
                     fetched = Err(wait);
                 }
             });
-            fetched?;
         }
-        tx.exclusive()
+        fetched
     }
 
-    /// Runs what is ready, after [`prepare`](Self::prepare). A failure stops nothing.
-    pub(crate) fn run(
+    /// Takes the locks of the next step, and says whether there is one. It may end in `Wait`.
+    pub(crate) fn lock_step(
+        &mut self,
+        tx: &mut Tx<'_>,
+        executor: &dyn Executor,
+    ) -> std::result::Result<bool, TxError> {
+        tx.finish();
+        if !self.is_ready() {
+            self.forget_done();
+            return Ok(false);
+        }
+        let (mut hashes, mut is_confined) = (Vec::with_capacity(STEP_COMMANDS), true);
+        self.for_each(*self.steps.front().unwrap_or(&self.ready), tx, |tx, _, words| {
+            is_confined &= executor.confine(tx.engine(), words, &mut hashes);
+        });
+        let locked = if is_confined { tx.reserve(&hashes) } else { tx.exclusive() };
+        locked.map(|()| true)
+    }
+
+    /// Runs the step that is locked. A failure stops nothing. Returns its bytes as they came, and
+    /// the database that is selected after them.
+    pub(crate) fn run_step(
         &mut self,
         tx: &mut Tx<'_>,
         executor: &mut dyn Executor,
         mut failed: impl FnMut(ReadError),
-    ) {
+    ) -> (&[u8], Selected) {
+        let end = self.steps.pop_front().unwrap_or(self.ready);
         tx.nest(|tx| {
-            self.for_each(tx, |tx, db, words| match db {
+            self.for_each(end, tx, |tx, db, words| match db {
                 Some(_) => executor.execute(tx, words).unwrap_or_else(&mut failed),
                 None => failed(ReadError::Command {
                     command: words[0].escape_ascii().to_string(),
@@ -168,6 +212,11 @@ impl Replayer {
                 }),
             });
         });
+        let start = std::mem::replace(&mut self.done, end).bytes;
+        (&self.buffer[start..end.bytes], end.db)
+    }
+
+    fn forget_done(&mut self) {
         let Ready { bytes, words, commands, db } = self.ready;
         let shift = |range: &mut Range<usize>, by| *range = range.start - by..range.end - by;
         self.buffer.drain(..bytes);
@@ -178,5 +227,6 @@ impl Replayer {
         self.commands.iter_mut().for_each(|(_, places)| shift(places, words));
         self.parsed_bytes -= bytes;
         self.ready = Ready { db, ..Ready::default() };
+        self.done = self.ready;
     }
 }

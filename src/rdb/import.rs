@@ -273,7 +273,9 @@ impl Input {
             let mut failure = None;
             Handle::current().block_on(engine.run(Db::FIRST, |tx| {
                 replayer.prepare(tx, executor)?;
-                replayer.run(tx, executor, |error| _ = failure.get_or_insert(error));
+                while replayer.lock_step(tx, executor)? {
+                    replayer.run_step(tx, executor, |error| _ = failure.get_or_insert(error));
+                }
                 Ok(())
             }))?;
             failure.map_or_else(|| self.progress.report(), Err)?;

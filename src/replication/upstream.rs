@@ -1,7 +1,7 @@
 //! The replica's side: a thread that connects to the primary, catches up and then follows it.
 //!
-//! Each batch of the stream is run, and added to our own history, in one exclusive transaction.
-//! Promotions and snapshots are exclusive too, so they always find data and offset in agreement.
+//! Each step of the stream is run, and added to our own history, under the locks of its keys.
+//! Promotions and snapshots quiesce all others, so they always find data and offset in agreement.
 
 use std::{
     io,
@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     base::Error,
-    engine::{Intent, Tx, TxError, VOID_NOTE},
+    engine::{Engine, Intent, Tx, TxError, VOID_NOTE},
     keyspace::Db,
     rdb::{Executor, ReadError, Replayer},
     store::{Effect, Lsn, effects},
@@ -274,7 +274,7 @@ impl PrimaryLink {
                 acknowledged_at = Some(Instant::now());
             }
             match replayer.fill(&mut link.0) {
-                Ok(true) if replayer.ready().is_empty() => {}
+                Ok(true) if !replayer.is_ready() => {}
                 Ok(true) => self.apply(&mut replayer)?,
                 Ok(false) => return Err(io::Error::other("it closed the connection").into()),
                 Err(ReadError::Io(error)) if is_timeout(&error) => {}
@@ -285,39 +285,44 @@ impl PrimaryLink {
 
     fn apply(&mut self, replayer: &mut Replayer) -> Result<(), ReadError> {
         let (replication, mut fatal) = (self.host.replication(), None);
+        let is_wanted = || !self.primary.unwanted.is_cancelled();
         Handle::current().block_on(replication.engine.run(Db::FIRST, |tx| {
             replayer.prepare(tx, &self.executor)?;
-            if self.primary.unwanted.is_cancelled() {
-                return Ok(());
-            }
-            let (wire, db) = (replayer.ready().to_vec(), replayer.db());
-            replayer.run(tx, &mut self.executor, |failure| match failure {
-                // As in Redis, the rest still runs. The log has the first, and then ever fewer.
-                ReadError::Command { .. } => {
-                    let count = replication.counts.failed_commands.fetch_add(1, Relaxed) + 1;
-                    if count.is_power_of_two() {
-                        tracing::error!(
-                            "This replica now differs from its primary ({count} so far): {failure}"
-                        );
-                    }
+            while fatal.is_none() && replayer.lock_step(tx, &self.executor)? && is_wanted() {
+                let (wire, db) =
+                    replayer.run_step(tx, &mut self.executor, |failure| match failure {
+                        ReadError::Command { .. } => replication.note_failed_command(&failure),
+                        failure => fatal = Some(failure),
+                    });
+                let history = &mut *replication.history.lock();
+                // A step with no keys holds no lock, so the role may have changed meanwhile.
+                if !is_wanted() {
+                    break;
+                } else if fatal.is_some() {
+                    replication.abandon(history);
+                } else {
+                    history.backlog.append(wire);
+                    history.db = db;
+                    let offset = history.end();
+                    tx.record_position(|| Position { id: history.id.clone(), offset, db }.encode());
                 }
-                failure => fatal = Some(failure),
-            });
-            let mut history = replication.history.lock();
-            let offset = history.end() + wire.len() as u64;
-            if fatal.is_some() {
-                replication.abandon(&mut history);
-            } else {
-                history.backlog.append(&wire);
-                history.db = db;
             }
-            tx.record_position(|| Position { id: history.id.clone(), offset, db }.encode());
-            drop(history);
-            tx.commit_so_far();
             Ok(())
         }))?;
         self.anchor();
         fatal.map_or(Ok(self.primary.check_wanted()?), Err)
+    }
+}
+
+impl Replication {
+    /// As in Redis, the rest still runs. The log has the first, and then ever fewer.
+    fn note_failed_command(&self, failure: &ReadError) {
+        let count = self.counts.failed_commands.fetch_add(1, Relaxed) + 1;
+        if count.is_power_of_two() {
+            tracing::error!(
+                "This replica now differs from its primary ({count} so far): {failure}"
+            );
+        }
     }
 }
 
@@ -357,6 +362,22 @@ pub(super) struct ReplicaApplier {
 impl Executor for ReplicaApplier {
     fn fetch_ahead(&self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), TxError> {
         self.commands.fetch_ahead(tx, words)
+    }
+
+    fn confine(&self, engine: &Engine, words: &[&[u8]], hashes: &mut Vec<u64>) -> bool {
+        match words {
+            [name, ..] if name.eq_ignore_ascii_case(b"REPLCONF") => true,
+            [name, message] if name.eq_ignore_ascii_case(b"PING") => {
+                let Some(note) = message.strip_prefix(NOTE) else { return false };
+                for (_, effect) in effects(note).map_while(Result::ok) {
+                    if let Effect::Key { key, .. } = effect {
+                        hashes.push(engine.hash(key));
+                    }
+                }
+                true
+            }
+            _ => self.commands.confine(engine, words, hashes),
+        }
     }
 
     fn execute(&mut self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), ReadError> {

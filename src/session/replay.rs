@@ -6,7 +6,7 @@ use super::{CommandError, Session, Shared, Unblock, dispatch, dispatch::Call, ta
 use crate::{
     base::ErrorKind,
     config::Config,
-    engine::{Tx, TxError},
+    engine::{Engine, Tx, TxError},
     rdb::{Executor, ReadError},
     replication::{Host, Replication},
     resp::Reply,
@@ -23,6 +23,12 @@ impl Executor for Replay {
     fn fetch_ahead(&self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), TxError> {
         let Ok(spec) = self.table.find(words) else { return Ok(()) };
         tx.fetch_wanted(spec.intent, spec.wanted(words))
+    }
+
+    fn confine(&self, engine: &Engine, words: &[&[u8]], hashes: &mut Vec<u64>) -> bool {
+        let Ok(spec) = self.table.find(words) else { return false };
+        hashes.extend(spec.row.keys_in(words).iter().map(|key| engine.hash(key)));
+        spec.is_confined
     }
 
     fn execute(&mut self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), ReadError> {

@@ -107,10 +107,7 @@ impl Spec {
             row.flags.contains(Flags::FAST) || matches!(&*name, "set" | "setex" | "psetex" | "del");
         let is_confined = match (row.handler, &*name) {
             (_, "sort" | "sort_ro") => false,
-            (
-                _,
-                "debug" | "echo" | "ping" | "publish" | "select" | "spublish" | "time",
-            ) => true,
+            (_, "debug" | "echo" | "ping" | "publish" | "select" | "spublish" | "time") => true,
             (handler, _) => matches!(handler, Handler::Data(_)) && row.keys[0].is_some(),
         };
         Self {

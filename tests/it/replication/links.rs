@@ -168,3 +168,39 @@ fn a_snapshot_between_seawalls_has_what_only_redis_can_encode() {
     primary.client().ok("XADD once IDMP producer token * f v");
     assert_converges(&primary, &replica_of(&primary, &["--save", ""]));
 }
+
+#[test]
+fn a_long_transaction_from_the_primary_holds_up_only_the_shards_of_its_keys() {
+    use std::io::{BufRead, BufReader, Write};
+
+    // No real primary passes on DEBUG SLEEP, so the test plays one.
+    let primary = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let settings = ["--save", "", "--enable-debug-command", "yes"];
+    let replica =
+        start_replica(Kind::Seawall, primary.local_addr().unwrap().port(), &settings).unwrap();
+    let (mut link, _) = primary.accept().unwrap();
+    let mut requests = BufReader::new(link.try_clone().unwrap()).lines().map(Result::unwrap);
+    while requests.find(|word| word == "REPLCONF" || word == "PSYNC").unwrap() != "PSYNC" {
+        link.write_all(b"+OK\r\n").unwrap();
+    }
+    write!(link, "+FULLRESYNC {} 0\r\n$18\r\nREDIS0009", "a".repeat(40)).unwrap();
+    link.write_all(b"\xff\0\0\0\0\0\0\0\0").unwrap();
+    requests.find(|word| word == "ACK").unwrap();
+
+    let (mut same, mut others) = (replica.client(), [(); 3].map(|()| replica.client()));
+    let mut stream = Vec::new();
+    for words in [&["MULTI"][..], &["SET", "held", "1"], &["DEBUG", "SLEEP", "600"], &["EXEC"]] {
+        crate::support::encode(&mut stream, words);
+    }
+    link.write_all(&stream).unwrap();
+    let answers_soon = |client: &mut crate::support::Client, key: &str| {
+        let patience = Some(std::time::Duration::from_secs(3));
+        client.stream().get_ref().set_read_timeout(patience).unwrap();
+        client.try_call(&["GET", key]).inspect(|reply| assert!(reply.is_nil(), "{reply}")).is_ok()
+    };
+    wait_until("the transaction runs", || !answers_soon(&mut same, "held"));
+    // One key in 256 shares the shard.
+    let served =
+        others.iter_mut().zip(["a", "b", "c"]).map(|(client, key)| answers_soon(client, key));
+    assert!(served.filter(|&served| served).count() >= 2);
+}

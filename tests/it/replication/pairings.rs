@@ -8,7 +8,7 @@ use crate::{
     cases::family_files,
     differential::grammar::{self, Template, Words},
     migration::{LIBRARY, fill_with_every_type},
-    support::{Kind, Relay, Server, seeded_rng, setting, wait_until},
+    support::{Builder, Contents, Kind, Relay, Server, seeded_rng, setting, wait_until},
 };
 
 const STEPS_PER_ROUND: usize = 400;
@@ -173,4 +173,64 @@ fn seawall_follows_valkey() {
 #[test]
 fn valkey_follows_seawall() {
     pairing([Kind::Seawall, Kind::Valkey], &[]);
+}
+
+/// Backups leave copies out, and a replica may drop those at any time.
+fn owned_keys(server: &Server) -> Contents {
+    server.client().ok("SAVE");
+    let backup = std::fs::read(server.dir().join("dump.rdb")).unwrap();
+    Contents::of(Builder::seawall().args(&["--save", ""]).file("dump.rdb", backup).start().client())
+}
+
+/// Fills copies under leases, and does to them what makes owned keys or edits them in place.
+fn work_on_copies(primary: &Server, rng: &mut Rng) {
+    let mut client = primary.client();
+    for _ in 0..STEPS_PER_ROUND {
+        let [key, other] = [(); 2].map(|()| format!("copy:{}", rng.u8(..60)));
+        let edits = [
+            format!("PERSIST {key}"),
+            format!("GETEX {key} PERSIST"),
+            format!("APPEND {key} more"),
+            format!("SETRANGE {key} 200 x"),
+            format!("SETBIT {key} 9 1"),
+            format!("SET {key} set KEEPTTL"),
+            format!("EXPIRE {key} 100000"),
+            format!("RENAME {key} {other}"),
+            format!("COPY {key} {other} REPLACE"),
+            format!("DEL {key} {other}"),
+        ];
+        if rng.bool() {
+            client.run(rng.choice(&edits).unwrap());
+        } else if let [_, _, token] = client.ok(&format!("SW.GET {key}")).items()
+            && !token.is_nil()
+        {
+            let value = rng.alphabetic().to_string().repeat(rng.usize(1..20_000));
+            client.ok(&format!("SW.FILL {key} {} VALUE {value} FRESH 100000000", token.text()));
+        }
+    }
+}
+
+#[test]
+fn a_replica_that_drops_copies_keeps_every_owned_key() {
+    let small: [&[&str]; 2] = [&["--save", "", "--maxmemory", "1"], &["--maxmemory", "1"]];
+    let (primary, mut rng) = (Server::seawall(small[1]), seeded_rng());
+    let replicas = small.map(|args| super::replica_of(&primary, args));
+    let families = templates([Kind::Seawall; 2]);
+    for _ in 0..setting("SEAWALL_ROUNDS", 2) {
+        work_on_copies(&primary, &mut rng);
+        work(&primary, &families, &mut rng);
+        // Nothing expires between the backups.
+        primary.client().ok("CLIENT PAUSE 600000 WRITE");
+        for replica in &replicas {
+            catch_up(&primary, replica);
+            // Loading a backup drops what has expired by then.
+            let differences = (0..3).map(|_| owned_keys(&primary).difference(&owned_keys(replica)));
+            let differences: Option<Vec<_>> = differences.collect();
+            assert!(differences.is_none(), "{}", differences.unwrap_or_default().concat());
+            assert_eq!(replica.client().info("stats").int("unexpected_error_replies"), 0);
+        }
+        primary.client().ok("CLIENT UNPAUSE");
+    }
+    let keys = |server: &Server| server.client().run("KEYS copy:*").items().len();
+    wait_until("the replica has dropped copies", || keys(&replicas[0]) < keys(&primary));
 }
