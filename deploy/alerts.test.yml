@@ -15,6 +15,7 @@ tests:
       - {series: 'seawall_feed_up{namespace="user:"}', values: 1x30}
       - {series: 'seawall_feed_lag_seconds{namespace="user:"}', values: 0.3x9 60x20}
       - {series: 'seawall_feed_up{namespace="item:"}', values: 0 1x8 0x20}
+      - {series: 'seawall_audit_mismatches_total{namespace="user:"}', values: 0x19 1x10}
       - {series: 'seawall_filter_false_positive_ratio{namespace="user:"}', values: 0.5x30}
       - {series: 'seawall_filter_false_positives_total{namespace="user:"}', values: 1x9 600+600x20}
       - {series: 'seawall_store_refusing_writes', values: 0x9 1x20}
@@ -59,6 +60,11 @@ tests:
             exp_annotations: {summary: "The change feed of user: is broken or behind."}
           - exp_labels: {severity: warning, namespace: "item:"}
             exp_annotations: {summary: "The change feed of item: is broken or behind."}
+      - alertname: SeawallFeedMissedChange
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "user:"}
+            exp_annotations: {summary: "The change feed of user: missed a change; the log names the key."}
       - alertname: SeawallFilterLeaks
         eval_time: 25m
         exp_alerts:

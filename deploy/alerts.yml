@@ -41,6 +41,11 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "The change feed of {{ $labels.namespace }} is broken or behind."}
 
+      - alert: SeawallFeedMissedChange
+        expr: increase(seawall_audit_mismatches_total[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The change feed of {{ $labels.namespace }} missed a change; the log names the key."}
+
       - alert: SeawallFilterLeaks
         expr: seawall_filter_false_positive_ratio > 0.02 and rate(seawall_filter_false_positives_total[5m]) > 1
         for: 5m

@@ -51,7 +51,7 @@ pub use base::{BoxError, Error, ErrorKind};
 pub use bytes::Bytes;
 pub use cache::{Builder, Cache, Statistics, TimeToLive};
 pub use engine::{EvictionPolicy, Fsync};
-pub use namespace::{FilterSync, Namespace, Source, SourceBounds};
+pub use namespace::{Consistency, FilterSync, Namespace, Source, SourceBounds};
 
 /// Makes doctests of the Rust examples in the manual.
 #[cfg(all(doctest, feature = "server"))]

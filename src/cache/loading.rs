@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 use super::{Cache, bytes_of};
 use crate::{
     base::{BoxError, Error, ErrorKind},
-    engine::{Engine, Fill, FillLifetimes, Intent, Lease, Leased},
+    engine::{Engine, Fill, FillOptions, Intent, LEASE_MILLIS, Lease, Leased},
     flight::Outcome,
     keyspace::Db,
 };
@@ -48,7 +48,9 @@ impl Cache {
             let (leased, value) = engine
                 .run_in_background(self.db, |tx| {
                     tx.begin(Intent::Read, &[key]).and_then(|()| {
-                        tx.lease_get(key, |entry| bytes_of(entry, Bytes::copy_from_slice))
+                        tx.shield().lease_get(key, LEASE_MILLIS, |entry| {
+                            bytes_of(entry, Bytes::copy_from_slice)
+                        })
                     })
                 })
                 .await?;
@@ -100,8 +102,8 @@ fn spawn_load(
         };
         let hash = engine.hash(&key);
         let filled = engine.run(db, |tx| {
-            tx.begin_copy(&key, hash)?;
-            tx.fill(&key, lease.token, fill, FillLifetimes::default())
+            tx.shield().begin_copy(&key, hash)?;
+            tx.shield().fill(&key, lease.token, fill, FillOptions::default())
         });
         let filled = filled.await;
         lease.pass_on();

@@ -278,6 +278,21 @@ impl Cache {
         self.engine().invalidate_namespace(prefix.as_ref()).await
     }
 
+    /// Resolves once everything that a source with a change feed had committed before this call shows
+    /// in later reads. Call it after a commit to read your own write. If a feed is broken or further
+    /// behind than `timeout`, it fails with [`ErrorKind::Unavailable`](crate::ErrorKind::Unavailable).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), seawall::Error> {
+    /// # let cache = seawall::Cache::in_memory().await?;
+    /// cache.sync_sources(std::time::Duration::from_secs(2)).await?;
+    /// let user = cache.get("user:7").await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn sync_sources(&self, timeout: Duration) -> Result<(), Error> {
+        self.engine().sync_sources(timeout).await
+    }
+
     /// Makes every write so far survive a power cut, whatever the [`Fsync`](crate::Fsync) setting.
     pub async fn sync(&self) -> Result<(), Error> {
         self.engine().sync().await

@@ -6,26 +6,37 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 
 use crate::{
-    base::Error,
+    base::{Error, Millis},
     engine::{
-        Counter, Engine, Fill, FillLifetimes, Intent, LEASE_MILLIS, Lease, Leased, NamespaceReport,
-        Tx,
+        Counter, Engine, Fill, FillOptions, Intent, LEASE_MILLIS, Lease, Leased, NamespaceReport,
+        Tx, Verified,
     },
-    resp::Reply,
+    flight,
+    keyspace::Tag,
+    resp::{Protocol, Reply},
     session::{
         Access, Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Session,
     },
+    source::Row,
 };
 
 const MAX_MILLIS: i64 = 100 * 365 * 86_400_000;
+const SYNC_TIMEOUT_MILLIS: Millis = 10_000;
+const MAX_TAGS: i64 = 10_000;
 const OPERATOR: &[Flags] = &[Flags::ADMIN, Flags::NOSCRIPT, Flags::NO_MULTI];
 
 #[rustfmt::skip]
 pub(super) static FAMILY: Family = Family::new("shield", Acl::empty(), &[
     Command::session("sw.get", AtLeast(2), get).key(Access::Read).reads().fast().flags(&[Flags::BLOCKING]).acl(Acl::STRING)
-        .docs("0.1.0", "O(1)", "key [WAIT milliseconds]", "Reads a value, and gives one caller a token to fill it if it is absent or stale."),
+        .docs("0.1.0", "O(1)", "key [WAIT milliseconds] [LEASE milliseconds]", "Reads a value, and gives one caller a token to fill it if it is absent or stale."),
     Command::new("sw.fill", AtLeast(4), fill).key(Access::Overwrite).grows().fast().acl(Acl::STRING)
-        .docs("0.1.0", "O(1)", "key token <VALUE value|ABSENT|FAILED> [FRESH milliseconds] [STALE milliseconds]", "Ends a lease with what its holder found."),
+        .docs("0.1.0", "O(1)", "key token <VALUE value|ABSENT|FAILED> [FRESH milliseconds] [STALE milliseconds] [TAGS count tag [tag ...]]", "Ends a lease with what its holder found."),
+    Command::session("sw.purge", AtLeast(2), purge).writes().fast().acl(Acl::KEYSPACE)
+        .docs("0.2.0", "O(tags)", "tag [tag ...]", "Voids all values with any of these tags, and fills whose lease began earlier."),
+    Command::session("sw.sync", AtLeast(1), sync).flags(&[Flags::NOSCRIPT, Flags::NO_MULTI]).acl(Acl::CONNECTION.union(Acl::READ))
+        .docs("0.2.0", "O(namespaces)", "[TIMEOUT milliseconds]", "Waits until all that the sources have committed shows in later replies."),
+    Command::session("sw.verify", Exactly(2), verify).key(Access::Read).flags(OPERATOR)
+        .docs("0.2.0", "O(1)", "key", "Asks the source, and says whether the cached answer agrees."),
     Command::session("sw.explain", Exactly(2), explain).key(Access::Inspect).reads().flags(&[Flags::NOSCRIPT])
         .docs("0.1.0", "O(1)", "key", "Tells what each layer would say of a key, with no side effect."),
     Command::session("sw.namespaces", Exactly(1), namespaces).flags(&[Flags::ADMIN, Flags::NOSCRIPT, Flags::STALE])
@@ -47,14 +58,33 @@ fn millis(args: &mut Args) -> Result<u64, CommandError> {
 
 fn get(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let key = args.key()?;
-    let patience = if args.eat("wait") { millis(&mut args)? } else { LEASE_MILLIS };
-    args.end()?;
+    let (mut patience, mut lease_for) = (None, LEASE_MILLIS);
+    while !args.is_empty() {
+        match args.choice(&[("wait", true), ("lease", false)]).ok_or(CommandError::Syntax)? {
+            true => patience = Some(millis(&mut args)?),
+            false => {
+                lease_for = args
+                    .int_in(1..=MAX_MILLIS, "LEASE must be from 1 millisecond to 100 years")?
+                    as u64
+            }
+        }
+    }
+    let patience = patience.unwrap_or(lease_for.max(LEASE_MILLIS));
     let (start, awaited) = (reply.mark(), session.leases.awaited.take());
     tx.begin(Intent::Read, &[key])?;
-    let (leased, found) =
-        tx.lease_get(key, |entry| super::string::reply_string(Some(entry), reply))?;
-    found.unwrap_or_else(|| super::string::reply_string(None, reply))?;
+    let (leased, found) = tx
+        .shield()
+        .lease_get(key, lease_for, |entry| super::string::reply_string(Some(entry), reply))?;
+    if found.transpose()?.is_none() || matches!(leased, Leased::Miss(_) | Leased::Pending(..)) {
+        reply.rewind(start);
+        super::string::reply_string(None, reply)?;
+    }
+    // Those who waited get this answer even if no null entry is kept.
+    let was_absent = awaited
+        .as_ref()
+        .is_some_and(|(it, _)| matches!(it.outcome(), Some(flight::Outcome::Absent)));
     let (state, mut lease) = match leased {
+        Leased::Miss(_) | Leased::Pending(..) if was_absent => ("null", None),
         Leased::Hit => ("hit", None),
         Leased::Null => ("null", None),
         Leased::Stale(lease) => ("stale", lease),
@@ -63,13 +93,13 @@ fn get(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) ->
             let now = tx.now();
             let gives_up = awaited.map_or(now + patience, |(_, gives_up)| gives_up);
             if now >= gives_up || tx.is_nested() {
-                let namespace = tx.namespace_name(key).unwrap_or("lease".into());
+                let namespace = tx.shield().namespace_name(key).unwrap_or("lease".into());
                 return Err(CommandError::coded(format!(
                     "UNAVAILABLE {namespace}: another client is still filling this key"
                 )));
             }
             session.leases.awaited = Some((flight.clone(), gives_up));
-            let pause = Duration::from_millis(gives_up.min(until + 1) - now);
+            let pause = Duration::from_millis(gives_up.min(until.saturating_add(1)) - now);
             let wait = async move { drop(tokio::time::timeout(pause, flight.completed()).await) };
             session.next = Some(Next::Await(wait.map(|()| Reply::default()).boxed()));
             return Err(CommandError::Wait);
@@ -82,7 +112,7 @@ fn get(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) ->
         reply.bulk(state);
     });
     reply.bulk_or_null(lease.as_ref().map(|lease| lease.token.to_string()));
-    lease.into_iter().for_each(|lease| session.leases.keep(lease, tx.now()));
+    lease.into_iter().for_each(|lease| session.leases.keep(lease));
     Ok(())
 }
 
@@ -97,15 +127,94 @@ fn fill(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         Some(Some(fill)) => fill,
         None => return Err(CommandError::Syntax),
     };
-    let mut own = FillLifetimes::default();
+    let (mut own, mut tags) = (FillOptions::default(), Vec::new());
     while !args.is_empty() {
+        if args.eat("tags") {
+            let count = args.int_in(0..=MAX_TAGS, "the count of tags must be from 0 to 10000")?;
+            tags.extend(args.take(count as usize)?.iter().map(Tag::of));
+            continue;
+        }
         let is_fresh =
             args.choice(&[("fresh", true), ("stale", false)]).ok_or(CommandError::Syntax)?;
         *(if is_fresh { &mut own.fresh_for } else { &mut own.stale_for }) =
             Some(Duration::from_millis(millis(&mut args)?));
     }
     let token = str::from_utf8(token).ok().and_then(|token| token.parse().ok());
-    reply.flag(token.map_or(Ok(false), |token| tx.fill(key, token, fill, own))?);
+    reply.flag(token.map_or(Ok(false), |token| {
+        tx.shield().fill(key, token, fill, FillOptions { tags: &tags, ..own })
+    })?);
+    Ok(())
+}
+
+fn purge(_: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    tx.shield().purge(&args.rest().iter().map(Tag::of).collect::<Vec<_>>())?;
+    reply.ok();
+    Ok(())
+}
+
+fn sync(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let timeout = if args.eat("timeout") { millis(&mut args)? } else { SYNC_TIMEOUT_MILLIS };
+    args.end()?;
+    // As for `WAIT`, 0 is no limit.
+    let timeout = if timeout == 0 { Duration::MAX } else { Duration::from_millis(timeout) };
+    let synced = session.shared.engine.sync_sources(timeout);
+    answer_with(session, reply.protocol, synced, |(), reply| reply.ok())
+}
+
+fn verify(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let (engine, db, key) =
+        (session.shared.engine.clone(), tx.db, Bytes::copy_from_slice(args.key()?));
+    answer_with(
+        session,
+        reply.protocol,
+        async move { engine.verify(db, key).await },
+        |verified, reply| {
+            let Verified { cached, source, agrees } = verified;
+            let row = |row: Option<&Row>, reply: &mut Reply| match row {
+                Some(Row::Fields(fields)) => {
+                    reply.map(fields.len());
+                    fields
+                        .iter()
+                        .flat_map(|(name, value)| [name, value])
+                        .for_each(|it| reply.bulk(it));
+                }
+                Some(Row::Value(value)) => reply.bulk(value),
+                None => reply.null(),
+            };
+            reply.map(5);
+            reply.bulk("agrees");
+            reply.flag(agrees);
+            reply.bulk("answered_by");
+            reply.bulk(cached.as_ref().map_or("source", |it| it.layer));
+            reply.bulk("cached");
+            row(cached.as_ref().and_then(|it| it.row.as_ref()), reply);
+            reply.bulk("source");
+            row(source.as_ref(), reply);
+            reply.bulk("loaded_at");
+            match cached.and_then(|it| it.loaded_at()) {
+                Some(at) => reply.int(at as i64),
+                None => reply.null(),
+            }
+        },
+    )
+}
+
+/// Answers when `work` is done, which is given up if the client leaves.
+fn answer_with<T>(
+    session: &mut Session,
+    protocol: Protocol,
+    work: impl Future<Output = Result<T, Error>> + Send + 'static,
+    write: impl FnOnce(T, &mut Reply) + Send + 'static,
+) -> Outcome {
+    let answer = work.map(move |outcome| {
+        let mut reply = Reply::new(protocol);
+        match outcome {
+            Ok(done) => write(done, &mut reply),
+            Err(error) => reply.error(CommandError::from(error).to_string()),
+        }
+        reply
+    });
+    session.next = Some(Next::Await(answer.boxed()));
     Ok(())
 }
 

@@ -54,8 +54,8 @@ pub(crate) use shards::{
     watch::{Event, EventClass, Notice, Observer, Watcher},
 };
 pub(crate) use shield::{
-    BreakerState, Fill, FillLifetimes, Histogram, LEASE_MILLIS, Lease, Leased, NamespaceReport,
-    Timings, VOID_NOTE,
+    BreakerState, Fill, FillOptions, Histogram, LEASE_MILLIS, Lease, Leased, NamespaceReport,
+    Timings, Verified,
 };
 pub(crate) use snapshot::Snapshot;
 pub(crate) use storage::check::check;

@@ -6,14 +6,18 @@ use std::{sync::Arc, time::Duration};
 use loom::{future::block_on, thread};
 
 use super::{
-    Engine, Event, Fill, FillLifetimes, Intent, Lease, Leased, Limits, Options, Ttl, Tx, TxError,
-    Waits, open::new_manifest,
+    Engine, Event, Fill, FillOptions, Intent, LEASE_MILLIS, Lease, Leased, Limits, Options, Ttl,
+    Tx, TxError, Waits,
+    open::new_manifest,
+    shield::{ActiveNamespace, Epochs, FilterState},
 };
 use crate::{
     base::{Clock, KeyHasher},
-    bloom::{CountingFilter, LiveFilter},
+    bloom::CountingFilter,
     flight::Outcome,
     keyspace::{Body, Db, DbShard, Entry, Meta},
+    namespace::Namespace,
+    source::Change,
     sync::Mutex,
 };
 
@@ -114,12 +118,14 @@ fn loom_a_delete_beats_a_load() {
 }
 
 fn lease_get(engine: &Engine) -> Leased {
-    on_keys(engine, Intent::Read, &[KEY], |tx| tx.lease_get(KEY, |_| ())).0
+    on_keys(engine, Intent::Read, &[KEY], |tx| tx.shield().lease_get(KEY, LEASE_MILLIS, |_| ())).0
 }
 
 fn fill(engine: &Engine, lease: &Lease, value: &[u8]) -> bool {
-    let own = FillLifetimes { fresh_for: Some(Duration::ZERO), stale_for: None };
-    on_keys(engine, Intent::Write, &[KEY], |tx| tx.fill(KEY, lease.token, Fill::Value(value), own))
+    let own = FillOptions { fresh_for: Some(Duration::ZERO), ..FillOptions::default() };
+    on_keys(engine, Intent::Write, &[KEY], |tx| {
+        tx.shield().fill(KEY, lease.token, Fill::Value(value), own)
+    })
 }
 
 #[test]
@@ -176,22 +182,33 @@ fn loom_a_rebuild_denies_no_row_whatever_the_feed_does_meanwhile() {
         hashes.iter().for_each(|&hash| filter.add(hash));
         filter
     };
+    let start = tokio::time::Instant::now();
+    let second = move |number| start + Duration::from_secs(number);
     model(move || {
-        let shared = Arc::new((LiveFilter::default(), Mutex::new(vec![STAYS])));
-        let (filter, table) = &*shared;
-        filter.begin_scan();
-        assert!(filter.finish_scan(filter_of(&[STAYS, DELETED])));
-        filter.set_counts_deletes(true);
-        let sink = spawn(&shared, |(filter, table)| {
-            filter.remove(DELETED);
+        let (policy, stop) = (Arc::new(Namespace::new("a:")), Default::default());
+        let namespace =
+            Arc::new(ActiveNamespace::new(policy, Db::FIRST, None, Epochs::default(), stop));
+        let mut state = FilterState::new(namespace.clone());
+        state.begin_scan();
+        assert!(state.finish_scan(filter_of(&[STAYS, DELETED]), true, second(1)));
+        state.on_heartbeat(second(2));
+        // One task applies the feed's messages and the ends of scans, in whatever order they come.
+        let shared = Arc::new((Mutex::new(state), Mutex::new(vec![STAYS])));
+        let feed = spawn(&shared, move |(state, table)| {
+            state.lock().on_heartbeat(second(3));
+            state.lock().on_change(Change::Deleted, DELETED);
             table.lock().push(INSERTED);
-            filter.add(INSERTED);
+            state.lock().on_change(Change::Inserted, INSERTED);
         });
-        filter.begin_scan();
+        let (state, table) = &*shared;
+        state.lock().begin_scan();
         let scanned = filter_of(&table.lock());
-        assert!(filter.finish_scan(scanned));
-        sink.join().unwrap();
-        assert_eq!([STAYS, INSERTED].map(|hash| filter.may_contain(hash, false)), [Some(true); 2]);
+        assert!(state.lock().finish_scan(scanned, true, second(4)));
+        feed.join().unwrap();
+        assert_eq!(
+            [STAYS, INSERTED].map(|hash| namespace.filter.may_contain(hash, false)),
+            [Some(true); 2]
+        );
     });
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Engine, Tx, TxError, shards::gate::Pass};
+use super::{Engine, Tx, TxError, shards::gate::Pass, shield::Progress};
 use crate::{
     base::{Error, ErrorKind, runtime},
     flight::Flight,
@@ -27,6 +27,8 @@ pub(crate) struct Waits {
     pub(super) room: bool,
     /// A namespace is over its `max_memory`.
     pub(super) quotas: bool,
+    /// From the first read that depends on when its request arrived.
+    pub(super) progress: Option<Box<Progress>>,
 }
 
 impl Waits {
@@ -39,6 +41,15 @@ impl Waits {
     pub(crate) fn clear(&mut self) {
         self.flights.clear();
         self.completed = 0;
+        if let Some(progress) = &mut self.progress {
+            progress.release_loads();
+        }
+    }
+
+    /// Call before running requests that arrived after the ones so far.
+    #[inline]
+    pub(crate) fn note_arrival(&mut self) {
+        self.progress = None;
     }
 }
 
@@ -55,6 +66,9 @@ impl Engine {
             flight.completed().await;
         }
         waits.completed = waits.flights.len();
+        if let Some(progress) = &mut waits.progress {
+            progress.wait().await;
+        }
         if std::mem::take(&mut waits.room) {
             self.evictor().wait_for_room().await;
         }

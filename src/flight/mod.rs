@@ -1,8 +1,8 @@
 //! One load in flight, shared by everyone who waits for it.
 //!
-//! A flight carries no value. The loader puts what it found into the keyspace, provided that its
-//! flight still owns the key, and waiters then look again. So a write that displaces a flight
-//! always wins.
+//! The loader puts what it found into the keyspace, provided that its flight still owns the key, and
+//! waiters then look again. So a write that displaces a flight always wins. An answer from outside
+//! also goes with the flight, for the waiters of a load that could not be kept.
 
 use std::{
     future::poll_fn,
@@ -11,10 +11,12 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Poll, Waker},
+    time::Instant,
 };
 
 use crate::{
     base::{Error, ErrorKind, Millis},
+    source::Row,
     sync::Mutex,
 };
 
@@ -25,8 +27,8 @@ pub(crate) enum Loader {
     Store,
     /// A task, from the namespace's outside source.
     Source,
-    /// The application, which holds this token.
-    Lease { token: u64, until: Millis },
+    /// The application, which holds this token. A purge after the stamp `began` voids it.
+    Lease { token: u64, until: Millis, began: u64 },
 }
 
 #[derive(Clone, Debug)]
@@ -34,7 +36,18 @@ pub(crate) enum Outcome {
     /// The key was loaded, or written meanwhile.
     LookAgain,
     Absent,
+    Loaded(Answer),
     Failed(Error),
+}
+
+/// What a source or the holder of a lease found.
+#[derive(Clone, Debug)]
+pub(crate) struct Answer {
+    /// It was true at some moment after this one.
+    pub(crate) asked: Instant,
+    pub(crate) row: Option<Row>,
+    /// It became the key's copy or null entry.
+    pub(crate) is_kept: bool,
 }
 
 pub(crate) struct Flight {
@@ -64,6 +77,10 @@ impl Flight {
     /// Notes that a caller who did not start it waits for it. Says whether that is the first.
     pub(crate) fn join(&self) -> bool {
         !self.is_joined.swap(true, Relaxed)
+    }
+
+    pub(crate) fn is_joined(&self) -> bool {
+        self.is_joined.load(Relaxed)
     }
 
     /// `None` while it is loading.

@@ -1,7 +1,7 @@
 //! A key, its value and its bookkeeping in one allocation behind a thin pointer.
 //!
 //! ```text
-//! header 8 | deadline 8? | freshness 16? | key length 8? | Value 32? | key | inline string
+//! header 8 | deadline 8? | freshness 40? | key length 8? | Value 32? | key | inline string
 //! ```
 //!
 //! The safe equivalent takes two allocations and two cache misses a lookup, and some 50 more
@@ -80,7 +80,8 @@ impl Shape {
             let mut ends = [0; 16];
             let mut bits = 0;
             while bits < 16 {
-                let words = 1 + (bits & 1) + (bits & 2) + (bits >> 2 & 1);
+                let words =
+                    1 + (bits & 1) + (bits >> 1 & 1) * size_of::<Freshness>() / 8 + (bits >> 2 & 1);
                 ends[bits] = (8 * words + (bits >> 3) * size_of::<Value>()) as u8;
                 bits += 1;
             }
@@ -276,7 +277,7 @@ impl Entry {
             unsafe { *place = deadline }
         }
         if let (Some(place), Some(freshness)) = (self.part(Shape::FRESHNESS), meta.freshness) {
-            // SAFETY: the shape reserves two aligned words there.
+            // SAFETY: the shape reserves aligned room for it there.
             unsafe { std::ptr::write::<Freshness>(place, freshness) }
         }
     }
@@ -498,7 +499,7 @@ mod tests {
 
     #[test]
     fn every_shape_keeps_its_contents_through_every_other() {
-        let freshness = Some(Freshness { until: 5, definition: 6 });
+        let freshness = Some(Freshness { until: 5, definition: 6, ..Freshness::default() });
         let metas = [(None, None), (Some(7), None), (None, freshness), (Some(8), freshness)]
             .map(|(deadline, freshness)| Meta { deadline, freshness });
         for key in [vec![], vec![b'k'; 5], vec![b'k'; 70_000]] {

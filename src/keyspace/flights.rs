@@ -63,6 +63,24 @@ impl Flights {
         }
     }
 
+    /// Removes the flight of `key`, and leaves its waiters to its loader.
+    pub(crate) fn take(&mut self, key: &[u8]) {
+        self.by_key.remove(key);
+    }
+
+    /// Like [`void`](Self::void), but a load from a source goes on for those who wait for it. They
+    /// would never get an answer if their row changed faster than it loads.
+    pub(crate) fn disown(&mut self, key: &[u8]) {
+        if self.get(key).is_some_and(|flight| flight.loader == Loader::Source) {
+            self.take(key);
+        }
+    }
+
+    pub(crate) fn disown_if(&mut self, doomed: impl Fn(&[u8]) -> bool) {
+        self.by_key.retain(|key, flight| flight.loader != Loader::Source || !doomed(key));
+        self.void_if(|key, _| doomed(key));
+    }
+
     pub(crate) fn void_if(&mut self, mut doomed: impl FnMut(&[u8], &Flight) -> bool) {
         for (_, flight) in self.by_key.extract_if(|key, flight| doomed(key, flight)) {
             flight.complete(|| Outcome::LookAgain);

@@ -1,5 +1,6 @@
 //! The small facts that travel with a key through memory, the journal and the store.
 
+use super::Provenance;
 use crate::base::{
     Millis,
     codec::{Corrupt, Reader, Write},
@@ -75,11 +76,12 @@ pub(crate) struct Meta {
 }
 
 /// Logical expiry: after `until` the value is still served, but is due to be loaded again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Freshness {
     pub(crate) until: Millis,
     /// The fingerprint of the definition that a copy was made under, or [`Self::OWNED`].
     pub(crate) definition: u64,
+    pub(crate) provenance: Provenance,
 }
 
 impl Freshness {
@@ -89,6 +91,8 @@ impl Freshness {
 
 const HAS_DEADLINE: u8 = 1;
 const IS_COPY: u8 = 2;
+/// Copies have had one since format 4.
+const HAS_PROVENANCE: u8 = 4;
 
 impl Meta {
     /// Set if this is a copy of something held elsewhere.
@@ -100,13 +104,17 @@ impl Meta {
     #[inline]
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
         let copy = self.copy();
-        out.push(self.deadline.map_or(0, |_| HAS_DEADLINE) | copy.map_or(0, |_| IS_COPY));
+        out.push(
+            self.deadline.map_or(0, |_| HAS_DEADLINE)
+                | copy.map_or(0, |_| IS_COPY | HAS_PROVENANCE),
+        );
         if let Some(deadline) = self.deadline {
             out.word(deadline);
         }
         if let Some(copy) = copy {
             out.word(copy.until);
             out.word(copy.definition);
+            copy.provenance.encode(out);
         }
     }
 
@@ -118,7 +126,13 @@ impl Meta {
             meta.deadline = Some(input.word()?);
         }
         if present & IS_COPY != 0 {
-            meta.freshness = Some(Freshness { until: input.word()?, definition: input.word()? });
+            let (until, definition) = (input.word()?, input.word()?);
+            let provenance = if present & HAS_PROVENANCE != 0 {
+                Provenance::decode(input)?
+            } else {
+                Provenance::default()
+            };
+            meta.freshness = Some(Freshness { until, definition, provenance });
         }
         Ok(meta)
     }

@@ -4,11 +4,11 @@
 //! push a value out. Each group has two generations; when the young one fills half the budget,
 //! the old one is dropped whole.
 
-use super::KeyMap;
+use super::{KeyMap, Provenance};
 use crate::base::Millis;
 
 /// What a null entry takes beyond its key: the map's slot at its usual load, and rounding.
-const OVERHEAD_BYTES: usize = 64;
+const OVERHEAD_BYTES: usize = 96;
 
 /// Null entries that share a budget: those of one namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,7 @@ pub(crate) struct Null {
     pub(crate) until: Millis,
     /// An outside source or the application said so; otherwise only the built-in store did.
     pub(crate) declared: bool,
+    pub(crate) provenance: Provenance,
 }
 
 #[derive(Default)]
@@ -44,11 +45,6 @@ impl Nulls {
 
     pub(crate) fn get(&self, key: &[u8]) -> Option<Null> {
         self.generations().find_map(|generation| generation.nulls.get(key)).copied()
-    }
-
-    /// Whether a source or a fill, and not only the store, has lately found the key absent.
-    pub(crate) fn declares_absent(&self, key: &[u8], now: Millis) -> bool {
-        self.get(key).is_some_and(|null| null.declared && null.until >= now)
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -114,7 +110,10 @@ mod tests {
 
     #[test]
     fn a_flood_stays_within_its_budget_and_spares_other_groups() {
-        let (mut nulls, null) = (Nulls::default(), Null { until: 10, declared: true });
+        let (mut nulls, null) = (
+            Nulls::default(),
+            Null { until: 10, declared: true, provenance: Provenance::default() },
+        );
         nulls.insert(NullGroup(1), b"quiet", null, 10_000);
         for key in 0..10_000u32 {
             nulls.insert(NullGroup(2), &key.to_le_bytes(), null, 10_000);

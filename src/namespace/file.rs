@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Deserializer, de};
 use toml::Spanned;
 
-use super::{Amount, Binding, FilterSync, Namespace, SourceBounds, SourceServer};
+use super::{Amount, Binding, Consistency, FilterSync, Namespace, SourceBounds, SourceServer};
 use crate::{
     base::{Error, number::parse_size},
     source::{Connector, Endpoint, Lookup, Names, Period, Row, Shape, Share, SourceTable},
@@ -51,6 +51,11 @@ struct NamespaceTable {
     false_positive: Option<Share>,
     #[serde(default)]
     filter_sync: FilterSync,
+    #[serde(default)]
+    consistency: Consistency,
+    audit: Option<bool>,
+    #[serde(default)]
+    fill: Fill,
     id_pattern: Option<String>,
     id_range: Option<[i64; 2]>,
     id_max_len: Option<usize>,
@@ -63,6 +68,15 @@ struct NamespaceTable {
     max_memory: Option<Amount>,
     max_null_memory: Option<Amount>,
     fallback: Option<String>,
+}
+
+/// Who gives a namespace's keys their values.
+#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Fill {
+    #[default]
+    Source,
+    Application,
 }
 
 /// An id, written as a string or as an integer.
@@ -204,7 +218,9 @@ impl NamespacesFile {
         let named = |error: Error| Error::config(format!("namespace {:?}: {error}", table.prefix));
         let mut namespace =
             Namespace::new(&table.prefix).db(table.db).filter_sync(table.filter_sync);
-        namespace = namespace.deny(&table.deny).pin(&table.pin);
+        namespace = namespace.deny(&table.deny).pin(&table.pin).consistency(table.consistency);
+        namespace.audits = table.audit.unwrap_or(true);
+        namespace.is_filled_by_application = table.fill == Fill::Application;
         namespace = match &table.warm {
             Some(Warm::Ids(ids)) => namespace.warm(ids),
             Some(Warm::Query(query)) => Namespace { warm_query: Some(query.clone()), ..namespace },

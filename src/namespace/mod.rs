@@ -18,7 +18,7 @@ pub(crate) use ids::IdRules;
 
 use crate::{
     base::Error,
-    source::{Backend, Row, Shape},
+    source::{Backend, Retention, Row, Shape},
 };
 
 pub(crate) const DEFAULT_LIFETIMES: Lifetimes = Lifetimes {
@@ -51,6 +51,11 @@ pub struct Namespace {
     pub(crate) ttl_jitter: f64,
     pub(crate) false_positive: f64,
     pub(crate) filter_sync: FilterSync,
+    pub(crate) consistency: Consistency,
+    /// Answers are checked against the source, where there is a feed.
+    pub(crate) audits: bool,
+    /// Its source only deletes keys, which the application sets.
+    pub(crate) is_filled_by_application: bool,
     pub(crate) ids: IdRules,
     pub(crate) client_miss_rate: Option<u32>,
     pub(crate) pins: hashbrown::HashSet<Bytes>,
@@ -123,6 +128,18 @@ pub enum FilterSync {
     Off,
 }
 
+/// How old a value from a namespace's source may be.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum Consistency {
+    /// As old as the change feed's lag, or without a feed `fresh_for` and `stale_for` together.
+    #[default]
+    Eventual,
+    /// It was true at some moment after the read began, or else the read fails. A live change feed
+    /// proves that of copies; without one, each read asks the source.
+    Strong,
+}
+
 /// The most that is asked of a source.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SourceBounds {
@@ -189,6 +206,9 @@ impl Namespace {
             ttl_jitter: 0.0,
             false_positive: 0.0002,
             filter_sync: FilterSync::Auto,
+            consistency: Consistency::Eventual,
+            audits: true,
+            is_filled_by_application: false,
             ids: IdRules::default(),
             client_miss_rate: None,
             pins: Default::default(),
@@ -269,6 +289,12 @@ impl Namespace {
         self
     }
 
+    /// How old a value may be. Default [`Consistency::Eventual`].
+    pub fn consistency(mut self, consistency: Consistency) -> Self {
+        self.consistency = consistency;
+        self
+    }
+
     /// A regular expression that the whole id must match. An id that breaks this or any of the
     /// next three rules is absent without a lookup, and cannot be written.
     pub fn id_pattern(mut self, pattern: &str) -> Self {
@@ -333,6 +359,30 @@ impl Namespace {
         self
     }
 
+    #[inline]
+    pub(crate) fn is_strong(&self) -> bool {
+        self.consistency == Consistency::Strong
+    }
+
+    /// The lifetimes of an answer, given what its source says. A stated `fresh_for` beats that.
+    pub(crate) fn lifetimes_under(&self, retention: Retention) -> Lifetimes {
+        let own = self.lifetimes;
+        let given = |life: Duration| Lifetimes {
+            fresh_for: life.min(MAX_LIFETIME),
+            null_for: own.null_for.min(life),
+            ..own
+        };
+        match retention {
+            Retention::FreshFor(life) if !self.rereads => given(life),
+            Retention::ValidFor(life) if !self.rereads => Lifetimes {
+                stale_for: Duration::ZERO,
+                stale_if_error: Duration::ZERO,
+                ..given(life)
+            },
+            _ => own,
+        }
+    }
+
     /// The prefix as text, for messages and labels.
     pub(crate) fn name(&self) -> String {
         String::from_utf8_lossy(&self.prefix).into_owned()
@@ -379,6 +429,23 @@ impl Namespace {
             (
                 self.source.is_some() || !needs_source,
                 "`fallback`, `client_miss_rate` and a `warm` query need a `source`",
+            ),
+            (!self.is_strong() || self.source.is_some(), "strong `consistency` needs a `source`"),
+            (
+                !self.is_strong()
+                    || (self.fallback.is_none()
+                        && !matches!(self.filter_sync, FilterSync::Rescan | FilterSync::Announced)),
+                "strong `consistency` rules out a `fallback`, and a `filter_sync` that needs no feed",
+            ),
+            (
+                !self.is_filled_by_application
+                    || self.source.as_ref().is_some_and(|it| it.backend.has_feed()),
+                "`fill = \"application\"` needs a SQL `source`, with `table` or `depends_on`",
+            ),
+            (
+                !self.is_filled_by_application
+                    || !(needs_source || !self.pins.is_empty() || !self.warm_ids.is_empty()),
+                "`fill = \"application\"` loads nothing, so `fallback`, `client_miss_rate`, `pin` and `warm` mean nothing",
             ),
             (
                 lists || matches!(self.filter_sync, FilterSync::Auto | FilterSync::Off),

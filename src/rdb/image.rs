@@ -47,8 +47,10 @@ impl Image {
             tx.finish();
             Ok::<_, TxError>(libraries.unwrap_or_default())
         })?;
+        let is_purged = tx.engine().purge_test();
         let encode = move |entry: &Entry, out: &mut Vec<u8>| {
-            if scope == Scope::Replica || entry.meta().copy().is_none() {
+            let meta = entry.meta();
+            if meta.copy().is_none() || (scope == Scope::Replica && !is_purged(&meta)) {
                 if let Some(feature) = Feature::of(entry).filter(|it| !it.is_in(dialect)) {
                     return Err(format!(
                         "the key \"{}\" has {feature}",

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     base::codec::Corrupt,
-    keyspace::{Entry, Freshness, Meta},
+    keyspace::{Entry, Freshness, Meta, Provenance},
 };
 
 pub(crate) enum Item {
@@ -102,7 +102,11 @@ impl<R: Read> FileReader<R> {
                     (name, value) if name == aux::COPY => {
                         let input = &mut &value[..];
                         let (until, definition) = (input.number()?, input.number()?);
-                        meta.freshness = Some(Freshness { until, definition });
+                        // Version 0.1 wrote none.
+                        let provenance =
+                            Provenance::decode(&mut crate::base::codec::Reader::new(input))
+                                .unwrap_or_default();
+                        meta.freshness = Some(Freshness { until, definition, provenance });
                         continue;
                     }
                     (name, value) => return Ok(Some(Item::Aux { name, value })),

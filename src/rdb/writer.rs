@@ -88,6 +88,7 @@ pub(crate) fn encode_key(out: &mut Vec<u8>, entry: &Entry, dialect: Dialect) {
     if let Some(copy) = meta.copy() {
         wrapped.number(copy.until);
         wrapped.number(copy.definition);
+        copy.provenance.encode(&mut wrapped);
         write_aux(out, aux::COPY, &wrapped);
     }
     if let Some(deadline) = meta.deadline {

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     base::Error,
-    engine::{Engine, Intent, Tx, TxError, VOID_NOTE},
+    engine::{Engine, Intent, Tx, TxError},
     keyspace::Db,
     rdb::{Executor, ReadError, Replayer},
     store::{Effect, Lsn, effects},
@@ -385,10 +385,6 @@ impl Executor for ReplicaApplier {
             self.asked_to_acknowledge = true;
         } else if !words[0].eq_ignore_ascii_case(b"PING") {
             self.commands.execute(tx, words)?;
-        } else if let Some(prefix) =
-            words.get(1).and_then(|message| message.strip_prefix(VOID_NOTE))
-        {
-            tx.engine().apply_void_note(tx, prefix).map_err(Error::from)?;
         } else if let Some(note) = words.get(1).and_then(|message| message.strip_prefix(NOTE)) {
             for effect in effects(note) {
                 if let (_, Effect::Key { key, change, .. }) = effect? {
@@ -398,6 +394,8 @@ impl Executor for ReplicaApplier {
                     outcome.map_err(Error::from)?;
                 }
             }
+        } else if let Some(message) = words.get(1) {
+            tx.shield().apply_note(message).map_err(Error::from)?;
         }
         Ok(())
     }

@@ -96,7 +96,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     async fn run(&mut self) -> Result<(), Closed> {
         let (shared, mut pipeline) = (self.session.shared.clone(), Pipeline::default());
         loop {
-            self.has_new_input = false;
+            if std::mem::take(&mut self.has_new_input) {
+                pipeline.waits.note_arrival();
+            }
             // What happened before a request was read is reported before its reply.
             self.session.take_pushes(&mut self.reply);
             let stop = self

@@ -253,7 +253,7 @@ pub(crate) fn lock_keys(
         Some(key) => tx.begin_one(spec.intent, key, hash),
         None => {
             tx.begin_wanted(spec.intent, spec.wanted(words).iter().copied())?;
-            tx.check_room_for(spec.growing_keys(words))
+            tx.shield().check_room_for(spec.growing_keys(words))
         }
     }
 }

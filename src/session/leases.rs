@@ -16,19 +16,12 @@ pub(crate) struct Leases {
 }
 
 impl Leases {
-    pub(crate) fn keep(&mut self, lease: Lease, now: Millis) {
+    pub(crate) fn keep(&mut self, lease: Lease) {
         while let Some(oldest) = self.held.front()
-            && (self.held.len() >= MAX_LEASES || oldest.is_over(now))
+            && (self.held.len() >= MAX_LEASES || oldest.is_over())
         {
-            oldest.pass_on();
             self.held.pop_front();
         }
         self.held.push_back(lease);
-    }
-}
-
-impl Drop for Leases {
-    fn drop(&mut self) {
-        self.held.iter().for_each(Lease::pass_on);
     }
 }

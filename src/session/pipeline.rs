@@ -123,6 +123,9 @@ impl Pipeline {
                 None => tx.forget_time(),
             }
         };
+        if stop == Stop::NeedsInput || input.is_empty() {
+            tx.note_arrival();
+        }
         words.clear();
         words.shrink_to(KEPT_WORDS);
         // Collecting in place keeps the allocation, and forgets what the words borrowed.

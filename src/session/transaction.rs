@@ -192,7 +192,7 @@ pub(crate) fn lack_of_room(
     }
     match tx
         .begin(Intent::Grow, &[])
-        .and_then(|()| tx.check_room_for(keys.iter().copied()))
+        .and_then(|()| tx.shield().check_room_for(keys.iter().copied()))
         .map_err(CommandError::from)
     {
         Err(CommandError::Wait) => Err(CommandError::Wait),

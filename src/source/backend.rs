@@ -78,6 +78,9 @@ pub(crate) enum Retention {
     Unspecified,
     /// A lifetime that the namespace states beats this one.
     FreshFor(Duration),
+    /// The same, and it is never served stale.
+    #[allow(dead_code)]
+    ValidFor(Duration),
     /// Those who wait get the answer, and nothing is kept.
     NoStore,
 }
@@ -120,6 +123,12 @@ pub(crate) trait Feed: Send + Sync {
     /// Has a [`FeedEvent::Heartbeat`] for a moment after this call sent as soon as the server has
     /// been asked. Callers share the question, so calling more often does not burden the server.
     fn request_heartbeat(&self);
+
+    /// False if an answer can change with no change to any table, as with the time. It is known by
+    /// each `Began` and `Reset`.
+    fn is_repeatable(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Debug)]

@@ -62,6 +62,10 @@ counters! {
     LimiterSheds => "limiter_sheds",
     /// Reads answered with a namespace's fallback value.
     FallbacksServed => "fallbacks_served",
+    /// Answers that were checked against their source.
+    AuditChecks => "audit_checks",
+    /// Checks that found a change which the feed had not reported.
+    AuditMismatches => "audit_mismatches",
     /// Keys removed at the end of their TTL.
     Expired => "expired_keys",
     /// Keys dropped to make room.

@@ -24,6 +24,8 @@ pub(super) struct Breaker {
     queries: u32,
     next_probe: Option<Instant>,
     probing: bool,
+    /// Until then not even the success of an earlier query closes it.
+    spared_until: Option<Instant>,
 }
 
 impl Breaker {
@@ -48,6 +50,12 @@ impl Breaker {
         }
     }
 
+    /// Opens it for at least as long as the source has asked.
+    pub(super) fn open_until(&mut self, moment: Instant) {
+        (self.next_probe, self.probing) = (self.next_probe.max(Some(moment)), false);
+        self.spared_until = self.spared_until.max(Some(moment));
+    }
+
     /// Returns the new state, if this opened or closed it.
     pub(super) fn record(
         &mut self,
@@ -55,6 +63,9 @@ impl Breaker {
         now: Instant,
         bounds: &SourceBounds,
     ) -> Option<BreakerState> {
+        if self.spared_until.is_some_and(|until| now < until) {
+            return None;
+        }
         let was_open = self.next_probe.is_some();
         if was_open && !failed {
             *self = Self::default();

@@ -6,10 +6,14 @@ use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{ActiveNamespace, Epochs, epochs, follow, load_queue::LoadQueue, namespace_of, warm};
+use super::{
+    ActiveNamespace, Earlier, Epochs, Shielded, audit, epochs, follow, load_queue::LoadQueue,
+    namespace_of, warm,
+};
 use crate::{
     base::{Error, keep_running},
-    engine::{Engine, Listed},
+    engine::{Engine, Listed, TxError, shards::shard::HeldNamespace},
+    flight::Loader,
     keyspace::Db,
     namespace::{Namespace, NamespacesFile},
 };
@@ -35,7 +39,13 @@ impl Engine {
         let memory_limit = self.memory.report().limit_bytes;
         let file = file.map(|path| NamespacesFile::read(path, memory_limit)).transpose()?;
         let next = Declared { in_code: in_code.into_iter().map(Arc::new).collect(), file };
-        self.declare(&mut self.shield.declared.lock(), next, runtime)
+        self.restore_purges()?;
+        self.declare(&mut self.shield.declared.lock(), next, runtime)?;
+        let engine = self.clone();
+        keep_running(runtime, self.stop.token.clone(), move || {
+            epochs::sweep_when_asked(engine.clone())
+        });
+        Ok(())
     }
 
     /// Reads the namespaces file again. A failure changes nothing.
@@ -72,7 +82,7 @@ impl Engine {
             self.refuse_to_hide_keys(&active)?;
         }
         let install = |active: &[Arc<ActiveNamespace>]| {
-            self.run_blocking(Db::SYSTEM, |tx| tx.install_namespaces(active))
+            self.run_blocking(Db::SYSTEM, |tx| tx.shield().install(active))
         };
         install(&active)?;
         // On a reload, a client may have written such a key behind the first scan.
@@ -95,14 +105,14 @@ impl Engine {
                 futures_util::future::join3(
                     follow::keep_in_step(engine.clone(), namespace.clone()),
                     warm::keep_warm(engine.clone(), namespace.clone()),
-                    epochs::purge_when_asked(engine.clone(), namespace.clone()),
+                    audit::keep_auditing(engine.clone(), namespace.clone()),
                 )
                 .map(drop)
             });
-            fresh.load_queue.as_ref().inspect(|load_queue| load_queue.start(self, runtime));
+            fresh.load_queue.as_ref().inspect(|load_queue| load_queue.start(fresh, self, runtime));
         }
         if changed {
-            self.databases().try_for_each(|db| self.purge_void_copies(db))?;
+            self.databases().try_for_each(|db| self.sweep(db))?;
             self.write_system_key(DIGEST_KEY, &digest)?;
         }
         Ok(())
@@ -123,14 +133,15 @@ impl Engine {
                 active.push(same.clone());
                 continue;
             }
-            let load_queue = policy.source.as_ref().map(|source| {
-                let mut known =
-                    active.iter().chain(before).filter_map(|other| other.load_queue.as_ref());
-                let shared = known
-                    .find(|load_queue| Arc::ptr_eq(&load_queue.server, &source.server))
-                    .cloned();
-                shared.unwrap_or_else(|| LoadQueue::new(source.server.clone()))
-            });
+            let load_queue =
+                policy.source.as_ref().filter(|_| !policy.is_filled_by_application).map(|source| {
+                    let mut known =
+                        active.iter().chain(before).filter_map(|other| other.load_queue.as_ref());
+                    let shared = known
+                        .find(|load_queue| Arc::ptr_eq(&load_queue.server, &source.server))
+                        .cloned();
+                    shared.unwrap_or_else(|| LoadQueue::new(source.server.clone()))
+                });
             let epochs = Epochs::decode(self.read_system_key(&Epochs::key(&policy))?.as_deref());
             active.push(Arc::new(ActiveNamespace::new(
                 policy,
@@ -183,4 +194,47 @@ fn digest(active: &[Arc<ActiveNamespace>]) -> Vec<u8> {
         pins.into_iter().for_each(|id| hasher.update(id));
     }
     if active.is_empty() { Vec::new() } else { hasher.digest().to_le_bytes().into() }
+}
+
+impl Shielded<'_, '_> {
+    /// Gives every shard the new namespaces, as one step.
+    fn install(&mut self, active: &[Arc<ActiveNamespace>]) -> Result<(), TxError> {
+        self.exclusive()?;
+        let engine = self.engine;
+        let before: Vec<_> =
+            self.lock_only(0)?.namespaces.iter().map(|held| held.active.clone()).collect();
+        for new in active.iter().filter(|new| !before.iter().any(|old| Arc::ptr_eq(old, new))) {
+            before.iter().filter(|old| old.has_name_of(new)).for_each(|old| new.succeed(old));
+            if new.expects_feed() {
+                new.begin_epoch(Earlier::Unwatched, engine.seconds());
+            }
+        }
+        for index in 0..engine.shards.len() {
+            let shard = self.lock_only(index)?;
+            let mut old = std::mem::take(&mut shard.namespaces);
+            for active in active {
+                let same_name = old.iter_mut().find(|held| held.active.has_name_of(active));
+                let counters = same_name.map(|held| std::mem::take(&mut held.counters));
+                shard.namespaces.push(HeldNamespace {
+                    active: active.clone(),
+                    counters: counters.unwrap_or_default(),
+                });
+            }
+            for gone in old {
+                shard.counters += &gone.counters;
+                if !active.iter().any(|kept| Arc::ptr_eq(kept, &gone.active)) {
+                    shard.db_shards[gone.active.db.index()]
+                        .change_nulls(|nulls| nulls.clear_if(|_| true));
+                }
+            }
+            for db in engine.databases() {
+                shard.db_shards[db.index()]
+                    .flights
+                    .void_if(|_, flight| flight.loader != Loader::Store);
+                shard.recount_quotas(db);
+            }
+        }
+        engine.shield.set_in_use(!active.is_empty());
+        Ok(())
+    }
 }

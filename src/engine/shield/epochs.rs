@@ -1,20 +1,33 @@
-//! Makes all of a namespace's copies stale or void at once, wherever they are stored.
+//! Makes all of a namespace's copies unwatched or void at once, wherever they are stored, and
+//! deletes void copies in the background.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use super::{ActiveNamespace, Age, Epochs, VOID_NOTE, is_valid_copy, namespace_of};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    ActiveNamespace, Earlier, Epochs, is_of_definition, namespace_of, policy::Filler,
+    replica::VOID_NOTE,
+};
 use crate::{
     base::Error,
     engine::{Engine, Event, Intent, Listed, Ttl, Tx, TxError},
     keyspace::Db,
 };
 
-/// Deletes void copies in the background, one pass at a time however often they are voided.
-pub(super) async fn purge_when_asked(engine: Arc<Engine>, namespace: Arc<ActiveNamespace>) {
+/// Sweeps take at most one part in this many of the time.
+const SWEEP_REST_FACTOR: u32 = 20;
+const MIN_SWEEP_REST: Duration = Duration::from_secs(1);
+
+/// One pass at a time, however often copies are voided.
+pub(super) async fn sweep_when_asked(engine: Arc<Engine>) {
     loop {
-        namespace.purge_wanted.notified().await;
-        let db = namespace.db;
-        let _left_to_lookups = engine.off_thread(move |engine| engine.purge_void_copies(db)).await;
+        engine.shield.sweep_wanted.notified().await;
+        let began = Instant::now();
+        let sweep =
+            engine.off_thread(|engine| engine.databases().try_for_each(|db| engine.sweep(db)));
+        let _left_to_lookups = sweep.await;
+        sleep((began.elapsed() * SWEEP_REST_FACTOR).max(MIN_SWEEP_REST)).await;
     }
 }
 
@@ -22,22 +35,22 @@ impl Engine {
     /// Voids every copy, null entry and load of a namespace.
     pub(crate) async fn invalidate_namespace(self: &Arc<Self>, prefix: &[u8]) -> Result<(), Error> {
         for namespace in self.namespaces_named(Some(prefix))? {
-            self.begin_epoch(&namespace, Age::Void).await?;
-            self.off_thread(move |engine| engine.purge_void_copies(namespace.db)).await?;
+            self.forget_earlier(&namespace, Earlier::Void);
+            self.record_epoch(&namespace, Earlier::Void).await?;
+            self.off_thread(move |engine| engine.sweep(namespace.db)).await?;
         }
         Ok(())
     }
 
-    /// Makes all that was loaded so far at least `age`, and forgets what was not found.
-    pub(super) async fn begin_epoch(
+    /// Saves a namespace's epochs, and tells replicas if earlier copies are void.
+    pub(super) async fn record_epoch(
         &self,
         namespace: &ActiveNamespace,
-        age: Age,
+        earlier: Earlier,
     ) -> Result<(), Error> {
-        self.forget_earlier(namespace, age);
         let saved = self.run(Db::SYSTEM, |tx| {
             save_epochs(tx, namespace)?;
-            if age == Age::Void {
+            if earlier == Earlier::Void {
                 let note = [VOID_NOTE, &namespace.policy.prefix].concat();
                 tx.in_db(namespace.db, |tx| tx.relay(&[b"PING", &note]));
             }
@@ -46,29 +59,43 @@ impl Engine {
         saved.await
     }
 
-    pub(super) fn forget_earlier(&self, namespace: &ActiveNamespace, age: Age) {
-        namespace.begin_epoch(age, self.seconds());
+    /// Begins an epoch and forgets what was not found. Returns the epoch.
+    pub(super) fn forget_earlier(&self, namespace: &ActiveNamespace, earlier: Earlier) -> u32 {
+        if namespace.filler == Filler::Application {
+            // The application may be about to set what it read before now.
+            let stamp = self.shield.tags.tick(self.now());
+            namespace.purge_all(stamp);
+            namespace.cache_aside.note_watched(stamp);
+            if earlier == Earlier::Void || namespace.watch.lock().was_live {
+                namespace.void_earlier_keys();
+            }
+            self.shield.sweep_wanted.notify_one();
+        }
+        let epoch = namespace.begin_epoch(earlier, self.seconds());
         self.forget_absences(namespace);
         namespace.reload_pins();
-        if age == Age::Void {
-            self.observer.get().inspect(|observer| observer.replaced(&[namespace.db]));
-        }
+        self.observer.get().inspect(|observer| observer.replaced(&[namespace.db]));
+        epoch
     }
 
     pub(super) fn forget_absences(&self, namespace: &ActiveNamespace) {
         for shard in self.shards.iter() {
             let db_shard = &mut shard.lock().db_shards[namespace.db.index()];
             db_shard.change_nulls(|nulls| nulls.clear_if(|group| group == namespace.null_group));
-            db_shard.flights.void_if(|key, _| key.starts_with(&namespace.policy.prefix));
+            db_shard.flights.disown_if(|key| key.starts_with(&namespace.policy.prefix));
         }
     }
 
     /// Deletes the copies that any lookup would, so that `SCAN` and `DBSIZE` agree. It blocks.
-    pub(super) fn purge_void_copies(&self, db: Db) -> Result<(), Error> {
+    pub(super) fn sweep(&self, db: Db) -> Result<(), Error> {
         let active = self.shield.active.load_full();
         let is_void = |listed: &Listed| {
-            listed.meta.copy().is_some()
-                && !is_valid_copy(namespace_of(&active, db, listed.key), listed.key, listed.meta)
+            let namespace = namespace_of(&active, db, listed.key).map(Arc::as_ref);
+            listed.meta.copy().is_some_and(|copy| {
+                !is_of_definition(namespace, listed.key, &listed.meta)
+                    || self.is_purged(&listed.meta)
+                    || namespace.is_some_and(|it| copy.provenance.began < it.purged_at())
+            })
         };
         self.for_each_key(db, is_void, |key| {
             Ok(self.run_blocking(db, |tx| {

@@ -1,8 +1,4 @@
-//! Keeps one namespace in step with its source: applies the change feed, builds the filter, and
-//! decides when the filter may be believed.
-//!
-//! With a feed, it is believed only if it was scanned after the feed began, and only for a second
-//! after the latest heartbeat whose changes have all been applied.
+//! Keeps one namespace in step with its source: applies the change feed, and scans ids for the filter.
 
 use std::{
     sync::{
@@ -19,16 +15,18 @@ use futures_util::{
 };
 use tokio::{sync::mpsc, time::Instant};
 
-use super::{ActiveNamespace, Age};
+use super::{ActiveNamespace, Earlier, FilterState, watch::FeedState};
 use crate::{
     base::{Error, ErrorKind},
     bloom::CountingFilter,
-    engine::{Engine, Intent},
+    engine::Engine,
+    keyspace::Tag,
     namespace::FilterSync,
     source::{Backend, Change, Feed, FeedEvent},
 };
 
-const HEARTBEAT_LIFE: Duration = Duration::from_secs(1);
+/// How often it is put on record that the feed still watches, for the stale windows after a crash.
+const RECORD_EVERY: Duration = Duration::from_secs(10);
 /// Changes that may wait to be applied. Beyond it the feed counts as reset.
 const MAX_QUEUED_CHANGES: usize = 256 * 1024;
 const CHANGES_PER_STEP: usize = 512;
@@ -46,22 +44,15 @@ const MIN_SCAN_REST: Duration = Duration::from_secs(2);
 const MIN_FILTER_IDS: u64 = 1024;
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 
-#[derive(Clone, Debug, PartialEq)]
-pub(super) enum FeedState {
-    /// This kind of lookup has none.
-    None,
-    Starting,
-    /// With the moment up to which every change is applied.
-    Live(Instant),
-    Broken(String),
-}
-
 enum Message {
     Began,
     Changed(Change, Bytes),
+    Purged(Tag),
+    PurgedAll,
     Reset,
-    Heartbeat(Instant),
-    Broken(String),
+    Heartbeat(std::time::Instant),
+    /// `Broken` or `Missing`.
+    Lost(FeedState),
 }
 
 struct FeedConsumer {
@@ -69,14 +60,13 @@ struct FeedConsumer {
     namespace: Arc<ActiveNamespace>,
     backend: Arc<dyn Backend>,
     feed: Option<Arc<dyn Feed>>,
+    filter: FilterState,
     scan: Fuse<BoxFuture<'static, Result<CountingFilter, Error>>>,
-    scan_ended: Instant,
     scan_began: Instant,
     next_scan: Option<Instant>,
     rested: Instant,
     retry: Duration,
-    /// The filter in service was scanned since the feed began, and has had all its changes.
-    in_step: bool,
+    recorded: Instant,
 }
 
 pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNamespace>) {
@@ -84,15 +74,16 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNames
     else {
         return;
     };
+    // The sender outlives the loop below, so that the channel never closes under it.
     let (sender, mut receiver) = mpsc::channel(MAX_QUEUED_CHANGES);
     let overflowed = Arc::new(AtomicBool::new(false));
     let feed =
         backend.follow(Arc::new(forward(sender.clone(), overflowed.clone(), namespace.clone())));
     if feed.is_some() {
-        *namespace.feed.lock() = FeedState::Starting;
+        namespace.set_feed_state(FeedState::Starting);
     } else if namespace.policy.filter_sync == FilterSync::Auto {
         tracing::info!(
-            "namespace {:?}: only a `table` in a SQL source has a change feed, so no filter answers \"absent\" \
+            "namespace {:?}: only a SQL source has a change feed, so no filter answers \"absent\" \
              here and changes show within `fresh_for`; see `filter_sync` for other ways",
             namespace.policy.name()
         );
@@ -102,36 +93,39 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNames
         // With a feed the first scan waits for it to begin or break, or it would be wasted.
         next_scan: Some(now + feed.as_ref().map_or(Duration::ZERO, |_| MIN_SCAN_REST)),
         feed: feed.map(Arc::from),
+        filter: FilterState::new(namespace.clone()),
         engine,
         namespace,
         backend,
         scan: Fuse::terminated(),
-        scan_ended: now,
         scan_began: now,
         rested: now,
         retry: FIRST_RETRY,
-        in_step: false,
+        recorded: now,
     };
+    consumer.filter.on_gap();
     let mut messages = Vec::new();
     let mut poll = tokio::time::interval(POLL);
     loop {
         consumer.start_scan_if_due();
         tokio::select! {
+            biased;
+            () = consumer.namespace.reset_wanted.notified() => consumer.apply(Message::Reset).await,
+            scanned = &mut consumer.scan => consumer.finish_scan(scanned),
+            () = consumer.namespace.rebuild_wanted.notified() => consumer.next_scan = Some(Instant::now()),
+            _ = poll.tick() => consumer.watch_for_drift(),
             _ = receiver.recv_many(&mut messages, CHANGES_PER_STEP) => {
                 if overflowed.load(SeqCst) {
                     // What was lost is unknown, so nothing that is queued can vouch for the filter.
                     overflowed.store(false, SeqCst);
                     messages.extend(std::iter::from_fn(|| receiver.try_recv().ok()).take(MAX_QUEUED_CHANGES));
-                    messages.retain(|message| matches!(message, Message::Began | Message::Broken(_)));
+                    messages.retain(|message| matches!(message, Message::Began | Message::Lost(_)));
                     messages.push(Message::Reset);
                 }
                 for message in messages.drain(..) {
                     consumer.apply(message).await;
                 }
             }
-            scanned = &mut consumer.scan => consumer.finish_scan(scanned),
-            () = consumer.namespace.rebuild_wanted.notified() => consumer.next_scan = Some(Instant::now()),
-            _ = poll.tick() => consumer.watch_for_drift(),
         }
     }
 }
@@ -145,15 +139,16 @@ fn forward(
         let message = match event {
             FeedEvent::Began => Message::Began,
             FeedEvent::Changed(change, id) => Message::Changed(change, namespace.key(id).into()),
-            FeedEvent::Reset | FeedEvent::Purged(_) | FeedEvent::PurgedAll => Message::Reset,
-            FeedEvent::Heartbeat(at) => Message::Heartbeat(at.into()),
-            FeedEvent::Broken(reason) | FeedEvent::Missing(reason) => {
-                Message::Broken(reason.into())
-            }
+            FeedEvent::Purged(tag) => Message::Purged(namespace.scoped(tag)),
+            FeedEvent::PurgedAll => Message::PurgedAll,
+            FeedEvent::Reset => Message::Reset,
+            FeedEvent::Heartbeat(at) => Message::Heartbeat(at),
+            FeedEvent::Broken(reason) => Message::Lost(FeedState::Broken(reason.into())),
+            FeedEvent::Missing(reason) => Message::Lost(FeedState::Missing(reason.into())),
         };
-        // Changes leave room for the messages that say whether there is a feed at all.
-        let crowded =
-            matches!(message, Message::Changed(..)) && sender.capacity() < CHANGES_PER_STEP;
+        // The others leave room for the messages that say whether there is a feed at all.
+        let crowded = !matches!(message, Message::Began | Message::Lost(_))
+            && sender.capacity() < CHANGES_PER_STEP;
         if crowded || sender.try_send(message).is_err() {
             overflowed.store(true, SeqCst);
         }
@@ -161,104 +156,119 @@ fn forward(
 }
 
 impl FeedConsumer {
-    fn relies_on_feed(&self) -> bool {
-        matches!(self.namespace.policy.filter_sync, FilterSync::Auto | FilterSync::Feed)
-    }
-
     async fn apply(&mut self, message: Message) {
         let (engine, namespace) = (self.engine.clone(), self.namespace.clone());
-        let name = || namespace.policy.name();
-        let outcome = match message {
-            Message::Changed(change, key) => self.apply_change(change, &key).await,
-            Message::Heartbeat(at) => {
-                if let FeedState::Live(applied) = &mut *namespace.feed.lock() {
-                    *applied = at;
+        match message {
+            Message::Changed(change, key) => {
+                let hash = engine.hash(&key);
+                self.filter.on_change(change, hash);
+                let invalidated = engine.run_in_background(namespace.db, |tx| {
+                    tx.shield().invalidate(&namespace, &key, hash)
+                });
+                if let Err(error) = invalidated.await {
+                    tracing::error!(
+                        "namespace {:?}: cannot apply a change: {error}",
+                        namespace.policy.name()
+                    );
+                    engine.forget_earlier(&namespace, Earlier::Void);
                 }
-                self.trust_feed();
-                if at > self.scan_ended && self.in_step {
-                    namespace.filter.set_counts_deletes(true);
-                }
-                Ok(())
             }
+            Message::Purged(tag) => self.purge(Some(tag)),
+            Message::PurgedAll => {
+                namespace.void_earlier_keys();
+                if namespace.purge_all(engine.shield.tags.tick(engine.now())) {
+                    // Until now there was no need to note which keys clients track.
+                    engine.observer.get().inspect(|observer| observer.replaced(&[namespace.db]));
+                }
+                self.purge(namespace.tracked_tag());
+            }
+            Message::Heartbeat(at) => self.note_heartbeat(at).await,
             Message::Began => {
-                tracing::info!("namespace {:?}: the change feed is live", name());
-                *namespace.feed.lock() = FeedState::Live(Instant::now());
-                self.start_over();
-                engine.begin_epoch(&namespace, Age::Stale).await
+                self.start_over(Earlier::Unwatched).await;
+                namespace.set_feed_state(FeedState::Live(Instant::now()));
+                namespace.barrier.set_feed(self.feed.as_ref());
+                tracing::info!("namespace {:?}: the change feed is live", namespace.policy.name());
             }
             Message::Reset => {
-                self.start_over();
-                let outcome = engine.begin_epoch(&namespace, Age::Void).await;
-                namespace.purge_wanted.notify_one();
-                outcome
+                self.start_over(Earlier::Void).await;
+                namespace
+                    .barrier
+                    .set_feed(self.feed.as_ref().filter(|_| namespace.has_live_feed()));
+                engine.shield.sweep_wanted.notify_one();
             }
-            Message::Broken(reason) => {
-                self.note_broken(reason);
-                Ok(())
-            }
-        };
-        if let Err(error) = outcome {
-            tracing::error!("namespace {:?}: cannot apply a change: {error}", name());
-            namespace.begin_epoch(Age::Void, self.engine.seconds());
-            self.engine.forget_absences(&namespace);
+            Message::Lost(state) => self.note_lost(state),
         }
     }
 
-    async fn apply_change(&mut self, change: Change, key: &[u8]) -> Result<(), Error> {
-        let (namespace, hash) = (&self.namespace, self.engine.hash(key));
-        match change {
-            Change::Inserted => namespace.filter.add(hash),
-            Change::Deleted => namespace.filter.remove(hash),
-            Change::Updated => {}
+    fn purge(&self, tag: Option<Tag>) {
+        self.engine.stamp_tags(tag.as_slice(), None);
+        self.namespace.reload_pins();
+        // A Redis that follows this server learns of a purge only by deletes.
+        if self.engine.role.mode().contains(crate::engine::Mode::FEEDING) {
+            self.engine.shield.sweep_wanted.notify_one();
         }
-        let invalidated = self.engine.run_in_background(namespace.db, |tx| {
-            tx.begin_one(Intent::Write, key, hash)?;
-            tx.invalidate(namespace, key)
-        });
-        invalidated.await
     }
 
-    fn note_broken(&mut self, reason: String) {
-        let before =
-            std::mem::replace(&mut *self.namespace.feed.lock(), FeedState::Broken(reason.clone()));
+    async fn note_heartbeat(&mut self, at: std::time::Instant) {
+        let (engine, namespace) = (&self.engine, &self.namespace);
+        {
+            let watch = &mut *namespace.watch.lock();
+            let FeedState::Live(applied) = &mut watch.state else { return };
+            *applied = at.into();
+            watch.latest.until = engine.now().saturating_sub(at.elapsed().as_millis() as u64);
+        }
+        if !engine.role.is_following() {
+            // The deletes that a former primary owed will never come.
+            namespace.doubt_adopted_copies(engine, false);
+        }
+        self.filter.on_heartbeat(at.into());
+        namespace.barrier.advance(at);
+        if engine.is_durable() && self.recorded.elapsed() > RECORD_EVERY {
+            self.recorded = Instant::now();
+            let _only_shortens_stale_windows = engine
+                .run_in_background(crate::keyspace::Db::SYSTEM, |tx| {
+                    super::epochs::save_epochs(tx, namespace)
+                })
+                .await;
+        }
+    }
+
+    fn note_lost(&mut self, state: FeedState) {
+        let namespace = self.namespace.clone();
+        let before = namespace.set_feed_state(state.clone());
+        namespace.barrier.set_feed(None);
         if matches!(before, FeedState::Live(_)) {
-            self.distrust();
-            self.engine.forget_absences(&self.namespace);
+            self.filter.on_gap();
+            self.engine.forget_absences(&namespace);
         } else if before == FeedState::Starting {
             self.next_scan = self.next_scan.map(|_| Instant::now());
         }
-        if before != FeedState::Broken(reason.clone()) && self.relies_on_feed() {
-            let consequence = match self.namespace.policy.filter_sync {
+        if let Some(reason) =
+            state.problem().filter(|_| before != state && self.filter.relies_on_feed())
+        {
+            let consequence = match namespace.policy.filter_sync {
                 FilterSync::Feed => "nothing is loaded, as `filter_sync` insists on one",
                 _ => "the filter only orders loads and changes show within `fresh_for`",
             };
             tracing::warn!(
                 "namespace {:?} has no change feed, so {consequence}: {reason}",
-                self.namespace.policy.name()
+                namespace.policy.name()
             );
         }
     }
 
-    fn distrust(&mut self) {
-        self.in_step = false;
-        self.namespace.filter.set_counts_deletes(false);
-        if self.relies_on_feed() {
-            self.namespace.trust_filter_until(None);
-        }
-    }
-
-    /// Changes were missed, so any scan so far is out of date.
-    fn start_over(&mut self) {
-        self.distrust();
+    /// Changes were missed, so any scan so far is out of date, and so may any copy be.
+    async fn start_over(&mut self, earlier: Earlier) {
+        let (engine, namespace) = (&self.engine, &self.namespace);
+        self.filter.on_gap();
         (self.scan, self.next_scan, self.retry) =
             (Fuse::terminated(), Some(Instant::now()), FIRST_RETRY);
-    }
-
-    fn trust_feed(&self) {
-        if let FeedState::Live(applied) = *self.namespace.feed.lock()
-            && self.in_step
-        {
-            self.namespace.trust_filter_until(Some(applied + HEARTBEAT_LIFE));
+        namespace.note_gap(engine.forget_earlier(namespace, earlier), engine.now());
+        if let Err(error) = engine.record_epoch(namespace, earlier).await {
+            tracing::debug!(
+                "namespace {:?}: cannot save its epoch: {error}",
+                namespace.policy.name()
+            );
         }
     }
 
@@ -270,10 +280,12 @@ impl FeedConsumer {
         }
         let (engine, backend, policy) =
             (self.engine.clone(), self.backend.clone(), self.namespace.policy.clone());
-        let wants_filter = backend.can_list() && policy.filter_sync != FilterSync::Off;
+        let wants_filter = backend.can_list()
+            && policy.filter_sync != FilterSync::Off
+            && self.namespace.load_queue.is_some();
         self.scan_began = Instant::now();
         if wants_filter {
-            self.namespace.filter.begin_scan();
+            self.filter.begin_scan();
         }
         let scan = async move {
             backend.check().await?;
@@ -329,14 +341,14 @@ impl FeedConsumer {
             }
         };
         let ids = filter.len();
-        if !namespace.filter.finish_scan(filter) {
+        let is_followed = namespace.has_live_feed() && self.backend.reports_new_ids();
+        if !self.filter.finish_scan(filter, is_followed, now) {
             self.next_scan = later(self.rested);
             return;
         }
         tracing::debug!("namespace {:?}: the filter holds {ids} ids", namespace.policy.name());
         self.retry = FIRST_RETRY;
         self.engine.update_budget();
-        let is_live = matches!(*namespace.feed.lock(), FeedState::Live(_));
         match (namespace.policy.filter_sync, self.feed.clone()) {
             (FilterSync::Rescan, _) => {
                 let null_for = namespace.policy.lifetimes.null_for;
@@ -344,12 +356,7 @@ impl FeedConsumer {
                 self.next_scan = later(self.scan_began + (null_for / 2).max(POLL));
             }
             (FilterSync::Announced, _) => namespace.trust_filter_until(Some(now + FOREVER)),
-            (_, Some(feed)) if is_live && self.backend.reports_new_ids() => {
-                self.in_step = true;
-                self.trust_feed();
-                self.scan_ended = now;
-                feed.request_heartbeat();
-            }
+            (_, Some(feed)) if is_followed => feed.request_heartbeat(),
             _ => self.next_scan = later(self.rested.max(now + ADVISORY_RESCAN)),
         }
     }
@@ -366,16 +373,5 @@ impl FeedConsumer {
         if (drifted || filter.ids > filter.capacity) && self.retry == FIRST_RETRY {
             self.next_scan = Some(self.next_scan.map_or(self.rested, |due| due.min(self.rested)));
         }
-    }
-}
-
-impl ActiveNamespace {
-    /// Why nothing may be loaded, for a namespace that insists on a feed and has none.
-    pub(in crate::engine) fn lacks_required_feed(&self) -> Option<String> {
-        if self.policy.filter_sync != FilterSync::Feed {
-            return None;
-        }
-        let FeedState::Broken(reason) = &*self.feed.lock() else { return None };
-        Some(format!("`filter_sync` insists on a change feed: {reason}"))
     }
 }

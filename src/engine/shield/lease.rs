@@ -1,25 +1,32 @@
 //! Leases: single-flight and logical expiry for values that the application loads itself.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
 
-use super::{Age, LEASED_DEFINITION};
+use bytes::Bytes;
+
+use super::{Age, LEASED_DEFINITION, Shielded};
 use crate::{
     base::{Error, Millis},
     engine::{
         Counter,
         tx::{
-            Intent, Tx, TxError,
+            Intent, TxError,
             lookup::{Place, Purpose},
         },
     },
-    flight::{Flight, LoadGuard, Loader, Outcome},
-    keyspace::Body,
+    flight::{Answer, Flight, LoadGuard, Loader, Outcome},
+    keyspace::{Body, Entry, Meta, Stamp, Tag},
     namespace::{DEFAULT_LIFETIMES, Lifetimes},
+    source::Row,
 };
 
 pub(crate) const LEASE_MILLIS: Millis = 10_000;
 
-/// The right and the duty to fill a key. If it is dropped, waiters fail.
+/// The right and the duty to fill a key. If it is dropped, the next caller gets a lease; if that is
+/// by a panic, waiters fail.
 pub(crate) struct Lease {
     pub(crate) token: u64,
     guard: LoadGuard,
@@ -31,17 +38,22 @@ impl Lease {
         self.guard.flight().complete(|| Outcome::LookAgain);
     }
 
-    pub(crate) fn is_over(&self, now: Millis) -> bool {
-        !is_live_lease(self.guard.flight(), now)
+    /// Whether it was filled, voided or taken over. One that has only run out can still be filled.
+    pub(crate) fn is_over(&self) -> bool {
+        self.guard.flight().outcome().is_some()
     }
 }
 
-fn is_live_lease(flight: &Flight, now: Millis) -> bool {
-    matches!(flight.loader, Loader::Lease { until, .. } if until >= now)
-        && flight.outcome().is_none()
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.pass_on();
+        }
+    }
 }
 
-/// What a read under the lease protocol found.
+/// What a read under the lease protocol found. A value that comes with `Miss` or `Pending` is inside
+/// `stale_if_error`, and may be used only if the load fails.
 pub(crate) enum Leased {
     Hit,
     Null,
@@ -54,112 +66,193 @@ pub(crate) enum Leased {
 #[derive(Clone, Copy)]
 pub(crate) enum Fill<'a> {
     Value(&'a [u8]),
+    /// Those who wait get the value, and nothing is kept.
+    Unstored(&'a [u8]),
     Absent,
     /// The next caller gets a lease.
     Failed,
-    /// Every waiter gets the error.
+    /// Every waiter gets the error, and an old value is not reloaded for a while.
     Error(&'a Error),
 }
 
-/// Lifetimes for one fill, in place of its namespace's.
+/// Lifetimes for one value, in place of its namespace's, and its tags.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct FillLifetimes {
-    pub(crate) fresh_for: Option<std::time::Duration>,
-    pub(crate) stale_for: Option<std::time::Duration>,
+pub(crate) struct FillOptions<'a> {
+    pub(crate) fresh_for: Option<Duration>,
+    pub(crate) stale_for: Option<Duration>,
+    pub(crate) tags: &'a [Tag],
 }
 
-impl Tx<'_> {
-    /// Reads a string, and gives one caller a lease if it is absent or stale. `found` sees the entry.
+impl Shielded<'_, '_> {
+    /// Reads a string, and gives one caller a lease of `lease_for` if it is absent or stale.
+    /// `found` sees the entry.
     #[inline]
     pub(crate) fn lease_get<R>(
         &mut self,
         key: &[u8],
-        found: impl FnOnce(&crate::keyspace::Entry) -> R,
+        lease_for: Millis,
+        found: impl FnOnce(&Entry) -> R,
     ) -> Result<(Leased, Option<R>), TxError> {
-        let place = self.locate(key, Purpose::Use)?;
-        let Some(entry) = self.use_entry(key, place, self.origin.touches()) else {
-            return Ok((self.lease_absent(key, place), None));
+        let (place, touches) = (self.0.locate(key, Purpose::Use)?, self.origin.touches());
+        let Some(entry) = self.use_entry(key, place, touches) else {
+            return Ok((self.lease_absent(key, place, lease_for), None));
         };
         if entry.text().is_none() {
             return Err(TxError::WrongType);
         }
-        let (copy, value) = (entry.meta().copy(), Some(found(entry)));
-        let Some(copy) = copy else { return Ok((Leased::Hit, value)) };
-        let now = self.now();
-        let leased = match self.namespace(place).filter(|namespace| namespace.load_queue.is_some())
-        {
-            Some(sourced) if sourced.age(copy, now) >= Age::Stale => Leased::Stale(None),
-            None if now > copy.until => {
-                self.count(place, Counter::StaleServed);
-                Leased::Stale(
-                    self.grant(key, place).ok().inspect(|_| self.count(place, Counter::Refreshes)),
-                )
-            }
-            _ => Leased::Hit,
-        };
-        Ok((leased, value))
+        let (meta, value) = (entry.meta(), Some(found(entry)));
+        let is_fresh = meta.copy().is_none_or(|copy| copy.until >= self.now());
+        Ok((
+            if is_fresh { Leased::Hit } else { self.lease_old(key, place, &meta, lease_for) },
+            value,
+        ))
     }
 
     /// The prefix of the namespace that holds a key of this command.
     pub(crate) fn namespace_name(&mut self, key: &[u8]) -> Option<String> {
-        let place = self.place_in_memory(key, self.hash(key));
+        let hash = self.hash(key);
+        let place = self.place_in_memory(key, hash);
         self.namespace(place).map(|namespace| namespace.policy.name())
     }
 
-    fn lease_absent(&mut self, key: &[u8], place: Place) -> Leased {
+    fn lease_old(&mut self, key: &[u8], place: Place, meta: &Meta, lease_for: Millis) -> Leased {
         let now = self.now();
+        let namespace = self.namespace(place);
+        if namespace.is_some_and(|namespace| namespace.load_queue.is_some()) {
+            return Leased::Stale(None);
+        }
+        let is_last_resort = namespace.is_some_and(|it| it.age(meta, now) == Age::LastResort);
+        let retry_at =
+            meta.copy().and_then(|it| self.engine.shield.backoffs.retry_at(place.hash, &it));
+        if is_last_resort && retry_at.is_none() {
+            return self.lease_or_wait(key, place, lease_for);
+        }
+        self.count(place, Counter::StaleServed);
+        let lease =
+            retry_at.is_none_or(|at| at <= now).then(|| self.grant(key, place, lease_for).ok());
+        Leased::Stale(lease.flatten().inspect(|_| self.count(place, Counter::Refreshes)))
+    }
+
+    fn lease_absent(&mut self, key: &[u8], place: Place, lease_for: Millis) -> Leased {
         if self
             .namespace(place)
             .is_some_and(|it| it.load_queue.is_some() || it.rule_broken_by(key, false).is_some())
         {
             return Leased::Null;
         }
-        let db_shard = self.db_shard(place.lock);
-        let just_filled = db_shard.flights.get(key).is_some_and(|flight| {
-            flight.loader != Loader::Store && matches!(flight.outcome(), Some(Outcome::Absent))
-        });
-        if just_filled || db_shard.nulls().declares_absent(key, now) {
+        if self.has_null_entry(key, place) {
             self.count(place, Counter::NullHits);
             return Leased::Null;
         }
-        self.grant(key, place).map(Leased::Miss).unwrap_or_else(|(flight, until)| {
+        self.lease_or_wait(key, place, lease_for)
+    }
+
+    fn lease_or_wait(&mut self, key: &[u8], place: Place, lease_for: Millis) -> Leased {
+        self.grant(key, place, lease_for).map(Leased::Miss).unwrap_or_else(|(flight, until)| {
             self.count(place, Counter::CoalescedWaits);
+            flight.join();
             Leased::Pending(flight, until)
         })
     }
 
     /// A new lease, or the one that is still running and its end.
-    fn grant(&mut self, key: &[u8], place: Place) -> Result<Lease, (Arc<Flight>, Millis)> {
-        let (now, tokens) = (self.now(), &self.engine.shield.next_token);
+    fn grant(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        lease_for: Millis,
+    ) -> Result<Lease, (Arc<Flight>, Millis)> {
+        let (now, began, tokens) = (self.now(), self.stamp().0, &self.engine.shield.next_token);
         let flights = &mut self.db_shard(place.lock).flights;
-        if let Some(flight) = flights.get(key).filter(|flight| is_live_lease(flight, now))
+        if let Some(flight) = flights.get(key)
             && let Loader::Lease { until, .. } = flight.loader
+            && until >= now
+            && flight.outcome().is_none()
         {
             return Err((flight.clone(), until));
         }
-        let token = tokens.fetch_add(1, Relaxed);
-        let (_, guard) = flights.start(key, Loader::Lease { token, until: now + LEASE_MILLIS });
+        let (token, until) = (tokens.fetch_add(1, Relaxed), now.saturating_add(lease_for));
+        let (_, guard) = flights.start(key, Loader::Lease { token, until, began });
         self.count(place, Counter::SourceLoads);
         Ok(Lease { token, guard })
     }
 
-    /// Ends a lease. False if a write, a delete or time has voided it.
+    /// Ends a lease, however late. False if another has taken it over, or a write, a delete or a
+    /// purge has voided it. Otherwise its flight gives those who waited the value, or `Absent`.
     pub(crate) fn fill(
         &mut self,
         key: &[u8],
         token: u64,
         fill: Fill<'_>,
-        own: FillLifetimes,
+        options: FillOptions<'_>,
     ) -> Result<bool, TxError> {
         debug_assert!(self.intent != Intent::Read);
-        let (place, now) = (self.place_in_memory(key, self.hash(key)), self.now());
-        let is_ours = |flight: &&Arc<Flight>| {
-            is_live_lease(flight, now)
-                && matches!(flight.loader, Loader::Lease { token: held, .. } if held == token)
-        };
-        let Some(flight) = self.db_shard(place.lock).flights.get(key).filter(is_ours).cloned()
+        let hash = self.hash(key);
+        let place = self.place_in_memory(key, hash);
+        let flight = self.db_shard(place.lock).flights.get(key).cloned();
+        let Some((flight, Loader::Lease { began, .. })) = flight
+            .filter(|it| matches!(it.loader, Loader::Lease { token: held, .. } if held == token))
+            .filter(|it| it.outcome().is_none())
+            .map(|it| (it.clone(), it.loader))
         else {
             return Ok(false);
+        };
+        if let Fill::Failed | Fill::Error(_) = fill {
+            let error = if let Fill::Error(error) = fill { Some(error.clone()) } else { None };
+            self.note_failure(place, error.is_some());
+            flight.complete(|| error.map_or(Outcome::LookAgain, Outcome::Failed));
+            return Ok(true);
+        }
+        // Storing would complete the flight with no answer.
+        self.db_shard(place.lock).flights.take(key);
+        let is_valid = self.store(key, place, fill, options, Stamp(began));
+        flight.complete(|| match fill {
+            Fill::Value(value) | Fill::Unstored(value) if is_valid && flight.is_joined() => {
+                let row = Some(Row::Value(Bytes::copy_from_slice(value)));
+                let is_kept = matches!(fill, Fill::Value(_));
+                Outcome::Loaded(Answer { asked: Instant::now(), row, is_kept })
+            }
+            Fill::Absent if is_valid => Outcome::Absent,
+            _ => Outcome::LookAgain,
+        });
+        Ok(is_valid)
+    }
+
+    /// Stores a copy with no lease, whatever the key held.
+    pub(crate) fn put_copy(
+        &mut self,
+        key: &[u8],
+        value: &[u8],
+        options: FillOptions<'_>,
+    ) -> Result<(), TxError> {
+        let (place, began) = (self.0.locate(key, Purpose::Overwrite)?, self.stamp());
+        if self.namespace(place).is_some_and(|namespace| namespace.policy.source.is_some()) {
+            return self.put_string(
+                key,
+                value,
+                crate::engine::Ttl::Clear,
+                crate::engine::Event::SET,
+            );
+        }
+        if !self.store(key, place, Fill::Value(value), options, began) {
+            self.drop_copy(key, place);
+        }
+        Ok(())
+    }
+
+    /// False if a purge has voided the load that `began`.
+    fn store(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        fill: Fill<'_>,
+        own: FillOptions<'_>,
+        began: Stamp,
+    ) -> bool {
+        let now = self.now();
+        let provenance = self.engine.shield.tags.provenance(own.tags, began, now);
+        let Some(provenance) = provenance.filter(|it| self.is_unpurged(key, place, it)) else {
+            return false;
         };
         let namespace = self.namespace(place);
         let usual = namespace.map_or(DEFAULT_LIFETIMES, |namespace| namespace.policy.lifetimes);
@@ -172,18 +265,11 @@ impl Tx<'_> {
         };
         match fill {
             Fill::Value(value) => {
-                self.keep_copy(key, place, Body::Text(value), &lifetimes, definition)
+                self.keep_copy(key, place, Body::Text(value), &lifetimes, (definition, provenance))
             }
-            Fill::Absent => {
-                flight.complete(|| Outcome::Absent);
-                self.keep_absence(key, place, &lifetimes);
-            }
-            Fill::Failed => flight.complete(|| Outcome::LookAgain),
-            Fill::Error(error) => flight.complete(|| Outcome::Failed(error.clone())),
+            Fill::Absent => self.keep_absence(key, place, &lifetimes, provenance),
+            _ => self.drop_copy(key, place),
         }
-        if matches!(fill, Fill::Failed | Fill::Error(_)) {
-            self.count(place, Counter::SourceErrors);
-        }
-        Ok(true)
+        true
     }
 }

@@ -1,38 +1,41 @@
-//! The queue in front of one source. A task takes loads off it in batches, as fast as the
-//! source's bounds allow and the most deserving first, and runs each batch in a task of its own.
+//! The queue in front of one source, with a lane for each of its namespaces. A task takes loads off
+//! it in batches, as fast as the source's bounds allow and the most deserving first.
+//!
+//! A failure reaches no further than its cause. A lane has a breaker of its own beside the source's,
+//! and leaves connections free for the other lanes, so a locked table holds up only its readers.
 
 use std::{
     collections::VecDeque,
-    panic::AssertUnwindSafe,
-    pin::pin,
     sync::{Arc, Once},
     time::Duration,
 };
 
 use bytes::Bytes;
-use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
-    sync::{Notify, OwnedSemaphorePermit, Semaphore},
-    time::{Instant, sleep, timeout, timeout_at},
+    sync::Notify,
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
 use super::{
     ActiveNamespace,
     breaker::{Breaker, BreakerState},
+    query::Query,
 };
 use crate::{
     base::{Error, ErrorKind, RateLimit, keep_running},
     engine::{Counter, Engine},
     flight::{Flight, LoadGuard, Outcome},
+    keyspace::NullGroup,
     namespace::SourceServer,
-    source::Row,
+    source::{Failure, Scope},
 };
 
-/// Loads of one priority that may wait. More are shed.
+/// Loads of one priority and namespace that may wait. More are shed.
 const MAX_QUEUED: usize = 32 * 1024;
+const MAX_BATCH: usize = 4096;
 /// Unknown keys go first in one turn of this many, so that a backlog of refreshes cannot starve them.
 const TURNS_PER_UNKNOWN: usize = 8;
 /// This part of a second's queries may go at once.
@@ -40,9 +43,11 @@ const BURST_DIVISOR: u32 = 50;
 /// How often waiting loads are checked for their deadline.
 const PATROL: Duration = Duration::from_millis(20);
 const IDLE_CHECK: Duration = Duration::from_secs(5);
+/// The longest that a source's `Retry-After` is obeyed.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::engine) enum Priority {
+pub(super) enum Priority {
     /// Somebody waits, and the filter knows the id.
     Known,
     /// Nobody waits.
@@ -50,25 +55,52 @@ pub(in crate::engine) enum Priority {
     Unknown,
 }
 
-pub(in crate::engine) struct Load {
-    pub(in crate::engine) namespace: Arc<ActiveNamespace>,
-    pub(in crate::engine) key: Bytes,
-    pub(in crate::engine) hash: u64,
+pub(super) struct Load {
+    pub(super) namespace: Arc<ActiveNamespace>,
+    pub(super) key: Bytes,
+    pub(super) hash: u64,
     /// The namespace's, from before the query began.
-    pub(in crate::engine) definition: u64,
+    pub(super) definition: u64,
     /// The filter said that the id exists.
-    pub(in crate::engine) expected: bool,
-    pub(in crate::engine) priority: Priority,
-    pub(in crate::engine) queued: Instant,
-    pub(in crate::engine) guard: LoadGuard,
+    pub(super) expected: bool,
+    /// It is the audit's, and so is neither stored nor counted as a load.
+    pub(super) is_check: bool,
+    pub(super) priority: Priority,
+    pub(super) queued: Instant,
+    /// The largest batch that it may be in. It halves each time that some id fails its batch.
+    pub(super) max_batch: usize,
+    pub(super) guard: LoadGuard,
 }
 
 impl Load {
-    fn fail(&self, reason: impl Into<crate::base::BoxError>) {
+    pub(super) fn new(
+        namespace: &Arc<ActiveNamespace>,
+        key: Bytes,
+        hash: u64,
+        priority: Priority,
+        guard: LoadGuard,
+    ) -> Self {
+        let (definition, queued) = (namespace.definition(), Instant::now());
+        let (namespace, max_batch) = (namespace.clone(), MAX_BATCH);
+        Self {
+            namespace,
+            key,
+            hash,
+            definition,
+            expected: false,
+            is_check: false,
+            priority,
+            queued,
+            max_batch,
+            guard,
+        }
+    }
+
+    pub(super) fn fail(&self, reason: impl Into<crate::base::BoxError>) {
         self.guard.flight().complete(|| Outcome::Failed(self.namespace.unavailable(reason)));
     }
 
-    /// A write or an invalidation has displaced it, or it ran out of time.
+    /// A write has displaced it, or it ran out of time.
     fn is_over(&self) -> bool {
         self.guard.flight().outcome().is_some()
     }
@@ -77,24 +109,101 @@ impl Load {
 pub(in crate::engine) struct LoadQueue {
     pub(super) server: Arc<SourceServer>,
     state: Mutex<State>,
-    arrived: Notify,
+    /// A load has arrived, or a query has ended.
+    changed: Notify,
     started: Once,
 }
 
 #[derive(Default)]
 struct State {
-    /// By priority.
-    queues: [VecDeque<Load>; 3],
-    breaker: Breaker,
-    /// Why the latest query failed, if it did.
-    failure: Option<Error>,
+    /// The next to be served comes first.
+    lanes: VecDeque<Lane>,
+    health: Health,
     turn: usize,
 }
 
-impl State {
+struct Lane {
+    /// Of its namespace, and only of that.
+    id: NullGroup,
+    stop: CancellationToken,
+    /// By priority.
+    queues: [VecDeque<Load>; 3],
+    running: usize,
+    health: Health,
+}
+
+#[derive(Default)]
+struct Health {
+    breaker: Breaker,
+    /// Why the latest query failed, if it did.
+    failure: Option<Error>,
+}
+
+impl Health {
     fn breaker_is_open(&self) -> String {
         let cause = self.failure.as_ref().map(Error::to_string).unwrap_or_default();
         format!("the circuit breaker is open, after: {cause}")
+    }
+}
+
+impl Lane {
+    fn len(&self) -> usize {
+        self.queues.iter().map(VecDeque::len).sum()
+    }
+
+    /// As many loads as fit in one query, from the queues in this order.
+    fn take_batch(&mut self, order: [usize; 3]) -> Vec<Load> {
+        let (mut batch, mut most) = (Vec::new(), MAX_BATCH);
+        for queue in order {
+            while let Some(load) =
+                self.queues[queue].pop_front_if(|it| batch.len() < most.min(it.max_batch))
+            {
+                if batch.is_empty() {
+                    most = load
+                        .namespace
+                        .policy
+                        .source
+                        .as_ref()
+                        .map_or(1, |it| it.backend.max_batch());
+                }
+                if !load.is_over() {
+                    most = most.min(load.max_batch);
+                    batch.push(load);
+                }
+            }
+        }
+        batch
+    }
+}
+
+impl State {
+    fn lane(&mut self, namespace: &ActiveNamespace) -> usize {
+        let id = namespace.null_group;
+        self.lanes.iter().position(|lane| lane.id == id).unwrap_or_else(|| {
+            let (queues, health) = Default::default();
+            self.lanes.push_back(Lane {
+                id,
+                stop: namespace.stop.clone(),
+                queues,
+                running: 0,
+                health,
+            });
+            self.lanes.len() - 1
+        })
+    }
+
+    /// The lane whose turn it is, if any may start a query, and the order of its queues.
+    fn next(&self, max_concurrency: usize) -> Option<(usize, [usize; 3])> {
+        let free = max_concurrency.saturating_sub(self.lanes.iter().map(|lane| lane.running).sum());
+        let idle = self.lanes.iter().filter(|lane| lane.running == 0).count();
+        let may_start =
+            |lane: &Lane| free > if lane.running == 0 { 0 } else { idle.min(max_concurrency / 2) };
+        let order =
+            if (self.turn + 1).is_multiple_of(TURNS_PER_UNKNOWN) { [2, 0, 1] } else { [0, 1, 2] };
+        let waiting = |queue: usize| {
+            self.lanes.iter().position(|it| !it.queues[queue].is_empty() && may_start(it))
+        };
+        Some((order.into_iter().find_map(waiting)?, order))
     }
 }
 
@@ -104,14 +213,32 @@ fn pace(max_qps: u32, now: Instant) -> RateLimit {
     RateLimit::new(max_qps - burst + 1, burst, now)
 }
 
-/// The loads of one query. If their runtime shuts down under them, their readers ask again.
-struct Batch(Vec<Load>);
-
-impl Drop for Batch {
-    fn drop(&mut self) {
-        if !std::thread::panicking() {
-            self.0.iter().for_each(|load| load.guard.flight().complete(|| Outcome::LookAgain));
+impl ActiveNamespace {
+    /// Queues the load that `make` gives, unless it is shed.
+    pub(super) fn submit(
+        &self,
+        priority: Priority,
+        make: impl FnOnce() -> Load,
+    ) -> Result<Arc<Flight>, Error> {
+        let load_queue = self.load_queue.as_ref().expect("the namespace has a source");
+        let (now, bounds, mut guard) =
+            (Instant::now(), &load_queue.server.bounds, load_queue.state.lock());
+        let (at, state) = (guard.lane(self), &mut *guard);
+        let lane = &mut state.lanes[at];
+        if lane.queues[priority as usize].len() >= MAX_QUEUED {
+            return Err(self.unavailable("too many loads are waiting for the source"));
         }
+        for health in [&mut lane.health, &mut state.health] {
+            if !health.breaker.admits(now, bounds) {
+                return Err(self.unavailable(health.breaker_is_open()));
+            }
+        }
+        let load = make();
+        let flight = load.guard.flight().clone();
+        lane.queues[priority as usize].push_back(load);
+        drop(guard);
+        load_queue.changed.notify_one();
+        Ok(flight)
     }
 }
 
@@ -120,51 +247,40 @@ impl LoadQueue {
         Arc::new(Self {
             server,
             state: Mutex::default(),
-            arrived: Notify::new(),
+            changed: Notify::new(),
             started: Once::new(),
         })
     }
 
-    pub(super) fn start(self: &Arc<Self>, engine: &Arc<Engine>, runtime: &Handle) {
+    /// Call it for each of its namespaces.
+    pub(super) fn start(
+        self: &Arc<Self>,
+        namespace: &ActiveNamespace,
+        engine: &Arc<Engine>,
+        runtime: &Handle,
+    ) {
+        self.state.lock().lane(namespace);
         self.started.call_once(|| {
             let (load_queue, engine) = (self.clone(), engine.clone());
             keep_running(runtime, CancellationToken::new(), move || {
                 let (load_queue, engine) = (load_queue.clone(), engine.clone());
                 async move {
                     engine.stop.token.run_until_cancelled(load_queue.dispatch(&engine)).await;
-                    load_queue.state.lock().queues.iter_mut().for_each(VecDeque::clear);
+                    load_queue.state.lock().lanes.clear();
                 }
             });
         });
     }
 
-    /// Queues the load that `make` gives, or says why it is shed.
-    pub(in crate::engine) fn submit<R>(
-        &self,
-        priority: Priority,
-        make: impl FnOnce(Instant) -> (Load, R),
-    ) -> Result<R, String> {
-        let (now, mut state) = (Instant::now(), self.state.lock());
-        if state.queues[priority as usize].len() >= MAX_QUEUED {
-            return Err("too many loads are waiting for the source".into());
-        }
-        if !state.breaker.admits(now, &self.server.bounds) {
-            return Err(state.breaker_is_open());
-        }
-        let (load, made) = make(now);
-        state.queues[priority as usize].push_back(load);
-        drop(state);
-        self.arrived.notify_one();
-        Ok(made)
-    }
-
     /// A reader now waits for `flight`. If its load is queued as background work, it moves up and
     /// gets a deadline, as if that reader had caused it.
-    pub(in crate::engine) fn hasten(&self, flight: &Arc<Flight>) {
+    pub(super) fn hasten(&self, namespace: &ActiveNamespace, flight: &Arc<Flight>) {
         if !flight.join() {
             return;
         }
-        let queues = &mut self.state.lock().queues;
+        let state = &mut *self.state.lock();
+        let at = state.lane(namespace);
+        let queues = &mut state.lanes[at].queues;
         let background = &mut queues[Priority::Background as usize];
         let place = background.iter().position(|load| Arc::ptr_eq(load.guard.flight(), flight));
         if let Some(load) = place.and_then(|place| background.remove(place)) {
@@ -173,178 +289,141 @@ impl LoadQueue {
         }
     }
 
-    /// The breaker's state, the loads that wait, and why the latest query failed.
-    pub(super) fn status(&self) -> (BreakerState, usize, Option<Error>) {
-        let state = self.state.lock();
-        (
-            state.breaker.state(Instant::now()),
-            state.queues.iter().map(VecDeque::len).sum(),
-            state.failure.clone(),
-        )
+    /// For one namespace: the state of the breaker that holds it up, its loads that wait, and why
+    /// its latest query failed.
+    pub(super) fn status(
+        &self,
+        namespace: &ActiveNamespace,
+    ) -> (BreakerState, usize, Option<Error>) {
+        let (now, state) = (Instant::now(), &mut *self.state.lock());
+        let at = state.lane(namespace);
+        let (lane, source) = (&state.lanes[at], &state.health);
+        let breaker = match source.breaker.state(now) {
+            BreakerState::Closed => lane.health.breaker.state(now),
+            open => open,
+        };
+        (breaker, lane.len(), source.failure.clone().or(lane.health.failure.clone()))
     }
 
     async fn dispatch(self: &Arc<Self>, engine: &Arc<Engine>) {
         let bounds = self.server.bounds;
-        let slots = Arc::new(Semaphore::new(bounds.max_concurrency));
         let mut limiter = pace(bounds.max_qps, Instant::now());
         // It ends when the last namespace of its source has gone, and only the task holds it.
         while Arc::strong_count(self) > 2 {
-            if !self.shed_late_loads(engine) {
-                let _checks_again = timeout(IDLE_CHECK, self.arrived.notified()).await;
-            } else if let Ok(Ok(slot)) = timeout(PATROL, slots.clone().acquire_owned()).await {
-                match limiter.check(Instant::now()) {
-                    Ok(()) => drop(tokio::spawn(self.clone().query(
-                        engine.clone(),
-                        Batch(self.take_batch()),
-                        slot,
-                    ))),
-                    Err(early) => sleep(early.min(PATROL)).await,
+            let any_wait = self.shed_late_loads(engine);
+            match self.next_batch(&mut limiter) {
+                Some(Ok(batch)) if batch.is_empty() => {}
+                Some(Ok(batch)) => {
+                    drop(tokio::spawn(Query::new(self.clone(), batch).run(engine.clone())))
+                }
+                Some(Err(early)) => sleep(early.min(PATROL)).await,
+                None => {
+                    let pause = if any_wait { PATROL } else { IDLE_CHECK };
+                    let _checks_again = timeout(pause, self.changed.notified()).await;
                 }
             }
         }
+    }
+
+    /// `None` if no lane may start a query, and an error for how long `limiter` holds it back.
+    fn next_batch(&self, limiter: &mut RateLimit) -> Option<Result<Vec<Load>, Duration>> {
+        let state = &mut *self.state.lock();
+        let (at, order) = state.next(self.server.bounds.max_concurrency)?;
+        Some(limiter.check(Instant::now()).map(|()| {
+            state.turn += 1;
+            let mut lane = state.lanes.remove(at).expect("it was just found");
+            let batch = lane.take_batch(order);
+            lane.running += usize::from(!batch.is_empty());
+            state.lanes.push_back(lane);
+            batch
+        }))
     }
 
     /// Says whether any load is left.
     fn shed_late_loads(&self, engine: &Engine) -> bool {
         let (now, mut late, mut state) = (Instant::now(), Vec::new(), self.state.lock());
-        for priority in [Priority::Known, Priority::Unknown] {
-            let is_late = |load: &mut Load| {
-                now - load.queued + PATROL > self.server.bounds.timeout.max(PATROL * 2)
-            };
-            late.extend(std::iter::from_fn(|| {
-                state.queues[priority as usize].pop_front_if(is_late)
-            }));
+        state.lanes.retain(|lane| lane.running + lane.len() > 0 || !lane.stop.is_cancelled());
+        let is_late = |load: &mut Load| {
+            now - load.queued + PATROL > self.server.bounds.timeout.max(PATROL * 2)
+        };
+        for lane in &mut state.lanes {
+            for priority in [Priority::Known, Priority::Unknown] {
+                late.extend(std::iter::from_fn(|| {
+                    lane.queues[priority as usize].pop_front_if(is_late)
+                }));
+            }
         }
-        let any_left = state.queues.iter().any(|queue| !queue.is_empty());
+        let any_left = state.lanes.iter().any(|lane| lane.len() > 0);
         drop(state);
         for load in late.iter().filter(|load| !load.is_over()) {
             load.fail("the source is at its bounds, so the load was shed");
-            let mut shard = engine.shards.of(load.hash).lock();
-            let namespace = shard.namespace_of(load.namespace.db, &load.key);
-            shard.counters_of(namespace).add(Counter::LimiterSheds);
+            engine.count_in(&load.namespace, &load.key, Counter::LimiterSheds);
         }
         any_left
     }
 
-    /// The most deserving load, and as many others of its namespace as fit in one query.
-    fn take_batch(&self) -> Vec<Load> {
-        let state = &mut *self.state.lock();
-        state.turn += 1;
-        let order =
-            if state.turn.is_multiple_of(TURNS_PER_UNKNOWN) { [2, 0, 1] } else { [0, 1, 2] };
-        let mut batch: Vec<Load> = Vec::new();
-        for queue in order {
-            let (queue, mut passed_over) = (&mut state.queues[queue], Vec::new());
-            while batch.first().is_none_or(|first| {
-                batch.len() < first.namespace.max_batch().min(4096) && passed_over.len() < 1024
-            }) && let Some(load) = queue.pop_front()
-            {
-                match batch.first() {
-                    _ if load.is_over() => {}
-                    Some(first) if !Arc::ptr_eq(&first.namespace, &load.namespace) => {
-                        passed_over.push(load)
-                    }
-                    _ => batch.push(load),
-                }
-            }
-            passed_over.into_iter().rev().for_each(|load| queue.push_front(load));
+    /// A query has ended. Some id of `again` failed it, so they go back to be asked for in halves.
+    pub(super) fn release(&self, namespace: &ActiveNamespace, again: Vec<Load>) {
+        let (max_batch, mut state) = (again.len().div_ceil(2), self.state.lock());
+        let at = state.lane(namespace);
+        let lane = &mut state.lanes[at];
+        lane.running = lane.running.saturating_sub(1);
+        for load in again.into_iter().rev() {
+            lane.queues[load.priority as usize].push_front(Load { max_batch, ..load });
         }
-        batch
+        drop(state);
+        self.changed.notify_one();
     }
 
-    async fn query(
-        self: Arc<Self>,
-        engine: Arc<Engine>,
-        mut batch: Batch,
-        slot: OwnedSemaphorePermit,
-    ) {
-        let batch = &mut batch.0;
-        let Some(namespace) = batch.first().map(|load| load.namespace.clone()) else { return };
-        batch.sort_by_key(|load| load.queued);
-        let started = Instant::now();
-        let answer = self.ask(&namespace, batch).await;
-        namespace.timings.lock().query.record(started.elapsed());
-        drop(slot);
-        let only_pins = batch.iter().all(|load| namespace.pins(&load.key));
-        self.record(&namespace, answer.as_ref().err(), only_pins);
-        if let Err(error) = &answer {
-            batch.iter().for_each(|load| load.fail(error.clone()));
-        }
-        engine.complete_loads(batch, answer.ok()).await;
-    }
-
-    /// Those who waited in the queue are told sooner than the query is given up.
-    async fn ask(
+    /// Tells the breakers how a query went. Unless it `counts`, a failure is only noted.
+    pub(super) fn record(
         &self,
         namespace: &ActiveNamespace,
-        batch: &[Load],
-    ) -> Result<Vec<Option<Row>>, Error> {
-        let failed = |reason: String| Error::new(ErrorKind::Unavailable, reason);
-        let Some(source) = &namespace.policy.source else {
-            return Err(failed("there is no source".into()));
-        };
-        let (patience, started) = (self.server.bounds.timeout, Instant::now());
-        let too_slow = || failed(format!("the source did not answer within {patience:?}"));
-        let ids: Vec<Bytes> =
-            batch.iter().map(|load| load.key.slice(namespace.policy.prefix.len()..)).collect();
-        let mut answer =
-            pin!(AssertUnwindSafe(async { source.backend.load(&ids).await }).catch_unwind());
-        let awaited = batch.iter().filter(|load| load.priority != Priority::Background);
-        for load in awaited.map(Some).chain([None]) {
-            let deadline = load.map_or(started, |load| load.queued) + patience;
-            match timeout_at(deadline, &mut answer).await {
-                Ok(Ok(Ok(rows))) if rows.len() != ids.len() => {
-                    return Err(failed(format!(
-                        "the source gave {} answers for {} ids",
-                        rows.len(),
-                        ids.len()
-                    )));
-                }
-                Ok(Ok(answer)) => {
-                    return answer
-                        .map(|all| all.into_iter().map(|it| it.row).collect())
-                        .map_err(|it| it.error);
-                }
-                Ok(Err(_)) => return Err(failed("the source panicked".into())),
-                Err(_) => load.into_iter().for_each(|load| load.fail(too_slow())),
-            }
-        }
-        Err(too_slow())
-    }
-
-    fn record(&self, namespace: &ActiveNamespace, failure: Option<&Error>, only_pins: bool) {
-        let (name, mut state) = (&self.server.name, self.state.lock());
-        if let Some(error) = failure.filter(|_| state.failure.is_none()) {
+        failure: Option<&Failure>,
+        counts: bool,
+    ) {
+        let (now, name, mut guard) = (Instant::now(), &self.server.name, self.state.lock());
+        let (at, state) = (guard.lane(namespace), &mut *guard);
+        let (own, scope) = (&mut state.lanes[at].health, failure.map(|failure| failure.scope));
+        let error = failure.map(|failure| failure.error.clone());
+        let is_news = own.failure.is_none() && state.health.failure.is_none();
+        if let Some(error) = error.as_ref().filter(|_| is_news && scope != Some(Scope::Id)) {
             tracing::warn!(
                 "namespace {:?}: a load from source {name} failed: {error}",
                 namespace.policy.name()
             );
         }
-        state.failure = failure.cloned();
-        // The source did answer. One namespace's wrong table must not cut off the others.
-        let is_unwell = failure.is_some_and(|error| error.kind() != ErrorKind::Config);
-        // Nor must one bad pin, which we keep asking for even when nobody else asks for anything.
-        if is_unwell && only_pins {
+        // A wrong table or password is an answer, and waiting does not cure it.
+        let is_unwell = scope != Some(Scope::Id)
+            && error.as_ref().is_some_and(|it| it.kind() != ErrorKind::Config);
+        let is_servers = scope == Some(Scope::Server);
+        state.health.failure = error.clone().filter(|_| is_servers);
+        own.failure = error.filter(|_| !is_servers);
+        if !is_unwell {
+            let closed = [own, &mut state.health]
+                .map(|it| it.breaker.record(false, now, &self.server.bounds));
+            if closed.contains(&Some(BreakerState::Closed)) {
+                tracing::info!("source {name} answers again; its circuit breaker is closed");
+            }
             return;
         }
-        match state.breaker.record(is_unwell, Instant::now(), &self.server.bounds) {
-            Some(BreakerState::Closed) => {
-                tracing::info!("source {name} answers again; its circuit breaker is closed")
+        let health = if is_servers { &mut state.health } else { own };
+        let retry_after = failure.and_then(|failure| failure.retry_after);
+        let has_opened = counts && health.breaker.record(true, now, &self.server.bounds).is_some();
+        retry_after.inspect(|&pause| health.breaker.open_until(now + pause.min(MAX_RETRY_AFTER)));
+        if has_opened || retry_after.is_some() {
+            let reason = health.breaker_is_open();
+            let lanes =
+                state.lanes.iter_mut().filter(|lane| is_servers || lane.id == namespace.null_group);
+            let shed: Vec<_> =
+                lanes.flat_map(|lane| std::mem::take(&mut lane.queues)).flatten().collect();
+            drop(guard);
+            match is_servers {
+                true => tracing::warn!("source {name}: {reason}"),
+                false => tracing::warn!("namespace {:?}: {reason}", namespace.policy.name()),
             }
-            Some(_) => {
-                let (reason, queues) = (state.breaker_is_open(), std::mem::take(&mut state.queues));
-                drop(state);
-                tracing::warn!("source {name}: {reason}");
-                queues.iter().flatten().for_each(|load| load.fail(reason.as_str()));
-            }
-            None => {}
+            shed.iter().for_each(|load| load.fail(reason.as_str()));
         }
-    }
-}
-
-impl ActiveNamespace {
-    fn max_batch(&self) -> usize {
-        self.policy.source.as_ref().map_or(1, |source| source.backend.max_batch())
     }
 }
 

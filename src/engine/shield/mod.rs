@@ -1,31 +1,49 @@
-//! The defences of a namespace, apart from the checks on the way of a lookup (`tx/copies.rs`).
+//! Namespaces, their sources and their defences.
 //!
-//! - `declare`: putting namespaces in force.
-//! - `active` and `epochs`: a namespace at run time, and what makes a copy valid, fresh or stale.
-//! - `load_queue` and `breaker`: the queue in front of a source, and its bounds.
-//! - `follow`: the change feed and the filter.
+//! - `policy`: what a read or a write leads to, as pure functions.
+//! - `lookup`, `writes` and `lease`: those decisions carried out for a client.
+//! - `declare` and `active`: putting namespaces in force, and a namespace at run time.
+//! - `load_queue`, `query`, `breaker` and `backoff`: the queue in front of a source, and its bounds.
+//! - `loads`: storing what a source answered.
+//! - `follow`, `watch` and `filter_state`: the change feed, and what may be believed because of it.
+//! - `barrier`: exact nils, strong reads and `SW.SYNC`.
+//! - `epochs`, `tags` and `purge`: voiding many copies at once.
+//! - `cache_aside`: `fill = "application"`.
+//! - `audit`: checking answers against the source.
 //! - `warm`: pins, warm-up and the remembered hot set.
 //! - `quota`: a namespace's `max_memory`.
 //! - `replica`: what differs on a replica.
 //! - `report` and `timings`: what operators are shown.
 
 mod active;
+mod audit;
+mod backoff;
+mod barrier;
 mod breaker;
+mod cache_aside;
 mod declare;
 mod epochs;
+mod filter_state;
 mod follow;
 mod lease;
 mod load_queue;
 mod loads;
 mod lookup;
+mod policy;
+mod purge;
+mod query;
 mod quota;
 mod replica;
 mod report;
+mod tags;
 mod timings;
 mod warm;
+mod watch;
+mod writes;
 
 use std::{
     hash::{BuildHasher, RandomState},
+    ops::{Deref, DerefMut},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -35,17 +53,21 @@ use std::{
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
-pub(super) use active::{
-    ActiveNamespace, Age, Epochs, LEASED_DEFINITION, copy_meta, is_valid_copy, null_entry,
-};
+use tokio::sync::Notify;
+
+pub(super) use active::{ActiveNamespace, Epochs, null_entry};
+use active::{Earlier, LEASED_DEFINITION, copy_meta, is_of_definition};
+pub(crate) use audit::Verified;
+pub(super) use barrier::Progress;
 pub(crate) use breaker::BreakerState;
-pub(crate) use lease::{Fill, FillLifetimes, LEASE_MILLIS, Lease, Leased};
-pub(super) use load_queue::{Load, Priority};
-pub(crate) use replica::VOID_NOTE;
+pub(super) use filter_state::FilterState;
+pub(crate) use lease::{Fill, FillOptions, LEASE_MILLIS, Lease, Leased};
+use load_queue::{Load, Priority};
+use policy::Age;
 pub(crate) use report::NamespaceReport;
 pub(crate) use timings::{Histogram, Timings};
 
-use super::{Engine, Event, Intent, Listed, Ttl, TxError};
+use super::{Engine, Event, Intent, Listed, Ttl, Tx, TxError};
 use crate::{
     base::{Error, ErrorKind},
     keyspace::Db,
@@ -60,7 +82,36 @@ pub(super) struct Shield {
     /// Held throughout a change of namespaces.
     declared: Mutex<declare::Declared>,
     /// Starts at random, so that no two runs give out the same lease token.
-    pub(super) next_token: AtomicU64,
+    next_token: AtomicU64,
+    tags: Arc<tags::Tags>,
+    backoffs: backoff::Backoffs,
+    sweep_wanted: Notify,
+}
+
+/// The shield at work inside a transaction, which locks, finds and commits for it.
+pub(crate) struct Shielded<'t, 'e>(&'t mut Tx<'e>);
+
+impl<'e> Tx<'e> {
+    #[inline(always)]
+    pub(crate) fn shield(&mut self) -> Shielded<'_, 'e> {
+        Shielded(self)
+    }
+}
+
+impl<'e> Deref for Shielded<'_, 'e> {
+    type Target = Tx<'e>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Tx<'e> {
+        self.0
+    }
+}
+
+impl<'e> DerefMut for Shielded<'_, 'e> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Tx<'e> {
+        self.0
+    }
 }
 
 impl Shield {
@@ -71,6 +122,9 @@ impl Shield {
             in_use: false.into(),
             declared: Mutex::default(),
             next_token: random_start.into(),
+            tags: Arc::new(tags::Tags::new()),
+            backoffs: Default::default(),
+            sweep_wanted: Notify::new(),
         }
     }
 
@@ -88,13 +142,13 @@ fn namespace_of<'a>(
     active: &'a [Arc<ActiveNamespace>],
     db: Db,
     key: &[u8],
-) -> Option<&'a ActiveNamespace> {
-    active.iter().find(|namespace| namespace.covers(db, key)).map(Arc::as_ref)
+) -> Option<&'a Arc<ActiveNamespace>> {
+    active.iter().find(|namespace| namespace.covers(db, key))
 }
 
 impl Engine {
     /// Scans a database a little at a time, and calls `act` with no lock held.
-    fn for_each_key(
+    pub(super) fn for_each_key(
         &self,
         db: Db,
         wanted: impl Fn(&Listed) -> bool,
@@ -148,7 +202,11 @@ impl Engine {
     pub(crate) fn answer_lifetime(&self, db: Db, key: &[u8]) -> Option<std::time::Duration> {
         let active = self.shield.is_in_use().then(|| self.shield.active.load())?;
         let policy = &namespace_of(&active, db, key)?.policy;
-        policy.source.as_ref().map(|_| policy.lifetimes.fresh_for.min(policy.lifetimes.null_for))
+        policy
+            .source
+            .as_ref()
+            .filter(|_| !policy.is_filled_by_application)
+            .map(|_| policy.lifetimes.fresh_for.min(policy.lifetimes.null_for))
     }
 
     /// Has the filter of a namespace, or every filter, built afresh in the background.

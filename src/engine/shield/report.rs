@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{ActiveNamespace, Age, BreakerState, Timings, follow::FeedState, is_valid_copy};
+use super::{ActiveNamespace, Age, BreakerState, Timings, is_of_definition, watch::FeedState};
 use crate::{
     base::Error,
     bloom::FilterReport,
@@ -51,16 +51,17 @@ impl BreakerState {
 }
 
 fn source_report(namespace: &ActiveNamespace) -> Option<SourceReport> {
-    let load_queue = namespace.load_queue.as_ref()?;
-    let (breaker, queued_loads, failure) = load_queue.status();
-    let (feed, feed_problem, feed_lag) = match namespace.feed.lock().clone() {
+    let source = namespace.policy.source.as_ref()?;
+    let status = namespace.load_queue.as_ref().map(|load_queue| load_queue.status(namespace));
+    let (breaker, queued_loads, failure) = status.unwrap_or((BreakerState::Closed, 0, None));
+    let (feed, feed_problem, feed_lag) = match namespace.watch.lock().state.clone() {
         FeedState::None => ("none", None, None),
         FeedState::Starting => ("starting", None, None),
         FeedState::Live(applied) => ("live", None, Some(applied.elapsed())),
-        FeedState::Broken(reason) => ("broken", Some(reason), None),
+        FeedState::Broken(reason) | FeedState::Missing(reason) => ("broken", Some(reason), None),
     };
     let (name, filter, filter_trusted) =
-        (load_queue.server.name.clone(), namespace.filter.report(), namespace.trusts_filter());
+        (source.server.name.clone(), namespace.filter.report(), namespace.trusts_filter());
     Some(SourceReport {
         name,
         breaker,
@@ -114,10 +115,9 @@ impl Engine {
     /// How many sources are being spared.
     pub(crate) fn breakers_open(&self) -> usize {
         let active = self.shield.active.load();
-        let open = active
-            .iter()
-            .filter_map(|it| it.load_queue.as_ref())
-            .filter(|it| it.status().0 != BreakerState::Closed);
+        let open = active.iter().filter_map(|it| {
+            it.load_queue.as_ref().filter(|queue| queue.status(it).0 != BreakerState::Closed)
+        });
         open.map(std::sync::Arc::as_ptr).collect::<std::collections::HashSet<_>>().len()
     }
 
@@ -138,11 +138,14 @@ impl Engine {
         let (hash, now) = (self.hash(key), self.now());
         let shard = self.shards.of(hash).lock();
         let namespace = shard.namespace_of(db, key).map(|at| &*shard.namespaces[at].active);
-        let (db_shard, source) = (&shard.db_shards[db.index()], namespace.and_then(source_report));
+        let (db_shard, source) = (
+            &shard.db_shards[db.index()],
+            namespace.filter(|it| it.load_queue.is_some()).and_then(source_report),
+        );
         let slot = db_shard.find(hash, key);
         let layers = [
             ("validation", explain_validation(namespace, key)),
-            ("memory", explain_memory(slot.map(|slot| db_shard.entry(slot)), namespace, now)),
+            ("memory", explain_memory(self, slot.map(|slot| db_shard.entry(slot)), namespace, now)),
             (
                 "null_entry",
                 match db_shard.nulls().get(key).filter(|null| null.until >= now) {
@@ -213,14 +216,28 @@ fn explain_validation(namespace: Option<&ActiveNamespace>, key: &[u8]) -> Findin
     }
 }
 
-fn explain_memory(entry: Option<&Entry>, namespace: Option<&ActiveNamespace>, now: u64) -> Finding {
+fn explain_memory(
+    engine: &Engine,
+    entry: Option<&Entry>,
+    namespace: Option<&ActiveNamespace>,
+    now: u64,
+) -> Finding {
     let live =
         |entry: &&Entry| !entry.is(State::TOMBSTONE) && entry.deadline().is_none_or(|at| at >= now);
     let Some(entry) = entry.filter(live) else { return (false, "not there".into()) };
     let Some(copy) = entry.meta().copy() else { return (true, "an owned key".into()) };
     let plain_age = if now > copy.until { Age::Stale } else { Age::Fresh };
-    let valid = is_valid_copy(namespace, entry.key(), entry.meta());
-    match if valid { namespace.map_or(plain_age, |it| it.age(copy, now)) } else { Age::Void } {
+    let meta = entry.meta();
+    if !is_of_definition(namespace, entry.key(), &meta)
+        || engine.is_purged(&meta)
+        || namespace.is_some_and(|it| copy.provenance.began < it.purged_at())
+    {
+        return (false, "a void copy".into());
+    }
+    match namespace.map_or(plain_age, |it| it.age(&meta, now)) {
+        Age::Fresh if copy.until == u64::MAX => {
+            (true, "a copy that the application has set".into())
+        }
         Age::Fresh | Age::Ageing => {
             (true, format!("a copy, fresh for {} ms more", copy.until - now))
         }
@@ -228,7 +245,9 @@ fn explain_memory(entry: Option<&Entry>, namespace: Option<&ActiveNamespace>, no
         Age::LastResort => {
             (false, "an old copy, which would be served only if its reload failed".into())
         }
-        Age::Void => (false, "a void copy".into()),
+        Age::Unwatched => {
+            (false, "a copy from before a gap in the feed, which would be reloaded first".into())
+        }
     }
 }
 

@@ -142,8 +142,10 @@ impl Engine {
             let mut flights = Vec::new();
             for key in &keys {
                 flights.extend(
-                    self.run_in_background(namespace.db, |tx| tx.preload(namespace, key, again))
-                        .await?,
+                    self.run_in_background(namespace.db, |tx| {
+                        tx.shield().preload(namespace, key, again)
+                    })
+                    .await?,
                 );
             }
             for flight in flights {
@@ -167,6 +169,10 @@ impl Engine {
     pub(in crate::engine) fn remember_hot_sets(&self) {
         let active = self.shield.active.load();
         for namespace in active.iter().filter(|it| self.is_durable() && it.load_queue.is_some()) {
+            if namespace.expects_feed() {
+                let _only_shortens_stale_windows =
+                    self.run_blocking(Db::SYSTEM, |tx| super::epochs::save_epochs(tx, namespace));
+            }
             let _only_costs_warmth = self.remember_hot_set(namespace);
         }
     }

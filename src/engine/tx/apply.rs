@@ -95,8 +95,7 @@ impl Tx<'_> {
             }
             (KeyChange::Delete, _) => _ = self.delete(key, Event::DEL)?,
             (KeyChange::SetMeta(meta), Some(slot)) => {
-                let namespace = self.namespace(place);
-                let freshness = meta.copy().map(|copy| namespace.map_or(copy, |it| it.adopt(copy)));
+                let freshness = meta.copy().map(|copy| self.shield().adopt(place, copy));
                 self.set_meta_at(key, place, slot, Meta { freshness, ..meta }, Event::SILENT)
             }
             (KeyChange::Patch { kind, patch }, Some(slot))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Intent, Tx, TxError};
 use crate::{
     base::{ErrorKind, Millis},
-    engine::{Counter, Event, EventClass, shield::is_valid_copy},
+    engine::{Counter, Event, EventClass, shield::ActiveNamespace},
     flight::{Flight, Loader, Outcome},
     keyspace::{Entry, Need, Slot, State, Summary},
     value::{Kind, Variant},
@@ -42,7 +42,7 @@ pub(in crate::engine) struct Place {
     pub(in crate::engine) exists: bool,
     /// Its namespace's place in the shard's list.
     pub(in crate::engine) namespace: Option<u16>,
-    /// It does not exist, but a fallback value stands in for it.
+    /// It does not exist, but a fallback value, or an answer that was not kept, stands in for it.
     pub(in crate::engine) stands_in: bool,
     /// Unless this is the value, its entry may be a stub.
     pub(in crate::engine) need: Need,
@@ -129,10 +129,15 @@ impl Tx<'_> {
         purpose: Purpose,
     ) -> Result<(), TxError> {
         *place = match place.namespace {
-            Some(_) => self.locate_in_namespace(key, *place, purpose)?,
+            Some(_) => self.shield().locate(key, *place, purpose)?,
             None => self.resolve(key, *place, purpose)?,
         };
         Ok(())
+    }
+
+    #[inline(always)]
+    pub(in crate::engine) fn namespace(&self, place: Place) -> Option<&Arc<ActiveNamespace>> {
+        place.namespace.map(|at| &self.locks[place.lock].1.namespaces[usize::from(at)].active)
     }
 
     /// What memory has for the key, whether or not it is due to go.
@@ -160,9 +165,7 @@ impl Tx<'_> {
         let Some(slot) = place.live() else { return Ok(place) };
         let entry = self.db_shard(place.lock).entry(slot);
         let (meta, is_stub) = (entry.meta(), entry.is_stub());
-        if meta.copy().is_some()
-            && !is_valid_copy(self.namespace(place).map(Arc::as_ref), key, meta)
-        {
+        if meta.copy().is_some() && !self.shield().is_valid_copy(key, place, &meta) {
             return Ok(
                 self.tidy_away(key, place, |tx| tx.remove_at(key, place, slot, Event::SILENT))
             );
@@ -248,7 +251,7 @@ impl Tx<'_> {
         let db_shard = self.db_shard(place.lock);
         // However short its life, a copy lasts until those who waited for it have seen it.
         let just_loaded = |flight: &Arc<Flight>| {
-            flight.loader == Loader::Source && matches!(flight.outcome(), Some(Outcome::LookAgain))
+            flight.loader == Loader::Source && matches!(flight.outcome(), Some(Outcome::Loaded(_)))
         };
         if db_shard.flights.get(key).is_some_and(just_loaded) {
             return Ok(place);
@@ -276,7 +279,12 @@ impl Tx<'_> {
 
     /// Makes a change that anyone's lookup would make, so the command can still be run again.
     #[cold]
-    fn tidy_away(&mut self, key: &[u8], place: Place, change: impl FnOnce(&mut Self)) -> Place {
+    pub(in crate::engine) fn tidy_away(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        change: impl FnOnce(&mut Self),
+    ) -> Place {
         let changed = self.changed;
         change(self);
         self.changed = changed;

@@ -152,7 +152,7 @@ pub(crate) struct Tx<'e> {
     patch: Vec<u8>,
     notices: Vec<notices::PendingNotice>,
     removals: Vec<removals::PendingRemoval>,
-    /// The fallback value of the latest lookup that needed one.
+    /// What the latest lookup gave in place of an entry.
     pub(super) stand_in: Option<Entry>,
 }
 
@@ -253,7 +253,7 @@ impl<'e> Tx<'e> {
         }
         let hashed = keys.zip(hashes.iter().copied());
         if intent == Intent::Grow && self.engine.shield.is_in_use() {
-            self.check_all_writable(hashed.clone().map(|((key, _), hash)| (key, hash)))?;
+            self.shield().check_all_writable(hashed.clone().map(|((key, _), hash)| (key, hash)))?;
         }
         self.fetch_all(hashed)
     }
@@ -388,6 +388,12 @@ impl<'e> Tx<'e> {
     #[inline(always)]
     pub(super) fn db_shard(&mut self, lock: usize) -> &mut DbShard {
         &mut self.locks[lock].1.db_shards[self.db.index()]
+    }
+
+    /// The commands from here on arrive after the ones so far.
+    #[inline]
+    pub(crate) fn note_arrival(&mut self) {
+        self.waits.note_arrival();
     }
 
     /// Lets go of the flights that earlier attempts waited for.

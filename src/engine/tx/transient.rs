@@ -1,5 +1,6 @@
 //! What a durable replica loads from a source by itself is *transient*: it stays in memory, and
-//! costs the disk nothing. It is journalled only if something other than a load changes it.
+//! costs the disk nothing. So is what any server loads while its disk takes no writes.
+//! It is journalled only if something other than a load changes it.
 
 use super::{Tx, lookup::Place};
 use crate::{
@@ -11,7 +12,8 @@ impl Tx<'_> {
     /// A load that replaces what the journal or the store has must be journalled too.
     pub(in crate::engine) fn loads_transiently(&mut self, place: Place) -> bool {
         self.engine.is_durable()
-            && self.engine.role.is_following()
+            && (self.engine.role.is_following()
+                || (self.engine.memory.is_tight() && self.engine.admit_any_write().is_err()))
             && place.slot.is_none_or(|slot| self.db_shard(place.lock).is_transient(slot))
     }
 
@@ -31,7 +33,7 @@ impl Tx<'_> {
             engine.memory.discard(replaced);
         }
         let slot = db_shard.put_transient(place.hash, entry);
-        self.apply_pin(key, place, slot);
+        self.shield().apply_pin(key, place, slot);
         self.after_change(key, place, Event::SILENT);
     }
 

@@ -83,7 +83,7 @@ impl Tx<'_> {
         let place = self.locate(key, Purpose::Overwrite)?;
         let body = match place.namespace {
             None => body,
-            Some(_) => match self.as_source_would_give(place, body)? {
+            Some(_) => match self.shield().body_to_keep(place, body)? {
                 Some(body) => body,
                 None => return self.delete(key, event).map(drop),
             },
@@ -99,7 +99,7 @@ impl Tx<'_> {
         };
         let meta = match place.namespace {
             None => Meta { deadline, freshness: None },
-            Some(_) => self.meta_in_namespace(key, place, deadline, ttl != Ttl::Keep),
+            Some(_) => self.shield().meta_of_write(key, place, deadline, ttl != Ttl::Keep),
         };
         if ttl != Ttl::Keep && self.engine.observer.get().is_some() {
             self.note_overwrite(key, place, &body);
@@ -133,6 +133,11 @@ impl Tx<'_> {
         event: Event,
     ) {
         self.note_removal(place, RemovalCause::Replaced);
+        let meta = if place.namespace.is_some() {
+            self.shield().meta_of_value(key, place, meta)
+        } else {
+            meta
+        };
         self.before_change(key, place);
         let (db, seconds, logging) = (self.db, self.engine.seconds(), self.engine.is_logging());
         let db_shard = &mut self.locks[place.lock].1.db_shards[db.index()];
@@ -156,7 +161,7 @@ impl Tx<'_> {
             self.note(place.lock, key, NEW, false);
         }
         if place.namespace.is_some() {
-            self.apply_pin(key, place, slot);
+            self.shield().apply_pin(key, place, slot);
         }
         self.after_change(key, place, event);
         if let Some(replaced) = replaced {
@@ -232,13 +237,11 @@ impl Tx<'_> {
         event: Event,
     ) -> Result<Option<Entry>, TxError> {
         let place = self.locate_needing(key, Purpose::Upkeep, need)?;
-        // An application deletes the key of a row that it has just made, too.
-        if let Some(namespace) = self.namespace(place) {
-            namespace.announce(place.hash, self.origin.is_replay());
-            namespace.reload_if_pinned(key);
+        if place.namespace.is_some() {
+            self.shield().note_delete(key, place);
         }
         if !place.exists {
-            self.invalidate_absent(key, place);
+            self.shield().invalidate_absent(key, place);
         }
         Ok(place.live().map(|slot| self.take_at(key, place, slot, event)))
     }
@@ -321,14 +324,7 @@ impl Tx<'_> {
         if entry.is_stub() && entry.class() != Class::Owned && deadline.is_none() {
             self.load_value(key, place, purpose)?;
         }
-        let deadline = self.meta_in_namespace(key, place, deadline, true).deadline;
-        let meta = match (old.copy(), deadline) {
-            // A TTL can only shorten a copy's life.
-            (Some(_), Some(asked)) => {
-                Meta { deadline: Some(old.deadline.map_or(asked, |own| own.min(asked))), ..old }
-            }
-            _ => Meta { deadline, freshness: None },
-        };
+        let meta = self.shield().meta_with_deadline(key, place, old, deadline);
         self.set_meta_at(key, place, slot, meta, event);
         Ok(true)
     }

@@ -53,6 +53,29 @@ fn run_script(peer: &str, name: &str) {
 }
 
 #[test]
+fn django_with_no_invalidation_code_is_never_left_with_an_old_object() {
+    use crate::support::database::{Database, Engine, PASSWORD};
+    let Some(python) = peer_program("python", "python") else { return };
+    let Some(database) = Database::with_feed(Engine::Postgres) else { return };
+    database.run("CREATE TABLE users (id int PRIMARY KEY, name text)");
+    database.fill("users", "n, 'first'", 5);
+    let namespaces = format!(
+        "[sources.shop]\nurl = '{}'\n[[namespaces]]\nprefix = ':1:user:'\nsource = 'shop'\n\
+         table = 'users'\nfill = 'application'",
+        database.url()
+    );
+    let server = crate::support::Builder::seawall()
+        .env("SHOP_PASSWORD", PASSWORD)
+        .file("n.toml", namespaces);
+    let server = server.args(&["--namespaces", "n.toml"]).start();
+    let mut command = Command::new(python);
+    command
+        .arg(script("django_cache_aside.py"))
+        .args([server.port(), database.port].map(|it| it.to_string()));
+    assert_finishes(command);
+}
+
+#[test]
 fn redis_py() {
     run_script("python", "redis_py.py");
 }

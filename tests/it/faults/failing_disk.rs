@@ -135,6 +135,23 @@ fn a_failed_sync_is_reported_and_never_retried_into_a_success() {
 }
 
 #[test]
+fn read_through_goes_on_from_memory_after_a_failed_sync() {
+    let source = crate::support::http_mock::HttpMock::new(|path| (200, path.into()));
+    let namespaces = format!(
+        "[sources.site]\nurl = '{}'\ntimeout = '30s'\n[[namespaces]]\nprefix = 'page:'\nsource = 'site'\npath = '/{{id}}'",
+        source.url()
+    );
+    let server =
+        Builder::seawall().file("n.toml", namespaces).args(&["--namespaces", "n.toml"]).start();
+    let mut client = server.client();
+    let Some(_fault) = Fault::inject(&server, "fdatasync", "EIO", &[]) else { return };
+    client.run("SET unsynced 1");
+    wait_until("the failure is logged", || server.log().contains("refusing writes"));
+    (0..3).for_each(|_| client.check("GET page:1", r#""/1""#));
+    assert_eq!(source.count("/1"), 1);
+}
+
+#[test]
 fn sled_is_opened_again_after_a_write_that_found_no_space() {
     recovers_from_no_space("/db", "pwrite64");
 }

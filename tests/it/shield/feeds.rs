@@ -18,13 +18,6 @@ on_each_engine!(
     cache_and_table_agree_after_random_changes_and_broken_feeds,
 );
 
-fn replication_connections(database: &Database) -> Vec<String> {
-    database.run(match database.engine {
-        Engine::Postgres | Engine::Postgres18 => "SELECT pid FROM pg_stat_replication",
-        _ => "SELECT id FROM information_schema.processlist WHERE command LIKE 'Binlog Dump%'",
-    })
-}
-
 fn copies_null_entries_and_the_filter_follow_the_table(engine: Engine) {
     let Some(database) = Database::with_feed(engine) else { return };
     create_users(&database, 3);
@@ -140,14 +133,7 @@ fn cache_and_table_agree_after_random_changes_and_broken_feeds(engine: Engine) {
             // Odd rounds test the live feed alone, since a broken one makes every copy stale.
             if round % 2 == 0 {
                 thread::sleep(std::time::Duration::from_millis(rng.u64(0..150)));
-                for id in replication_connections(&database) {
-                    database.run(&match engine {
-                        Engine::Postgres | Engine::Postgres18 => {
-                            format!("SELECT pg_terminate_backend({id})")
-                        }
-                        _ => format!("KILL {id}"),
-                    });
-                }
+                break_feed(&database);
             }
             let outcomes = writers.map(|writer| writer.join());
             done.store(true, SeqCst);

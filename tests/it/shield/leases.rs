@@ -74,6 +74,40 @@ fn a_token_passes_on_after_a_failure_a_disconnection_or_its_time() {
 }
 
 #[test]
+fn a_lease_lasts_as_long_as_was_asked_and_a_late_fill_counts_if_nobody_took_over() {
+    let server = Server::seawall(&[]);
+    let (mut first, mut second) = (server.client(), server.client());
+    let [late, taken] = ["late", "taken"]
+        .map(|key| token(first.run(&format!("SW.GET {key} LEASE 1")), "miss", "nil"));
+    let long = token(second.run("SW.GET taken LEASE 3600000 WAIT 60000"), "miss", "nil");
+    lease(&mut first, "another");
+    first.check(&format!("SW.FILL late {late} VALUE v"), "1");
+    first.check(&format!("SW.FILL taken {taken} VALUE old"), "0");
+    assert_error(&first.run("SW.GET taken WAIT 20"), "UNAVAILABLE", "");
+    second.check(&format!("SW.FILL taken {long} VALUE v"), "1");
+    assert_error(&first.run("SW.GET k LEASE 0"), "ERR", "LEASE");
+}
+
+#[test]
+fn a_namespace_may_keep_no_null_entry_and_serve_an_old_value_only_after_a_failure() {
+    let fields = "null_for = '0s'\nfresh_for = '1ms'\nstale_for = '0s'\nstale_if_error = '1h'";
+    let file = format!("[[namespaces]]\nprefix = 'a:'\n{fields}");
+    let server = Builder::seawall().file("n.toml", file).args(&["--namespaces", "n.toml"]).start();
+    let mut client = server.client();
+    let absent = lease(&mut client, "a:none");
+    let mut others = waiters(&server, "a:none", 5);
+    client.check(&format!("SW.FILL a:none {absent} ABSENT"), "1");
+    others.iter_mut().for_each(|other| assert_eq!(other.read().items()[0], "null"));
+
+    let first = lease(&mut client, "a:1");
+    client.check(&format!("SW.FILL a:1 {first} VALUE old"), "1");
+    sleep(Duration::from_millis(5));
+    let reload = lease(&mut client, "a:1");
+    client.check(&format!("SW.FILL a:1 {reload} FAILED"), "1");
+    token(client.run("SW.GET a:1"), "stale", r#""old""#);
+}
+
+#[test]
 fn a_write_or_a_delete_voids_the_token_and_none_repeats() {
     let mut server = Server::seawall(&[]);
     let mut tokens = HashSet::new();

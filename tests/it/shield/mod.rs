@@ -34,15 +34,20 @@ macro_rules! on_all_engines {
     };
 }
 
+mod audit;
 mod binlog_gaps;
+mod cache_aside;
+mod consistency;
 mod defences;
 mod feeds;
 mod http;
+mod isolation;
 mod leases;
 mod local_caches;
 mod lookups;
 mod policies;
 mod publication_gaps;
+mod tags;
 mod topologies;
 
 use crate::support::{
@@ -103,6 +108,22 @@ fn filter_answers(client: &mut Client, prefix: &str) -> bool {
 #[track_caller]
 fn await_feed(client: &mut Client, prefix: &str) {
     wait_until("the filter answers", || filter_answers(client, prefix));
+}
+
+fn replication_connections(database: &Database) -> Vec<String> {
+    database.run(match database.engine {
+        engine if engine.is_postgres() => "SELECT pid FROM pg_stat_replication",
+        _ => "SELECT id FROM information_schema.processlist WHERE command LIKE 'Binlog Dump%'",
+    })
+}
+
+fn break_feed(database: &Database) {
+    for id in replication_connections(database) {
+        database.run(&match database.engine.is_postgres() {
+            true => format!("SELECT pg_terminate_backend({id})"),
+            false => format!("KILL {id}"),
+        });
+    }
 }
 
 /// Waits until GET gives `expected`, in the notation of [`Value`].
