@@ -143,7 +143,7 @@ fn getuser(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply)
     reply.map(6);
     reply.field("flags").set(flags.len());
     flags.iter().for_each(|flag| reply.bulk(flag));
-    reply.field("passwords").bulks(&permissions.passwords);
+    reply.field("passwords").bulks(permissions.passwords());
     write_rules(&permissions.selectors[0], reply);
     reply.field("selectors").array(permissions.selectors.len() - 1);
     for selector in &permissions.selectors[1..] {

@@ -5,13 +5,13 @@ use std::{
     path::Path,
 };
 
-use super::{Dialect, Feature, FileWriter, encode_key, restore_libraries};
+use super::{Dialect, Feature, FileWriter, encode_key, libraries};
 use crate::{
     engine::{Engine, Intent, Snapshot, Tx, TxError},
     keyspace::{Db, Entry},
 };
 
-/// The key in the hidden database that holds the function libraries, as `FUNCTION DUMP` gives them.
+/// The key in the hidden database that holds the function libraries.
 pub(crate) const LIBRARIES_KEY: &[u8] = b"functions";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,7 +43,7 @@ impl Image {
         let libraries = tx.nest(|tx| {
             tx.db = Db::SYSTEM;
             tx.begin(Intent::Write, &[LIBRARIES_KEY])?;
-            let libraries = tx.string(LIBRARIES_KEY)?.and_then(|all| restore_libraries(all).ok());
+            let libraries = tx.string(LIBRARIES_KEY)?.and_then(|all| libraries::sources(all).ok());
             tx.finish();
             Ok::<_, TxError>(libraries.unwrap_or_default())
         })?;

@@ -18,6 +18,7 @@ mod image;
 mod import;
 mod input;
 mod json;
+pub(crate) mod libraries;
 mod load;
 mod output;
 mod packed;

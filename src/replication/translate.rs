@@ -111,7 +111,20 @@ impl Translator {
         match effect {
             Effect::Key { db: Db::SYSTEM, key: rdb::LIBRARIES_KEY, change, .. } => match change {
                 KeyChange::Put { value, .. } => {
-                    self.command(&[b"FUNCTION", b"RESTORE", value, b"FLUSH"])
+                    let payload = rdb::dump_libraries(rdb::libraries::sources(value)?);
+                    self.command(&[b"FUNCTION", b"RESTORE", &payload, b"FLUSH"])
+                }
+                KeyChange::Patch { patch, .. } => {
+                    for changes in rdb::libraries::appended(patch) {
+                        match &changes?[..] {
+                            [(name, None)] => self.command(&[b"FUNCTION", b"DELETE", name]),
+                            loaded => {
+                                let payload =
+                                    rdb::dump_libraries(loaded.iter().flat_map(|it| it.1));
+                                self.command(&[b"FUNCTION", b"RESTORE", &payload, b"REPLACE"])
+                            }
+                        }
+                    }
                 }
                 _ => self.command(&[b"FUNCTION", b"FLUSH"]),
             },

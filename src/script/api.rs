@@ -28,7 +28,7 @@ pub(super) struct State {
     pub(super) protocol: Protocol,
     pub(super) random: Generator,
     /// The functions of the library that is being loaded.
-    pub(super) registrations: Option<Vec<Registration>>,
+    pub(super) registrations: Option<indexmap::IndexMap<String, Registration>>,
     answer: Reply,
 }
 

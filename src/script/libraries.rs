@@ -41,6 +41,8 @@ pub(crate) struct Libraries {
     by_name: BTreeMap<String, Library>,
     /// For each function's name in lower case: its library, and its place there.
     functions: HashMap<Box<[u8]>, (String, usize)>,
+    /// Of those installed, and of those that are compiled and about to be.
+    source_bytes: usize,
 }
 
 impl Libraries {
@@ -70,7 +72,7 @@ impl Libraries {
             }
         }
         let names = fresh.keys().cloned().collect();
-        self.by_name.append(&mut fresh);
+        self.by_name.extend(fresh);
         Ok(names)
     }
 
@@ -90,11 +92,9 @@ impl Libraries {
         if conflict == OnConflict::Append && self.by_name.contains_key(&name) {
             return Err(Failure::new(format!("Library {name} already exists")));
         }
-        let stored_bytes: usize =
-            self.by_name.values().chain(fresh.values()).map(|library| library.source.len()).sum();
         let sandbox = self.sandbox.get_or_insert_with(Sandbox::new);
         sandbox.vm.set_memory_limit(memory_limit);
-        if sandbox.is_crowded(stored_bytes + source.len()) {
+        if sandbox.is_crowded(self.source_bytes + source.len()) {
             return Err(Failure::new(
                 "libraries may take at most half of script-memory-limit: raise it, or delete some",
             ));
@@ -104,6 +104,7 @@ impl Libraries {
         if functions.is_empty() {
             return Err(Failure::new("No functions registered"));
         }
+        self.source_bytes += source.len();
         fresh.insert(name, Library { source: source.to_vec(), functions });
         Ok(())
     }
@@ -136,6 +137,7 @@ impl Libraries {
     }
 
     fn release(&mut self, library: Library) {
+        self.source_bytes -= library.source.len();
         if let Some(sandbox) = &mut self.sandbox {
             library
                 .functions
@@ -159,6 +161,14 @@ impl Libraries {
 
     pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = (&String, &Library)> {
         self.by_name.iter()
+    }
+
+    pub(crate) fn source(&self, name: &str) -> Option<&[u8]> {
+        self.by_name.get(name).map(|library| &library.source[..])
+    }
+
+    pub(crate) fn source_bytes(&self) -> usize {
+        self.source_bytes
     }
 
     pub(crate) fn function_count(&self) -> usize {

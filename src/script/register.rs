@@ -56,19 +56,17 @@ fn register(stack: &mut Stack) -> Result<(), &'static str> {
         return Err("{} must get a callback argument");
     }
     let name = checked_name(&name)?;
-    if registrations.iter().any(|known| known.name.eq_ignore_ascii_case(&name)) {
+    if registrations.contains_key(&name.to_ascii_lowercase()) {
         return Err("Function already exists in the library");
     }
     let description = declaration.description;
     if name.len() + description.as_ref().map_or(0, Vec::len) > MAX_LABEL_BYTES {
         return Err("the name and description given to {} are longer than 16 KB");
     }
-    registrations.push(Registration {
-        name,
-        description,
-        flags: declaration.flags,
-        callback: stack.keep(),
-    });
+    registrations.insert(
+        name.to_ascii_lowercase(),
+        Registration { name, description, flags: declaration.flags, callback: stack.keep() },
+    );
     Ok(())
 }
 

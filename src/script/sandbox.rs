@@ -138,21 +138,21 @@ impl Sandbox {
     ) -> Result<Vec<Registration>, Failure> {
         self.use_loading_globals(true);
         let outcome = self.vm.enter(timer, |stack| {
-            stack.context.state.borrow_mut().registrations = Some(Vec::new());
+            stack.context.state.borrow_mut().registrations = Some(Default::default());
             stack.push_kept(&body);
             stack.release(body);
             let succeeded = stack.call(0);
             let registrations =
                 stack.context.state.borrow_mut().registrations.take().unwrap_or_default();
             if succeeded {
-                return Ok(registrations);
+                return Ok(registrations.into_values().collect());
             }
             let cause = if let Some(Ending::Stopped) = stack.context.ending() {
                 Failure::new("FUNCTION LOAD timeout")
             } else {
                 raised_failure(stack)
             };
-            registrations.into_iter().for_each(|function| stack.release(function.callback));
+            registrations.into_values().for_each(|function| stack.release(function.callback));
             Err(Failure::about("Error registering functions: ", &cause.text))
         });
         self.use_loading_globals(false);

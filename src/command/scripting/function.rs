@@ -1,16 +1,16 @@
 //! FCALL and FUNCTION.
 //!
-//! All libraries are stored in one key of the system database, as a FUNCTION DUMP payload, so they
-//! are journalled, saved and replicated like any other write.
+//! All libraries are stored in one key of the system database, so they are journalled, saved and
+//! replicated like any other write.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{is_flush_mode, memory_limit, run::Run};
 use crate::{
     base::glob,
-    engine::{Event, Intent, Ttl, Tx},
+    engine::{Event, Intent, Ttl, Tx, TxError},
     keyspace::Db,
-    rdb,
+    rdb::{self, libraries as stored},
     resp::Reply,
     script::{Libraries, Library, OnConflict},
     session::{
@@ -18,7 +18,7 @@ use crate::{
         scripting::{
             Scripting,
             busy::Kind,
-            libraries::{STORAGE_KEY, sources_in, with_libraries},
+            libraries::{STORAGE_KEY, with_libraries},
         },
         transaction::lack_of_room,
     },
@@ -28,28 +28,53 @@ fn payload_of(libraries: &Libraries) -> Vec<u8> {
     rdb::dump_libraries(libraries.iter().map(|(_, library)| &library.source[..]))
 }
 
-/// Changes the libraries, and stores them.
-fn change<T>(
+/// Changes the libraries, and stores them. `work` gives the names of those that it added or
+/// removed, and says whether it left the others alone.
+fn change(
     session: &Session,
     tx: &mut Tx,
-    work: impl FnOnce(&mut Libraries) -> Result<T, CommandError>,
-) -> Result<T, CommandError> {
+    work: impl FnOnce(&mut Libraries) -> Result<(Vec<String>, bool), CommandError>,
+) -> Result<Vec<String>, CommandError> {
     tx.exclusive()?;
     // Any wait for the key must come before the change.
-    tx.in_db(Db::SYSTEM, |tx| {
-        tx.begin(Intent::Write, &[STORAGE_KEY]).and_then(|()| tx.exists(STORAGE_KEY))
+    let end = tx.in_db(Db::SYSTEM, |tx| {
+        tx.begin(Intent::Write, &[STORAGE_KEY])?;
+        let records = tx.string(STORAGE_KEY)?.filter(|it| it.starts_with(stored::MARK));
+        Ok::<_, TxError>(records.map(<[u8]>::len))
     })?;
-    let (result, stored) = with_libraries(&session.shared, tx, |libraries, tx| {
-        let result = work(libraries)?;
-        Ok((
-            result,
-            tx.in_db(Db::SYSTEM, |tx| {
-                tx.put_string(STORAGE_KEY, &payload_of(libraries), Ttl::Clear, Event::SILENT)
-            }),
-        ))
+    let (names, outcome) = with_libraries(&session.shared, tx, |libraries, tx| {
+        let (names, kept_others) = work(libraries)?;
+        let end = end.filter(|_| kept_others);
+        let outcome = tx.in_db(Db::SYSTEM, |tx| store(libraries, &names, end, tx));
+        Ok((names, outcome))
     })?;
-    stored.inspect_err(|_| *session.shared.scripting.libraries.lock() = None)?;
-    Ok(result)
+    outcome.inspect_err(|_| *session.shared.scripting.libraries.lock() = None)?;
+    Ok(names)
+}
+
+/// Appends the libraries with these `names` at `end`, unless most of what is there is out of date.
+fn store(
+    libraries: &Libraries,
+    names: &[String],
+    end: Option<usize>,
+    tx: &mut Tx,
+) -> Result<(), TxError> {
+    let mut records = Vec::new();
+    // A record adds a name and two lengths to a source that holds the name itself.
+    let Some(end) = end.filter(|end| *end <= 4 * libraries.source_bytes()) else {
+        records.extend(stored::MARK);
+        let all = libraries.iter().map(|(name, it)| (name.as_bytes(), Some(&it.source[..])));
+        stored::encode(all, &mut records);
+        return tx.put_string(STORAGE_KEY, &records, Ttl::Clear, Event::SILENT);
+    };
+    stored::encode(
+        names.iter().map(|name| (name.as_bytes(), libraries.source(name))),
+        &mut records,
+    );
+    if records.is_empty() {
+        return Ok(());
+    }
+    tx.write_string_at(STORAGE_KEY, end, &records, Event::SILENT).map(drop)
 }
 
 fn install(
@@ -62,7 +87,8 @@ fn install(
         return Err(error);
     }
     change(session, tx, |libraries| {
-        Ok(libraries.install(sources, conflict, memory_limit(session))?)
+        let names = libraries.install(sources, conflict, memory_limit(session))?;
+        Ok((names, conflict != OnConflict::Flush))
     })
 }
 
@@ -116,7 +142,9 @@ pub(super) fn restore(
             "Wrong restore policy given, value should be either FLUSH, APPEND or REPLACE.",
         ));
     }
-    install(session, tx, &sources_in(payload)?, conflict)?;
+    let sources =
+        rdb::restore_libraries(payload).map_err(|it| CommandError::err(it.to_string()))?;
+    install(session, tx, &sources, conflict)?;
     reply.ok();
     Ok(())
 }
@@ -129,7 +157,8 @@ pub(super) fn delete(
 ) -> Outcome {
     let name = String::from_utf8_lossy(args.bytes()?);
     change(session, tx, |libraries| {
-        libraries.remove(&name).then_some(()).ok_or(CommandError::err("Library not found"))
+        let removed = libraries.remove(&name).then(|| (vec![name.to_string()], true));
+        removed.ok_or(CommandError::err("Library not found"))
     })?;
     reply.ok();
     Ok(())

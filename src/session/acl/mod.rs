@@ -5,6 +5,7 @@
 
 mod check;
 mod log;
+mod ordered;
 pub(crate) mod selector;
 mod user;
 mod visitor;

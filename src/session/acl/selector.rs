@@ -1,8 +1,10 @@
 //! One set of permissions: commands, keys and channels. A user has one or more.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use indexmap::{IndexMap, IndexSet};
 
-use super::{category, user::RuleError};
+use super::{category, ordered::Ordered, user::RuleError};
 use crate::{
     base::glob,
     session::{
@@ -24,10 +26,11 @@ bitflags::bitflags! {
 pub(crate) struct Selector {
     /// By command id.
     allowed: Vec<bool>,
-    /// Commands that are allowed only with a certain first argument, such as `+select|0`.
-    first_arguments: Vec<(usize, Vec<u8>)>,
-    /// The rules since the last `+@all` or `-@all`, which is the first of them.
-    command_rules: Vec<Vec<u8>>,
+    /// Commands that are allowed only with a certain first argument, such as `+select|0`, by id.
+    first_arguments: BTreeMap<usize, BTreeSet<Vec<u8>>>,
+    /// Whether `+@all` or `-@all` came last, and then the sign of each subject named since.
+    starts_with_all: bool,
+    command_rules: Ordered<u8>,
     keys: IndexMap<Vec<u8>, KeyUse>,
     channels: IndexSet<Vec<u8>>,
 }
@@ -36,8 +39,9 @@ impl Selector {
     pub(crate) fn new(all_channels: bool) -> Self {
         Self {
             allowed: vec![false; SPECS.len()],
-            first_arguments: Vec::new(),
-            command_rules: vec![b"-@all".into()],
+            first_arguments: BTreeMap::new(),
+            starts_with_all: false,
+            command_rules: Ordered::default(),
             keys: IndexMap::new(),
             channels: all_channels.then(|| b"*".into()).into_iter().collect(),
         }
@@ -89,7 +93,7 @@ impl Selector {
     fn reset_commands(&mut self, allow: bool) {
         self.allowed.fill(allow);
         self.first_arguments.clear();
-        self.command_rules = vec![if allow { b"+@all" } else { b"-@all" }.into()];
+        (self.starts_with_all, self.command_rules) = (allow, Ordered::default());
     }
 
     fn change_commands(&mut self, rule: &[u8]) -> Result<(), RuleError> {
@@ -111,18 +115,18 @@ impl Selector {
             } else if first.is_empty() {
                 return Err(RuleError::Syntax);
             }
-            self.first_arguments.push((command.id, first.into()));
+            self.first_arguments.entry(command.id).or_default().insert(first.into());
         }
         // This rule overrides every earlier one about the same subject or its subcommands.
-        self.command_rules
-            .retain(|earlier| !matches!(earlier[1..].strip_prefix(subject), Some([] | [b'|', ..])));
-        self.command_rules.push(rule.into());
+        self.command_rules.remove(subject);
+        self.command_rules.remove_starting_with(&[subject, b"|"].concat());
+        self.command_rules.add(subject.into(), rule[0]);
         Ok(())
     }
 
     fn set_allowed(&mut self, command: &Spec, allow: bool) {
         self.allowed[command.id] = allow;
-        self.first_arguments.retain(|(id, _)| *id != command.id);
+        self.first_arguments.remove(&command.id);
     }
 
     fn has_all_keys(&self) -> bool {
@@ -139,9 +143,11 @@ impl Selector {
 
     pub(crate) fn allows_command(&self, command: &Spec, first: Option<&[u8]>) -> bool {
         self.allowed[command.id]
-            || self.first_arguments.iter().any(|(id, allowed)| {
-                *id == command.id && first.is_some_and(|it| it.eq_ignore_ascii_case(allowed))
-            })
+            || self
+                .first_arguments
+                .get(&command.id)
+                .zip(first)
+                .is_some_and(|(allowed, first)| allowed.contains(&first.to_ascii_lowercase()))
     }
 
     pub(crate) fn allows_key(&self, key: &[u8], needed: KeyUse) -> bool {
@@ -162,7 +168,11 @@ impl Selector {
     }
 
     pub(crate) fn command_rules(&self) -> Vec<u8> {
-        self.command_rules.join(&b' ')
+        let mut rules = if self.starts_with_all { b"+@all" } else { b"-@all" }.to_vec();
+        for (subject, sign) in self.command_rules.in_order() {
+            rules.extend([b' ', *sign].iter().chain(subject));
+        }
+        rules
     }
 
     pub(crate) fn key_rules(&self) -> Vec<u8> {

@@ -3,7 +3,7 @@
 use sha2::{Digest, Sha256};
 use subtle::{Choice, ConstantTimeEq};
 
-use super::selector::Selector;
+use super::{ordered::Ordered, selector::Selector};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RuleError {
@@ -40,7 +40,7 @@ pub(crate) struct Permissions {
     /// Only shown: payloads are always checked.
     skips_sanitizing: bool,
     /// SHA-256, in hexadecimal.
-    pub(crate) passwords: Vec<Vec<u8>>,
+    passwords: Ordered<()>,
     /// The root selector, then those given in parentheses.
     pub(crate) selectors: Vec<Selector>,
 }
@@ -52,7 +52,7 @@ impl Permissions {
             enabled: false,
             needs_no_password: false,
             skips_sanitizing: false,
-            passwords: Vec::new(),
+            passwords: Ordered::default(),
             selectors: vec![Selector::new(all_channels)],
         }
     }
@@ -99,7 +99,7 @@ impl Permissions {
             (b"skip-sanitize-payload", _) => self.skips_sanitizing = true,
             (word @ (b"nopass" | b"resetpass"), _) => {
                 self.needs_no_password = word == b"nopass";
-                self.passwords.clear();
+                self.passwords = Ordered::default();
             }
             (b"clearselectors", _) => self.selectors.truncate(1),
             (b"reset", _) => *self = Self::none(all_channels),
@@ -119,22 +119,23 @@ impl Permissions {
 
     fn add_password(&mut self, digest: Vec<u8>) {
         self.needs_no_password = false;
-        if !self.passwords.contains(&digest) {
-            self.passwords.push(digest);
-        }
+        self.passwords.add(digest, ());
     }
 
     fn remove_password(&mut self, digest: &[u8]) -> Result<(), RuleError> {
-        let at = self.passwords.iter().position(|known| known == digest);
-        self.passwords.remove(at.ok_or(RuleError::NoSuchPassword)?);
-        Ok(())
+        self.passwords.remove(digest).ok_or(RuleError::NoSuchPassword)
+    }
+
+    /// Their hashes.
+    pub(crate) fn passwords(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        self.passwords.in_order().map(|(digest, ())| digest)
     }
 
     pub(crate) fn accepts(&self, password: &[u8]) -> bool {
         let digest = hash(password);
         let is_known = self
             .passwords
-            .iter()
+            .keys()
             .fold(Choice::from(0), |found, known| found | known.ct_eq(&digest));
         self.enabled && (self.needs_no_password || is_known.into())
     }
@@ -153,7 +154,7 @@ impl Permissions {
     /// Rules that would make these permissions again.
     pub(crate) fn describe(&self) -> Vec<u8> {
         let mut rules: Vec<Vec<u8>> = self.flags().into_iter().map(Vec::from).collect();
-        rules.extend(self.passwords.iter().map(|digest| [b"#", &digest[..]].concat()));
+        rules.extend(self.passwords().map(|digest| [b"#", digest].concat()));
         rules.push(self.selectors[0].describe());
         rules
             .extend(self.selectors[1..].iter().map(|it| [b"(", &it.describe()[..], b")"].concat()));

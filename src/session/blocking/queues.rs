@@ -7,7 +7,7 @@
 //! Lock order: a shard, then `Blocking::state`.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::VecDeque,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -15,13 +15,13 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet, hash_map::Entry};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    engine::{Engine, Event, Notice, Tx, Watcher},
+    engine::{Engine, Event, EventClass, Notice, Tx, Watcher},
     keyspace::Db,
     value::Kind,
 };
@@ -49,6 +49,17 @@ impl Awaited {
     fn is_contested(&self) -> bool {
         self.kind != Kind::Stream
     }
+
+    /// Whether the event leaves nothing to take. A turn costs a client all its keys, so it is spared.
+    fn is_gone_after(&self, event: Event) -> bool {
+        let is_other_type = match event.class {
+            EventClass::String | EventClass::Set | EventClass::Hash | EventClass::Stream => true,
+            EventClass::List => self.kind != Kind::List,
+            EventClass::SortedSet => self.kind != Kind::SortedSet,
+            _ => false,
+        };
+        self.is_contested() && (is_other_type || [Event::DEL, Event::EXPIRED].contains(&event))
+    }
 }
 
 #[derive(Default)]
@@ -62,11 +73,17 @@ struct State {
 }
 
 struct Queue {
-    /// By their order of arrival.
-    clients: BTreeMap<u64, ClientId>,
+    /// With their arrivals, in that order.
+    clients: VecDeque<(u64, ClientId)>,
     watcher: Arc<dyn Watcher>,
     /// It has a round that is not yet under way.
     is_due: bool,
+}
+
+impl Queue {
+    fn place_of(&self, arrival: u64) -> usize {
+        self.clients.partition_point(|(earlier, _)| *earlier < arrival)
+    }
 }
 
 struct Waiter {
@@ -93,8 +110,7 @@ impl Watcher for KeyWatcher {
     fn changed(&self, notice: &Notice<'_>) {
         let Self(blocking, awaited) = self;
         blocking.change(|state| {
-            let is_gone =
-                awaited.is_contested() && [Event::DEL, Event::EXPIRED].contains(&notice.event);
+            let is_gone = awaited.is_gone_after(notice.event);
             let mut causes = SmallVec::from_elem(notice.client, 1);
             if let Some(round) = state.rounds.front_mut() {
                 let is_its_turn = state.turn == Some(notice.client);
@@ -140,9 +156,11 @@ impl State {
                 if round.left.end == u64::MAX {
                     (round.left.end, queue.is_due) = (self.arrivals, false);
                 }
-                let mut clients = queue.clients.range(round.left.clone());
+                let mut clients = queue
+                    .clients
+                    .range(queue.place_of(round.left.start)..queue.place_of(round.left.end));
                 if let Some((arrival, client)) =
-                    clients.find(|(_, client)| !self.waiters[*client].is_away)
+                    clients.find(|(_, client)| !self.waiters[client].is_away)
                 {
                     (round.left.start, self.turn) = (arrival + 1, Some(*client));
                     return self.waiters.get_mut(client)?.waker.take();
@@ -170,7 +188,7 @@ impl Blocking {
         let state = self.state.lock();
         let waiters = state.waiters.values().filter(|waiter| waiter.on_loss || !only_on_loss);
         let keys = waiters.flat_map(|waiter| &waiter.awaited).map(|it| (it.db, &it.key));
-        keys.collect::<hashbrown::HashSet<_>>().len()
+        keys.collect::<HashSet<_>>().len()
     }
 
     #[inline(always)]
@@ -190,10 +208,8 @@ impl Blocking {
     where
         K: AsRef<[&'k [u8]]>,
     {
-        let keys = std::cell::LazyCell::new(keys);
-        self.last_round(|Round { awaited, .. }| {
-            awaited.db == db && (*keys).as_ref().contains(&&*awaited.key)
-        })
+        let keys = std::cell::LazyCell::new(|| HashSet::<_>::from_iter(keys().as_ref().to_vec()));
+        self.last_round(|Round { awaited, .. }| awaited.db == db && keys.contains(&*awaited.key))
     }
 
     #[inline]
@@ -221,15 +237,17 @@ impl Blocking {
         self.change(|state| {
             let (arrival, mut all_awaited) = (state.arrivals, SmallVec::new());
             state.arrivals += 1;
+            state.queues.reserve(keys.len());
             for key in keys {
                 let awaited = Arc::new(Awaited { db: tx.db, kind, key });
                 let queue = state.queues.entry(awaited.clone()).or_insert_with(|| {
                     let watcher: Arc<dyn Watcher> =
                         Arc::new(KeyWatcher(self.clone(), awaited.clone()));
                     new_watchers.push((awaited.clone(), watcher.clone()));
-                    Queue { clients: BTreeMap::new(), watcher, is_due: false }
+                    Queue { clients: VecDeque::with_capacity(1), watcher, is_due: false }
                 });
-                if queue.clients.insert(arrival, tx.origin.client()).is_none() {
+                if queue.clients.back().is_none_or(|(latest, _)| *latest != arrival) {
+                    queue.clients.push_back((arrival, tx.origin.client()));
                     all_awaited.push(awaited);
                 }
             }
@@ -249,10 +267,11 @@ impl Blocking {
             state.turn.take_if(|turn| *turn == client);
             let Some(waiter) = state.waiters.remove(&client) else { return };
             for awaited in waiter.awaited {
-                let Some(queue) = state.queues.get_mut(&awaited) else { continue };
-                queue.clients.remove(&waiter.arrival);
-                if queue.clients.is_empty() {
-                    emptied.extend(state.queues.remove_entry(&awaited));
+                let Entry::Occupied(mut queue) = state.queues.entry(awaited) else { continue };
+                let place = queue.get().place_of(waiter.arrival);
+                queue.get_mut().clients.remove(place);
+                if queue.get().clients.is_empty() {
+                    emptied.push(queue.remove_entry());
                 }
             }
         });

@@ -2,6 +2,7 @@
 
 use super::Scripting;
 use crate::{
+    base::Error,
     engine::{Intent, Tx, TxError},
     keyspace::Db,
     rdb,
@@ -10,10 +11,6 @@ use crate::{
 };
 
 pub(crate) const STORAGE_KEY: &[u8] = crate::rdb::LIBRARIES_KEY;
-
-pub(crate) fn sources_in(payload: &[u8]) -> Result<Vec<Vec<u8>>, CommandError> {
-    rdb::restore_libraries(payload).map_err(|error| CommandError::err(error.to_string()))
-}
 
 /// Gives `work` the compiled libraries, in an exclusive transaction.
 pub(crate) fn with_libraries<T>(
@@ -35,11 +32,13 @@ pub(crate) fn with_libraries<T>(
 
 #[cold]
 pub(crate) fn compile_stored(shared: &Shared, tx: &mut Tx) -> Result<Libraries, CommandError> {
-    let stored =
-        tx.in_db(Db::SYSTEM, |tx| tx.string(STORAGE_KEY).map(|payload| payload.map(sources_in)))?;
+    let stored = tx.in_db(Db::SYSTEM, |tx| {
+        tx.string(STORAGE_KEY).map(|payload| payload.map(rdb::libraries::sources))
+    })?;
+    let stored = stored.transpose().map_err(|corrupt| TxError::from(Error::from(corrupt)))?;
     let mut libraries = Libraries::default();
     let memory_limit = shared.config.load().script_memory_limit as usize;
-    libraries.install(&stored.transpose()?.unwrap_or_default(), OnConflict::Flush, memory_limit)?;
+    libraries.install(&stored.unwrap_or_default(), OnConflict::Flush, memory_limit)?;
     Ok(libraries)
 }
 

@@ -118,3 +118,35 @@ fn redis_cli_fetches_a_backup_and_leaves_no_backlog() {
     super::Contents::of(redis.client()).assert_equals(&super::Contents::of(seawall.client()));
     assert_eq!(seawall.client().info("replication").int("repl_backlog_active"), 0);
 }
+
+#[test]
+fn each_change_of_a_library_costs_its_own_size_and_reaches_disk_replica_and_backup() {
+    let mut seawall = Server::seawall(&[]);
+    let Some(replica) = Server::redis(&["--replicaof", "127.0.0.1", &seawall.port().to_string()])
+    else {
+        return;
+    };
+    let client = &mut seawall.client();
+    wait_until("it follows", || {
+        replica.client().info("replication").text("master_link_status") == "up"
+    });
+    let load = |(name, result): (usize, usize)| {
+        let source = format!(
+            "#!lua name=l{name}\nredis.register_function('f{name}', function() return {result} end)"
+        );
+        ["FUNCTION".into(), "LOAD".into(), "REPLACE".into(), source]
+    };
+    client.pipeline((0..600).map(|change| load((change % 200, change))));
+    client.pipeline((0..100).map(|name| ["FUNCTION".into(), "DELETE".into(), format!("l{name}")]));
+    client.check("WAIT 1 0", "1");
+    let sent = client.info("replication").int("master_repl_offset");
+    assert!(sent < 700 * 400, "{sent} bytes");
+
+    let libraries = |server: &Server| server.client().run("FUNCTION LIST WITHCODE").sorted();
+    let expected = libraries(&replica);
+    assert_eq!(expected.items().len(), 100);
+    seawall.restart();
+    assert_eq!(libraries(&seawall), expected);
+    seawall.client().check("FCALL f199 0", "599");
+    assert_eq!(libraries(&super::start_from_dump(Kind::Redis, &seawall).unwrap()), expected);
+}
