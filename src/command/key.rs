@@ -41,8 +41,8 @@ pub(super) static FAMILY: Family = Family::new("generic", Acl::KEYSPACE, &[
     Command::container("object", &[
         object("encoding", |tx, args, reply| inspect(tx, args, reply, |entry, _, reply| reply.bulk(encoding(entry))))
             .docs("2.2.3", "O(1)", "key", "Names the form that a value has in memory, in Redis's terms."),
-        object("freq", |tx, args, reply| inspect(tx, args, reply, |entry, _, reply| reply.count(entry.uses().into())))
-            .docs("4.0.0", "O(1)", "key", "Rates how often a key was used lately, from 0 to 3."),
+        object("freq", |tx, args, reply| inspect(tx, args, reply, |entry, now, reply| reply.int(entry.frequency(now).into())))
+            .docs("4.0.0", "O(1)", "key", "Rates how often a key was used lately, on a logarithmic scale from 5 to 68."),
         object("idletime", |tx, args, reply| inspect(tx, args, reply, |entry, now, reply| reply.int(entry.idle_seconds(now).into())))
             .docs("2.2.3", "O(1)", "key", "Gives the seconds since a key was used or came into memory."),
         object("refcount", |tx, args, reply| inspect(tx, args, reply, |_, _, reply| reply.int(1)))

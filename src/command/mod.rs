@@ -17,6 +17,8 @@ mod hyperloglog;
 mod json;
 mod key;
 mod list;
+mod lmovem;
+mod migrate;
 mod pubsub;
 #[cfg(test)]
 mod reference;
@@ -58,6 +60,8 @@ pub(crate) static FAMILIES: &[&Family] = &[
     &json::FAMILY,
     &key::FAMILY,
     &list::FAMILY,
+    &lmovem::FAMILY,
+    &migrate::FAMILY,
     &pubsub::FAMILY,
     &replication::FAMILY,
     &replication::WAITS,

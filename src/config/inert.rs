@@ -118,7 +118,6 @@ const SWITCHES: &[(&str, &str)] = &[
     ("replica-lazy-flush|slave-lazy-flush", "no"),
     ("set-proc-title", "yes"),
     ("stop-writes-on-bgsave-error", "yes"),
-    ("tls-cluster", "no"),
     ("use-exit-on-panic", "no"),
     ("vset-force-single-threaded-execution", "no"),
 ];

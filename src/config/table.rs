@@ -188,6 +188,8 @@ directives! {
     "tls-session-caching" => tls_session_caching: bool = "yes", Bool;
     /// Whether a replica reaches its primary over TLS.
     "tls-replication" => tls_replication: bool = "no", Bool;
+    /// Whether `MIGRATE` reaches its target over TLS.
+    "tls-cluster" => tls_cluster: bool = "no", Bool;
 
     /// The longest argument.
     "proto-max-bulk-len" => proto_max_bulk_len: u64 = "512mb", Size(1 << 20);

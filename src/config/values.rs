@@ -229,7 +229,7 @@ pub(crate) struct KeyspaceEvents(u32);
 
 impl KeyspaceEvents {
     /// In the order in which Redis shows them. `A` stands for the first `IN_ALL`.
-    const LETTERS: &str = "g$lshzxetdanocKEm";
+    const LETTERS: &str = "g$lshzxetdanocKEmSTIV";
     const IN_ALL: usize = 11;
     const ALL: u32 = (1 << Self::IN_ALL) - 1;
 
@@ -250,7 +250,9 @@ impl Kind for EventLetters {
                 Some(bit) => 1 << bit,
                 None if letter == 'A' => KeyspaceEvents::ALL,
                 None => {
-                    return Err("Invalid event class character. Use 'Ag$lshzxeKEtmdnoca'.".into());
+                    return Err(
+                        "Invalid event class character. Use 'Ag$lshzxeKEtmdnocaSTIV'.".into()
+                    );
                 }
             };
         }

@@ -31,7 +31,7 @@ pub const COMMANDS: Target = Target { check, generate: requests::session };
 const START: Millis = 1_000_000_000_000;
 /// Administration could reach files and other servers, and the rest would silence replies.
 const SETTINGS: [&str; 5] = [
-    "user default on nopass ~* &* +@all -@admin -client|reply",
+    "user default on nopass ~* &* +@all -@admin -migrate -client|reply",
     "proto-max-bulk-len 1mb",
     "client-reply-limit 1mb",
     "notify-keyspace-events KEA",

@@ -53,6 +53,7 @@ bitflags::bitflags! {
         const STUB = 256;
         /// See [`Class::Transient`].
         const TRANSIENT = 512;
+        const FREQUENCY = 63 << 10;
     }
 }
 
@@ -456,7 +457,7 @@ impl Entry {
         *state = (*state - State::USES) | State::from_bits_retain(u16::from(uses) << USES_SHIFT);
     }
 
-    /// Records a use. A hot entry is not written to, so other cores keep their copy of it.
+    /// Records a use. A hot entry is seldom written to, so other cores keep their copy of it.
     #[inline(always)]
     pub(crate) fn touch(&mut self, seconds: u32) {
         let (uses, clock) = (self.uses(), self.clock());
@@ -464,8 +465,10 @@ impl Entry {
             self.set_uses(uses + 1);
         }
         if clock != seconds & CLOCK_MASK {
+            self.age_frequency(seconds);
             self.set_clock(seconds);
         }
+        self.count_use();
     }
 
     pub(crate) fn idle_seconds(&self, seconds: u32) -> u32 {

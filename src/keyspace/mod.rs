@@ -7,6 +7,7 @@ mod db_shard;
 mod entry;
 mod eviction;
 mod flights;
+mod frequency;
 mod meta;
 mod meter;
 mod nulls;

@@ -283,6 +283,11 @@ impl Reply {
         Mark(self.encoded.len())
     }
 
+    pub(crate) fn len_since(&self, mark: Mark) -> usize {
+        let shared = self.shared.iter().rev().take_while(|(offset, _)| *offset > mark.0);
+        self.encoded.len() - mark.0 + shared.map(|(_, bytes)| bytes.len()).sum::<usize>()
+    }
+
     /// Takes back everything written since `mark`.
     pub(crate) fn rewind(&mut self, mark: Mark) {
         self.encoded.truncate(mark.0);

@@ -173,6 +173,7 @@ pub(crate) struct View {
     pub(crate) is_unrestricted: bool,
     pub(crate) is_paused: bool,
     pub(crate) is_monitored: bool,
+    pub(crate) tracks_hotkeys: bool,
     pub(crate) notable_nanos: u64,
     pub(crate) reply_limit_bytes: usize,
     /// Whose misses the session's are: its ACL user's, or for the default user its address's.
@@ -187,14 +188,19 @@ impl View {
         let revision = shared.revision.load(Acquire);
         let (permissions, is_monitored) =
             (user.permissions.load_full(), shared.observed.monitors.any());
+        let tracks_hotkeys = shared.observed.tracks_hotkeys();
         Self {
             revision,
+            tracks_hotkeys,
             is_unrestricted: permissions.is_unrestricted(),
             permissions,
             is_paused: shared.pause.is_on(),
             is_monitored,
             requester: shared.engine.hash(who.as_bytes()).max(1),
-            notable_nanos: observe::notable_nanos(&shared.config.load(), is_monitored),
+            notable_nanos: observe::notable_nanos(
+                &shared.config.load(),
+                is_monitored || tracks_hotkeys,
+            ),
             reply_limit_bytes: shared.config.load().client_reply_limit as usize,
         }
     }

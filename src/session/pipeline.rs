@@ -252,6 +252,11 @@ fn execute(
                 reply.error(error.to_string());
             }
         }
+        if session.view.tracks_hotkeys
+            && let Some(call) = parsed.call(words)
+        {
+            session.track_reply(call, reply.len_since(start));
+        }
         if session.replies != Replies::On {
             // What a subscription answers counts as a message, and not as a reply.
             if !parsed.spec.is_some_and(|spec| spec.row.flags.contains(Flags::PUSHES)) {
@@ -260,6 +265,8 @@ fn execute(
             }
             session.replies = session.replies.advance();
         }
+        // What a command sends its own client comes before the next reply, as in Redis.
+        session.take_pushes(reply);
         if !parsed.spec.is_some_and(|spec| spec.is_quick) {
             tx.forget_time();
         }

@@ -208,7 +208,7 @@ impl Spec {
 /// Whether this is a command of Redis or Valkey that Seawall lacks. Files that restrict one must
 /// still load. `name` is in lower case.
 pub(crate) fn is_only_in_redis(name: &[u8]) -> bool {
-    const NAMES: &str = "cluster|* commandlog commandlog|* hotkeys hotkeys|* migrate module|* pfdebug \
+    const NAMES: &str = "cluster|* commandlog commandlog|* module|* pfdebug \
                          pfselftest restore-asking sentinel sentinel|* trimslots";
     NAMES.split(' ').any(|pattern| crate::base::glob::matches(pattern.as_bytes(), name))
 }

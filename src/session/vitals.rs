@@ -48,9 +48,14 @@ impl Vitals {
 }
 
 impl Shared {
-    /// Rates are taken over about a second, however often this is called.
+    /// Rates are taken over about a second, however often this is called. It also ends a `HOTKEYS` whose time is up.
     pub(crate) fn sample_vitals(&self) {
         self.vitals.peak_memory(self.engine.memory.report().used_bytes);
+        let mut hotkeys = self.observed.hotkeys.lock();
+        if hotkeys.as_mut().is_some_and(|it| it.is_over() && it.stop()) {
+            self.touch();
+        }
+        drop(hotkeys);
         if self.vitals.latest.lock().at.elapsed().as_secs() == 0 {
             return;
         }

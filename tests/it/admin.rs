@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::support::{Client, Server, wait_until};
+use crate::support::{Client, Server, Value, wait_until};
 
 fn line_of(observer: &mut Client, id: i64) -> String {
     observer.run(&format!("CLIENT LIST ID {id}")).text().to_owned()
@@ -213,4 +213,79 @@ fn info_estimates_the_mean_ttl() {
             .map(|line| line.split(' ').map(str::to_owned).collect::<Vec<_>>()),
     );
     assert!((1_800_000..=2_200_000).contains(&mean(client)));
+}
+
+#[test]
+fn hotkeys_ranks_as_redis_does() {
+    let report = |client: &mut Client| client.ok("HOTKEYS GET").items()[0].pairs();
+    let field = |report: &[(Value, Value)], name: &str| {
+        report.iter().find(|(it, _)| it.text() == name).unwrap().1.clone()
+    };
+    let servers = [Some(Server::seawall(&[])), Server::redis(&[])].into_iter().flatten();
+    let outcomes = servers.map(|server| {
+        let client = &mut server.client();
+        let errors = [
+            "GET",
+            "STOP",
+            "START METRICS 0",
+            "START METRICS 1 x",
+            "START METRICS 2 cpu cpu",
+            "START METRICS 1 cpu COUNT 65",
+        ]
+        .map(|rest| client.run(&format!("HOTKEYS {rest}")));
+        client.call(&["SET", "large", &"x".repeat(50_000)]);
+        client.ok("HOTKEYS START METRICS 2 CPU NET COUNT 2");
+        client.pipeline(
+            vec![["INCR", "busy"]; 500].into_iter().chain([["GET", "large"], ["GET", "rare"]]),
+        );
+        assert!(client.run("HOTKEYS RESET").is_error("ERR hotkey tracking session in progress"));
+        client.check("HOTKEYS STOP", "+OK");
+        client.ok("GET large");
+        let stopped = report(client);
+        assert!(field(&stopped, "by-cpu-time-us").items().iter().any(|it| *it == "busy"));
+
+        client.ok("HOTKEYS START METRICS 1 NET DURATION 1");
+        wait_until("it stops by itself", || field(&report(client), "tracking-active") == 0);
+        let names: Vec<_> = stopped.iter().map(|(name, _)| name.clone()).collect();
+        (errors, names, field(&stopped, "by-net-bytes"))
+    });
+    let outcomes: Vec<_> = outcomes.collect();
+    assert_eq!(outcomes[0].2.items()[0], "large");
+    assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]), "{outcomes:?}");
+}
+
+#[test]
+fn info_has_every_field_of_redis_that_the_manual_does_not_list() {
+    let Some(redis) = Server::redis(&[]) else { return };
+    let fields = |server: &Server| -> Vec<String> {
+        server
+            .client()
+            .pipeline([vec!["SET", "k", "v"], vec!["HOTKEYS", "START", "METRICS", "1", "CPU"]]);
+        let text = server.client().ok("INFO");
+        text.text().lines().filter_map(|line| Some(line.split_once(':')?.0.to_owned())).collect()
+    };
+    let page = include_str!("../../docs/monitoring.md").split_once("that `INFO` lacks").unwrap().1;
+    let listed: Vec<_> =
+        page.split('`').skip(1).step_by(2).map(|it| it.replace('*', ".*")).collect();
+    let listed = regex::Regex::new(&format!("^({})$", listed.join("|"))).unwrap();
+    let (ours, mut theirs) = (fields(&Server::seawall(&[])), fields(&redis));
+    theirs.retain(|field| !ours.contains(field) && !listed.is_match(field));
+    assert!(theirs.is_empty(), "INFO lacks {theirs:?}");
+}
+
+#[test]
+fn the_hotkeys_mode_of_redis_cli_ranks_by_use() {
+    let Some(cli) = crate::support::peer_program("redis", "redis-cli") else { return };
+    let server = Server::seawall(&["--maxmemory-policy", "allkeys-lfu"]);
+    for (key, reads) in [("tepid", 30), ("hot", 30_000), ("warm", 2000)] {
+        server
+            .client()
+            .pipeline([vec!["SET", key, "v"]].into_iter().chain(vec![vec!["GET", key]; reads]));
+    }
+    let mut command = std::process::Command::new(cli);
+    let output = command.args(["-p", &server.port().to_string(), "--hotkeys"]).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    let ranked =
+        text.lines().filter_map(|line| Some(line.split_once("keyname: ")?.1.trim_matches('"')));
+    assert_eq!(ranked.collect::<Vec<_>>(), ["hot", "warm", "tepid"], "{text}");
 }

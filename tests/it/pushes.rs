@@ -176,3 +176,50 @@ fn a_message_counts_once_against_the_memory_of_all_its_subscribers() {
         assert_eq!(subscriber.read().items()[2].bytes().len(), message.len());
     }
 }
+
+#[test]
+fn what_a_command_sends_its_own_client_precedes_the_next_reply() {
+    for server in [Some(Server::seawall(&[])), Server::redis(&[])].into_iter().flatten() {
+        let mut client = server.client3();
+        client.ok("CLIENT TRACKING ON");
+        client.ok("SUBSCRIBE news");
+        client.send_raw(
+            b"*3\r\n$7\r\nPUBLISH\r\n$4\r\nnews\r\n$1\r\nm\r\nGET k\r\nSET k v\r\nPING\r\n",
+        );
+        let order = [(); 6].map(|()| client.read().to_string()).join(" ");
+        let expected = r#"1 push["message", "news", "m"] nil +OK push["invalidate", ["k"]] +PONG"#;
+        assert_eq!(order, expected, "{:?}", server.kind());
+    }
+}
+
+#[test]
+fn subkey_notifications_are_those_of_redis() {
+    let Some(redis) = Server::redis(&[]) else { return };
+    let heard = [redis, Server::seawall(&[]), Server::seawall(&["--save", ""])].map(|server| {
+        let (mut listener, mut client) = (server.client(), server.client());
+        client.ok("CONFIG SET notify-keyspace-events VITSh");
+        listener.ok("PSUBSCRIBE *");
+        for line in [
+            "HSET h a 1 a 2 bb 3 FIELDS 4",
+            r#"HSET "two\nlines" "x|y" 1"#,
+            "HSETNX h a 1",
+            "HDEL h FIELDS absent",
+            "HEXPIRE h 1000 FIELDS 2 a absent",
+            "HINCRBY h a 1",
+            "HGETEX h PERSIST FIELDS 2 a bb",
+            "HSETEX h EX 1000 FIELDS 2 e 1 f 2",
+            "HGETDEL h FIELDS 3 e f bb",
+            "SADD other m",
+            "HPEXPIRE h 20 FIELDS 1 a",
+        ] {
+            client.ok(line);
+        }
+        let mut heard = vec![client.run("CONFIG GET notify-keyspace-events").to_string()];
+        while !heard.last().unwrap().contains("hexpired|h") {
+            heard.push(listener.read().to_string());
+        }
+        heard
+    });
+    assert_eq!(heard[1], heard[0]);
+    assert_eq!(heard[2], heard[0]);
+}

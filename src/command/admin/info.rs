@@ -2,9 +2,12 @@
 
 use std::{env, fmt::Display, process, sync::atomic::Ordering::Relaxed};
 
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
 use super::{ANY_STATE, REDIS_VERSION, since_epoch};
 use crate::{
-    config::Named,
+    base::ErrorKind,
+    config::{Named, Setting},
     engine::{Counter, Mode, Tx},
     resp::Reply,
     session::{
@@ -31,6 +34,7 @@ const SECTIONS: &[(&str, bool, Section)] = &[
     ("Stats", true, stats),
     ("Replication", true, replication),
     ("CPU", true, cpu),
+    ("Hotkeys", true, hotkeys),
     ("Modules", true, modules),
     ("Shield", true, shield),
     ("Commandstats", false, commandstats),
@@ -82,9 +86,11 @@ fn server(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.add("seawall_version", env!("CARGO_PKG_VERSION"));
     // As in any Redis that was not built from a Git checkout.
     info.add("redis_git_sha1", "00000000");
+    info.flag("redis_git_dirty", false);
     info.add("redis_mode", "standalone");
     info.add("os", format_args!("{} {}", env::consts::OS, env::consts::ARCH));
     info.add("arch_bits", usize::BITS);
+    info.add("multiplexing_api", if cfg!(target_os = "linux") { "epoll" } else { "kqueue" });
     info.add("process_id", process::id());
     info.add("process_supervised", config.supervised.name());
     info.add("run_id", &shared.vitals.run_id);
@@ -92,6 +98,10 @@ fn server(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.add("server_time_usec", since_epoch().as_micros());
     info.add("uptime_in_seconds", uptime);
     info.add("uptime_in_days", uptime / 86_400);
+    let hz = Setting::find(b"hz").map(|hz| config.get(hz)).unwrap_or_default();
+    info.add("hz", &hz);
+    info.add("configured_hz", hz);
+    info.add("lru_clock", since_epoch().as_secs() % (1 << 24));
     info.add("executable", env::current_exe().unwrap_or_default().display());
     info.add("config_file", config.file.clone().unwrap_or_default().display());
     Ok(())
@@ -104,6 +114,7 @@ fn clients(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     };
     let sum = |figure| each(figure).sum::<usize>();
     info.add("connected_clients", sum(|it| (it.role != Role::Replica).into()));
+    info.add("cluster_connections", 0);
     info.add("maxclients", shared.config.load().maxclients);
     info.add("client_recent_max_input_buffer", each(|it| it.traffic.unread).max().unwrap_or(0));
     info.add("client_recent_max_output_buffer", each(|it| it.traffic.unsent).max().unwrap_or(0));
@@ -119,16 +130,33 @@ fn clients(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
 fn memory(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     let (config, memory) = (shared.config.load(), shared.engine.memory.report());
     info.bytes("used_memory", memory.used_bytes);
-    info.bytes("used_memory_peak", shared.vitals.peak_memory(memory.used_bytes));
+    let (peak, statistics) =
+        (shared.vitals.peak_memory(memory.used_bytes), shared.engine.shards.statistics());
+    let percent =
+        |part: u64, whole: u64| format!("{:.2}%", 100.0 * part as f64 / whole.max(1) as f64);
+    let dataset = memory.used_bytes.saturating_sub(statistics.filter_bytes + statistics.null_bytes);
+    info.bytes("used_memory_peak", peak);
+    info.add("used_memory_peak_perc", percent(memory.used_bytes, peak));
+    info.add("used_memory_overhead", memory.used_bytes - dataset);
+    info.add("used_memory_dataset", dataset);
+    info.add("used_memory_dataset_perc", percent(dataset, memory.used_bytes));
+    let ram = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+    if let Ok(system) = System::new_with_specifics(ram) {
+        info.bytes("total_system_memory", system.total_memory());
+    }
     if let Some(usage) = ProcessUsage::read() {
         info.bytes("used_memory_rss", usage.resident_bytes);
         let ratio = usage.resident_bytes as f64 / memory.used_bytes.max(1) as f64;
         info.add("mem_fragmentation_ratio", format_args!("{ratio:.2}"));
+        info.add("mem_fragmentation_bytes", usage.resident_bytes as i64 - memory.used_bytes as i64);
     }
     let clients = shared.clients.all();
-    let buffers =
-        clients.iter().map(|client| client.mailbox.own_bytes() + client.state.lock().traffic.held);
-    info.add("mem_clients_normal", buffers.sum::<usize>());
+    for (name, of_replicas) in [("mem_clients_normal", false), ("mem_clients_slaves", true)] {
+        let those =
+            clients.iter().filter(|it| (it.state.lock().role == Role::Replica) == of_replicas);
+        let buffers = those.map(|it| it.mailbox.own_bytes() + it.state.lock().traffic.held);
+        info.add(name, buffers.sum::<usize>());
+    }
     info.add("used_memory_dirty", memory.dirty_bytes);
     info.bytes("maxmemory", config.maxmemory);
     info.add("maxmemory_policy", config.maxmemory_policy.name());
@@ -143,6 +171,7 @@ fn memory(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.add("number_of_cached_scripts", lua.scripts.load(Relaxed));
     info.add("number_of_functions", lua.functions.load(Relaxed));
     info.add("number_of_libraries", lua.libraries.load(Relaxed));
+    info.flag("active_defrag_running", false);
     info.add("lazyfree_pending_objects", 0);
     Ok(())
 }
@@ -156,6 +185,11 @@ fn persistence(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.flag("aof_enabled", store.is_some());
     info.flag("aof_rewrite_in_progress", store.as_ref().is_some_and(|it| it.compaction_running));
     info.flag("aof_rewrite_scheduled", false);
+    info.add("aof_rewrites", store.as_ref().map_or(0, |it| it.compactions));
+    // Checkpoints and compactions are our rewrites, and one that fails leaves this refusal.
+    let has_failed =
+        refusal.is_some_and(|it| matches!(it.kind(), ErrorKind::Io | ErrorKind::Corrupt));
+    info.add("aof_last_bgrewrite_status", if has_failed { "err" } else { "ok" });
     info.add("aof_last_write_status", if refusal.is_some() { "err" } else { "ok" });
     if let Some(store) = &store {
         info.add("aof_current_size", store.journal_bytes);
@@ -188,6 +222,9 @@ fn stats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.add("evicted_keys", counters[Counter::Evicted]);
     info.add("keyspace_hits", counters[Counter::Hits]);
     info.add("keyspace_misses", counters[Counter::Misses]);
+    for never_here in ["latest_fork_usec", "total_forks", "migrate_cached_sockets"] {
+        info.add(never_here, 0);
+    }
     shared.replication.describe_counts(&mut |name, value| info.add(name, value));
     shared.hub.figures().into_iter().for_each(|(name, figure)| info.add(name, figure));
     for (name, event) in [
@@ -221,6 +258,15 @@ fn cpu(info: &mut Info, _: &Shared, _: &mut Tx) -> Outcome {
     if let Some(usage) = ProcessUsage::read() {
         info.add("used_cpu_sys", format_args!("{:.6}", usage.system_seconds));
         info.add("used_cpu_user", format_args!("{:.6}", usage.user_seconds));
+        info.add("used_cpu_sys_children", "0.000000");
+        info.add("used_cpu_user_children", "0.000000");
+    }
+    Ok(())
+}
+
+fn hotkeys(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    if let Some(hotkeys) = &*shared.observed.hotkeys.lock() {
+        info.flag("hotkeys-tracking-active", hotkeys.is_active());
     }
     Ok(())
 }
@@ -259,8 +305,8 @@ fn commandstats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
 }
 
 fn errorstats(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
-    for (code, count) in shared.observed.statistics.errors() {
-        info.add(format_args!("errorstat_{code}"), format_args!("count={count}"));
+    for (code, error) in shared.observed.statistics.errors() {
+        info.add(format_args!("errorstat_{code}"), format_args!("count={}", error.count));
     }
     Ok(())
 }

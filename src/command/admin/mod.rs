@@ -2,6 +2,7 @@
 
 pub(super) mod client;
 mod configure;
+mod hotkeys;
 mod info;
 mod introspection;
 mod latency;
@@ -37,6 +38,7 @@ const NO_CLUSTER: &str = "Refused, as by a Redis without cluster mode.";
 #[rustfmt::skip]
 pub(super) static FAMILY: Family = Family::new("server", Acl::empty(), &[
     configure::ROW,
+    hotkeys::ROW,
     info::ROW,
     memory::ROW,
     latency::ROW,

@@ -74,6 +74,8 @@ pub(crate) trait Watcher: Send + Sync {
 
 pub(crate) trait Observer: Send + Sync {
     fn notice(&self, notice: &Notice<'_>);
+    /// Follows the notice of a change to a hash, with the patch that names its fields.
+    fn fields_changed(&self, _: &Notice<'_>, _patch: &[u8]) {}
     /// Everything in these databases may have changed.
     fn replaced(&self, databases: &[Db]);
 }

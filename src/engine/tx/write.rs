@@ -378,7 +378,13 @@ impl Tx<'_> {
         if let Some(slot) = place.live() {
             return self.update_at(key, place, slot, event, change);
         }
-        let (mut object, mut patch) = (T::default(), Patch::discarding());
+        self.patch.clear();
+        let mut patch = if self.notes_patch(event) {
+            Patch::writing_to(&mut self.patch)
+        } else {
+            Patch::discarding()
+        };
+        let mut object = T::default();
         let result = change(&mut object, &mut patch);
         if patch.changed() && !object.ends_key() {
             self.put_at(key, place, Body::Object(object.into()), Meta::default(), event);
@@ -417,7 +423,7 @@ impl Tx<'_> {
     ) -> R {
         self.before_change(key, place);
         self.patch.clear();
-        let mut patch = if self.engine.is_logging() {
+        let mut patch = if self.engine.is_logging() || self.notes_patch(event) {
             Patch::writing_to(&mut self.patch)
         } else {
             Patch::discarding()

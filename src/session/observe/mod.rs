@@ -5,6 +5,7 @@
 //! another in a pipeline are timed together. If such a run is slow, the session times each command
 //! for a while, so that one which keeps being slow is caught.
 
+pub(crate) mod hotkeys;
 pub(crate) mod latency;
 pub(crate) mod monitor;
 pub(crate) mod slowlog;
@@ -29,6 +30,7 @@ pub(crate) struct Observed {
     pub(crate) slowlog: Mutex<slowlog::SlowLog>,
     pub(crate) latency: Mutex<latency::Events>,
     pub(crate) monitors: monitor::Monitors,
+    pub(crate) hotkeys: Mutex<Option<hotkeys::Hotkeys>>,
 }
 
 impl Observed {
@@ -39,7 +41,12 @@ impl Observed {
             slowlog: Mutex::default(),
             latency: Mutex::default(),
             monitors: Default::default(),
+            hotkeys: Mutex::default(),
         }
+    }
+
+    pub(crate) fn tracks_hotkeys(&self) -> bool {
+        self.hotkeys.lock().as_ref().is_some_and(hotkeys::Hotkeys::is_active)
     }
 }
 
@@ -59,14 +66,14 @@ pub(crate) struct Trace {
 }
 
 /// The time from which a command needs more than counting.
-pub(crate) fn notable_nanos(config: &Config, is_monitored: bool) -> u64 {
+pub(crate) fn notable_nanos(config: &Config, wants_all: bool) -> u64 {
     let slow = u64::try_from(config.slowlog_log_slower_than)
         .ok()
         .map(|micros| micros.saturating_mul(1000));
     let late = Some(config.latency_monitor_threshold)
         .filter(|ms| *ms > 0)
         .map(|ms| ms.saturating_mul(1_000_000));
-    [slow, late, is_monitored.then_some(0)].into_iter().flatten().min().unwrap_or(u64::MAX)
+    [slow, late, wants_all.then_some(0)].into_iter().flatten().min().unwrap_or(u64::MAX)
 }
 
 impl Session {
@@ -154,12 +161,17 @@ impl Session {
         let nanos = observed.clock.delta_as_nanos(started, self.trace.tick);
         observed.statistics.ran(call.spec.id, 1, nanos);
         if nanos >= self.view.notable_nanos {
-            self.note(*call, nanos / 1000);
+            self.note(*call, nanos);
         }
     }
 
     #[cold]
-    fn note(&mut self, call: Call<'_>, micros: u64) {
+    fn note(&mut self, call: Call<'_>, nanos: u64) {
+        let micros = nanos / 1000;
+        // A script's own time is that of the commands it calls, which are counted for their keys.
+        if !call.spec.runs_script() && call.spec.name != "exec" {
+            self.track(call, nanos, hotkeys::wire_bytes(call.words));
+        }
         if self.view.is_monitored {
             monitor::after(self, call);
         }
@@ -176,6 +188,20 @@ impl Session {
             observed.latency.lock().add(event, now, micros / 1000);
         }
         self.start_timing();
+    }
+
+    /// Counts the reply to a client's own request against its keys.
+    #[cold]
+    pub(crate) fn track_reply(&mut self, call: Call<'_>, bytes: usize) {
+        self.track(call, 0, bytes);
+    }
+
+    fn track(&self, call: Call<'_>, nanos: u64, bytes: usize) {
+        if self.view.tracks_hotkeys
+            && let Some(hotkeys) = &mut *self.shared.observed.hotkeys.lock()
+        {
+            hotkeys.record(call, nanos, bytes as u64);
+        }
     }
 
     #[cold]

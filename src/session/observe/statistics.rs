@@ -5,10 +5,12 @@
 
 use std::{
     collections::BTreeMap,
+    ops::AddAssign,
     sync::{
         OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::{Duration, Instant},
 };
 
 use crossbeam::utils::CachePadded;
@@ -21,6 +23,10 @@ const BUCKETS: usize = 160;
 /// Scripts can invent error codes, so codes past this many are counted only in the total.
 const MAX_ERROR_CODES: usize = 128;
 const MAX_ERROR_CODE_BYTES: usize = 32;
+const MAX_ERROR_TEXT_BYTES: usize = 256;
+
+/// A shorter wait is no news.
+const NOTABLE_WAIT: Duration = Duration::from_millis(1);
 
 /// Something that the server counts, apart from commands.
 #[derive(Clone, Copy)]
@@ -40,9 +46,11 @@ pub(crate) enum Event {
     DeniedCommand,
     DeniedKey,
     DeniedChannel,
+    WaitBegan,
+    WaitEnded,
 }
 
-const EVENTS: usize = Event::DeniedChannel as usize + 1;
+const EVENTS: usize = Event::WaitEnded as usize + 1;
 
 /// Written by one thread only.
 #[derive(Default)]
@@ -69,7 +77,7 @@ struct CommandTally {
 
 struct Tally {
     events: [Counter; EVENTS],
-    /// By command id.
+    /// By command id, and last the waits.
     commands: Box<[OnceLock<Box<CommandTally>>]>,
 }
 
@@ -86,13 +94,36 @@ pub(crate) struct Totals {
     events: [u64; EVENTS],
     /// By command id; only those that were used.
     pub(crate) commands: BTreeMap<usize, CommandTotals>,
+    /// Of connections for a source, the disk or another client. They are no part of a command's time.
+    pub(crate) waits: CommandTotals,
+}
+
+/// The error replies with one code.
+#[derive(Clone, Default)]
+pub(crate) struct ErrorCount {
+    pub(crate) count: u64,
+    /// The start of the latest.
+    pub(crate) latest: String,
+}
+
+/// A wait, which ends when this is dropped.
+pub(crate) struct Wait<'a>(&'a Statistics, Instant);
+
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        let Self(statistics, began) = *self;
+        statistics.count(Event::WaitEnded, 1);
+        if let Some(length) = Some(began.elapsed()).filter(|length| *length >= NOTABLE_WAIT) {
+            statistics.ran(statistics.command_count, 1, length.as_nanos() as u64);
+        }
+    }
 }
 
 pub(crate) struct Statistics {
     command_count: usize,
     tallies: ThreadLocal<CachePadded<Tally>>,
     at_reset: Mutex<Totals>,
-    errors: Mutex<BTreeMap<String, u64>>,
+    errors: Mutex<BTreeMap<String, ErrorCount>>,
 }
 
 impl Statistics {
@@ -108,7 +139,7 @@ impl Statistics {
     #[inline]
     fn tally(&self) -> &Tally {
         self.tallies.get_or(|| {
-            let commands = (0..self.command_count).map(|_| OnceLock::new()).collect();
+            let commands = (0..=self.command_count).map(|_| OnceLock::new()).collect();
             CachePadded::new(Tally { events: Default::default(), commands })
         })
     }
@@ -146,6 +177,11 @@ impl Statistics {
         command.buckets[bucket_of(nanos)].add(times);
     }
 
+    pub(crate) fn wait(&self) -> Wait<'_> {
+        self.count(Event::WaitBegan, 1);
+        Wait(self, Instant::now())
+    }
+
     /// The command was refused before it ran.
     pub(crate) fn rejected(&self, id: usize) {
         self.command(id).rejected.add(1);
@@ -164,25 +200,30 @@ impl Statistics {
             && code.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(byte));
         let code = str::from_utf8(code).ok().filter(|_| is_code).unwrap_or("ERR");
         let mut errors = self.errors.lock();
-        if let Some(count) = errors.get_mut(code) {
-            *count += 1;
-        } else if errors.len() < MAX_ERROR_CODES {
-            errors.insert(code.into(), 1);
+        if errors.len() < MAX_ERROR_CODES && !errors.contains_key(code) {
+            errors.insert(code.into(), ErrorCount::default());
+        }
+        if let Some(error) = errors.get_mut(code) {
+            error.count += 1;
+            let start = &text[..text.len().min(MAX_ERROR_TEXT_BYTES)];
+            error.latest.replace_range(.., &String::from_utf8_lossy(start));
         }
     }
 
-    pub(crate) fn errors(&self) -> BTreeMap<String, u64> {
+    pub(crate) fn errors(&self) -> BTreeMap<String, ErrorCount> {
         self.errors.lock().clone()
     }
 
-    fn since_start(&self) -> Totals {
+    pub(crate) fn since_start(&self) -> Totals {
         let mut totals = Totals::default();
         for tally in &self.tallies {
             totals.events.iter_mut().zip(&tally.events).for_each(|(sum, it)| *sum += it.get());
             for (id, command) in tally.commands.iter().enumerate() {
                 let Some(command) = command.get() else { continue };
-                let empty = CommandTotals { nanos: 0, rejected: 0, failed: 0, buckets: [0; _] };
-                let sum = totals.commands.entry(id).or_insert(empty);
+                let sum = match id == self.command_count {
+                    true => &mut totals.waits,
+                    false => totals.commands.entry(id).or_default(),
+                };
                 sum.nanos += command.nanos.get();
                 sum.rejected += command.rejected.get();
                 sum.failed += command.failed.get();
@@ -195,18 +236,7 @@ impl Statistics {
     /// Everything since the last reset.
     pub(crate) fn totals(&self) -> Totals {
         let before = self.at_reset.lock();
-        let mut totals = self.since_start();
-        totals.events.iter_mut().zip(before.events).for_each(|(sum, before)| *sum -= before);
-        totals.commands.retain(|id, sum| {
-            if let Some(before) = before.commands.get(id) {
-                sum.nanos -= before.nanos;
-                sum.rejected -= before.rejected;
-                sum.failed -= before.failed;
-                sum.buckets.iter_mut().zip(before.buckets).for_each(|(sum, before)| *sum -= before);
-            }
-            sum.calls() + sum.rejected + sum.failed > 0
-        });
-        totals
+        self.since_start().since(&before)
     }
 
     pub(crate) fn reset(&self) {
@@ -216,6 +246,23 @@ impl Statistics {
 }
 
 impl Totals {
+    /// What was added after `earlier`.
+    pub(crate) fn since(mut self, earlier: &Self) -> Self {
+        let subtract = |sum: &mut CommandTotals, before: &CommandTotals| {
+            sum.nanos -= before.nanos;
+            sum.rejected -= before.rejected;
+            sum.failed -= before.failed;
+            sum.buckets.iter_mut().zip(before.buckets).for_each(|(sum, before)| *sum -= before);
+        };
+        self.events.iter_mut().zip(earlier.events).for_each(|(sum, before)| *sum -= before);
+        subtract(&mut self.waits, &earlier.waits);
+        self.commands.retain(|id, sum| {
+            earlier.commands.get(id).into_iter().for_each(|before| subtract(sum, before));
+            sum.calls() + sum.rejected + sum.failed > 0
+        });
+        self
+    }
+
     pub(crate) fn of(&self, event: Event) -> u64 {
         self.events[event as usize]
     }
@@ -225,7 +272,33 @@ impl Totals {
     }
 }
 
+impl Default for CommandTotals {
+    fn default() -> Self {
+        Self { nanos: 0, rejected: 0, failed: 0, buckets: [0; _] }
+    }
+}
+
+impl AddAssign<&Self> for CommandTotals {
+    fn add_assign(&mut self, other: &Self) {
+        self.nanos += other.nanos;
+        self.rejected += other.rejected;
+        self.failed += other.failed;
+        self.buckets.iter_mut().zip(other.buckets).for_each(|(sum, count)| *sum += count);
+    }
+}
+
 impl CommandTotals {
+    /// Calls that surely took longer than `nanos`.
+    pub(crate) fn calls_beyond(&self, nanos: u64) -> u64 {
+        self.buckets[bucket_of(nanos) + 1..].iter().sum()
+    }
+
+    /// The middle of the last bucket that has a call.
+    pub(crate) fn longest_nanos(&self) -> u64 {
+        let last = self.buckets.iter().rposition(|count| *count > 0);
+        last.map_or(0, |last| end_of(last).midpoint(end_of(last.saturating_sub(1))))
+    }
+
     pub(crate) fn calls(&self) -> u64 {
         self.buckets.iter().sum()
     }

@@ -3,11 +3,12 @@
 //! All of it is queued in the receiver's [`Mailbox`], often under shard locks, and sent by the
 //! receiver's own task. Lock order: shards, the broker or the tracker, a mailbox.
 //!
-//! A connection takes its pushes before it runs new requests and again before it sends, so an
+//! A connection takes its pushes before it runs new requests, after each, and before it sends, so an
 //! invalidation precedes the reply to any later request.
 
 mod broker;
 mod mailbox;
+mod subkeys;
 pub(crate) mod subscriptions;
 pub(crate) mod tracker;
 pub(crate) mod tracking;
@@ -104,7 +105,9 @@ impl Hub {
         let result = change(&mut tracker);
         let (events, has_trackers) = (self.settings.load().events, tracker.clients() > 0);
         self.has_trackers.store(has_trackers, Relaxed);
-        engine.observer.switch(has_trackers || events.has('K') || events.has('E'));
+        engine.observer.switch(
+            has_trackers || ['K', 'E'].iter().chain(&subkeys::LETTERS).any(|it| events.has(*it)),
+        );
         result
     }
 
@@ -162,6 +165,13 @@ impl Observer for Arc<Hub> {
             self.invalidate(notice);
         }
         self.notify(notice);
+    }
+
+    fn fields_changed(&self, notice: &Notice<'_>, patch: &[u8]) {
+        let events = self.settings.load().events;
+        if events.has('h') && subkeys::LETTERS.into_iter().any(|letter| events.has(letter)) {
+            subkeys::publish(notice, patch, events, &mut self.broker.lock());
+        }
     }
 
     fn replaced(&self, _: &[Db]) {

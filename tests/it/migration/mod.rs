@@ -2,6 +2,7 @@
 
 mod backups;
 mod import;
+mod migrate;
 mod way_back;
 
 use std::fs;
