@@ -168,6 +168,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 return sending.await;
             }
         }
+        let _timed = shared.observed.statistics.wait();
         wait(waits).await;
         Ok(())
     }
@@ -284,16 +285,21 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             return Ok(());
         }
         let engine = &self.session.shared.engine;
-        if engine.has_unwritten_changes() {
+        let timed =
+            engine.has_unwritten_changes().then(|| self.session.shared.observed.statistics.wait());
+        if timed.is_some() {
             // The thread's other clients go first, so that one write to the journal serves all.
             tokio::task::yield_now().await;
         }
-        if let Err(error) =
-            if pushed { engine.await_durable_pushes().await } else { engine.await_durable().await }
-        {
+        let durable =
+            if pushed { engine.await_durable_pushes().await } else { engine.await_durable().await };
+        drop(timed);
+        if let Err(error) = durable {
             // Whether its commands will last is unknown, so the client gets no answer to them.
             self.reply.clear(KEPT_BUFFER_BYTES);
-            self.reply.error(format!("IOERR the latest writes may not last: {error}"));
+            let text = format!("IOERR the latest writes may not last: {error}");
+            self.session.shared.observed.statistics.error_reply(text.as_bytes());
+            self.reply.error(text);
             let _if_it_fits =
                 poll_fn(|context| Poll::Ready(self.poll_write(context, &mut 0))).await;
             return Err(Closed);

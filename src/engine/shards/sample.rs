@@ -4,8 +4,8 @@
 //! are random, so that no rhythm in the traffic can hide a key, and they follow the shard's load:
 //! on a quiet shard every read is a sample.
 
-use super::Shards;
-use crate::keyspace::Db;
+use super::{Shard, Shards};
+use crate::keyspace::{Db, State};
 
 /// What a shard aims for between two takings.
 const WANTED_SAMPLES: u64 = 8;
@@ -14,6 +14,7 @@ const SAMPLES_PER_WIDENING: usize = 16;
 const WIDENING: u64 = 8;
 const MAX_KEY_BYTES: usize = 256;
 
+#[derive(Clone)]
 pub(crate) struct Sample {
     pub(crate) db: u16,
     pub(crate) key: Box<[u8]>,
@@ -75,6 +76,33 @@ impl Sampler {
 }
 
 impl Shards {
+    /// In memory and on disk. Takes each shard's lock in turn, so it is of no single moment.
+    pub(crate) fn key_count(&self) -> u64 {
+        let count = |shard: &Shard| {
+            let all: u64 = shard.db_shards.iter().map(|db_shard| db_shard.counts.keys).sum();
+            all - shard.db_shards[Db::SYSTEM.index()].counts.keys
+        };
+        self.locks.iter().map(|shard| count(&shard.lock())).sum()
+    }
+
+    /// Whether a key is in memory, or may be on disk. It counts nothing, and takes a shard's lock.
+    pub(crate) fn may_exist(&self, db: Db, key: &[u8]) -> bool {
+        let hash = self.hasher.hash(key);
+        let db_shard = &self.of(hash).lock().db_shards[db.index()];
+        match db_shard.find(hash, key) {
+            Some(slot) => !db_shard.entry(slot).is(State::TOMBSTONE),
+            None => db_shard.may_be_stored(hash),
+        }
+    }
+
+    /// Whether a key's value is in memory. It counts nothing, and takes a shard's lock.
+    pub(crate) fn has_value(&self, db: Db, key: &[u8]) -> bool {
+        let hash = self.hasher.hash(key);
+        let db_shard = &self.of(hash).lock().db_shards[db.index()];
+        let slot = db_shard.find(hash, key);
+        slot.is_some_and(|slot| !db_shard.entry(slot).is(State::TOMBSTONE | State::STUB))
+    }
+
     /// The samples since the last call. The first call turns sampling on. Takes each shard's lock
     /// in turn, so the caller must hold none.
     pub(crate) fn take_samples(&self) -> Samples {

@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use axum::{Extension, Json, extract::Query, http::StatusCode};
+use axum::{Extension, Json, extract::Query};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Failure, Watch,
-    guard::forbidden,
+    Watch,
     history::{Scope, Tick, Trail},
+    incidents::Incident,
     layers::{LAYERS, reads},
     ranking::{Key, Ranking},
+    spelling::show,
 };
-use crate::{base::words, config, engine::Counter, session::Visitor};
+use crate::{config::Config, engine::Counter, session::Visitor};
 
 const KEYS_SHOWN: usize = 8;
 
@@ -28,39 +29,34 @@ pub(super) async fn overview(
     Extension(watch): Extension<Arc<Watch>>,
     Extension(visitor): Extension<Arc<Visitor>>,
     Query(focus): Query<Focus>,
-) -> Result<Json<Value>, Failure> {
-    watch.report(move |watch| Json(describe(watch, &visitor, focus))).await
+) -> Json<Value> {
+    Json(describe(&watch, &visitor, focus))
 }
 
 fn describe(watch: &Watch, visitor: &Visitor, focus: Focus) -> Value {
     let (shared, history) = (&watch.shared, watch.history.lock());
+    let judge = watch.judge.lock();
     let (memory, store) = (shared.engine.memory.report(), shared.engine.storage_report());
     let focus = focus.prefix.and_then(|prefix| history.trails.get(&Scope { prefix, db: focus.db }));
     let ticks = focus.map_or(&history.ticks, |trail| &trail.ticks);
     let sees_sources = visitor.may_run(&[b"sw.namespaces"]);
     let namespaces = history.trails.iter().map(|(scope, it)| namespace(scope, it, sees_sources));
-    let findings = history.trails.iter().flat_map(|(scope, trail)| {
-        trail.findings.values().map(|(finding, seen)| {
-            json!({
-                "prefix": scope.db.map(|_| &scope.prefix),
-                "pattern": finding.pattern.name(),
-                "seconds_ago": (history.taken_at - *seen).as_secs_f64(),
-                "finding": finding,
-            })
-        })
-    });
+    let findings = judge.incidents.0.iter().map(|it| incident(it, watch, visitor));
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "uptime": shared.vitals.started.elapsed().as_secs(),
-        "link_up": shared.replication.standing().link_up,
+        "topology": judge.topology,
+        "connect": connect(&shared.config.load()),
+        "needs_password": shared.users.default.needs_password(),
+        "is_unused": !judge.service.has_had_commands() && history.keys == 0,
+        "served": { "now": judge.service.recent().rates(), "ticks": judge.service.ticks },
         "clients": shared.clients.all().len(),
-        "resident_keys": history.resident_keys,
+        "keys": history.keys,
+        "resident_keys": history.resident_keys.min(history.keys),
         "memory": { "used": memory.used_bytes, "limit": memory.limit_bytes },
         "disk": store.map(|it| json!({
             "used": it.file_bytes + it.journal_bytes,
             "share": it.max_disk_bytes.map(|limit| it.live_bytes as f64 / limit as f64),
-            "refuses_writes": it.refusal.is_some(),
-            "damaged": it.damage.is_some(),
         })),
         "layers": LAYERS,
         "now": rates(&ticks.recent()),
@@ -69,6 +65,39 @@ fn describe(watch: &Watch, visitor: &Visitor, focus: Focus) -> Value {
         "namespaces": namespaces.collect::<Value>(),
         "hottest": keys(&history.hottest, visitor),
         "most_missed": keys(&history.most_missed, visitor),
+    })
+}
+
+fn connect(config: &Config) -> Value {
+    json!({ "port": config.port, "tls_port": config.tls_port, "socket": config.unixsocket.as_ref().map(|it| it.to_string_lossy()) })
+}
+
+/// As it is now, or once it has ended as it was at its worst.
+fn incident(incident: &Incident, watch: &Watch, visitor: &Visitor) -> Value {
+    let notice = incident.current.as_ref().unwrap_or(&incident.peak);
+    let is_of_source = notice.kind == "source";
+    let sees_cause =
+        if is_of_source { visitor.may_run(&[b"sw.namespaces"]) } else { visitor.is_unrestricted() };
+    let title = match is_of_source {
+        true if sees_cause => format!("The source {} {}", notice.subject, notice.title),
+        true => format!("A source {}", notice.title),
+        false => notice.title.clone(),
+    };
+    let began = (incident.began - watch.shared.vitals.started).as_secs();
+    json!({
+        "id": format!("{} {began}", notice.kind),
+        "pattern": notice.kind,
+        "prefixes": notice.prefixes,
+        "is_current": incident.current.is_some(),
+        "seconds_ago": incident.seen.elapsed().as_secs(),
+        "seconds": (incident.seen - incident.began).as_secs(),
+        "finding": {
+            "tone": notice.tone,
+            "title": title,
+            "text": notice.text,
+            "advice": notice.advice,
+            "cause": notice.cause.as_ref().filter(|_| sees_cause),
+        },
     })
 }
 
@@ -94,9 +123,10 @@ fn namespace(scope: &Scope, trail: &Trail, sees_sources: bool) -> Value {
         "null_entries": report.null_entries,
         "source": report.source.as_ref().map(|source| json!({
             "name": sees_sources.then_some(&source.name),
-            "problem": (source.failure.as_ref().map(ToString::to_string))
+            "problem": (source.failure.as_ref().filter(|_| !trail.has_recovered).map(ToString::to_string))
                 .or(source.feed_problem.clone())
                 .filter(|_| sees_sources),
+            "is_failing": trail.is_failing(),
             "breaker": source.breaker.name(),
             "feed": source.feed,
             "filter": source.filter.map(|filter| json!({
@@ -119,63 +149,4 @@ fn keys(ranking: &Ranking, visitor: &Visitor) -> Option<Value> {
         |(key, rate)| json!({ "db": key.db, "key": show(&key.bytes), "cut": key.is_cut, "rate": rate }),
     );
     visitor.may_run(&[b"scan", b"0"]).then(|| shown.collect())
-}
-
-/// A key as it is, or quoted as by redis-cli if any of it would be invisible or is not text.
-fn show(key: &[u8]) -> String {
-    let is_visible = |it: char| it.is_alphanumeric() || it.is_ascii_graphic();
-    match str::from_utf8(key) {
-        Ok(text) if text.starts_with(|it| it != '"') && text.chars().all(is_visible) => text.into(),
-        _ => config::quote(key),
-    }
-}
-
-/// The reverse of [`show`].
-fn parse(typed: &str) -> Option<Vec<u8>> {
-    if !typed.starts_with('"') {
-        return Some(typed.into());
-    }
-    let [key] = words::split(typed.as_bytes()).ok()?.try_into().ok()?;
-    Some(key)
-}
-
-#[derive(Deserialize)]
-pub(super) struct Question {
-    key: String,
-    #[serde(default)]
-    db: i64,
-}
-
-pub(super) async fn explain(
-    Extension(watch): Extension<Arc<Watch>>,
-    Extension(visitor): Extension<Arc<Visitor>>,
-    Query(question): Query<Question>,
-) -> Result<Json<Value>, Failure> {
-    let wrong = |reason: &str| (StatusCode::BAD_REQUEST, format!("{reason}\n"));
-    let key = parse(&question.key)
-        .ok_or_else(|| wrong("a key that starts with a quote must end with one"))?;
-    let db = watch.shared.engine.db(question.db).ok_or_else(|| wrong("there is no such db"))?;
-    if !visitor.may_run(&[b"sw.explain", &key]) {
-        return Err(forbidden("this user may not run SW.EXPLAIN on this key"));
-    }
-    if question.db != 0 && !visitor.may_run(&[b"select", question.db.to_string().as_bytes()]) {
-        return Err(forbidden("this user may not run SELECT"));
-    }
-    watch.report(move |watch| Json(json!(watch.shared.engine.explain(db, &key)))).await
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn any_key_is_shown_as_text_that_names_it_again() {
-        assert_eq!(show("用户:<b>\\1".as_bytes()), "用户:<b>\\1");
-        assert_eq!(show("a\u{202e}\n".as_bytes()), r#""a\xe2\x80\xae\n""#);
-        let pairs = (0..=u16::MAX).map(|pair| pair.to_le_bytes().to_vec());
-        for key in pairs.chain([Vec::new()]) {
-            assert_eq!(parse(&show(&key)), Some(key));
-        }
-        assert_eq!((parse("\"a"), parse("\"a\" b")), (None, None));
-    }
 }

@@ -30,8 +30,10 @@ const CONFINING_HEADERS: [(&str, &str); 5] = [
     ("cache-control", "no-store"),
 ];
 
-pub(super) async fn confine(mut response: Response) -> Response {
-    let asks = response.status() == StatusCode::UNAUTHORIZED;
+pub(super) async fn confine(request: HeaderMap, mut response: Response) -> Response {
+    // A challenge would have the browser hold the page's own request behind a dialogue.
+    let asks =
+        response.status() == StatusCode::UNAUTHORIZED && !request.contains_key("x-requested-with");
     let challenge = ("www-authenticate", r#"Basic realm="Seawall", charset="UTF-8""#);
     for (name, value) in CONFINING_HEADERS.into_iter().chain(asks.then_some(challenge)) {
         response.headers_mut().insert(name, HeaderValue::from_static(value));
@@ -59,7 +61,10 @@ pub(super) async fn admit(
         Ok(_) if credentials.is_some() => return Err(forbidden("this user may not run INFO")),
         Err(Refusal::Barred(reason)) => return Err(forbidden(reason)),
         Ok(_) | Err(Refusal::NeedsCredentials) => {
-            let reason = "this needs the name and password of a user who may run INFO\n";
+            let reason = match credentials {
+                Some(_) => "the name or the password is wrong, or the user is disabled\n",
+                None => "this needs the name and password of a user who may run INFO\n",
+            };
             return Err((StatusCode::UNAUTHORIZED, reason.into()));
         }
     };

@@ -230,6 +230,7 @@ fn server(out: &mut Output, shared: &Shared, totals: &Statistics) -> fmt::Result
     out.one("memory_used_bytes", "Memory of keys, tables, filters and null entries.", memory.used_bytes as f64)?;
     out.one("memory_limit_bytes", "maxmemory, or its default.", memory.limit_bytes as f64)?;
     out.one("memory_dirty_bytes", "Memory of changes that only the journal has.", memory.dirty_bytes as f64)?;
+    out.one("keys", "Keys in memory and on disk.", shared.engine.shards.key_count() as f64)?;
     out.one("resident_keys", "Keys in memory.", totals.resident_keys as f64)?;
 
     if let Some(store) = shared.engine.storage_report() {

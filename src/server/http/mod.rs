@@ -1,16 +1,24 @@
 //! What `http-port` serves: health checks, Prometheus metrics and the read-only dashboard.
 //!
 //! It listens from the start, so that a long recovery shows as alive but not ready. Once the server
-//! is open, a task takes the engine's counts each second into the `history`, from which come the
-//! charts and the `verdict`. Whatever takes shard locks runs off the workers, since a script may
-//! hold those for long.
+//! is open, two tasks run each second. One takes the engine's counts into the `history`. The other
+//! notes what clients got and has the `judge` make notices; it takes no shard lock, and neither does
+//! the page's overview, so both go on while a script holds one.
 
 mod api;
+mod explain;
 mod guard;
 mod history;
+mod incidents;
+mod judge;
 mod layers;
 mod metrics;
+mod notices;
 mod ranking;
+mod replicas;
+mod service;
+mod sources;
+mod spelling;
 mod verdict;
 
 use std::{
@@ -25,9 +33,10 @@ use axum::{
     middleware,
     routing::get,
 };
-use history::History;
+use history::{History, Reading};
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use judge::Judge;
 use parking_lot::Mutex;
 use tokio::{
     net::TcpListener,
@@ -48,11 +57,13 @@ const MAX_REPORTS: usize = 2;
 const TICK: Duration = Duration::from_secs(1);
 
 /// The path, type and text of each file of the page.
-const PAGE: [(&str, &str, &str); 5] = [
+const PAGE: [(&str, &str, &str); 7] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
     ("/main.js", "text/javascript; charset=utf-8", include_str!("page/main.js")),
     ("/draw.js", "text/javascript; charset=utf-8", include_str!("page/draw.js")),
+    ("/morph.js", "text/javascript; charset=utf-8", include_str!("page/morph.js")),
+    ("/verdict.js", "text/javascript; charset=utf-8", include_str!("page/verdict.js")),
     ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
 ];
 
@@ -69,7 +80,9 @@ pub(super) struct Site(Arc<OnceLock<Arc<Watch>>>);
 /// An open server, and what has been seen of it.
 struct Watch {
     shared: Arc<Shared>,
+    /// Locked before the judge.
     history: Mutex<History>,
+    judge: Mutex<Judge>,
     reports: Arc<Semaphore>,
 }
 
@@ -94,10 +107,15 @@ impl Site {
             Arc::new(Watch {
                 shared: shared.clone(),
                 history,
+                judge: Mutex::new(Judge::begin(shared)),
                 reports: Semaphore::new(MAX_REPORTS).into(),
             })
         });
-        tokio::spawn(shared.shutdown.clone().run_until_cancelled_owned(watch.clone().keep()));
+        for step in [Watch::read_engine, Watch::judge] {
+            tokio::spawn(
+                shared.shutdown.clone().run_until_cancelled_owned(watch.clone().repeat(step)),
+            );
+        }
     }
 
     fn watch(&self) -> Result<&Arc<Watch>, Failure> {
@@ -109,7 +127,7 @@ impl Site {
             routes.route(path, get(async move || ([(CONTENT_TYPE, kind)], text)))
         });
         page.route("/api/overview", get(api::overview))
-            .route("/api/explain", get(api::explain))
+            .route("/api/explain", get(explain::answer))
             .route("/metrics", get(metrics::scrape))
             .route_layer(middleware::from_fn_with_state(self.clone(), guard::admit))
             .route("/healthz", get(async || "ok\n"))
@@ -120,15 +138,29 @@ impl Site {
 }
 
 impl Watch {
-    async fn keep(self: Arc<Self>) {
+    async fn repeat(self: Arc<Self>, step: fn(&Self)) {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         ticks.reset();
         loop {
             ticks.tick().await;
-            let advanced = self.report(|watch| watch.history.lock().advance(&watch.shared.engine));
-            let _only_fails_at_the_end = advanced.await;
+            let watch = self.clone();
+            let _only_fails_at_the_end = tokio::task::spawn_blocking(move || step(&watch)).await;
         }
+    }
+
+    fn read_engine(&self) {
+        let misses = std::mem::take(&mut self.history.lock().to_recheck);
+        let backup_failed = judge::has_failed_backup(&self.shared);
+        let reading = Reading::take(&self.shared.engine, misses);
+        let mut history = self.history.lock();
+        history.advance(reading);
+        history.backup_failed = backup_failed;
+    }
+
+    fn judge(&self) {
+        let history = self.history.lock();
+        self.judge.lock().advance(&self.shared, &history);
     }
 
     /// Runs `make` on a thread that may block.

@@ -1,7 +1,5 @@
 //! Says in words when a namespace's traffic looks like one of the three ways to get past a cache.
 
-use serde::Serialize;
-
 use super::layers::reads;
 use crate::engine::{Counter::*, Counters};
 
@@ -37,16 +35,16 @@ impl Pattern {
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub(super) struct Finding {
-    #[serde(skip)]
     pub(super) pattern: Pattern,
     /// Neither the source nor the readers feel much of it.
-    held: bool,
+    pub(super) held: bool,
     /// It is what any start looks like, and not worth remembering.
-    #[serde(skip)]
     pub(super) is_routine: bool,
-    text: String,
+    /// Of the reads or loads that make it, a second.
+    pub(super) rate: f64,
+    pub(super) text: String,
 }
 
 /// The latest seconds of one namespace.
@@ -55,6 +53,8 @@ pub(super) struct Evidence {
     pub(super) seconds: f64,
     /// The rate of [`refills`] before that. `None` if there were hardly any reads.
     pub(super) usual_refills: Option<f64>,
+    /// The share of missed keys that exist a moment later, by samples.
+    pub(super) filled_share: f64,
     pub(super) has_source: bool,
     pub(super) breaker_is_open: bool,
 }
@@ -69,7 +69,7 @@ pub(super) fn judge(evidence: &Evidence) -> impl Iterator<Item = Finding> + use<
     [evidence.penetration(), evidence.breakdown(), evidence.avalanche()].into_iter().flatten()
 }
 
-fn percent(part: u64, whole: u64) -> String {
+pub(super) fn percent(part: u64, whole: u64) -> String {
     let rounded = (100.0 * part as f64 / whole.max(1) as f64).round();
     format!("{}%", rounded.min(if part < whole { 99.0 } else { 100.0 }))
 }
@@ -90,7 +90,10 @@ impl Evidence {
         // An application that fills what it missed is only using its cache.
         let explained = match self.has_source {
             true => counts[FallbacksServed],
-            false => counts[Changes] + counts[CoalescedWaits],
+            false => {
+                let filled = (counts[Misses] as f64 * self.filled_share) as u64;
+                filled.min(counts[Changes]) + counts[CoalescedWaits]
+            }
         };
         let absent = counts[Misses].saturating_sub(explained) + shed;
         if self.rate(absent) < MIN_RATE || (absent as f64) < reads(counts) as f64 * ABSENT_SHARE {
@@ -120,6 +123,7 @@ impl Evidence {
         };
         Some(Finding {
             pattern: Pattern::Penetration,
+            rate: self.rate(absent),
             is_routine: false,
             held: (self.has_source || through > 0) && (through + shed) * 10 <= absent,
             text: format!(
@@ -137,6 +141,7 @@ impl Evidence {
         let is_crowd = waited + stale >= MIN_CROWD.max(loads * CROWD_PER_LOAD);
         (is_crowd && !self.breaker_is_open).then(|| Finding {
             pattern: Pattern::Breakdown,
+            rate: (waited + stale) as f64,
             is_routine: false,
             held: counts[UnavailableReads] == 0,
             text: format!(
@@ -173,6 +178,7 @@ impl Evidence {
         let held = is_shielded && !self.breaker_is_open && shed + counts[UnavailableReads] == 0;
         Some(Finding {
             pattern: Pattern::Avalanche,
+            rate: wanted,
             held,
             is_routine: held && is_cold,
             text: format!("{cause} {outcome}"),
@@ -207,6 +213,7 @@ mod tests {
             counts: counts.iter().copied().collect(),
             seconds: 1.0,
             usual_refills: Some(20.0),
+            filled_share: 1.0,
             has_source: true,
             breaker_is_open: false,
         }
@@ -255,6 +262,11 @@ mod tests {
         let shedding = [&loads[..], &[(LimiterSheds, 8000), (UnavailableReads, 8000)]].concat();
         assert_eq!(verdict(second(&shedding)), [(Penetration, false)]);
         assert_eq!(verdict(without_source(&[(Misses, 5000)])), [(Penetration, false)]);
+        let beside_writes = without_source(&[(Misses, 1000), (Changes, 5000)]);
+        assert_eq!(
+            verdict(Evidence { filled_share: 0.0, ..beside_writes }),
+            [(Penetration, false)]
+        );
     }
 
     #[test]

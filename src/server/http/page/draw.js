@@ -9,6 +9,15 @@ export function element(name, className, ...children) {
   return made;
 }
 
+/** @type {(tone: string, text: string) => HTMLElement} */
+export const badge = (tone, text) => element("span", `badge ${tone}`, text);
+
+/** Says which row of an earlier drawing `made` is. @type {(id: string, made: HTMLElement) => HTMLElement} */
+export function identified(id, made) {
+  made.dataset.id = id;
+  return made;
+}
+
 /** @type {(name: string, attributes: Record<string, string | number>, ...children: Child[]) => SVGElement} */
 function shape(name, attributes, ...children) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", name);
@@ -36,7 +45,8 @@ export const smallPercent = format({ style: "percent", maximumSignificantDigits:
 const threeDigits = format({ maximumSignificantDigits: 3 });
 
 /** @type {(seconds: number | null) => string} */
-export const millis = (seconds) => (seconds === null ? "–" : `${threeDigits(seconds * 1000)} ms`);
+export const millis = (seconds) =>
+  seconds === null ? "–" : seconds < 0.001 ? `${threeDigits(seconds * 1e6)} µs` : `${threeDigits(seconds * 1000)} ms`;
 
 /** @type {(value: number) => string} */
 export function bytes(value) {

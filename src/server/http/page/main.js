@@ -1,20 +1,19 @@
 // Asks the server for its overview each second, and shows it. `api.rs` makes what is read here.
 
-import { bar, bytes, count, duration, element, millis, percent, smallPercent, sparkline, stack, tinted } from "./draw.js";
+import { badge, bar, bytes, count, duration, element, identified, millis, percent, smallPercent, sparkline, stack, tinted } from "./draw.js";
+import { morph } from "./morph.js";
+import { incidents, outage, verdict } from "./verdict.js";
 
 /** @typedef {Record<string, any>} Json */
 
 const POLL_MILLIS = 1000;
-const PATIENCE_MILLIS = 8000;
+const PATIENCE_MILLIS = 4000;
 
 /** @type {(id: string) => HTMLElement} */
 const byId = (id) => document.getElementById(id);
 
 /** `null_entry` as `Null entry`. @type {(name: string) => string} */
 const title = (name) => name[0].toUpperCase() + name.slice(1).replace("_", " ");
-
-/** Long numbers in the server's sentences, with separators. @type {(text: string) => string} */
-const grouped = (text) => text.replace(/\b\d{4,}\b/g, (digits) => Number(digits).toLocaleString("en"));
 
 /** What each layer of the funnel means. @type {Record<string, string>} */
 const MEANINGS = {
@@ -28,9 +27,6 @@ const MEANINGS = {
   shed: "The load was refused, to spare the source",
 };
 
-/** @type {(tone: string, text: string) => HTMLElement} */
-const badge = (tone, text) => element("span", `badge ${tone}`, text);
-
 /** @type {Json | null} */
 let latest = null;
 /** The pointer's x on the chart. @type {number | null} */
@@ -40,52 +36,53 @@ let pointer = null;
 async function ask(path, query) {
   // Not relative to the page's own address, which fetch refuses if it holds a password.
   const url = new URL(`api/${path}?${new URLSearchParams(query)}`, location.origin + location.pathname);
-  const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MILLIS) });
-  if (!response.ok) throw new Error((await response.text()) || response.statusText);
+  const response = await fetch(url, { headers: { "x-requested-with": "page" }, signal: AbortSignal.timeout(PATIENCE_MILLIS) });
+  if (!response.ok) throw Object.assign(new Error((await response.text()) || response.statusText), { status: response.status });
   return response.json();
 }
 
-/** Leaves alone what has not changed, or is being selected or reached by the keyboard.
- * @type {(id: string, children: Node[]) => void} */
-function fill(id, children) {
-  const [box, selection] = [byId(id), getSelection()];
-  const isSame = box.childNodes.length === children.length && children.every((child, at) => child.isEqualNode(box.childNodes[at]));
-  const isInUse = box.querySelector(":focus-visible, button:active") || (!selection.isCollapsed && box.contains(selection.anchorNode));
-  if (!isSame && !isInUse) box.replaceChildren(...children);
+/** @type {(id: string, children: Node[]) => void} */
+const fill = (id, children) => morph(byId(id), children);
+
+/** @type {(overview: Json) => void} */
+function showVerdict(overview) {
+  document.title = overview.findings.some((it) => it.is_current) ? "(!) Seawall" : "Seawall";
+  fill("verdict", verdict(overview));
+  const past = incidents(overview);
+  fill("incidents", past);
+  byId("history").hidden = !past.length;
 }
 
 /** @type {(overview: Json) => void} */
-function showVerdict({ findings, disk, link_up }) {
-  const card = (tone, heading, text) => element("div", `finding ${tone}`, element("h2", "", ...heading), element("p", "", text));
-  const place = (prefix) => (prefix === null ? "outside namespaces" : element("code", "", `${prefix}*`));
-  const cards = findings.filter((it) => it.seconds_ago === 0).map(({ pattern, prefix, finding: { held, text } }) =>
-    card(held ? "warn" : "bad", [
-      element("span", "", `This looks like cache ${pattern} `, prefix !== null && "on ", place(prefix)),
-      held ? badge("good", "held off") : badge("bad", "needs attention"),
-    ], grouped(text)));
-  if (disk?.damaged) cards.push(card("bad", ["The store is damaged"], "INFO persistence and the log say where."));
-  if (disk?.refuses_writes) cards.push(card("bad", ["Writes are refused"], "INFO persistence and the log say why."));
-  if (link_up === false) cards.push(card("bad", ["The primary is out of reach"], "This replica's data may be old."));
-  document.title = cards.length ? "(!) Seawall" : "Seawall";
-  if (!cards.length) cards.push(card("good", ["All calm"], "No sign of penetration, breakdown or avalanche."));
-  const past = findings.filter((it) => it.seconds_ago > 0).sort((a, b) => a.seconds_ago - b.seconds_ago).slice(0, 3);
-  fill("verdict", [...cards, ...past.map((it) =>
-    element("p", "", element("b", "", `${title(it.pattern)} `, it.prefix !== null && "on ", place(it.prefix),
-      `, ${duration(it.seconds_ago)} ago. `), grouped(it.finding.text)))]);
+function showGuide({ connect: { port, tls_port, socket }, needs_password, namespaces, is_unused }) {
+  const host = location.hostname.replace(/[[\]]/g, "");
+  const place = port ? `-h ${host} -p ${port}` : tls_port ? `--tls -h ${host} -p ${tls_port}` : `-s ${socket}`;
+  const login = needs_password ? "USER:PASSWORD@" : "";
+  const url = port || tls_port ? `redis${port ? "" : "s"}://${login}${location.hostname}:${port || tls_port}` : `unix://${login}${socket}`;
+  fill("cli", [new Text(`redis-cli ${place}${needs_password ? " --askpass" : ""}`)]);
+  fill("url", [new Text(url)]);
+  byId("unshielded").hidden = namespaces.some((it) => it.source);
+  if (!latest) byId("guide").open = is_unused;
 }
 
 /** @type {(overview: Json) => void} */
-function showTiles({ now, ticks, memory, disk }) {
+function showTiles(overview) {
+  const { served, memory, disk, keys, resident_keys } = overview;
   const tile = (name, value, ...rest) => element("div", "card tile", element("h2", "", name), element("strong", "", value), ...rest);
-  const trend = (name, field, format, colour, top) =>
+  const trend = ({ now, ticks }, name, field, format, colour, top) =>
     tile(name, format(now[field]), sparkline(colour, ticks.map((tick) => tick[field]), top));
   const gauge = (name, colour, used, share, note) =>
     tile(name, bytes(used), share !== null && bar([[colour, share]]), element("small", "", note));
   fill("tiles", [
-    trend("Reads a second", "reads", count, "accent"),
-    trend("Hit ratio", "hit_ratio", percent, "good", 1),
-    trend("Source loads a second", "loads", count, "source"),
-    trend("Source latency", "latency", millis, "source"),
+    trend(overview, "Reads a second", "reads", count, "accent"),
+    trend(served, "Writes a second", "writes", count, "accent"),
+    trend(served, "Errors a second", "errors", count, "bad"),
+    trend(served, "Command latency, p99", "latency", millis, "accent"),
+    trend(overview, "Hit ratio", "hit_ratio", percent, "good", 1),
+    trend(overview, "Source loads a second", "loads", count, "source"),
+    trend(overview, "Source latency", "latency", millis, "source"),
+    tile("Keys", count(keys), disk && bar([["memory", resident_keys / keys]]),
+      element("small", "", resident_keys < keys ? `${count(resident_keys)} in memory, the rest on disk` : keys ? "all in memory" : "none yet")),
     gauge("Memory", "memory", memory.used, memory.used / memory.limit, `of ${bytes(memory.limit)}`),
     disk
       ? gauge("Disk", "disk", disk.used, disk.share, disk.share === null ? "no limit" : `${percent(disk.share)} of maxdisk is live`)
@@ -120,12 +117,13 @@ function showLayers() {
 /** @type {(source: Json | null) => (Node | string | false)[][]} */
 function filterAndSource(source) {
   if (!source) return [["–"], [element("span", "soft", "built-in")]];
-  const { filter, breaker, feed, name, problem } = source;
+  const { filter, breaker, feed, name, problem, is_failing } = source;
   const measures = filter && `${percent(filter.fill)} full, ${smallPercent(filter.false_positives)} get past`;
   return [
     filter ? [filter.answers ? badge("good", "rejecting") : badge("", "advisory"), element("small", "", measures)] : ["–"],
     [
       name && element("span", "", name),
+      is_failing && badge("bad", "failing"),
       breaker !== "closed" && badge(breaker === "open" ? "bad" : "warn", `breaker ${breaker}`),
       feed === "none" ? badge("", "no feed") : badge({ live: "good", broken: "bad" }[feed] ?? "warn", `feed ${feed}`),
       problem && element("p", "", problem),
@@ -137,17 +135,33 @@ function filterAndSource(source) {
 function showNamespaces({ namespaces, layers }) {
   const name = ({ prefix, db }) => (db === null ? "Other keys" : `${prefix}*${db ? ` in db ${db}` : ""}`);
   const sorted = namespaces.toSorted((a, b) => (a.db === null) - (b.db === null));
-  fill("namespaces", sorted.map((it) => element("tr", "",
+  fill("namespaces", sorted.map((it) => identified(name(it), element("tr", "",
     element("td", "", element(it.db === null ? "span" : "code", "", name(it))),
     element("td", "", bar(shares(it.now.answers).map((share, at) => [layers[at], share]))),
     ...[count(it.now.reads), percent(it.now.hit_ratio), count(it.now.loads), millis(it.now.latency), bytes(it.memory), count(it.null_entries)]
       .map((text) => element("td", "number", text)),
-    ...filterAndSource(it.source).map((cell) => element("td", "", ...cell)))));
+    ...filterAndSource(it.source).map((cell) => element("td", "", ...cell))))));
 
   const query = ({ prefix, db }) => new URLSearchParams(db === null ? { prefix } : { prefix, db });
   const chosen = byId("focus").value;
   fill("focus", [new Option("All keys", ""), ...sorted.map((it) => new Option(name(it), query(it)))]);
   byId("focus").selectedIndex = Math.max(0, [...byId("focus").options].findIndex((option) => option.value === chosen));
+}
+
+/** @type {(overview: Json) => void} */
+function showReplication({ topology: { primary, replicas } }) {
+  const row = (role, address, state, note) =>
+    identified(address, element("li", "", element("span", "", `${role} `, element("code", "", address)), state, element("span", "soft", note)));
+  const rows = Object.entries(replicas).map(([address, { phase, bytes_behind, seconds_behind }]) =>
+    phase === "following"
+      ? row("Replica", address, badge(seconds_behind < 5 ? "good" : "warn", "following"), `${bytes(bytes_behind)} and ${seconds_behind} s behind`)
+      : row("Replica", address, badge("warn", phase === "gone" ? "has left" : "taking a full copy"), ""));
+  if (primary) {
+    const state = primary.is_up ? badge("good", "link up") : primary.is_copying ? badge("warn", "sending a full copy") : badge("bad", "link down");
+    rows.unshift(row("Primary", primary.address, state, primary.is_up && `heard ${primary.silent_seconds} s ago`));
+  }
+  fill("replicas", rows);
+  byId("replication").hidden = !rows.length;
 }
 
 /** @type {(id: string, keys: Json[] | null) => void} */
@@ -156,46 +170,59 @@ function showKeys(id, keys) {
     const button = element("button", "", element("code", "", key, cut && "…"), db > 0 && element("span", "", `db ${db}`),
       element("span", "", rate === null ? "example" : rate < 0.1 ? "<0.1/s" : `${count(rate)}/s`));
     button.style.setProperty("--share", `${(100 * rate) / (keys[0].rate ?? 1)}%`);
-    Object.assign(button, { title: key, disabled: cut }).addEventListener("click", () => {
-      [byId("key").value, byId("db").value] = [key, db];
-      byId("explain").requestSubmit();
-    });
-    return element("li", "", button);
+    Object.assign(button, { title: key, disabled: cut });
+    Object.assign(button.dataset, { key, db });
+    return identified(`${db} ${key}`, element("li", "", button));
   });
   fill(id, rows.length ? rows : [element("li", "empty", keys ? "None lately." : "Listing keys needs the permission for SCAN.")]);
+}
+
+/** @type {(event: MouseEvent) => void} */
+function pickKey(event) {
+  const picked = event.target.closest("button")?.dataset;
+  if (!picked) return;
+  [byId("key").value, byId("db").value] = [picked.key, picked.db];
+  byId("explain").requestSubmit();
 }
 
 /** @type {(event: SubmitEvent) => Promise<void>} */
 async function explain(event) {
   event.preventDefault();
   try {
-    const said = await ask("explain", { key: byId("key").value, db: byId("db").value });
+    const { conclusion, layers: said } = await ask("explain", { key: byId("key").value, db: byId("db").value });
     const [, answeredBy] = said.pop();
-    byId("explanation").replaceChildren(element("ol", "", ...said.map(([layer, text]) =>
+    byId("explanation").replaceChildren(element("p", "conclusion", conclusion), element("ol", "", ...said.map(([layer, text]) =>
       element("li", layer === answeredBy ? "answers" : "", element("span", "", title(layer)), element("span", "", text)))));
   } catch (error) {
-    byId("explanation").replaceChildren(element("p", "bad", error.message));
+    byId("explanation").replaceChildren(element("p", "bad", error.status ? error.message : "The server did not answer."));
   }
 }
 
 /** @type {(overview: Json) => void} */
 function show(overview) {
+  showGuide(overview);
   latest = overview;
-  const { version, link_up, uptime, clients, resident_keys } = overview;
-  byId("about").textContent = [version, link_up === null ? "primary" : "replica", `up ${duration(uptime)}`,
-    `${count(clients)} ${clients === 1 ? "client" : "clients"}`, `${count(resident_keys)} keys in memory`].join(" · ");
-  [showVerdict, showTiles, showLayers, showNamespaces].forEach((part) => part(overview));
+  const { version, topology, uptime, clients } = overview;
+  fill("about", [version, topology.primary ? "replica" : "primary", `up ${duration(uptime)}`,
+    `${count(clients)} ${clients === 1 ? "client" : "clients"}`].map((text, at) => new Text(at ? ` · ${text}` : text)));
+  [showVerdict, showTiles, showLayers, showNamespaces, showReplication].forEach((part) => part(overview));
   ["hottest", "most_missed"].forEach((id) => showKeys(id, overview[id]));
 }
 
+/** Says whether asking again could help. @type {() => Promise<boolean>} */
 async function refresh() {
   const overview = await ask("overview", byId("focus").value).catch((error) => error);
   const failed = overview instanceof Error;
-  Object.assign(byId("link"), failed
-    ? { className: "badge bad", textContent: "no answer", title: overview.message }
-    : { className: "badge good", textContent: "live", title: "" });
+  const [label, card] = failed ? outage(overview) : ["live"];
+  byId("link").className = `badge ${failed ? "bad" : "good"}`;
+  fill("link", [new Text(label)]);
   document.querySelector("main").classList.toggle("stale", failed);
-  if (!failed) show(overview);
+  if (failed) {
+    document.title = "(!) Seawall";
+    fill("verdict", [card]);
+  } else show(overview);
+  // Each try with a wrong password would go to ACL LOG.
+  return overview.status !== 401;
 }
 
 /** @type {(x: number | null) => void} */
@@ -205,12 +232,13 @@ function point(x) {
 }
 
 byId("explain").addEventListener("submit", explain);
+["hottest", "most_missed"].forEach((id) => byId(id).addEventListener("click", pickKey));
 byId("focus").addEventListener("change", refresh);
 byId("chart").addEventListener("pointermove", (event) => point(event.clientX - event.currentTarget.getBoundingClientRect().x));
 byId("chart").addEventListener("pointerleave", () => point(null));
 new ResizeObserver(showLayers).observe(byId("chart"));
 
-for (;;) {
-  if (!document.hidden) await refresh();
+// A hidden tab asks too, as often as the browser lets it, so that its title stays true.
+while (await refresh()) {
   await new Promise((resolve) => setTimeout(resolve, POLL_MILLIS));
 }

@@ -1,5 +1,9 @@
 //! What `http-port` serves, seen by an HTTP client, by promtool and by Chromium.
 
+mod browser;
+mod page;
+mod trouble;
+
 use std::{
     fs::{self, File},
     io::{Read, Write},
@@ -87,7 +91,7 @@ impl Site {
             let overview = self.overview("");
             let found =
                 overview["findings"].as_array()?.iter().find(|it| it["pattern"] == pattern)?;
-            assert_eq!(found["prefix"], "user:");
+            assert_eq!(found["prefixes"][0], "user:");
             found["finding"]["text"].as_str()?.contains(words).then_some(())
         })
     }
@@ -194,7 +198,7 @@ fn penetration_breakdown_and_avalanche_are_put_in_words() {
     assert_eq!(keys(&site.overview("")["most_missed"]), ["user:no"]);
 
     mock.answer_with(|_| (500, String::new()));
-    site.await_verdict("avalanche", "circuit breaker", || drop(client.run("GET user:new")));
+    site.await_verdict("source", "circuit breaker", || drop(client.run("GET user:new")));
     assert_eq!(site.metric(r#"breaker_state{namespace="user:"}"#), 2.0);
     assert_eq!(site.metric(r#"traffic_pattern{namespace="user:",pattern="avalanche"}"#), 1.0);
     assert!(site.metric(r#"unavailable_reads_total{namespace="user:"}"#) > 0.0);
@@ -263,32 +267,4 @@ fn a_replica_that_refuses_stale_reads_is_alive_but_not_ready() {
     assert_eq!((site.get("/healthz").status, site.metric("replication_link_up")), (200, 0.0));
     client.ok("REPLICAOF NO ONE");
     wait_until("it is ready", || site.get("/readyz").status == 200);
-}
-
-#[test]
-fn chromium_draws_the_page_with_keys_as_text() {
-    let Some(chromium) = system_program("chromium") else { return };
-    let mock = users();
-    let site = Site::shielding(&mock);
-    let mut client = site.server.client();
-    wait_until("the keys are ranked", || {
-        read_often(&mut client, b"<img/src=x>", 2000);
-        read_often(&mut client, b"\xff\n", 2000);
-        let overview = site.overview("");
-        keys(&overview["most_missed"]).len() == 2 && overview["findings"] != json!([])
-    });
-    let (dir, mut browser) = (site.server.dir(), Command::new(chromium));
-    let quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync \
-        --disable-background-networking --disable-component-update";
-    browser
-        .args(quiet.split(' '))
-        .args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-    browser.arg(format!("--user-data-dir={}", dir.join("chromium").display()));
-    browser.args(["--enable-logging=stderr", "--virtual-time-budget=1500", "--dump-dom"]);
-    browser.arg(format!("http://127.0.0.1:{}/", site.port));
-    let page = run(browser, Stdio::null(), dir);
-    for part in ["&lt;img/src=x&gt;", r#""\xff\n""#, "user:*", "<polygon", "do not exist"] {
-        assert!(page.contains(part), "no {part} in {page}");
-    }
-    assert!(!page.contains(":CONSOLE"), "{page}");
 }
