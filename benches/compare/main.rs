@@ -16,6 +16,7 @@ mod plan;
 mod report;
 mod requests;
 mod restart;
+mod routines;
 mod throughput;
 mod tls;
 
@@ -53,6 +54,7 @@ fn main() -> ExitCode {
             Measure::Throughput => throughput::measure(suite, &options, &mut report),
             Measure::Latency => latency::measure(suite, &options, &mut report),
             Measure::Memory => memory::measure(suite, &options, &mut report),
+            Measure::Routines => routines::measure(suite, &options, &mut report),
             Measure::Restart => restart::measure(suite, &options, &mut report),
             #[cfg(feature = "bench-peers")]
             Measure::Library => library::measure_hits(&options, &mut report),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::Deserialize;
 
-use crate::{options::Options, support::Kind};
+use crate::{options::Options, routines::Routine, support::Kind};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -39,6 +39,7 @@ pub enum Measure {
     Latency,
     Memory,
     Restart,
+    Routines,
     Library,
     Traces,
     Growth,
@@ -111,6 +112,7 @@ pub struct Workload {
     pub baseline: Option<String>,
     /// Whether a restart follows `kill -9` or a clean stop.
     pub killed: bool,
+    pub routine: Option<Routine>,
     /// Left out of the memory that a key is said to take.
     pub payload_bytes: f64,
     /// The least ratio to the best peer that meets the goal.
@@ -131,6 +133,7 @@ impl Default for Workload {
             during: None,
             baseline: None,
             killed: false,
+            routine: None,
             payload_bytes: 0.0,
             target: None,
         }
