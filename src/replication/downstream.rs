@@ -137,11 +137,9 @@ impl Downstream {
         let (scope, config) = (introduction.only.unwrap_or(Scope::Replica), host.config());
         let mut image = Image::take(tx, scope, dialect, &config.dir)?;
         if introduction.only.is_none() && primary.is_none() {
-            // A new recorder selects its database anew, which the newcomer needs.
             tx.commit_so_far();
-            replication.catch_up()?;
             replication.measure_bounds(&config);
-            replication.record_from(tx.engine().log_end()?);
+            replication.record_for_newcomer()?;
         }
         counts.full.fetch_add(1, Relaxed);
         let mut history = replication.history.lock();

@@ -85,6 +85,17 @@ impl Replication {
         history.publish();
     }
 
+    /// Brings the stream to the data's present state, and has it select its database anew. The
+    /// caller has quiesced others.
+    pub(super) fn record_for_newcomer(&self) -> Result<(), Error> {
+        self.catch_up()?;
+        let selected = self.recorder.lock().as_mut().map(|it| it.translator.db = None);
+        if selected.is_none() {
+            self.record_from(self.engine.log_end()?);
+        }
+        Ok(())
+    }
+
     /// The caller has quiesced others. Returns the database that the stream has selected.
     pub(super) fn stop_recording(&self) -> Result<Option<i64>, Error> {
         let outcome = self.catch_up();
