@@ -65,6 +65,9 @@ fn main() -> ExitCode {
                 println!("\nSkipped: this needs `cargo bench --features bench-peers`.");
             }
             Measure::Growth => growth::measure(&options),
+            Measure::Promises => drill::promises::measure(&options),
+            Measure::Tags => drill::promises::measure_tags(&options),
+            Measure::Shop => drill::shop::measure(&options),
             Measure::Drill => drill_chart = Some(drill::run(&options)),
         }
         report.close();

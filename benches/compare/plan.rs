@@ -44,6 +44,9 @@ pub enum Measure {
     Traces,
     Growth,
     Drill,
+    Promises,
+    Tags,
+    Shop,
 }
 
 /// Fresh servers with the same data, and the workloads that run on them in turn.

@@ -2,6 +2,8 @@
 
 mod application;
 mod chart;
+pub mod promises;
+pub mod shop;
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -17,7 +19,7 @@ use crate::{
     options::Options,
     report::figure,
     support::{
-        Builder, Kind, Server,
+        Builder, Client, Kind, Server,
         database::{Database, Engine, PASSWORD},
         wait_until,
     },
@@ -50,13 +52,33 @@ pub fn run(options: &Options) -> String {
         for way in Way::ALL {
             drill.outage(way).print("Database stopped", way);
         }
-        drill.time_changes();
         chart::draw(&[
             ("Penetration: a flood of ids that do not exist", penetration),
             ("Breakdown: a hot key expires", breakdown),
             ("Avalanche: all keys expire together", avalanche),
         ])
     })
+}
+
+fn program(options: &Options) -> std::path::PathBuf {
+    options.server.clone().or(Kind::Seawall.program()).expect("it is built")
+}
+
+/// A memory-only server, whose namespaces file goes on with `rest` after the URL of `shop`.
+fn shield(options: &Options, database: &Database, rest: &str) -> Server {
+    Builder::with_program(Kind::Seawall, program(options))
+        .env("SHOP_PASSWORD", PASSWORD)
+        .file("namespaces.toml", format!("[sources.shop]\nurl = '{}'\n{rest}", database.url()))
+        .args(&["--save", "", "--namespaces", "namespaces.toml"])
+        .start()
+}
+
+fn await_filter(client: &mut Client, prefix: &str) {
+    let before = client.info("shield").int("filter_rejects");
+    wait_until("the filter answers", || {
+        client.ok(&format!("GET {prefix}-{}", fastrand::u32(1..)));
+        client.info("shield").int("filter_rejects") > before
+    });
 }
 
 struct Drill<'a> {
@@ -96,28 +118,19 @@ impl Drill<'_> {
         if way != Way::Seawall {
             return (Server::redis(&["--save", ""]).expect("Redis is installed"), application);
         }
-        let (url, fresh_ms) = (self.database.url(), lifetime.as_millis());
         let publication = if feed { "seawall" } else { "none" };
         let lookup = match query {
             BY_ID => "table = 'users'".to_owned(),
             _ => format!("query = '{query}'\nvalue = 'row_to_json'"),
         };
-        let namespaces = format!(
-            "[sources.shop]\nurl = '{url}'\npublication = '{publication}'\n\
-             [[namespaces]]\nprefix = 'user:'\nsource = 'shop'\n{lookup}\nfresh_for = '{fresh_ms}ms'"
+        let fields = format!(
+            "publication = '{publication}'\n\
+             [[namespaces]]\nprefix = 'user:'\nsource = 'shop'\n{lookup}\nfresh_for = '{}ms'",
+            lifetime.as_millis()
         );
-        let program = self.options.server.clone().or(Kind::Seawall.program()).expect("it is built");
-        let server = Builder::with_program(Kind::Seawall, program)
-            .env("SHOP_PASSWORD", PASSWORD)
-            .file("namespaces.toml", namespaces)
-            .args(&["--save", "", "--namespaces", "namespaces.toml"])
-            .start();
-        let mut client = server.client();
+        let server = shield(self.options, &self.database, &fields);
         if feed {
-            wait_until("the filter answers", || {
-                client.ok(&format!("GET user:-{}", fastrand::u32(1..)));
-                client.info("shield").int("filter_rejects") > 0
-            });
+            await_filter(&mut server.client(), "user:");
         } else {
             // Time for the key scan.
             sleep(self.options.round);
@@ -210,24 +223,6 @@ impl Drill<'_> {
         });
         let queries = counts[counts.len() - 1].1 - counts[0].1;
         Outcome { queries, peak_rate: rates.fold(0.0, f64::max), ..outcome }
-    }
-
-    /// From just before an UPDATE is sent until GET shows it.
-    fn time_changes(&self) {
-        let (server, _) = self.start(Way::Seawall, BY_ID, HOUR, true);
-        let (mut cache, mut session) = (server.client(), self.database.session());
-        let mut delays = histogram();
-        for change in 0..self.options.scaled(300) {
-            let id = fastrand::u64(1..=self.rows);
-            let (read, name) = (format!("GET user:{id}"), format!("changed {change}"));
-            cache.ok(&read);
-            let sent = Instant::now();
-            session.run(&format!("UPDATE users SET name = '{name}' WHERE id = {id}"));
-            wait_until("the change shows", || cache.ok(&read).text().contains(&name));
-            delays += sent.elapsed().as_micros() as u64;
-        }
-        let [median, p99] = [0.5, 0.99].map(|at| figure(delays.value_at_quantile(at) as f64 / 1e3));
-        println!("\nAn UPDATE shows through GET in {median} ms at the median and {p99} ms at p99.");
     }
 }
 
