@@ -10,7 +10,7 @@ use super::{
     replica::VOID_NOTE,
 };
 use crate::{
-    base::Error,
+    base::{Error, Throttle},
     engine::{Engine, Event, Intent, Listed, Ttl, Tx, TxError},
     keyspace::Db,
 };
@@ -97,7 +97,9 @@ impl Engine {
                     || namespace.is_some_and(|it| copy.provenance.began < it.purged_at())
             })
         };
+        let mut throttle = Throttle::new();
         self.for_each_key(db, is_void, |key| {
+            throttle.yield_now();
             Ok(self.run_blocking(db, |tx| {
                 tx.begin(Intent::Write, &[key]).and_then(|()| tx.expire_if_due(key))
             })?)

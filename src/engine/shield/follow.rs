@@ -15,12 +15,12 @@ use futures_util::{
 };
 use tokio::{sync::mpsc, time::Instant};
 
-use super::{ActiveNamespace, Earlier, FilterState, watch::FeedState};
+use super::{ActiveNamespace, Earlier, FilterState, epochs::save_epochs, watch::FeedState};
 use crate::{
     base::{Error, ErrorKind},
     bloom::CountingFilter,
-    engine::Engine,
-    keyspace::Tag,
+    engine::{Engine, Mode},
+    keyspace::{Db, Tag},
     namespace::FilterSync,
     source::{Backend, Change, Feed, FeedEvent},
 };
@@ -109,7 +109,6 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNames
     loop {
         consumer.start_scan_if_due();
         tokio::select! {
-            biased;
             () = consumer.namespace.reset_wanted.notified() => consumer.apply(Message::Reset).await,
             scanned = &mut consumer.scan => consumer.finish_scan(scanned),
             () = consumer.namespace.rebuild_wanted.notified() => consumer.next_scan = Some(Instant::now()),
@@ -121,6 +120,10 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNames
                     messages.extend(std::iter::from_fn(|| receiver.try_recv().ok()).take(MAX_QUEUED_CHANGES));
                     messages.retain(|message| matches!(message, Message::Began | Message::Lost(_)));
                     messages.push(Message::Reset);
+                }
+                // `SW.VERIFY` takes the next heartbeat to mean that its reset is done.
+                if consumer.namespace.reset_wanted.notified().now_or_never().is_some() {
+                    consumer.apply(Message::Reset).await;
                 }
                 for message in messages.drain(..) {
                     consumer.apply(message).await;
@@ -204,7 +207,7 @@ impl FeedConsumer {
         self.engine.stamp_tags(tag.as_slice(), None);
         self.namespace.reload_pins();
         // A Redis that follows this server learns of a purge only by deletes.
-        if self.engine.role.mode().contains(crate::engine::Mode::FEEDING) {
+        if self.engine.role.mode().contains(Mode::FEEDING) {
             self.engine.shield.sweep_wanted.notify_one();
         }
     }
@@ -225,11 +228,8 @@ impl FeedConsumer {
         namespace.barrier.advance(at);
         if engine.is_durable() && self.recorded.elapsed() > RECORD_EVERY {
             self.recorded = Instant::now();
-            let _only_shortens_stale_windows = engine
-                .run_in_background(crate::keyspace::Db::SYSTEM, |tx| {
-                    super::epochs::save_epochs(tx, namespace)
-                })
-                .await;
+            let _only_shortens_stale_windows =
+                engine.run_in_background(Db::SYSTEM, |tx| save_epochs(tx, namespace)).await;
         }
     }
 

@@ -11,7 +11,7 @@ use super::{Age, LEASED_DEFINITION, Shielded};
 use crate::{
     base::{Error, Millis},
     engine::{
-        Counter,
+        Counter, Event, Ttl,
         tx::{
             Intent, TxError,
             lookup::{Place, Purpose},
@@ -227,12 +227,7 @@ impl Shielded<'_, '_> {
     ) -> Result<(), TxError> {
         let (place, began) = (self.0.locate(key, Purpose::Overwrite)?, self.stamp());
         if self.namespace(place).is_some_and(|namespace| namespace.policy.source.is_some()) {
-            return self.put_string(
-                key,
-                value,
-                crate::engine::Ttl::Clear,
-                crate::engine::Event::SET,
-            );
+            return self.put_string(key, value, Ttl::Clear, Event::SET);
         }
         if !self.store(key, place, Fill::Value(value), options, began) {
             self.drop_copy(key, place);

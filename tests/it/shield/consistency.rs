@@ -179,7 +179,7 @@ fn strong_reads_are_linearizable_through_broken_feeds_and_restarts(engine: Engin
 }
 
 fn a_copy_from_before_a_gap_is_reloaded_before_it_is_served(engine: Engine) {
-    let Some(database) = Database::with_feed(engine) else { return };
+    let Some(mut database) = Database::with_feed(engine) else { return };
     create_users(&database, 2000);
     let brief = format!("{NAMES} | stale_for = '0s'");
     let lenient = format!("{NAMES} | stale_for = '1h'");
@@ -203,22 +203,10 @@ fn a_copy_from_before_a_gap_is_reloaded_before_it_is_served(engine: Engine) {
     assert!(database.lookups() - before < 200, "the reloads go in batches");
 
     // If the reload fails, only the stale windows let such a copy out.
-    database.run(if engine.is_postgres() {
-        "REVOKE SELECT ON users FROM app"
-    } else {
-        "ALTER USER app@'%' ACCOUNT LOCK"
-    });
-    if !engine.is_postgres() {
-        let sessions = "SELECT id FROM information_schema.processlist WHERE user = 'app'";
-        database.run(sessions).iter().for_each(|id| _ = database.run(&format!("KILL {id}")));
-        client.check("GET lenient:3", r#""user 3""#);
-        assert_error(&get(&mut client, "user:3"), "UNAVAILABLE", "");
-    }
-    database.run(if engine.is_postgres() {
-        "GRANT SELECT ON users TO app"
-    } else {
-        "ALTER USER app@'%' ACCOUNT UNLOCK"
-    });
+    database.stop();
+    client.check("GET lenient:3", r#""user 3""#);
+    assert_error(&get(&mut client, "user:3"), "UNAVAILABLE", "");
+    database.start();
 
     await_both(&mut client);
     await_value(&mut client, "user:5", r#""user 5""#);
