@@ -85,6 +85,7 @@ fn type_of(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
 
 /// Moves a key that exists, with its TTL.
 fn transfer(tx: &mut Tx, from: &[u8], (db, to): (Db, &[u8]), events: [&'static str; 2]) -> Outcome {
+    tx.prepare_to_copy(from)?;
     let mut entry = tx.take(from, Generic.event(events[0]))?.ok_or(CommandError::NoSuchKey)?;
     let body = match entry.take_object() {
         Some(object) => Body::Object(object),
@@ -146,6 +147,7 @@ fn copy(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         return Err(CommandError::err(SAME_OBJECT));
     }
     let free = !tx.in_db(db, |tx| tx.exists(to))? || replace;
+    tx.prepare_to_copy(from)?;
     let source = tx.get(from)?.filter(|_| free);
     reply.flag(source.is_some());
     let Some(source) = source else { return Ok(()) };

@@ -131,7 +131,7 @@ fn snapshot_against(change: fn(&Engine, [&[u8]; 2])) -> Vec<u8> {
     let (engine, mut balances) = (&node.engine, Vec::new());
     let accounts = two_accounts(engine);
     let writer = spawn(&node, move |node| change(&node.engine, accounts));
-    let encode = |entry: &Entry, out: &mut Vec<u8>| {
+    let encode = |entry: &Entry, out: &mut Vec<u8>, _: &mut dyn FnMut(&mut Vec<u8>)| {
         out.extend(entry.text().unwrap());
         Ok(())
     };

@@ -71,6 +71,8 @@ pub(crate) struct Engine {
     pub(crate) shards: shards::Shards,
     pub(crate) memory: memory::Memory,
     pub(crate) storage: Option<storage::Storage>,
+    /// There is one with a store, and it is there while the journal is replayed.
+    pager: Option<Arc<storage::pager::Pager>>,
     pub(crate) role: role::Role,
     pub(crate) observer: shards::watch::ObserverSlot,
     pub(crate) listeners: tx::Listeners,

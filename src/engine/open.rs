@@ -12,7 +12,8 @@ use super::{
     memory::{Memory, maintenance},
     shards::Shards,
     storage::{
-        Storage, checkpointer::Checkpointer, cold_reads, durability::run_syncer, replay::Replay,
+        Storage, checkpointer::Checkpointer, cold_reads, durability::run_syncer, pager::Pager,
+        replay::Replay,
     },
     threads::Stop,
 };
@@ -88,6 +89,7 @@ impl Engine {
             shards: Shards::new(manifest, options.folder.is_some(), memory.totals.clone()),
             memory,
             storage: None,
+            pager: None,
             role: Default::default(),
             log: super::log::Log::new(),
             observer: Default::default(),
@@ -117,6 +119,8 @@ impl Engine {
             }
         };
         let mut engine = Self::empty(options, &manifest, memory::default_limit()?);
+        engine.pager = Some(Pager::open(&folder, engine.memory.totals.clone())?);
+        engine.update_budget();
         engine.memory.totals.set_tolerance(u64::MAX);
         let records = Records::open(folder.clone(), &manifest)?;
         let mut replay = Replay::new(&engine, &records);

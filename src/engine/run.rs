@@ -29,6 +29,11 @@ pub(crate) struct Waits {
     pub(super) quotas: bool,
     /// From the first read that depends on when its request arrived.
     pub(super) progress: Option<Box<Progress>>,
+    /// Reading or saving pages, for a thread that may block.
+    pub(super) chore: Option<Box<dyn FnOnce() + Send + Sync>>,
+    /// How many of those the command has had, and whether one was saving.
+    pub(super) page_waits: usize,
+    pub(super) has_saved: bool,
 }
 
 impl Waits {
@@ -40,7 +45,7 @@ impl Waits {
     #[inline]
     pub(crate) fn clear(&mut self) {
         self.flights.clear();
-        self.completed = 0;
+        (self.completed, self.page_waits, self.has_saved) = (0, 0, false);
         if let Some(progress) = &mut self.progress {
             progress.release_loads();
         }
@@ -68,6 +73,9 @@ impl Engine {
         waits.completed = waits.flights.len();
         if let Some(progress) = &mut waits.progress {
             progress.wait().await;
+        }
+        if let Some(chore) = waits.chore.take() {
+            let _seen_by_the_next_attempt = tokio::task::spawn_blocking(chore).await;
         }
         if std::mem::take(&mut waits.room) {
             self.evictor().wait_for_room().await;

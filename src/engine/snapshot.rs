@@ -9,7 +9,8 @@
 //! so its stored record is the right one.
 //!
 //! Images go to a [`Spool`]. The cursors keep pace with its reader, unless marks or a flushed
-//! database are taking memory: then they run ahead, which frees it.
+//! database are taking memory: then they run ahead, which frees it. A paged value goes there as a
+//! clone with no node in memory, and its image is made as it is read.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -34,6 +35,7 @@ use super::{
 use crate::{
     base::{Error, Throttle},
     keyspace::{Db, DbId, DbShard, Entry, Meta, State},
+    value::{Value, paging::fault},
 };
 
 /// About how much is read under one hold of a shard's lock, or from the disk at once.
@@ -43,7 +45,10 @@ const STEP_KEYS: u64 = 1024;
 const MANY_MARKS: usize = 64 << 10;
 
 /// Appends an entry's image, or nothing to leave it out. An error ends the snapshot.
-type Encode = Box<dyn Fn(&Entry, &mut Vec<u8>) -> Result<(), String> + Send + Sync>;
+type Encode = Box<dyn Fn(&Entry, &mut Vec<u8>, Drain<'_>) -> Result<(), String> + Send + Sync>;
+
+/// Is offered a long image now and then, and may take what there is so far.
+type Drain<'a> = &'a mut dyn FnMut(&mut Vec<u8>);
 
 /// Dropping it ends the snapshot.
 pub(crate) struct Snapshot(Arc<Shared>);
@@ -54,6 +59,8 @@ struct Shared {
     db_ids: BTreeSet<DbId>,
     spool: Spool,
     marks: AtomicUsize,
+    /// Clones of paged entries that still share nodes in memory with their originals.
+    clones: Mutex<Vec<(Db, Entry)>>,
     /// What was flushed before its cursor had ended, by shard. Nothing changes it any more.
     flushed: Mutex<HashMap<(usize, DbId), Arc<Mutex<DbShard>>>>,
 }
@@ -67,6 +74,11 @@ pub(super) struct Cursor {
     /// Every key with a lower hash is done.
     next: u64,
     done: BTreeSet<Mark>,
+}
+
+enum Image {
+    Encoded(Vec<u8>),
+    Paged(Entry),
 }
 
 /// Stands for a key. The second hash makes it as good as the key itself.
@@ -90,20 +102,58 @@ impl Cursor {
 }
 
 impl Shared {
-    fn encode(&self, entry: &Entry, images: &mut Vec<u8>) {
-        if entry.is_stub() {
+    fn encode(&self, db: Db, entry: &Entry, images: &mut Vec<u8>) {
+        if let Some(clone) = entry.clone_if_paged() {
+            self.clones.lock().push((db, clone));
+        } else if entry.is_stub() {
             // A writer could not load it, and goes on to remove or replace it.
             let key = entry.key().escape_ascii();
             tracing::error!("the key \"{key}\" cannot be read, and is left out of a snapshot");
         } else if !entry.is(State::TOMBSTONE)
-            && let Err(reason) = (self.encode)(entry, images)
+            && let Err(reason) = (self.encode)(entry, images, &mut |_| {})
         {
             self.spool.end(Err(reason));
         }
     }
 
+    /// Lets the clones' nodes leave memory. Those that cannot be written stay.
+    fn spool_clones(&self) {
+        let clones = std::mem::take(&mut *self.clones.lock());
+        for (db, mut entry) in clones {
+            for tree in entry.object_mut().into_iter().flat_map(Value::trees_mut) {
+                let _read_from_memory_if_not = tree.save();
+            }
+            self.spool.push_paged(db, entry);
+        }
+    }
+
+    /// Gives `write` the image of a paged entry, in pieces.
+    fn stream(
+        &self,
+        entry: &Entry,
+        mut write: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (mut image, mut throttle) = (Vec::new(), Throttle::new());
+        let mut drain = |image: &mut Vec<u8>| {
+            if image.len() >= STEP_BYTES {
+                write(image)
+                    .unwrap_or_else(|cause| fault::fail(Error::io("cannot write it", cause)));
+                image.clear();
+                throttle.yield_now();
+            }
+        };
+        let encoded = fault::blocking(|| (self.encode)(entry, &mut image, &mut drain));
+        let key = entry.key().escape_ascii();
+        encoded
+            .map_err(|cause| io::Error::other(format!("at the key \"{key}\": {cause}")))?
+            .map_err(io::Error::other)?;
+        write(&image)
+    }
+
     fn is_urgent(&self) -> bool {
-        self.marks.load(Relaxed) > MANY_MARKS || !self.flushed.lock().is_empty()
+        !self.clones.lock().is_empty()
+            || self.marks.load(Relaxed) > MANY_MARKS
+            || !self.flushed.lock().is_empty()
     }
 }
 
@@ -121,7 +171,7 @@ impl Shard {
                 && let Some(slot) = db_shard.find(hash, key)
             {
                 let mut image = Vec::new();
-                shared.encode(db_shard.entry(slot), &mut image);
+                shared.encode(cursor.db, db_shard.entry(slot), &mut image);
                 shared.spool.push(cursor.db, &image);
             }
             true
@@ -159,7 +209,7 @@ impl Tx<'_> {
     pub(crate) fn snapshot(
         &mut self,
         create_file: CreateFile,
-        encode: impl Fn(&Entry, &mut Vec<u8>) -> Result<(), String> + Send + Sync + 'static,
+        encode: impl Fn(&Entry, &mut Vec<u8>, Drain<'_>) -> Result<(), String> + Send + Sync + 'static,
     ) -> Result<Snapshot, TxError> {
         self.exclusive()?;
         let (engine, mut parts) = (self.engine(), Vec::new());
@@ -174,6 +224,7 @@ impl Tx<'_> {
             db_ids: parts.iter().map(|&(_, _, db_id)| db_id).collect(),
             spool: Spool::new(create_file),
             marks: AtomicUsize::new(0),
+            clones: Mutex::default(),
             flushed: Mutex::default(),
         });
         for (index, db, db_id) in parts {
@@ -207,8 +258,12 @@ impl Snapshot {
         mut write: impl FnMut(Db, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
         loop {
-            let (records, are_last) = self.0.spool.take()?;
+            let (mut records, are_last) = self.0.spool.take()?;
+            let paged = std::mem::take(&mut records.paged);
             records.read(&mut write)?;
+            for (db, entry) in paged {
+                self.0.stream(&entry, |piece| write(db, piece))?;
+            }
             if are_last {
                 return Ok(());
             }
@@ -222,6 +277,7 @@ impl Snapshot {
             for index in 0..engine.shards.len() {
                 for &db_id in &shared.db_ids {
                     while self.step(engine, index, db_id).map_err(|error| error.to_string())? {
+                        shared.spool_clones();
                         throttle.yield_now();
                         let wanted = shared.spool.await_demand(|| shared.is_urgent());
                         if !wanted || engine.stop.is_signalled() {
@@ -230,6 +286,7 @@ impl Snapshot {
                     }
                 }
             }
+            shared.spool_clones();
             Ok(())
         };
         let outcome = catch_unwind(AssertUnwindSafe(scan));
@@ -273,7 +330,7 @@ impl Snapshot {
                 false => cursor.done.is_empty() || !cursor.done.contains(&mark(hash, entry.key())),
             };
             if is_due {
-                shared.encode(entry, &mut images);
+                shared.encode(db, entry, &mut images);
             }
         });
         drop(frozen);
@@ -299,7 +356,12 @@ impl Snapshot {
         shared.marks.fetch_sub(passed.len(), Relaxed);
         let _freed_with_no_lock = has_ended.then(|| shared.flushed.lock().remove(&(index, id)));
         shared.spool.push(db, &images);
-        stored.iter().for_each(|(_, image)| shared.spool.push(db, image));
+        for (_, image) in stored {
+            match image {
+                Image::Encoded(bytes) => shared.spool.push(db, &bytes),
+                Image::Paged(entry) => shared.spool.push_paged(db, entry),
+            }
+        }
         Ok(true)
     }
 
@@ -311,7 +373,7 @@ impl Snapshot {
         first: u64,
         last: &mut u64,
         (done, stubs): (&BTreeSet<Mark>, &HashMap<Mark, Meta>),
-    ) -> Result<Vec<(Mark, Vec<u8>)>, Error> {
+    ) -> Result<Vec<(Mark, Image)>, Error> {
         let (mut images, mut bytes, mut outcome) = (Vec::<(Mark, _)>::new(), 0, Ok(()));
         let Some(storage) = &engine.storage else { return Ok(images) };
         storage.records.scan(db_id, &(first..=*last), |record, load| {
@@ -325,10 +387,14 @@ impl Snapshot {
                 outcome =
                     load().map_err(|cause| unreadable(db, record.key, cause)).map(|mut loaded| {
                         stubs.get(&mark).inspect(|&&meta| loaded.entry.set_meta(meta));
-                        let mut image = Vec::new();
-                        self.0.encode(&loaded.entry, &mut image);
+                        let (mut entry, mut image) = (loaded.entry, Vec::new());
+                        if let Some(value) = entry.object_mut().filter(|value| value.is_paged()) {
+                            engine.bind_pages(value);
+                            return images.push((mark, Image::Paged(entry)));
+                        }
+                        self.0.encode(db, &entry, &mut image);
                         bytes += image.len();
-                        images.push((mark, image));
+                        images.push((mark, Image::Encoded(image)));
                     });
             }
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }

@@ -9,7 +9,10 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::{base::FileExt, keyspace::Db};
+use crate::{
+    base::FileExt,
+    keyspace::{Db, Entry},
+};
 
 /// More than this goes to the file.
 const MEMORY_BYTES: usize = 2 << 20;
@@ -17,6 +20,8 @@ const MEMORY_BYTES: usize = 2 << 20;
 const MAX_MEMORY_BYTES: usize = 64 << 20;
 /// The reader has enough to do with this much, and is given no more at once.
 const AMPLE_BYTES: usize = 512 << 10;
+/// Or with so many paged entries.
+const AMPLE_PAGED: usize = 256;
 /// A record's database and length.
 const HEADER_BYTES: usize = 16;
 
@@ -48,6 +53,8 @@ pub(super) struct Records {
     memory: Vec<u8>,
     file: Option<File>,
     file_bytes: u64,
+    /// Clones of paged entries, which the reader encodes as it goes.
+    pub(super) paged: Vec<(Db, Entry)>,
 }
 
 impl Spool {
@@ -85,6 +92,11 @@ impl Spool {
         }
     }
 
+    pub(super) fn push_paged(&self, db: Db, entry: Entry) {
+        self.queue.lock().records.paged.push((db, entry));
+        self.changed.notify_all();
+    }
+
     /// Nothing more will come. Only the first outcome counts.
     pub(super) fn end(&self, outcome: Result<(), String>) {
         self.queue
@@ -99,7 +111,9 @@ impl Spool {
     pub(super) fn await_demand(&self, is_urgent: impl Fn() -> bool) -> bool {
         let mut queue = self.queue.lock();
         while queue.ending.is_none()
-            && (queue.records.memory.len() >= AMPLE_BYTES || queue.records.file.is_some())
+            && (queue.records.memory.len() >= AMPLE_BYTES
+                || queue.records.file.is_some()
+                || queue.records.paged.len() >= AMPLE_PAGED)
             && (queue.is_stuck || !is_urgent())
         {
             self.changed.wait_for(&mut queue, Duration::from_millis(10));
@@ -113,6 +127,7 @@ impl Spool {
         while queue.ending.is_none()
             && queue.records.memory.is_empty()
             && queue.records.file.is_none()
+            && queue.records.paged.is_empty()
         {
             self.changed.wait_for(&mut queue, Duration::from_millis(100));
         }

@@ -228,7 +228,8 @@ impl Entry {
     }
 
     #[inline(always)]
-    pub(super) fn object_mut(&mut self) -> Option<&mut Value> {
+    /// In a table, only for what leaves its footprint as it is.
+    pub(crate) fn object_mut(&mut self) -> Option<&mut Value> {
         // SAFETY: as in `object`, and `self` is borrowed exclusively.
         self.part::<Value>(Shape::OBJECT).map(|object| unsafe { &mut *object })
     }
@@ -346,7 +347,7 @@ impl Entry {
     }
 
     #[inline(always)]
-    pub(super) fn state_mut(&mut self) -> &mut State {
+    pub(crate) fn state_mut(&mut self) -> &mut State {
         &mut self.header_mut().state
     }
 

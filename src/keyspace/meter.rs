@@ -31,6 +31,11 @@ impl Totals {
         self.entries.load(Relaxed).max(0) as u64
     }
 
+    /// Counts memory that belongs to no database shard.
+    pub(crate) fn charge(&self, bytes: i64) {
+        self.bytes.fetch_add(bytes, Relaxed);
+    }
+
     pub(crate) fn set_tolerance(&self, bytes: u64) {
         self.tolerance.store(bytes, Relaxed);
     }

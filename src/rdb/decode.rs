@@ -1,5 +1,7 @@
 //! Reads one value, in any encoding that Redis or Valkey has ever released.
 
+use std::sync::Arc;
+
 use super::{
     encode::is_ours_alone,
     error::{ReadError, Result},
@@ -13,8 +15,25 @@ use super::{
 use crate::{
     base::{Millis, codec::Corrupt},
     keyspace::{Body, Entry, Meta},
-    value::{End, Hash, Kind, List, Object, Patch, Set, SortedSet, Value, json::Document},
+    value::{
+        End, Hash, Kind, List, Object, Patch, Set, SortedSet, Value,
+        json::Document,
+        paging::{Disk, fault},
+    },
 };
+
+/// Where a collection that outgrows memory puts its pages while it is being read.
+pub(super) type Overflow<'a> = Option<&'a Arc<dyn Disk>>;
+
+/// A smaller collection is built in memory, and journalled whole.
+const MIN_OVERFLOWING_BYTES: usize = 1 << 20;
+
+#[inline]
+pub(super) fn page_if_large(value: &mut impl Object, overflow: Overflow<'_>) {
+    if let Some(disk) = overflow.filter(|_| value.heap_bytes() >= MIN_OVERFLOWING_BYTES) {
+        value.trees_mut().into_iter().flatten().for_each(|tree| tree.bind(disk));
+    }
+}
 
 const REPEATED: Corrupt = Corrupt("a collection has the same member twice");
 
@@ -24,11 +43,12 @@ pub(super) fn entry(
     (tag, dialect, templates): (u8, Dialect, &Templates),
     key: &[u8],
     meta: Meta,
+    overflow: Overflow<'_>,
 ) -> Result<Option<Entry>> {
     if tag == tag::STRING {
         return Ok(Some(Entry::new(key, Body::Text(&input.string()?), meta)));
     }
-    let value = object(input, tag, dialect, templates)?;
+    let value = fault::blocking(|| object(input, tag, dialect, templates, overflow))??;
     Ok((!value.ends_key()).then(|| Entry::new(key, Body::Object(value), meta)))
 }
 
@@ -37,21 +57,24 @@ fn object(
     tag: u8,
     dialect: Dialect,
     templates: &Templates,
+    overflow: Overflow<'_>,
 ) -> Result<Value> {
     use tag::*;
     Ok(match tag {
-        LIST | LIST_ZIPLIST | LIST_OF_ZIPLISTS | LIST_OF_LISTPACKS => list(input, tag)?.into(),
-        SET => set(input, None)?.into(),
-        SET_INTSET => set(input, Some(packed::intset))?.into(),
-        SET_LISTPACK => set(input, Some(packed::listpack))?.into(),
-        ZSET | ZSET_TEXT_SCORES => sorted_set(input, tag)?.into(),
+        LIST | LIST_ZIPLIST | LIST_OF_ZIPLISTS | LIST_OF_LISTPACKS => {
+            list(input, tag, overflow)?.into()
+        }
+        SET => set(input, None, overflow)?.into(),
+        SET_INTSET => set(input, Some(packed::intset), overflow)?.into(),
+        SET_LISTPACK => set(input, Some(packed::listpack), overflow)?.into(),
+        ZSET | ZSET_TEXT_SCORES => sorted_set(input, tag, overflow)?.into(),
         ZSET_ZIPLIST => packed_sorted_set(&packed::ziplist(&input.string()?)?)?.into(),
         ZSET_LISTPACK => packed_sorted_set(&packed::listpack(&input.string()?)?)?.into(),
-        HASH => hash(input, Deadlines::None)?.into(),
+        HASH => hash(input, Deadlines::None, overflow)?.into(),
         HASH_ZIPMAP => packed_hash::<2>(&packed::zipmap(&input.string()?)?)?.into(),
         HASH_ZIPLIST => packed_hash::<2>(&packed::ziplist(&input.string()?)?)?.into(),
         HASH_LISTPACK => packed_hash::<2>(&packed::listpack(&input.string()?)?)?.into(),
-        STREAM_1 | STREAM_2 | STREAM_3 => stream::read(input, tag)?.into(),
+        STREAM_1 | STREAM_2 | STREAM_3 => stream::read(input, tag, overflow)?.into(),
         SEAWALL => match Kind::from_code(input.byte()?)? {
             kind if is_ours_alone(kind) => Value::decode(kind, &input.string()?)?,
             // Their stored forms are trusted to be in order and free of repeats.
@@ -66,12 +89,14 @@ fn object(
                 return Err(ReadError::Unsupported(format!("a value of the module type {name}")));
             }
         },
-        VALKEY_EXPIRING_HASH if dialect == Dialect::Valkey => hash(input, Deadlines::After)?.into(),
+        VALKEY_EXPIRING_HASH if dialect == Dialect::Valkey => {
+            hash(input, Deadlines::After, overflow)?.into()
+        }
         _ if dialect == Dialect::Valkey => return Err(unknown(tag)),
-        EXPIRING_HASH_PRERELEASE => hash(input, Deadlines::Before { zero: 0 })?.into(),
+        EXPIRING_HASH_PRERELEASE => hash(input, Deadlines::Before { zero: 0 }, overflow)?.into(),
         EXPIRING_HASH => {
             let zero = input.moment()?.saturating_sub(1);
-            hash(input, Deadlines::Before { zero })?.into()
+            hash(input, Deadlines::Before { zero }, overflow)?.into()
         }
         EXPIRING_HASH_LISTPACK | EXPIRING_HASH_LISTPACK_PRERELEASE => {
             if tag == EXPIRING_HASH_LISTPACK {
@@ -79,7 +104,7 @@ fn object(
             }
             packed_hash::<3>(&packed::listpack(&input.string()?)?)?.into()
         }
-        STREAM_4 | STREAM_5 => stream::read(input, tag)?.into(),
+        STREAM_4 | STREAM_5 => stream::read(input, tag, overflow)?.into(),
         TEMPLATE_LISTPACK..=TEMPLATE_ARRAY_BY_ID => templates.read_hash(input, tag)?.into(),
         ARRAY => return Err(ReadError::Unsupported("an array (ARSET)".into())),
         _ => return Err(unknown(tag)),
@@ -109,7 +134,7 @@ fn members(
     }
 }
 
-fn list(input: &mut impl Input, tag: u8) -> Result<List> {
+fn list(input: &mut impl Input, tag: u8, overflow: Overflow<'_>) -> Result<List> {
     const PLAIN_NODE: u64 = 1;
     const PACKED_NODE: u64 = 2;
     let mut list = List::default();
@@ -128,6 +153,7 @@ fn list(input: &mut impl Input, tag: u8) -> Result<List> {
             list.push(End::Right, element, &mut Patch::discarding());
             Ok(())
         })?;
+        page_if_large(&mut list, overflow);
     }
     Ok(list)
 }
@@ -136,11 +162,12 @@ fn once(is_new: bool) -> Result<()> {
     if is_new { Ok(()) } else { Err(REPEATED.into()) }
 }
 
-fn set(input: &mut impl Input, unpack: Option<Unpack>) -> Result<Set> {
+fn set(input: &mut impl Input, unpack: Option<Unpack>, overflow: Overflow<'_>) -> Result<Set> {
     let mut set = Set::default();
     let strings = if unpack.is_some() { 1 } else { input.number()? };
     for _ in 0..strings {
         members(input, unpack, |member| once(set.insert(member, &mut Patch::discarding())))?;
+        page_if_large(&mut set, overflow);
     }
     Ok(set)
 }
@@ -154,7 +181,7 @@ fn add_scored(set: &mut SortedSet, member: &[u8], score: f64) -> Result<()> {
     once(set.len() > before)
 }
 
-fn sorted_set(input: &mut impl Input, tag: u8) -> Result<SortedSet> {
+fn sorted_set(input: &mut impl Input, tag: u8, overflow: Overflow<'_>) -> Result<SortedSet> {
     let members = input.number()?;
     let mut set = SortedSet::in_form_for(members);
     for _ in 0..members {
@@ -169,6 +196,7 @@ fn sorted_set(input: &mut impl Input, tag: u8) -> Result<SortedSet> {
             },
         };
         add_scored(&mut set, &member, score)?;
+        page_if_large(&mut set, overflow);
     }
     Ok(set)
 }
@@ -211,7 +239,7 @@ pub(super) fn add_field(
     Ok(())
 }
 
-fn hash(input: &mut impl Input, deadlines: Deadlines) -> Result<Hash> {
+fn hash(input: &mut impl Input, deadlines: Deadlines, overflow: Overflow<'_>) -> Result<Hash> {
     let mut hash = Hash::default();
     for _ in 0..input.number()? {
         let mut deadline = 0;
@@ -225,6 +253,7 @@ fn hash(input: &mut impl Input, deadlines: Deadlines) -> Result<Hash> {
             deadline = input.moment()?;
         }
         add_field(&mut hash, &name, &value, deadline)?;
+        page_if_large(&mut hash, overflow);
     }
     Ok(hash)
 }

@@ -26,17 +26,26 @@ pub(super) fn tag_for(entry: &Entry, dialect: Dialect) -> u8 {
     }
 }
 
-/// `tag` is from [`tag_for`].
-pub(super) fn value(out: &mut Vec<u8>, entry: &Entry, tag: u8) {
+/// Takes what has been written so far out of the buffer, if it wishes.
+pub(super) type Drain<'a> = &'a mut dyn FnMut(&mut Vec<u8>);
+
+/// `tag` is from [`tag_for`]. `drain` is called between the elements of a collection.
+pub(super) fn value(out: &mut Vec<u8>, entry: &Entry, tag: u8, drain: Drain<'_>) {
     match entry.object() {
         None | Some(Value::String(_)) => out.string(entry.text().unwrap_or_default()),
         Some(Value::List(list)) => {
             out.length(list.len());
-            list.for_each(0..list.len(), |element| out.string(element));
+            list.for_each(0..list.len(), |element| {
+                out.string(element);
+                drain(out);
+            });
         }
         Some(Value::Set(set)) => {
             out.length(set.len());
-            set.for_each(|member| out.string(member));
+            set.for_each(|member| {
+                out.string(member);
+                drain(out);
+            });
         }
         Some(Value::SortedSet(set)) => {
             out.length(set.len());
@@ -44,10 +53,11 @@ pub(super) fn value(out: &mut Vec<u8>, entry: &Entry, tag: u8) {
             set.for_each(0..set.len(), true, |member, score| {
                 out.string(member);
                 out.extend(score.to_le_bytes());
+                drain(out);
             });
         }
-        Some(Value::Hash(fields)) => hash(out, fields, tag),
-        Some(Value::Stream(entries)) => stream::write(out, entries, tag),
+        Some(Value::Hash(fields)) => hash(out, fields, tag, drain),
+        Some(Value::Stream(entries)) => stream::write(out, entries, tag, drain),
         Some(Value::Json(document)) => json::write(out, document),
         Some(own) => {
             let mut encoded = Vec::new();
@@ -58,7 +68,7 @@ pub(super) fn value(out: &mut Vec<u8>, entry: &Entry, tag: u8) {
     }
 }
 
-fn hash(out: &mut Vec<u8>, hash: &Hash, tag: u8) {
+fn hash(out: &mut Vec<u8>, hash: &Hash, tag: u8, drain: Drain<'_>) {
     let soonest = hash.next_deadline().unwrap_or(0);
     if tag == tag::EXPIRING_HASH {
         out.moment(soonest);
@@ -73,6 +83,7 @@ fn hash(out: &mut Vec<u8>, hash: &Hash, tag: u8) {
         if tag == tag::VALKEY_EXPIRING_HASH {
             out.moment(field.deadline.unwrap_or(NEVER));
         }
+        drain(out);
     });
 }
 

@@ -45,7 +45,7 @@ pub(crate) fn generate(random: &mut Rng, entries: &[Entry]) -> Vec<u8> {
         (2, _) => {
             let (mut file, mut keys) =
                 (FileWriter::start(Vec::new(), dialect, &[]).unwrap(), vec![]);
-            entries.iter().for_each(|entry| encode_key(&mut keys, entry, dialect));
+            entries.iter().for_each(|entry| encode_key(&mut keys, entry, dialect, &mut |_| {}));
             file.library(b"code").and(file.keys(1, &keys)).unwrap();
             let bytes = file.finish().unwrap();
             bytes[..bytes.len() - CHECKSUM_BYTES].into()

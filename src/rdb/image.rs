@@ -48,19 +48,20 @@ impl Image {
             Ok::<_, TxError>(libraries.unwrap_or_default())
         })?;
         let is_purged = tx.engine().purge_test();
-        let encode = move |entry: &Entry, out: &mut Vec<u8>| {
-            let meta = entry.meta();
-            if meta.copy().is_none() || (scope == Scope::Replica && !is_purged(&meta)) {
-                if let Some(feature) = Feature::of(entry).filter(|it| !it.is_in(dialect)) {
-                    return Err(format!(
-                        "the key \"{}\" has {feature}",
-                        entry.key().escape_ascii()
-                    ));
+        let encode =
+            move |entry: &Entry, out: &mut Vec<u8>, drain: &mut dyn FnMut(&mut Vec<u8>)| {
+                let meta = entry.meta();
+                if meta.copy().is_none() || (scope == Scope::Replica && !is_purged(&meta)) {
+                    if let Some(feature) = Feature::of(entry).filter(|it| !it.is_in(dialect)) {
+                        return Err(format!(
+                            "the key \"{}\" has {feature}",
+                            entry.key().escape_ascii()
+                        ));
+                    }
+                    encode_key(out, entry, dialect, drain);
                 }
-                encode_key(out, entry, dialect);
-            }
-            Ok(())
-        };
+                Ok(())
+            };
         let folder = spool_folder.to_owned();
         let create_file = Box::new(move || tempfile::tempfile_in(&folder));
         let snapshot =

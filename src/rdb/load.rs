@@ -44,6 +44,7 @@ fn database(engine: &Engine, number: usize) -> Result<Db> {
 /// Reads a whole file, to find anything that would stop [`load`].
 pub(crate) fn check(engine: &Engine, input: impl Read) -> Result<()> {
     let mut reader = FileReader::open(input)?;
+    reader.overflow = engine.page_disk();
     while let Some(item) = reader.next()? {
         if let Item::Key { db, .. } = item {
             database(engine, db)?;
@@ -62,6 +63,7 @@ pub(crate) fn load(
     mut progress: impl FnMut() -> Result<()>,
 ) -> Result<Loaded> {
     let (mut reader, mut loaded) = (FileReader::open(input)?, Loaded::default());
+    reader.overflow = engine.page_disk();
     let (mut libraries, mut batch, mut batch_bytes) = (Vec::new(), Vec::new(), 0);
     let cutoff = if expired == Expired::Kept { 0 } else { engine.now() };
     while let Some(item) = reader.next()? {
@@ -74,7 +76,8 @@ pub(crate) fn load(
             Item::Key { entry, .. } if entry.deadline().is_some_and(|at| at < cutoff) => {
                 loaded.expired += 1
             }
-            Item::Key { db, entry } => {
+            Item::Key { db, mut entry } => {
+                entry.object_mut().map(|value| engine.persist_pages(value)).transpose()?;
                 loaded.keys += 1;
                 batch_bytes += entry.footprint();
                 batch.push((database(engine, db)?, entry));

@@ -42,7 +42,7 @@ fn unseal(payload: &[u8]) -> Option<(&[u8], Dialect)> {
 pub(crate) fn dump(entry: &Entry, dialect: Dialect) -> Vec<u8> {
     let tag = encode::tag_for(entry, dialect);
     let mut body = vec![tag];
-    encode::value(&mut body, entry, tag);
+    encode::value(&mut body, entry, tag, &mut |_| {});
     let version = match tag {
         ..=tag::MODULE => 9,
         tag::STREAM_2 => COMMON_VERSION,
@@ -58,7 +58,10 @@ pub(crate) fn dump(entry: &Entry, dialect: Dialect) -> Vec<u8> {
 pub(crate) fn restore(payload: &[u8], key: &[u8], meta: Meta) -> Result<Entry, PayloadError> {
     let (mut body, dialect) = unseal(payload).ok_or(PayloadError::Footer)?;
     let none = &Templates::default();
-    match body.byte().and_then(|tag| decode::entry(&mut body, (tag, dialect, none), key, meta)) {
+    match body
+        .byte()
+        .and_then(|tag| decode::entry(&mut body, (tag, dialect, none), key, meta, None))
+    {
         Ok(Some(entry)) => Ok(entry),
         Err(ReadError::Unsupported(what)) => Err(PayloadError::Unsupported(what)),
         Ok(None) | Err(_) => Err(PayloadError::Malformed),

@@ -1,6 +1,9 @@
 //! Reads an RDB file as a stream, holding one key at a time.
 
-use std::io::{self, Read};
+use std::{
+    io::{self, Read},
+    sync::Arc,
+};
 
 use super::{
     decode,
@@ -12,6 +15,7 @@ use super::{
 use crate::{
     base::codec::Corrupt,
     keyspace::{Entry, Freshness, Meta, Provenance},
+    value::paging::Disk,
 };
 
 pub(crate) enum Item {
@@ -35,6 +39,8 @@ pub(crate) struct FileReader<R> {
     dialect: Dialect,
     db: usize,
     templates: Templates,
+    /// Where collections that outgrow memory put their pages.
+    pub(super) overflow: Option<Arc<dyn Disk>>,
 }
 
 /// The checksum is many times faster on large pieces than on single fields.
@@ -76,7 +82,7 @@ impl<R: Read> FileReader<R> {
         let version = version.ok_or(NOT_RDB)?;
         let too_new = || ReadError::Unsupported(format!("version {version} of the RDB format"));
         let dialect = Dialect::of(version).ok_or_else(too_new)?;
-        Ok(Self { input, version, dialect, db: 0, templates: Templates::default() })
+        Ok(Self { input, version, dialect, db: 0, overflow: None, templates: Templates::default() })
     }
 
     /// Whether Seawall wrote this file. Call it first; it uses up an item.
@@ -97,7 +103,13 @@ impl<R: Read> FileReader<R> {
                         let input = &mut &value[..];
                         let (deadline, tag) = (input.moment()?, input.byte()?);
                         meta.deadline = (deadline != 0).then_some(deadline);
-                        read_key(input, (tag, self.dialect, &self.templates), self.db, meta)?
+                        read_key(
+                            input,
+                            (tag, self.dialect, &self.templates),
+                            self.db,
+                            meta,
+                            self.overflow.as_ref(),
+                        )?
                     }
                     (name, value) if name == aux::COPY => {
                         let input = &mut &value[..];
@@ -115,7 +127,13 @@ impl<R: Read> FileReader<R> {
                     self.read_context(first, &mut meta)?;
                     continue;
                 }
-                tag => read_key(input, (tag, self.dialect, &self.templates), self.db, meta)?,
+                tag => read_key(
+                    input,
+                    (tag, self.dialect, &self.templates),
+                    self.db,
+                    meta,
+                    self.overflow.as_ref(),
+                )?,
             };
             if key.is_some() {
                 return Ok(key);
@@ -166,9 +184,10 @@ fn read_key(
     encoding: (u8, Dialect, &Templates),
     db: usize,
     meta: Meta,
+    overflow: decode::Overflow<'_>,
 ) -> Result<Option<Item>> {
     let key = input.string()?;
-    match decode::entry(input, encoding, &key, meta) {
+    match decode::entry(input, encoding, &key, meta, overflow) {
         Ok(entry) => Ok(entry.map(|entry| Item::Key { db, entry })),
         Err(cause) => Err(ReadError::AtKey { db, key, cause: cause.into() }),
     }

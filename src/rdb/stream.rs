@@ -7,6 +7,8 @@
 use std::collections::BTreeMap;
 
 use super::{
+    decode::{Overflow, page_if_large},
+    encode::Drain,
     error::Result,
     format::{Dialect, NEVER, tag},
     input::Input,
@@ -52,12 +54,13 @@ fn write_id(out: &mut Vec<u8>, id: StreamId) {
 }
 
 /// `version` is the value's tag: they grow with each version.
-pub(super) fn read(input: &mut impl Input, version: u8) -> Result<Stream> {
+pub(super) fn read(input: &mut impl Input, version: u8, overflow: Overflow<'_>) -> Result<Stream> {
     let (mut stream, patch) = (Stream::default(), &mut Patch::discarding());
     let mut room = EXTRA_EXPANSION_BYTES;
     for _ in 0..input.number()? {
         let base = raw_id(input.string()?.try_into().map_err(|_| MALFORMED)?);
         read_node(&mut stream, base, &input.string()?, &mut room)?;
+        page_if_large(&mut stream, overflow);
     }
     let length = input.number()?;
     if length != stream.entries().len() as u64 {
@@ -203,10 +206,13 @@ pub(super) fn tag_for(stream: &Stream, dialect: Dialect) -> u8 {
     }
 }
 
-pub(super) fn write(out: &mut Vec<u8>, stream: &Stream, version: u8) {
+pub(super) fn write(out: &mut Vec<u8>, stream: &Stream, version: u8, drain: Drain<'_>) {
     let (entries, history) = (stream.entries(), stream.history());
     out.length(entries.block_count());
-    entries.for_each_block(|block| write_node(out, block));
+    entries.for_each_block(|block| {
+        write_node(out, block);
+        drain(out);
+    });
     out.length(entries.len());
     for id in [history.last_id, entries.first_id().unwrap_or_default(), history.max_deleted_id] {
         write_id(out, id);

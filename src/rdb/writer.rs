@@ -72,12 +72,17 @@ fn write_aux(out: &mut Vec<u8>, name: &[u8], value: &[u8]) {
 }
 
 /// Appends a key as a file holds it.
-pub(crate) fn encode_key(out: &mut Vec<u8>, entry: &Entry, dialect: Dialect) {
+pub(crate) fn encode_key(
+    out: &mut Vec<u8>,
+    entry: &Entry,
+    dialect: Dialect,
+    drain: encode::Drain<'_>,
+) {
     let (meta, tag) = (entry.meta(), encode::tag_for(entry, dialect));
-    let key_and_value = |out: &mut Vec<u8>| {
+    let mut key_and_value = |out: &mut Vec<u8>| {
         out.push(tag);
         out.string(entry.key());
-        encode::value(out, entry, tag);
+        encode::value(out, entry, tag, drain);
     };
     let mut wrapped = Vec::new();
     if tag == tag::SEAWALL {

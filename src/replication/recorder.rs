@@ -19,6 +19,8 @@ use crate::{
 
 /// Commands go to the backlog about this many at a time.
 const BATCH_BYTES: usize = 256 << 10;
+/// A paged value is sent if it takes no more than this, or than an eighth of `maxmemory`.
+const MIN_SENT_PAGED_BYTES: u64 = 8 << 20;
 /// Changes that no client waits for, such as expiry, reach the stream within this time.
 const POLL: Duration = Duration::from_millis(20);
 const IDLE_POLL: Duration = Duration::from_secs(1);
@@ -32,6 +34,8 @@ pub(super) struct Recorder {
 impl Recorder {
     fn catch_up(&mut self, engine: &Engine, history: &Mutex<History>) -> Result<(), Error> {
         let (translator, mut boundary) = (&mut self.translator, None);
+        let most_paged_bytes = (engine.memory.report().limit_bytes / 8).max(MIN_SENT_PAGED_BYTES);
+        translator.pages = engine.page_disk().map(|disk| (disk, most_paged_bytes));
         let publish = |translator: &mut Translator, boundary: Option<Bookmark>| {
             let history = &mut *history.lock();
             translator.hand_over(|commands, features| {

@@ -3,13 +3,18 @@
 //! What Redis has no command for travels as a *note*: `PING` with our own effect as its message,
 //! which a Redis replica runs to no effect and passes on.
 
+use std::sync::Arc;
+
 use crate::{
     base::codec::{Corrupt, Reader},
     keyspace::{Body, Db, Entry, Meta},
     rdb::{self, Dialect, Feature},
     resp::{Mark, Reply},
     store::{Effect, KeyChange, effects},
-    value::{Hash, Kind, Object, Operand, Value, operations},
+    value::{
+        Hash, Kind, Object, Operand, Value, operations,
+        paging::{Disk, fault},
+    },
 };
 
 /// Starts the message of a note, and gives the version of the rest.
@@ -26,6 +31,8 @@ const MAX_TRANSACTION_BYTES: usize = 1 << 30;
 pub(super) struct Translator {
     /// The database that the stream has selected, if all its readers know.
     pub(super) db: Option<i64>,
+    /// Where paged values are read, and the size of the largest that is sent.
+    pub(super) pages: Option<(Arc<dyn Disk>, u64)>,
     out: Reply,
     /// What the commands in `out` need of a replica.
     features: Vec<Feature>,
@@ -178,18 +185,11 @@ impl Translator {
                 return Ok(Some(change));
             }
             KeyChange::Patch { kind, .. } if rdb::is_ours_alone(kind) => return Ok(Some(change)),
-            KeyChange::Put { kind, value, meta } => match Value::decode(kind, value)? {
-                Value::Hash(hash) if hash.next_deadline().is_some() => {
-                    self.expiring_hash(key, &hash, meta)?
-                }
-                value => {
-                    let entry = Entry::new(b"", Body::Object(value), meta);
-                    self.require(Feature::of(&entry));
-                    let payload = rdb::dump(&entry, Dialect::Redis7);
-                    let at = digits.format(meta.deadline.unwrap_or(0)).as_bytes();
-                    self.command(&[b"RESTORE", key, at, &payload, b"REPLACE", b"ABSTTL"]);
-                }
-            },
+            KeyChange::Put { kind, value, meta } => {
+                let value = self.with_pages(Value::decode(kind, value)?)?;
+                fault::blocking(|| self.whole_value(key, value, meta))
+                    .map_err(|_| Corrupt("a value's pages are gone or damaged"))??;
+            }
             KeyChange::Patch { kind, patch } => self.patch(key, kind, patch)?,
             KeyChange::SetMeta(meta) => self.deadline(key, meta),
             KeyChange::Delete => self.command(&[b"UNLINK", key]),
@@ -200,6 +200,36 @@ impl Translator {
             }
             _ => None,
         })
+    }
+
+    /// A paged value is sent in one piece, so beyond some size a full synchronisation is better.
+    fn with_pages(&self, mut value: Value) -> Result<Value, Corrupt> {
+        if value.is_paged() {
+            let pages = self.pages.as_ref().filter(|(_, most)| value.paged_bytes() <= *most);
+            let (disk, _) = pages.ok_or(Corrupt("a value is too large to send"))?;
+            value.trees_mut().for_each(|tree| tree.bind(disk));
+        }
+        Ok(value)
+    }
+
+    fn whole_value(&mut self, key: &[u8], value: Value, meta: Meta) -> Result<(), Corrupt> {
+        if let Value::Hash(hash) = &value
+            && hash.next_deadline().is_some()
+        {
+            return self.expiring_hash(key, hash, meta);
+        }
+        let entry = Entry::new(b"", Body::Object(value), meta);
+        self.require(Feature::of(&entry));
+        let (payload, at) = (rdb::dump(&entry, Dialect::Redis7), meta.deadline.unwrap_or(0));
+        self.command(&[
+            b"RESTORE",
+            key,
+            at.to_string().as_bytes(),
+            &payload,
+            b"REPLACE",
+            b"ABSTTL",
+        ]);
+        Ok(())
     }
 
     fn deadline(&mut self, key: &[u8], meta: Meta) {

@@ -240,8 +240,13 @@ pub(crate) fn run_on_keys(
     if mode.intersects(Mode::READ_ONLY | Mode::LOADING) && !tx.origin.is_replay() {
         check_mode(mode, call.spec.row.flags)?;
     }
-    handler(tx, Args::new(call.spec, call.words), reply)?;
-    Ok(())
+    let mut failure = None;
+    tx.catch_faults(|tx| {
+        if let Err(error) = handler(tx, Args::new(call.spec, call.words), reply) {
+            failure = Some(error);
+        }
+    })?;
+    failure.map_or(Ok(()), Err)
 }
 
 #[inline(always)]

@@ -31,7 +31,7 @@ pub(super) fn at(action: &'static str, path: &Path) -> impl FnOnce(io::Error) ->
 }
 
 /// The numbers of the files in `path` whose names are `prefix` and a number, in order.
-fn numbered(path: &Path, prefix: &str) -> Result<Vec<u64>, Error> {
+pub(super) fn numbered(path: &Path, prefix: &str) -> Result<Vec<u64>, Error> {
     let mut numbers = Vec::new();
     for file in fs::read_dir(path).map_err(at("list", path))? {
         let name = file.map_err(at("list", path))?.file_name();
@@ -95,6 +95,10 @@ impl Folder {
 
     pub(super) fn generation(&self, number: u64) -> PathBuf {
         self.path.join(format!("{GENERATION_PREFIX}{number:016x}"))
+    }
+
+    pub(super) fn pages(&self) -> PathBuf {
+        self.path.join("pages")
     }
 
     pub(super) fn values(&self) -> PathBuf {

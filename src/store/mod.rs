@@ -18,6 +18,8 @@ mod maintenance;
 mod manifest;
 mod memory;
 mod migration;
+mod page_log;
+mod page_owners;
 mod partition;
 mod record;
 mod records;
@@ -42,6 +44,8 @@ pub(crate) use maintenance::Upkeep;
 pub(crate) use manifest::{Manifest, StoredDb};
 pub(crate) use memory::MemoryShares;
 pub(crate) use migration::{migrate, needs_migration};
+pub(crate) use page_log::PageLog;
+pub(crate) use page_owners::{Holding, PageOwners};
 pub(crate) use record::{Loaded, Record};
 #[cfg(feature = "server")]
 pub(crate) use records::OPEN_FILES;

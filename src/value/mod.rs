@@ -101,10 +101,9 @@ impl Value {
         self.trees().any(Pages::is_paged)
     }
 
-    /// Its size in memory, and that of its paged parts wherever they are.
-    pub(crate) fn bytes(&self) -> u64 {
-        let paged = self.trees().filter(|tree| tree.is_paged()).map(Pages::bytes);
-        self.heap_bytes() as u64 + paged.sum::<u64>()
+    /// The size of its paged parts, wherever they are.
+    pub(crate) fn paged_bytes(&self) -> u64 {
+        self.trees().filter(|tree| tree.is_paged()).map(Pages::bytes).sum()
     }
 }
 

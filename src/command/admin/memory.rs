@@ -10,6 +10,7 @@ use crate::{
         Command, CommandError, Keys, Outcome, Session,
         vitals::{ProcessUsage, human},
     },
+    value::Value,
 };
 
 #[rustfmt::skip]
@@ -37,7 +38,9 @@ fn usage(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     }
     args.end()?;
     match tx.peek(key)? {
-        Some(entry) => reply.count(entry.footprint()),
+        Some(entry) => {
+            reply.count(entry.footprint() + entry.object().map_or(0, Value::paged_bytes) as usize)
+        }
         None => reply.null(),
     }
     Ok(())

@@ -132,16 +132,19 @@ impl Evictor<'_> {
         }
         let huge_bytes = (memory.budget() / HUGE_SHARE).max(MIN_HUGE_BYTES) as usize;
         let seconds = engine.seconds();
-        let may_leave = |entry: &Entry| {
-            entry.kind() == Kind::String
-                || entry.footprint() < huge_bytes
-                || entry.idle_seconds(seconds) > IN_USE_SECONDS
+        let may_leave = |entry: &Entry| match entry.kind() {
+            Kind::String => true,
+            _ if engine.has_many_nodes() && entry.holds_nodes() => false,
+            _ => entry.footprint() < huge_bytes || entry.idle_seconds(seconds) > IN_USE_SECONDS,
         };
         let victim = |db_shard: &mut DbShard| db_shard.victim_to_spill(max_uses, may_leave);
         let mut failures = 0;
         for shard in self.shards() {
             if !memory.is_over() || failures == attempts {
                 return;
+            }
+            if engine.shed_nodes(BATCH) {
+                continue;
             }
             let mut spilled = SmallVec::<[Entry; BATCH]>::new();
             // A shard that is busy may be so for long, and any other will do.

@@ -44,7 +44,7 @@ impl Memory {
         let slow_to_free = |value: &Value| {
             value.kind() != Kind::String && value.heap_bytes() >= MIN_DEFERRED_BYTES
         };
-        if entry.object().is_some_and(slow_to_free) {
+        if entry.object().is_some_and(slow_to_free) || entry.holds_nodes() {
             let _freed_here_if_full = self.garbage.0.try_send(Box::new(entry));
         }
     }

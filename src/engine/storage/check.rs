@@ -2,12 +2,13 @@
 
 use std::{path::Path, sync::Arc};
 
-use super::replay::Replay;
+use super::{pager::Pager, replay::Replay};
 use crate::{
     base::Error,
     engine::{Engine, Event, Intent, Options, Ttl},
     keyspace::{Body, Db, DbShard, Entry, KeyMap, State},
     store::{DbShardId, Folder, Journal, Manifest, Records, migrate, needs_migration},
+    value::paging::fault,
 };
 
 /// Beyond this many different problems, they are only counted.
@@ -60,7 +61,8 @@ pub(crate) fn check(path: &Path, salvage: Option<&Path>) -> Result<Findings, Err
         return Err(Error::config(message));
     }
     let target = salvage.map(|path| Engine::open(options(path))).transpose()?;
-    let engine = Engine::empty(&options(path), &manifest, u64::MAX);
+    let mut engine = Engine::empty(&options(path), &manifest, u64::MAX);
+    engine.pager = Some(Pager::open(&folder, engine.memory.totals.clone())?);
     let keep = |db, entry| target.as_ref().map_or(Ok(()), |target| adopt(target, db, entry));
     let records = Records::open_despite_damage(records_folder, &manifest);
     let findings = examine(&engine, (&folder, &records), &manifest, keep);
@@ -92,14 +94,15 @@ fn examine(
             let (db, id) = (Db(db as u16), DbShardId { db_id: db_shard.id, shard });
             let (expected, before) = (db_shard.counts.keys, findings.readable_keys);
             let mut outcome = Ok(());
-            let mut found = |entry: Result<Entry, Error>| match entry {
-                Ok(entry) if entry.is(State::TOMBSTONE) => {}
-                Ok(entry) => {
-                    findings.readable_keys += 1;
-                    outcome = outcome.clone().and_then(|()| keep(db, entry));
-                }
-                Err(error) => findings.note(error),
-            };
+            let mut found =
+                |entry: Result<Entry, Error>| match entry.and_then(|it| verify(engine, it)) {
+                    Ok(entry) if entry.is(State::TOMBSTONE) => {}
+                    Ok(entry) => {
+                        findings.readable_keys += 1;
+                        outcome = outcome.clone().and_then(|()| keep(db, entry));
+                    }
+                    Err(error) => findings.note(error),
+                };
             let mut replayed = KeyMap::default();
             for entry in take_entries(engine, db_shard, shard) {
                 let meta = entry.meta();
@@ -130,6 +133,15 @@ fn examine(
     Ok(findings)
 }
 
+/// Reads all pages of the entry's value.
+fn verify(engine: &Engine, mut entry: Entry) -> Result<Entry, Error> {
+    if let Some(value) = entry.object_mut() {
+        engine.bind_pages(value);
+        fault::blocking(|| value.trees().for_each(|tree| tree.verify()))?;
+    }
+    Ok(entry)
+}
+
 fn take_entries(engine: &Engine, db_shard: &mut DbShard, shard: usize) -> Vec<Entry> {
     let mut keys: Vec<(u64, Box<[u8]>)> = Vec::new();
     db_shard.visit(&engine.shards.layout.hashes(shard), |hash, entry| {
@@ -145,7 +157,13 @@ fn adopt(engine: &Engine, db: Db, mut entry: Entry) -> Result<(), Error> {
     if entry.meta().copy().is_some() {
         return Ok(());
     }
-    let (object, ttl) = (entry.take_object(), Ttl::from(entry.deadline()));
+    let (mut object, ttl) = (entry.take_object(), Ttl::from(entry.deadline()));
+    if let (Some(value), Some(disk)) =
+        (object.as_mut().filter(|it| it.is_paged()), engine.page_disk())
+    {
+        fault::blocking(|| value.trees_mut().try_for_each(|tree| tree.transplant(&disk)))??;
+        engine.persist_pages(value)?;
+    }
     engine.run_blocking(db, |tx| {
         tx.begin(Intent::Grow, &[entry.key()])?;
         let text = || Body::Text(entry.text().unwrap_or_default());

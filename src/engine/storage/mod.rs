@@ -4,6 +4,7 @@
 //! - `plan` decides what the disk can take and when a checkpoint is due, and `admission` applies that.
 //! - `checkpointer`: the one thread that changes stored records.
 //! - `cold_reads`: the threads that read them.
+//! - `pager`: the nodes of large values, in memory and on disk.
 //! - `replay` and `check`: reading the journal back, at a start or for `seawall check`.
 
 mod admission;
@@ -11,6 +12,7 @@ pub(super) mod check;
 pub(super) mod checkpointer;
 pub(super) mod cold_reads;
 pub(super) mod durability;
+pub(super) mod pager;
 mod plan;
 pub(super) mod replay;
 
@@ -208,7 +210,7 @@ impl Engine {
             max_disk: self.max_disk(),
             is_replica: self.role.is_following(),
             memory_bytes: self.memory.totals.bytes(),
-            dirty_bytes: self.memory.totals.dirty_bytes(),
+            dirty_bytes: self.memory.totals.dirty_bytes() + self.unsaved_node_bytes(storage),
         };
         storage.review(demand, |is_open| self.memory.disk_is_tight.store(!is_open, Relaxed))
     }

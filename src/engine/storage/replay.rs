@@ -12,7 +12,7 @@ use crate::{
     engine::{Engine, shards::shard::Shard},
     keyspace::{Body, Db, DbId, DbShard, Meta, Need, State},
     store::{Effect, KeyChange, Lsn, Records},
-    value::{Kind, Value},
+    value::{Kind, Value, paging::fault},
 };
 
 pub(in crate::engine) struct Replay<'a> {
@@ -49,7 +49,9 @@ impl<'a> Replay<'a> {
             let hashes: SmallVec<[u64; 32]> = keys.map(|(_, key)| self.engine.hash(key)).collect();
             self.engine.shards.prefetch(db, &hashes);
         }
-        effects.iter().try_for_each(|&(lsn, effect)| self.apply(lsn, effect))
+        effects.iter().try_for_each(|&(lsn, effect)| self.apply(lsn, effect))?;
+        self.engine.keep_nodes_within(self.engine.memory.budget() / 2);
+        Ok(())
     }
 
     pub(in crate::engine) fn apply(&mut self, lsn: Lsn, effect: Effect<'_>) -> Result<(), Error> {
@@ -68,6 +70,7 @@ impl<'a> Replay<'a> {
                         && let Some(loaded) = self.records.read(db_shard.id, hash, key, need)?
                     {
                         slot = Some(db_shard.keep_stored(hash, loaded.entry));
+                        slot.inspect(|&slot| engine.adopt(db_shard, slot));
                         self.stamps.insert((db_shard.id, key.into()), loaded.stamp);
                     }
                     if self.stamps.get(&(db_shard.id, key.into())).is_some_and(|&stamp| lsn < stamp)
@@ -87,6 +90,7 @@ impl<'a> Replay<'a> {
                         };
                         let (slot, _) = db_shard.put((hash, key, slot), body, meta, true);
                         db_shard.entry_mut(slot).set_clock(engine.seconds());
+                        engine.adopt(db_shard, slot);
                     }
                     (KeyChange::Delete, _) => {
                         let stand_in = || Body::Text(b"");
@@ -105,8 +109,9 @@ impl<'a> Replay<'a> {
                                 Corrupt("the journal patches a value of another type").into()
                             );
                         }
-                        db_shard.edit(slot, |value| value.replay(patch))?;
+                        db_shard.edit(slot, |value| fault::blocking(|| value.replay(patch)))??;
                         db_shard.record_patch(slot, patch);
+                        engine.page_if_large(db_shard, slot);
                     }
                     (_, None) => {}
                 }

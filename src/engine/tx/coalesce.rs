@@ -39,6 +39,7 @@ impl Tx<'_> {
             let db_shard = &self.shard(lock).db_shards[db.index()];
             if let Some((slot, entry)) = db_shard.find_entry(hash, key)
                 && bytes > entry.footprint()
+                && entry.object().is_none_or(|value| bytes as u64 > value.paged_bytes())
                 && !entry.is(State::TOMBSTONE)
                 && !entry.is_stub()
                 && !db_shard.is_transient(slot)

@@ -8,7 +8,7 @@ use crate::{
     engine::{Counter, Event, EventClass, shield::ActiveNamespace},
     flight::{Flight, Loader, Outcome},
     keyspace::{Entry, Need, Slot, State, Summary},
-    value::{Kind, Variant},
+    value::{Kind, Variant, paging::fault},
 };
 
 const KEY_MISS: Event = EventClass::KeyMiss.event("keymiss");
@@ -183,7 +183,11 @@ impl Tx<'_> {
         }
         match self.db_shard(place.lock).entry(slot).next_expiry() {
             Some(next_expiry) if next_expiry < self.soon && next_expiry < self.now() => {
-                self.expire(key, place, slot)
+                match self.expire(key, place, slot) {
+                    // So must one whose expired parts lie in a damaged page.
+                    Err(TxError::Failed(_)) if place.need == Need::Summary => Ok(place),
+                    expired => expired,
+                }
             }
             _ => Ok(place),
         }
@@ -258,16 +262,19 @@ impl Tx<'_> {
         }
         let is_over = db_shard.entry(slot).deadline().is_some_and(|deadline| deadline < now);
         let most = if self.changed || self.nested { usize::MAX } else { EXPIRY_STEP_PARTS };
-        let place = self.tidy_away(key, place, |tx| {
-            if is_over {
-                tx.remove_at(key, place, slot, Event::EXPIRED);
-                tx.count(place, Counter::Expired);
-            } else {
-                tx.edit_at(key, place, slot, PARTS_EXPIRED, |value, patch| {
-                    value.expire_parts(now, most, patch)
-                });
-            }
-        });
+        let expire = || {
+            self.tidy_away(key, place, |tx| {
+                if is_over {
+                    tx.remove_at(key, place, slot, Event::EXPIRED);
+                    tx.count(place, Counter::Expired);
+                } else {
+                    tx.edit_at(key, place, slot, PARTS_EXPIRED, |value, patch| {
+                        value.expire_parts(now, most, patch)
+                    });
+                }
+            })
+        };
+        let place = fault::blocking(expire)?;
         let next_expiry =
             place.live().and_then(|slot| self.db_shard(place.lock).entry(slot).next_expiry());
         if next_expiry.is_some_and(|next_expiry| next_expiry < now) {

@@ -14,6 +14,7 @@ mod held;
 mod locking;
 pub(super) mod lookup;
 mod notices;
+mod pages;
 mod removals;
 mod scan;
 mod transient;
@@ -326,6 +327,7 @@ impl<'e> Tx<'e> {
             if self.effects.len() > self.coalesce_at {
                 self.coalesce_effects();
             }
+            self.make_room_for_nodes();
             // A script can read more than fits, and never waits for room.
             if self.engine.memory.is_over() && self.scope == Scope::Exclusive {
                 self.engine.evictor().spill_loaded();
@@ -339,6 +341,7 @@ impl<'e> Tx<'e> {
         if !self.removals.is_empty() {
             self.deliver_removals();
         }
+        self.make_room_for_nodes();
     }
 
     #[inline(always)]

@@ -13,7 +13,10 @@ use crate::{
     engine::{Counter, Event, EventClass},
     keyspace::{Body, Class, Counts, Entry, Meta, Need, Slot, Victims},
     store::{Effect, KeyChange},
-    value::{Kind, LongString, Patch, Value, Variant},
+    value::{
+        Kind, LongString, Patch, Value, Variant,
+        paging::fault::{self, Fault},
+    },
 };
 
 const NEW: Event = EventClass::New.event("new");
@@ -139,6 +142,7 @@ impl Tx<'_> {
             meta
         };
         self.before_change(key, place);
+        fault::note_recorded_change();
         let (db, seconds, logging) = (self.db, self.engine.seconds(), self.engine.is_logging());
         let db_shard = &mut self.locks[place.lock].1.db_shards[db.index()];
         let before = match place.live() {
@@ -156,6 +160,7 @@ impl Tx<'_> {
         if logging {
             Effect::encode_put(db, entry, before, &mut self.effects);
         }
+        self.engine.adopt(db_shard, slot);
         let is_load = event == Event::SILENT && meta.copy().is_some();
         if !place.exists && !is_load {
             self.note(place.lock, key, NEW, false);
@@ -198,6 +203,7 @@ impl Tx<'_> {
     #[inline(always)]
     pub(in crate::engine) fn after_change(&mut self, key: &[u8], place: Place, event: Event) {
         self.changed = true;
+        fault::note_recorded_change();
         let (db, shard) = (self.db, self.shard(place.lock));
         shard.counters_of(place.namespace.map(usize::from)).add(Counter::Changes);
         shard.db_shards[db.index()].void_loads(key);
@@ -433,7 +439,12 @@ impl Tx<'_> {
             .edit(slot, |value| catch_unwind(AssertUnwindSafe(|| change(value, &mut patch))));
         let changed = patch.changed();
         let result = result.unwrap_or_else(|panic| {
-            self.after_broken_edit(key, place, slot, event);
+            // A fault comes between two steps of a change, or before them all.
+            if !panic.is::<Fault>() || fault::has_unrecorded_change() {
+                self.after_broken_edit(key, place, slot, event);
+            } else if changed {
+                self.after_edit(key, place, slot, event);
+            }
             resume_unwind(panic)
         });
         if changed {
@@ -448,6 +459,9 @@ impl Tx<'_> {
     fn after_broken_edit(&mut self, key: &[u8], place: Place, slot: Slot, event: Event) {
         let entry = self.db_shard(place.lock).entry(slot);
         let rebuilt = catch_unwind(AssertUnwindSafe(|| {
+            if let Some(paged) = entry.object().filter(|value| value.is_paged()) {
+                return Ok(paged.clone());
+            }
             let mut encoded = Vec::new();
             entry.encode_value(&mut encoded);
             Value::decode(entry.kind(), &encoded)
@@ -479,6 +493,7 @@ impl Tx<'_> {
                 .encode(&mut self.effects);
         }
         db_shard.record_patch(slot, &self.patch);
+        self.engine.page_if_large(db_shard, slot);
         self.after_change(key, place, event);
     }
 

@@ -25,7 +25,9 @@ impl DbShard {
         if !self.durable || (entry.is(State::DIRTY) && !entry.is(State::PATCHED)) {
             return;
         }
-        let value_bytes = entry.footprint();
+        // Of a paged value only the head is stored, which patches cannot be applied to.
+        let is_paged = entry.object().is_some_and(crate::value::Value::is_paged);
+        let value_bytes = if is_paged { 0 } else { entry.footprint() };
         let (before, pending) = match self.patches.get_mut(entry.key()) {
             Some(pending) => (patch_usage(pending), pending),
             None => (Usage::default(), self.patches.entry(entry.key().into()).or_default()),

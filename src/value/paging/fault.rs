@@ -57,7 +57,6 @@ pub(crate) fn blocking<R>(work: impl FnOnce() -> R) -> Result<R, Error> {
 }
 
 /// Ends a walk through a value early, as a node that cannot be read would.
-#[cfg(feature = "server")]
 pub(crate) fn fail(error: Error) -> ! {
     raise(Fault::Failed(error))
 }

@@ -169,8 +169,8 @@ impl<P: Page> Body<P> {
             }
     }
 
-    fn decode(input: &mut Reader<'_>, len: usize, depth: usize) -> Result<Self, Corrupt> {
-        let body = match input.byte()? {
+    fn decode(input: &mut Reader<'_>, depth: usize) -> Result<Self, Corrupt> {
+        Ok(match input.byte()? {
             LEAF => Self::Leaf(P::decode(input)?),
             BRANCH if depth < MAX_DEPTH => {
                 let width = input.count()?;
@@ -187,12 +187,15 @@ impl<P: Page> Body<P> {
                 Self::Branch(Branch { fences, lens, links })
             }
             _ => return Err(MALFORMED),
-        };
-        let counted = match &body {
+        })
+    }
+
+    /// `None` if that overflows.
+    fn len(&self) -> Option<usize> {
+        match self {
             Self::Leaf(page) => Some(page.len()),
             Self::Branch(branch) => branch.lens.iter().try_fold(0, |sum, len| len.checked_add(sum)),
-        };
-        if counted == Some(len) { Ok(body) } else { Err(MALFORMED) }
+        }
     }
 }
 
@@ -265,9 +268,7 @@ impl<P: Page> Link<P> {
             if xxh3_64(&bytes) != stored.checksum {
                 return Err(Corrupt("a page's checksum is wrong; see `seawall check`").into());
             }
-            let input = &mut Reader::new(&bytes);
-            let len = input.narrow()?;
-            Ok(Some(Body::decode(input, len, 0)?))
+            Ok(Some(Body::decode(&mut Reader::new(&bytes), 0)?))
         };
         match read() {
             Ok(Some(body)) => body,
@@ -323,7 +324,8 @@ impl<P: Page> Link<P> {
         depth: usize,
     ) -> Result<Self, Corrupt> {
         if input.rest().first() != Some(&STORED) {
-            let node = Node::new(Body::decode(input, len, depth)?, None);
+            let body = Some(Body::decode(input, depth)?).filter(|body| body.len() == Some(len));
+            let node = Node::new(body.ok_or(MALFORMED)?, None);
             return Ok(Self { node: Shared::new(node).into(), stored: None });
         }
         input.byte()?;

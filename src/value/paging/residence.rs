@@ -9,7 +9,7 @@ use super::{
     Address, Disk, Extent, Page, Pin, Tree, fault,
     node::{Body, Home, Link, Stored, charge},
 };
-use crate::base::{Error, codec::Write};
+use crate::base::Error;
 
 /// A command that has taken so much memory for nodes makes room before it goes on.
 const MAX_GROWTH_BYTES: usize = 1 << 20;
@@ -176,7 +176,7 @@ impl<P: Page> Pages for Tree<P> {
         }
         self.residence.has_left_memory = true;
         self.root.drop_saved();
-        evict(&mut [(&mut self.root, self.len)], &self.home)
+        evict(&mut [&mut self.root], &self.home)
     }
 
     fn seal(&mut self) {
@@ -239,7 +239,7 @@ fn sweep_links<P: Page>(
             sweep.visited += node.bytes;
             if !node.is_used.swap(false, Relaxed) && !has_resident_child(link) {
                 sweep.freed += node.bytes;
-                victims.push((link, len));
+                victims.push(link);
             }
         }
         if sweep.is_done() {
@@ -249,28 +249,26 @@ fn sweep_links<P: Page>(
     evict(&mut victims, home)
 }
 
-/// Takes nodes, each with its count of items, out of memory. Those that are unsaved share a write.
-fn evict<P: Page>(links: &mut [(&mut Link<P>, usize)], home: &Home) -> Result<(), Error> {
+/// Takes nodes out of memory. Those that are unsaved share a write.
+fn evict<P: Page>(links: &mut [&mut Link<P>], home: &Home) -> Result<(), Error> {
     let (mut encoded, mut written) = (Vec::new(), Vec::new());
-    for (at, (link, len)) in links.iter_mut().enumerate() {
+    for (at, link) in links.iter_mut().enumerate() {
         link.stored = link.stored();
         let (None, Some(node)) = (link.stored, link.node.get()) else { continue };
         let receipt = node.receipt.get_or_init(|| Arc::new(OnceLock::new())).clone();
         if !node.children().is_empty()
             && let Some(Body::Branch(branch)) = link.resident_mut().map(|node| &mut node.body)
         {
-            let children = branch.links.iter_mut().zip(branch.lens.iter().copied());
-            evict(&mut children.collect::<Vec<_>>(), home)?;
+            evict(&mut branch.links.iter_mut().collect::<Vec<_>>(), home)?;
         }
         let (node, start) = (link.node.get().expect("only its children left"), encoded.len());
-        encoded.varint(*len as u64);
         node.encode(home, Address::MAX, &mut encoded);
         written.push((at, start..encoded.len(), receipt));
     }
     if let Some(disk) = home.disk.as_ref().filter(|_| !written.is_empty()) {
         let start = disk.append(&encoded)?;
         for (at, place, receipt) in written {
-            let link = &mut *links[at].0;
+            let link = &mut *links[at];
             let (address, length) = (start + place.start as u64, place.len() as u64);
             let children = link.node.get().map_or(&[][..], |node| node.children());
             let own = Stored {
@@ -289,7 +287,7 @@ fn evict<P: Page>(links: &mut [(&mut Link<P>, usize)], home: &Home) -> Result<()
             link.stored = Some(*receipt.get_or_init(|| stored));
         }
     }
-    links.iter_mut().for_each(|(link, _)| _ = link.node.take());
+    links.iter_mut().for_each(|link| _ = link.node.take());
     Ok(())
 }
 
@@ -357,7 +355,7 @@ impl<P: Page> Link<P> {
             for link in &mut branch.links {
                 *link = link.transplant(from, to)?;
             }
-            evict(&mut branch.links.iter_mut().zip(branch.lens.clone()).collect::<Vec<_>>(), to)?;
+            evict(&mut branch.links.iter_mut().collect::<Vec<_>>(), to)?;
         }
         Ok(Self::new(body, to))
     }

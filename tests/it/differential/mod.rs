@@ -30,11 +30,15 @@ fn in_memory() {
     compare(Server::seawall(MEMORY_ONLY), 30_000, |_, _| {});
 }
 
+/// In so small a budget every collection that has outgrown its packed form is paged.
 #[test]
 fn through_spills_kills_and_restarts() {
-    let mut store_reads = 0;
+    let (mut store_reads, mut page_files) = (0, 0);
     let compared = compare(Server::seawall(&["--maxmemory", "1"]), 10_000, |server, rng| {
         store_reads += server.client().info("shield").int("store_reads");
+        let files =
+            std::fs::read_dir(server.dir().join("seawall-data/pages")).into_iter().flatten();
+        page_files += files.flatten().filter(|file| file.file_name() != "owners").count();
         match rng.u8(..4) {
             0 => server.kill(),
             1 => server.stop(),
@@ -43,6 +47,7 @@ fn through_spills_kills_and_restarts() {
         server.restart();
     });
     assert!(!compared || store_reads > 0, "no key was ever read from disk");
+    assert!(!compared || page_files > 0, "no collection was ever paged");
 }
 
 /// Keeps the templates honest: one whose replies differ between two Redis servers is at fault.

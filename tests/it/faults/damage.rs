@@ -19,7 +19,7 @@ const KEYS: usize = 3000;
 const VALUE_FILE: &str = "0000";
 
 /// Runs `seawall check`, and returns its exit code and all that it printed.
-fn check(dir: &Path, salvage: Option<&Path>) -> (i32, String) {
+pub(super) fn check(dir: &Path, salvage: Option<&Path>) -> (i32, String) {
     let mut command = Command::new(Kind::Seawall.program().unwrap());
     command.arg("check").arg(dir);
     salvage.map(|new_dir| command.arg("--salvage").arg(new_dir));
@@ -33,7 +33,7 @@ fn file_named(dir: &Path, prefix: &str) -> (PathBuf, u64) {
     files_in(dir).into_iter().filter(|(path, _)| named(path)).max_by_key(|it| it.1).unwrap()
 }
 
-fn flip_a_bit(path: &Path, offset: u64) {
+pub(super) fn flip_a_bit(path: &Path, offset: u64) {
     let (file, mut byte) = (fs::File::options().read(true).write(true).open(path).unwrap(), [0]);
     file.read_exact_at(&mut byte, offset).unwrap();
     file.write_all_at(&[byte[0] ^ 4], offset).unwrap();

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{STORE, assert_kept, fill, history::History, stored};
+use super::{STORE, assert_kept, fill, history::History, paged::page_files, stored};
 use crate::support::{Builder, Server, seeded_rng, setting, wait_until};
 
 fn generations(server: &Server) -> usize {
@@ -20,9 +20,11 @@ fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
     let mut server = Server::seawall(&[]);
     let (mut kills, mut acknowledged, mut start_time) = (0, 0, Duration::ZERO);
     let (mut in_checkpoint, mut in_compaction, mut in_recovery) = (0, 0, 0);
+    let mut saw_pages = false;
     while kills < setting("SEAWALL_KILLS", 20) {
         let (writer, mut admin) = (server.client(), server.client());
-        // From keys that all stay in memory to keys that all leave it at once.
+        // From keys that all stay in memory to keys that all leave it at once. In the smaller
+        // budgets, collections are paged.
         admin.ok(&format!("CONFIG SET maxmemory {}", ["1", "1mb", "1gb"][rng.usize(..3)]));
         thread::scope(|scope| {
             scope.spawn(|| history.write(writer));
@@ -42,6 +44,7 @@ fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
             server.kill();
         });
         in_compaction += generations(&server) - 1;
+        saw_pages |= !page_files(&server).is_empty();
         kills += 1;
         while rng.u8(..4) == 0 {
             server.respawn();
@@ -60,7 +63,7 @@ fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
         "{kills} kills ({in_checkpoint} in a checkpoint, {in_compaction} in a compaction, \
          {in_recovery} in a start), {acknowledged} acknowledged steps"
     );
-    assert!(acknowledged > 0);
+    assert!(acknowledged > 0 && saw_pages);
 }
 
 #[test]

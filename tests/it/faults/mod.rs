@@ -11,6 +11,7 @@ mod kills;
 mod linearizability;
 mod long_transactions;
 mod overload;
+mod paged;
 mod power_cuts;
 mod soak;
 mod summaries;

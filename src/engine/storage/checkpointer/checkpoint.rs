@@ -9,7 +9,7 @@ use super::Checkpointer;
 use crate::{
     base::{Error, Throttle},
     engine::{Tx, TxError},
-    keyspace::{Db, DbId, DbShard},
+    keyspace::{Db, DbId, DbShard, Unsaved},
     store::{Batch, DbShardId, Manifest, StoredDb},
 };
 
@@ -39,8 +39,9 @@ impl Checkpointer<'_> {
     }
 
     /// Picks the checkpoint's moment, and returns the manifest that will describe it.
-    pub(in crate::engine) fn open_checkpoint(&self) -> Result<Manifest, Error> {
+    pub(in crate::engine) fn open_checkpoint(&mut self) -> Result<Manifest, Error> {
         self.storage.folder.check()?;
+        self.open_heads()?;
         self.storage.journal.rotate()?;
         Ok(self.engine.run_blocking(Db::SYSTEM, |tx| self.describe_this_moment(tx))?)
     }
@@ -67,7 +68,8 @@ impl Checkpointer<'_> {
         storage.journal.sync()?;
         next.write(&storage.folder)?;
         self.manifest = next;
-        storage.journal.trim(self.manifest.checkpoint)
+        storage.journal.trim(self.manifest.checkpoint)?;
+        self.commit_heads(&self.needed_db_ids())
     }
 
     /// A database shard from `next_db_id` on is left to the checkpoint whose manifest names it.
@@ -77,6 +79,7 @@ impl Checkpointer<'_> {
         let mut throttle = Throttle::new();
         for shard in 0..engine.shards.len() {
             throttle.yield_now();
+            let mut paged = Vec::new();
             engine.run_blocking(Db::SYSTEM, |tx| {
                 let db_shards = tx.lock_only(shard)?.db_shards.iter_mut();
                 let stamp = storage.journal.appended();
@@ -86,12 +89,19 @@ impl Checkpointer<'_> {
                     let id = DbShardId { db_id: db_shard.id, shard };
                     let mut batch = Batch::new(id, db_shard.dirty_bytes());
                     db_shard.begin_saving(|hash, entry, unsaved| {
-                        batch.push(hash, entry, unsaved, stamp)
+                        match self.heads.freeze(id.db_id, hash, entry, &unsaved) {
+                            Some(frozen) => paged.push((frozen, group.len(), stamp)),
+                            None => batch.push(hash, entry, unsaved, stamp),
+                        }
                     });
                     group.push(batch);
                 }
                 Ok(())
             })?;
+            for (frozen, at, stamp) in paged {
+                let push = |hash, head: &_| group[at].push(hash, head, Unsaved::Whole, stamp);
+                self.heads.write(engine, frozen, push);
+            }
             storage.status.lock().progress.saving_bytes =
                 group.iter().map(Batch::record_bytes).sum();
             let (bytes, limit) =
@@ -128,8 +138,9 @@ impl Checkpointer<'_> {
             return Ok(());
         }
         // After a power cut sled must not know of an effect that the journal has lost.
-        let written =
-            self.storage.journal.sync().and_then(|()| self.storage.records.write(&mut group));
+        let written = (self.heads.prepare(&self.storage.folder))
+            .and_then(|()| self.storage.journal.sync())
+            .and_then(|()| self.storage.records.write(&mut group));
         let outcomes = written.inspect_err(|_| self.take_back(&group))?;
         let mut unfiltered = Vec::new();
         for (batch, applied) in group.into_iter().zip(outcomes) {

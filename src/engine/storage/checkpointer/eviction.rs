@@ -167,7 +167,8 @@ impl Checkpointer<'_> {
                     }
                     _ => Worth::Idle(record.stamp),
                 };
-                let (hash, stub, bytes) = (record.hash, record.stub().entry, record.stored_bytes());
+                let (hash, stub) = (record.hash, record.stub().entry);
+                let bytes = record.stored_bytes() + self.heads.bytes_of(id.db_id, record.key);
                 found.push(Candidate { worth, id, hash, stub, bytes });
             }
             ControlFlow::Continue(())

@@ -5,6 +5,7 @@ mod checkpoint;
 mod eviction;
 mod expiry;
 mod filters;
+mod heads;
 #[cfg(all(test, feature = "loom"))]
 mod models;
 
@@ -37,6 +38,7 @@ pub(in crate::engine) struct Checkpointer<'e> {
     engine: &'e Engine,
     storage: &'e Storage,
     manifest: Manifest,
+    heads: heads::Heads,
     /// The journal's end at the last step.
     journal_end: Lsn,
     census: filters::Census,
@@ -69,6 +71,7 @@ impl<'e> Checkpointer<'e> {
             engine,
             storage,
             manifest,
+            heads: heads::Heads::new(engine.pager.clone().expect("a store comes with a pager")),
             journal_end: 0,
             census: filters::Census::default(),
             memory: MemoryShares::default(),
@@ -143,6 +146,7 @@ impl<'e> Checkpointer<'e> {
             // It may make the room that a checkpoint lacked.
             self.maintain(false, MIN_MAINTENANCE_STEP)?;
         }
+        let is_moving = self.tend_pages()?;
         self.observe()?;
         let compaction_was_wanted = self.storage.compaction_wanted.load(Relaxed);
         let due = self.plan().checkpoint_due || self.is_checkpoint_wanted();
@@ -164,7 +168,7 @@ impl<'e> Checkpointer<'e> {
         let is_maintaining = self.maintain(compact, checkpoint_time.max(MIN_MAINTENANCE_STEP))?;
         let is_scanning = self.scan_some()?;
         self.expire_on_disk()?;
-        Ok(is_maintaining || is_scanning)
+        Ok(is_moving || is_maintaining || is_scanning)
     }
 
     fn plan(&self) -> Plan {
@@ -236,7 +240,9 @@ impl<'e> Checkpointer<'e> {
     }
 
     fn measure(&self) -> Result<(), Error> {
-        let volume = self.storage.records.volume(&self.current_db_ids())?;
+        let current = self.current_db_ids();
+        let mut volume = self.storage.records.volume(&current)?;
+        self.heads.add_to(&mut volume, &current);
         self.storage.status.lock().progress.volume = volume;
         self.engine.update_budget();
         self.engine.review_disk();

@@ -39,6 +39,8 @@ fn loom_only_what_a_checkpoint_has_stored_leaves_memory() {
         let mut engine = Engine::empty(&options, &manifest, 1 << 30);
         let journal = Journal::recover(folder.clone(), &manifest, |_| Ok(())).unwrap();
         manifest.checkpoint = journal.appended();
+        let totals = engine.memory.totals.clone();
+        engine.pager = Some(crate::engine::storage::pager::Pager::open(&folder, totals).unwrap());
         engine.storage = Some(Storage::new(folder.clone(), journal, records, manifest.checkpoint));
         engine.set_limits(options.limits);
         set(&engine, KEY, b"first");
