@@ -148,7 +148,7 @@ fn copy(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     }
     let free = !tx.in_db(db, |tx| tx.exists(to))? || replace;
     tx.prepare_to_copy(from)?;
-    let source = tx.get(from)?.filter(|_| free);
+    let source = tx.get_as_it_is(from)?.filter(|_| free);
     reply.flag(source.is_some());
     let Some(source) = source else { return Ok(()) };
     let (object, deadline) = (source.object().cloned(), source.deadline());

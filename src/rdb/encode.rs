@@ -8,12 +8,12 @@ use super::{
 };
 use crate::{
     keyspace::Entry,
-    value::{Hash, Kind, Object, Value},
+    value::{Hash, Kind, Object, Text, Value},
 };
 
 pub(super) fn tag_for(entry: &Entry, dialect: Dialect) -> u8 {
     match entry.object() {
-        None | Some(Value::String(_)) => tag::STRING,
+        None | Some(Value::String(_) | Value::Rope(_)) => tag::STRING,
         Some(Value::List(_)) => tag::LIST,
         Some(Value::Set(_)) => tag::SET,
         Some(Value::SortedSet(_)) => tag::ZSET,
@@ -33,6 +33,13 @@ pub(super) type Drain<'a> = &'a mut dyn FnMut(&mut Vec<u8>);
 pub(super) fn value(out: &mut Vec<u8>, entry: &Entry, tag: u8, drain: Drain<'_>) {
     match entry.object() {
         None | Some(Value::String(_)) => out.string(entry.text().unwrap_or_default()),
+        Some(Value::Rope(rope)) => {
+            out.length(rope.len());
+            Text::Rope(rope).for_each(0..rope.len(), |_, piece| {
+                out.extend_from_slice(piece);
+                drain(out);
+            });
+        }
         Some(Value::List(list)) => {
             out.length(list.len());
             list.for_each(0..list.len(), |element| {
@@ -90,5 +97,5 @@ fn hash(out: &mut Vec<u8>, hash: &Hash, tag: u8, drain: Drain<'_>) {
 /// Whether Redis lacks this type.
 pub(crate) fn is_ours_alone(kind: Kind) -> bool {
     use Kind::*;
-    !matches!(kind, String | Hash | List | Set | SortedSet | Stream | Json)
+    !matches!(kind, String | Rope | Hash | List | Set | SortedSet | Stream | Json)
 }

@@ -14,6 +14,7 @@ mod order;
 pub(crate) mod packed;
 pub(crate) mod paging;
 mod patch;
+mod rope;
 mod set;
 mod sorted_set;
 pub(crate) mod stream;
@@ -32,6 +33,7 @@ pub(crate) use list::{End, List};
 pub(crate) use packed::Element;
 use paging::Pages;
 pub(crate) use patch::{Operand, Operands, Operation, Patch, operations};
+pub(crate) use rope::{Rope, Text};
 pub(crate) use set::Set;
 pub(crate) use sorted_set::SortedSet;
 pub(crate) use stream::Stream;
@@ -239,6 +241,7 @@ objects! {
     6 => BloomFilter(filter::BloomFilter),
     7 => DeletableFilter(filter::DeletableFilter),
     8 => Json(json::Document),
+    9 => Rope(Rope),
 }
 
 // Every small collection pays for this size, inside its entry.

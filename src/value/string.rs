@@ -13,12 +13,12 @@ use crate::base::{
     fills,
 };
 
-const SET_RANGE: u8 = 0;
+pub(super) const SET_RANGE: u8 = 0;
 const ADD_TO_SKETCH: u8 = 1;
 const COUNT_SKETCH: u8 = 2;
 
 /// No setting lets a client make a longer string, so a patch that reaches further is damaged.
-const MAX_BYTES: usize = u32::MAX as usize;
+pub(super) const MAX_BYTES: usize = u32::MAX as usize;
 
 /// Readers share the bytes; an edit copies them only while a reader still has them.
 #[derive(Clone, Default)]
@@ -91,6 +91,12 @@ impl LongString {
         let result = change(&mut buffer);
         *self.0 = Buffer { capacity: buffer.capacity(), bytes: buffer.freeze() };
         result
+    }
+}
+
+impl From<Vec<u8>> for LongString {
+    fn from(text: Vec<u8>) -> Self {
+        Self(Box::new(Buffer { capacity: text.capacity(), bytes: text.into() }))
     }
 }
 

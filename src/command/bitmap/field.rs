@@ -9,6 +9,7 @@ use crate::{
     base::number::parse_int,
     engine::{Event, Tx},
     resp::Reply,
+    value::Text,
 };
 
 /// Each step that writes puts the key in the journal again.
@@ -68,10 +69,10 @@ impl Field {
     }
 
     /// The bytes that the field touches, as the high end of a number.
-    fn window(self, text: &[u8]) -> u128 {
+    fn window(self, text: Text<'_>) -> u128 {
         let mut window = [0; 16];
-        let stored = text.get(self.offset / 8..).unwrap_or_default();
-        window.iter_mut().zip(stored).take(self.bytes().len()).for_each(|(to, from)| *to = *from);
+        let stored = text.part(self.bytes());
+        window[..stored.len()].copy_from_slice(&stored);
         u128::from_be_bytes(window)
     }
 
@@ -142,7 +143,7 @@ pub(super) fn bitfield(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcom
     let mut changed = false;
     reply.array(steps.len());
     for Step { action, field, operand, overflow } in steps {
-        let text = tx.string(key)?.unwrap_or_default();
+        let text = tx.text(key)?.unwrap_or_default();
         let (window, is_beyond) = (field.window(text), field.bytes().end > text.len());
         let old = field.wrap((window >> field.shift()).cast_signed());
         let wanted = match action {
@@ -169,7 +170,7 @@ pub(super) fn bitfield(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcom
         reply.int(if action == Action::Add { new } else { old });
     }
     // The string grows even for a write that failed.
-    if tx.string(key)?.is_none_or(|text| text.len() < length) {
+    if tx.text(key)?.is_none_or(|text| text.len() < length) {
         tx.write_string_at(key, length - 1, &[0], SETBIT)?;
     } else if changed {
         tx.announce(key, SETBIT);
@@ -186,7 +187,7 @@ pub(super) fn bitfield_ro(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Out
 }
 
 fn read_all(tx: &mut Tx, key: &[u8], steps: &[Step], reply: &mut Reply) -> Outcome {
-    let text = tx.string(key)?.unwrap_or_default();
+    let text = tx.text(key)?.unwrap_or_default();
     reply.array(steps.len());
     for Step { field, .. } in steps {
         reply.int(field.wrap((field.window(text) >> field.shift()).cast_signed()));

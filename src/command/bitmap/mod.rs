@@ -2,7 +2,7 @@
 
 mod field;
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
 use field::{bitfield, bitfield_ro};
 
@@ -12,6 +12,7 @@ use crate::{
     engine::{Event, EventClass, Ttl, Tx},
     resp::Reply,
     session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, args},
+    value::Text,
 };
 
 #[rustfmt::skip]
@@ -53,7 +54,7 @@ fn bit_at(text: &[u8], offset: usize) -> bool {
 fn setbit(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let (key, offset) = (args.key()?, bit_offset(args.bytes()?, 1)?);
     let set = args.int_in(0..=1, "bit is not an integer or out of range")? == 1;
-    let stored = tx.string(key)?.and_then(|text| text.get(offset / 8).copied());
+    let stored = tx.text(key)?.and_then(|text| text.byte(offset / 8));
     let old = stored.unwrap_or(0);
     let new = if set { old | mask(offset) } else { old & !mask(offset) };
     if stored != Some(new) {
@@ -65,7 +66,8 @@ fn setbit(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
 
 fn getbit(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let (key, offset) = (args.key()?, bit_offset(args.bytes()?, 1)?);
-    reply.flag(bit_at(tx.string(key)?.unwrap_or_default(), offset));
+    let stored = tx.text(key)?.and_then(|text| text.byte(offset / 8));
+    reply.flag(stored.is_some_and(|byte| byte & mask(offset) != 0));
     Ok(())
 }
 
@@ -85,7 +87,7 @@ impl Span {
     }
 
     /// Unlike in a list, an end before the start of the string stands for its first unit.
-    fn bits_of(&self, text: &[u8]) -> Range<usize> {
+    fn bits_of(&self, text: Text<'_>) -> Range<usize> {
         let units = text.len() as i64 * 8 / self.unit_bits;
         let absolute = |index: i64| if index < 0 { (index + units).max(0) } else { index };
         let start = absolute(self.start).min(units);
@@ -101,6 +103,15 @@ fn split_words(text: &[u8], bits: Range<usize>) -> (Range<usize>, &[[u8; 8]], Ra
     (bits.start..first, words, first + words.len() * 64..bits.end)
 }
 
+fn bytes_of(bits: &Range<usize>) -> Range<usize> {
+    bits.start / 8..bits.end.div_ceil(8)
+}
+
+/// The part of `bits` that lies in the piece at byte `offset`, counted from the piece's start.
+fn within(bits: &Range<usize>, offset: usize, piece: &[u8]) -> Range<usize> {
+    bits.start.saturating_sub(offset * 8)..(bits.end - offset * 8).min(piece.len() * 8)
+}
+
 fn bitcount(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let key = args.key()?;
     let span = match args.len() {
@@ -109,10 +120,13 @@ fn bitcount(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         _ => return Err(CommandError::Syntax),
     };
     let text =
-        tx.string(key)?.filter(|_| !(span.end < span.start && span.start < 0)).unwrap_or_default();
-    let (head, words, tail) = split_words(text, span.bits_of(text));
-    reply
-        .count(count_ones(words) + head.chain(tail).filter(|&offset| bit_at(text, offset)).count());
+        tx.text(key)?.filter(|_| !(span.end < span.start && span.start < 0)).unwrap_or_default();
+    let (bits, mut ones) = (span.bits_of(text), 0);
+    text.for_each(bytes_of(&bits), |offset, piece| {
+        let (head, words, tail) = split_words(piece, within(&bits, offset, piece));
+        ones += count_ones(words) + head.chain(tail).filter(|&at| bit_at(piece, at)).count();
+    });
+    reply.count(ones);
     Ok(())
 }
 
@@ -136,18 +150,23 @@ fn bitpos(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         }
         _ => return Err(CommandError::Syntax),
     };
-    let Some(text) = tx.string(key)? else {
+    let Some(text) = tx.text(key)? else {
         reply.int(if wanted { -1 } else { 0 });
         return Ok(());
     };
     let bits = span.bits_of(text);
-    let (head, words, _) = split_words(text, bits.clone());
     let without = [if wanted { 0 } else { 0xff }; 8];
-    let skipped = words.iter().take_while(|&&word| word == without).count();
-    let mut candidates = head.clone().chain(head.end + skipped * 64..bits.end);
+    let search = text.try_for_each(bytes_of(&bits), |offset, piece| {
+        let bits = within(&bits, offset, piece);
+        let (head, words, _) = split_words(piece, bits.clone());
+        let skipped = words.iter().take_while(|&&word| word == without).count();
+        let mut candidates = head.clone().chain(head.end + skipped * 64..bits.end);
+        let found = candidates.find(|&at| bit_at(piece, at) == wanted);
+        found.map_or(ControlFlow::Continue(()), |at| ControlFlow::Break(offset * 8 + at))
+    });
     // With no end given, the string counts as followed by zeros.
     let beyond = (!wanted && !has_end && !bits.is_empty()).then_some(bits.end);
-    let found = candidates.find(|&offset| bit_at(text, offset) == wanted).or(beyond);
+    let found = search.break_value().or(beyond);
     reply.int(found.map_or(-1, |offset| offset as i64));
     Ok(())
 }

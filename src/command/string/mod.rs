@@ -11,7 +11,7 @@ use crate::{
     keyspace::Entry,
     resp::Reply,
     session::{Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome},
-    value::Value,
+    value::{Text, Value},
 };
 
 const PAIRS: Keys = Keys::From { first: 1, step: 2, skip_last: 0 };
@@ -112,12 +112,11 @@ fn strlen(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
 
 fn getrange(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let (key, start, end) = (args.key()?, args.int()?, args.int()?);
-    let text = tx.string(key)?.unwrap_or_default();
+    let text = tx.text(key)?.unwrap_or_default();
     let place =
         |index: i64| if index < 0 { (text.len() as i64 + index).max(0) } else { index } as usize;
     let backwards = start < 0 && end < 0 && start > end;
-    let part = text.get(place(start)..(place(end) + 1).min(text.len())).filter(|_| !backwards);
-    reply.bulk(part.unwrap_or_default());
+    reply.bulk(text.part(if backwards { 0..0 } else { place(start)..place(end) + 1 }));
     Ok(())
 }
 
@@ -145,7 +144,7 @@ fn write_at(
 
 fn append(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let (key, suffix) = (args.key()?, args.bytes()?);
-    let length = tx.string(key)?.map_or(0, <[u8]>::len);
+    let length = tx.text(key)?.map_or(0, Text::len);
     reply.count(write_at(tx, key, length, suffix, "append")?);
     Ok(())
 }
@@ -153,7 +152,7 @@ fn append(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
 fn setrange(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let (key, offset, bytes) = (args.key()?, args.int()?, args.bytes()?);
     let offset = offset.try_into().map_err(|_| CommandError::err("offset is out of range"))?;
-    let length = tx.string(key)?.map_or(0, <[u8]>::len);
+    let length = tx.text(key)?.map_or(0, Text::len);
     reply.count(if bytes.is_empty() {
         length
     } else {

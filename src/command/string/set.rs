@@ -227,7 +227,7 @@ pub(super) fn delex(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let key = args.key()?;
     let allowed = match args.len() {
         0 => true,
-        2 => match tx.peek(key)?.map(|entry| entry.text().is_some()) {
+        2 => match tx.peek(key)?.map(|entry| entry.kind().type_name() == "string") {
             None => false,
             Some(false) => {
                 return Err(CommandError::err(

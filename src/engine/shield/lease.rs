@@ -93,8 +93,8 @@ impl Shielded<'_, '_> {
         lease_for: Millis,
         found: impl FnOnce(&Entry) -> R,
     ) -> Result<(Leased, Option<R>), TxError> {
-        let (place, touches) = (self.0.locate(key, Purpose::Use)?, self.origin.touches());
-        let Some(entry) = self.use_entry(key, place, touches) else {
+        let place = self.0.locate(key, Purpose::Use)?;
+        let Some(entry) = self.use_whole(key, place)? else {
             return Ok((self.lease_absent(key, place, lease_for), None));
         };
         if entry.text().is_none() {

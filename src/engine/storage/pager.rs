@@ -30,6 +30,9 @@ use crate::{
 const MIN_PAGED_BYTES: u64 = 32 << 10;
 /// But none takes more than this share of a tiny budget.
 const MAX_UNPAGED_SHARE: u64 = 64;
+/// The bounds of that share for a string, which is read whole fastest while it is in one piece.
+const MIN_ROPE_BYTES: u64 = 64 << 10;
+const MAX_FLAT_BYTES: u64 = 1 << 20;
 /// One step of the clock visits so many bytes of nodes, in at most so many values.
 const STEP_BYTES: usize = 128 << 10;
 const STEP_VALUES: usize = 256;
@@ -186,7 +189,9 @@ impl Engine {
     /// Follows the arrival of a value at `slot`: pages it if it is large, or was paged before.
     #[inline]
     pub(in crate::engine) fn adopt(&self, db_shard: &mut DbShard, slot: Slot) {
-        let is_due = |value: &Value| self.is_large(value) || value.is_paged();
+        let is_due = |value: &Value| {
+            self.is_large(value) || value.is_paged() || matches!(value, Value::Rope(_))
+        };
         if db_shard.entry(slot).object().is_some_and(is_due) {
             self.page(db_shard, slot);
         }
@@ -198,6 +203,14 @@ impl Engine {
         if db_shard.entry(slot).object().is_some_and(|value| self.is_large(value)) {
             self.page(db_shard, slot);
         }
+    }
+
+    /// Whether a string is so long that an edit should make it a rope.
+    #[inline]
+    pub(in crate::engine) fn is_rope_length(&self, length: usize) -> bool {
+        let least =
+            (self.memory.budget() / MAX_UNPAGED_SHARE).clamp(MIN_ROPE_BYTES, MAX_FLAT_BYTES);
+        length as u64 >= least && self.pager.is_some()
     }
 
     #[inline]

@@ -348,10 +348,11 @@ impl Tx<'_> {
         outcome
     }
 
-    /// The key's entry, as a use of it.
+    /// The key's entry, as a use of it. A string comes in one piece.
     #[inline(always)]
     pub(crate) fn get(&mut self, key: &[u8]) -> Result<Option<&Entry>, TxError> {
-        self.fetch((key, Need::Value), self.origin.touches())
+        let place = self.locate_needing(key, Purpose::Use, Need::Value)?;
+        self.use_whole(key, place)
     }
 
     /// The key's entry, without making it any less likely to be evicted.
@@ -423,8 +424,8 @@ impl Tx<'_> {
         match self.fetch((key, Need::Summary), self.origin.touches())?.map(Entry::summary) {
             None => Ok(0),
             Some(Summary { length: Some(length), .. }) => Ok(length as usize),
-            Some(Summary { kind: Kind::String, .. }) => {
-                Ok(self.string(key)?.map_or(0, <[u8]>::len))
+            Some(Summary { kind: Kind::String | Kind::Rope, .. }) => {
+                Ok(self.text(key)?.map_or(0, |text| text.len()))
             }
             Some(_) => Err(TxError::WrongType),
         }
@@ -442,7 +443,7 @@ impl Tx<'_> {
             return self.read_unexpired(key);
         }
         let typed = |entry| Entry::object(entry).and_then(T::of).ok_or(TxError::WrongType);
-        self.get(key)?.map(typed).transpose()
+        self.get_as_it_is(key)?.map(typed).transpose()
     }
 
     /// The entry of a key that this command has already looked up. Several can be held at once.
@@ -451,6 +452,7 @@ impl Tx<'_> {
         let lock = self.locks.find(self.engine.shards.layout.shard(hash)).ok()?;
         let db_shard = &self.locks[lock].1.db_shards[self.db.index()];
         let (_, entry) = db_shard.find_entry(hash, key)?;
+        let entry = self.flattened(key).unwrap_or(entry);
         (!entry.is(State::TOMBSTONE | State::STUB)).then_some(entry)
     }
 

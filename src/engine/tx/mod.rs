@@ -17,6 +17,7 @@ mod notices;
 mod pages;
 mod removals;
 mod scan;
+mod strings;
 mod transient;
 mod write;
 
@@ -147,6 +148,8 @@ pub(crate) struct Tx<'e> {
     hashed: (usize, usize, u64),
     /// A replica's hash without its expired fields.
     without_expired: Option<Box<crate::value::Value>>,
+    /// The ropes that the current command has read whole.
+    flattened: Vec<(Db, Entry)>,
     effects: Vec<u8>,
     /// When the effects are this long, those that no longer matter are dropped.
     coalesce_at: usize,
@@ -177,6 +180,7 @@ impl<'e> Tx<'e> {
             soon: engine.clock.soon(),
             hashed: (0, 0, 0),
             without_expired: None,
+            flattened: Vec::new(),
             effects: Vec::new(),
             coalesce_at: coalesce::MIN_COALESCED_BYTES,
             patch: Vec::new(),
@@ -322,6 +326,7 @@ impl<'e> Tx<'e> {
     pub(crate) fn finish(&mut self) {
         self.changed = false;
         self.hashed = (0, 0, 0);
+        self.flattened.clear();
         if self.nested {
             self.release();
             if self.effects.len() > self.coalesce_at {

@@ -14,7 +14,7 @@ use crate::{
     keyspace::{Body, Class, Counts, Entry, Meta, Need, Slot, Victims},
     store::{Effect, KeyChange},
     value::{
-        Kind, LongString, Patch, Value, Variant,
+        Kind, LongString, Patch, Rope, Value, Variant,
         paging::fault::{self, Fault},
     },
 };
@@ -121,7 +121,7 @@ impl Tx<'_> {
         let Some(slot) = place.live() else { return };
         let kind = if let Body::Object(value) = body { value.kind() } else { Kind::String };
         self.note(place.lock, key, OVERWRITTEN, false);
-        if self.db_shard(place.lock).entry(slot).kind() != kind {
+        if self.db_shard(place.lock).entry(slot).kind().type_name() != kind.type_name() {
             self.note(place.lock, key, TYPE_CHANGED, false);
         }
     }
@@ -507,6 +507,12 @@ impl Tx<'_> {
         event: Event,
     ) -> Result<usize, TxError> {
         let place = self.locate(key, Purpose::Use)?;
+        if self.becomes_rope(key, place, offset + bytes.len()) {
+            return self.upsert(key, event, |rope: &mut Rope, patch| {
+                rope.write_at(offset, bytes, patch);
+                rope.len()
+            });
+        }
         let db_shard = self.db_shard(place.lock);
         let entry = place.live().map(|slot| db_shard.entry(slot));
         let old = entry.map_or(Some(&[][..]), Entry::text).ok_or(TxError::WrongType)?;

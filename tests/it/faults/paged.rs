@@ -40,7 +40,7 @@ fn send(client: &mut Client, lines: impl IntoIterator<Item = String>) -> Vec<Val
     replies
 }
 
-/// One collection of each type.
+/// One collection of each type, and a long string.
 fn filling(elements: usize) -> impl Iterator<Item = String> {
     (1..=elements).flat_map(|number| {
         let text = value(number, ELEMENT_BYTES);
@@ -49,6 +49,7 @@ fn filling(elements: usize) -> impl Iterator<Item = String> {
             format!("XADD stream {number}-1 f {text}"),
             format!("HSET hash f{number} {text}"),
             format!("SADD set {text}"),
+            format!("APPEND string {text}"),
             format!("ZADD zset {} {text}", number % 97),
         ]
     })
@@ -57,7 +58,8 @@ fn filling(elements: usize) -> impl Iterator<Item = String> {
 fn random_command(rng: &mut Rng, elements: usize) -> String {
     let (number, index) = (rng.usize(1..=elements), rng.usize(..elements / 2));
     let text = value(number, ELEMENT_BYTES);
-    match rng.u8(..19) {
+    let (byte, bit) = (rng.usize(..elements * ELEMENT_BYTES), rng.usize(..elements * 8100));
+    match rng.u8(..26) {
         0 => format!("LINDEX list {index}"),
         1 => format!("LSET list {index} {number}"),
         2 => "LMOVE list list LEFT RIGHT".to_owned(),
@@ -76,6 +78,13 @@ fn random_command(rng: &mut Rng, elements: usize) -> String {
         15 => format!("ZINCRBY zset 7 {text}"),
         16 => format!("ZRANGE zset {index} {}", index + 3),
         17 => format!("ZREMRANGEBYRANK zset {index} {index}"),
+        18 => format!("GETRANGE string {byte} {}", byte + 3 * index),
+        19 => format!("SETRANGE string {byte} {}", text.repeat(number % 7 + 1)),
+        20 => format!("SETBIT string {bit} {}", number % 2),
+        21 => format!("BITCOUNT string {bit} {} BIT", bit + 40 * index),
+        22 => format!("BITPOS string {} {bit} -1 BIT", number % 2),
+        23 => format!("BITFIELD string INCRBY i33 {} 7 GET u9 {bit}", bit | 32_760),
+        24 => "STRLEN string".to_owned(),
         _ => format!("ZCOUNT zset 5 {}", number % 97),
     }
 }
@@ -107,7 +116,12 @@ fn every_type_outgrows_the_budget_through_kills_backups_imports_and_replicas() {
         }
         server.restart();
     }
-    both(&server, ["LTRIM list 700 -700", "XTRIM stream MINID 900"].map(str::to_owned).into());
+    both(
+        &server,
+        ["BITOP XOR bits string string", "LTRIM list 700 -700", "XTRIM stream MINID 900"]
+            .map(str::to_owned)
+            .into(),
+    );
 
     // A backup is of its moment, whatever becomes of the values meanwhile.
     let at_backup = Contents::of(redis.client());
@@ -140,12 +154,18 @@ fn a_command_costs_memory_and_disk_for_what_it_touches() {
     server.stop();
     server.restart();
     let mut client = server.client();
-    assert_eq!(client.run("DBSIZE"), 5);
+    assert_eq!(client.run("DBSIZE"), 6);
     let (memory, disk) = (used_memory(&mut client), page_bytes(&server));
     assert!(disk > 10 * MIB && client.run("MEMORY USAGE list").int() > 2_000_000);
     let lines =
         ["LPOP list", "LSET list 1000 x", "XADD stream * f v", "HSET hash f7 x", "SPOP set"];
-    send(&mut client, lines.into_iter().chain(["ZPOPMIN zset", "RENAME set s"]).map(str::to_owned));
+    send(
+        &mut client,
+        lines
+            .into_iter()
+            .chain(["ZPOPMIN zset", "RENAME set s", "SETBIT string 99 1"])
+            .map(str::to_owned),
+    );
     assert!(used_memory(&mut client) < memory + MIB);
     server.stop();
     assert!(page_bytes(&server) < disk + 100_000);
