@@ -12,6 +12,7 @@ mod library;
 mod load;
 mod memory;
 mod options;
+mod paging;
 mod plan;
 mod report;
 mod requests;
@@ -64,6 +65,7 @@ fn main() -> ExitCode {
             Measure::Library | Measure::Traces => {
                 println!("\nSkipped: this needs `cargo bench --features bench-peers`.");
             }
+            Measure::Paging => paging::measure(suite, &options),
             Measure::Growth => growth::measure(&options),
             Measure::Promises => drill::promises::measure(&options),
             Measure::Tags => drill::promises::measure_tags(&options),

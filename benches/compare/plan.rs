@@ -42,6 +42,7 @@ pub enum Measure {
     Routines,
     Library,
     Traces,
+    Paging,
     Growth,
     Drill,
     Promises,
