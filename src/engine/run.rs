@@ -31,9 +31,9 @@ pub(crate) struct Waits {
     pub(super) progress: Option<Box<Progress>>,
     /// Reading or saving pages, for a thread that may block.
     pub(super) chore: Option<Box<dyn FnOnce() + Send + Sync>>,
-    /// How many of those the command has had, and whether one was saving.
+    /// How many of those the command has had, and the hash of the key that the last saved.
     pub(super) page_waits: usize,
-    pub(super) has_saved: bool,
+    pub(super) saved: Option<u64>,
 }
 
 impl Waits {
@@ -45,7 +45,7 @@ impl Waits {
     #[inline]
     pub(crate) fn clear(&mut self) {
         self.flights.clear();
-        (self.completed, self.page_waits, self.has_saved) = (0, 0, false);
+        (self.completed, self.page_waits, self.saved) = (0, 0, None);
         if let Some(progress) = &mut self.progress {
             progress.release_loads();
         }

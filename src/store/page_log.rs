@@ -140,8 +140,10 @@ impl PageLog {
             tail => tail.insert(self.add_segment()?),
         };
         let address = segment.end();
-        (segment.file.write_all_at(nodes, address - segment.start))
-            .map_err(|cause| at("write", &path_of(&self.folder, segment.start))(cause))?;
+        self.folder.write_with_reserve(nodes.len(), || {
+            (segment.file.write_all_at(nodes, address - segment.start))
+                .map_err(|cause| at("write", &path_of(&self.folder, segment.start))(cause))
+        })?;
         segment.bytes.fetch_add(length, Release);
         self.bytes.fetch_add(length, Relaxed);
         self.appended_bytes.fetch_add(length, Relaxed);

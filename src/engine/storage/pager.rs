@@ -200,7 +200,8 @@ impl Engine {
     /// Follows an edit of the value at `slot`.
     #[inline]
     pub(in crate::engine) fn page_if_large(&self, db_shard: &mut DbShard, slot: Slot) {
-        if db_shard.entry(slot).object().is_some_and(|value| self.is_large(value)) {
+        let is_due = |value: &Value| self.is_large(value) && value.trees().any(|it| !it.is_bound());
+        if db_shard.entry(slot).object().is_some_and(is_due) {
             self.page(db_shard, slot);
         }
     }

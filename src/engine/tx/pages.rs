@@ -23,7 +23,9 @@ impl Tx<'_> {
     #[inline(always)]
     pub(crate) fn catch_faults(&mut self, handler: impl FnOnce(&mut Self)) -> Result<(), TxError> {
         let may_wait = self.can_wait() && self.waits.page_waits < MAX_PAGE_WAITS;
-        fault::catch(may_wait, || handler(self)).map_err(|fault| self.after_fault(fault))
+        fault::catch(may_wait, || handler(self)).map_err(|fault| self.after_fault(fault))?;
+        self.waits.page_waits = 0;
+        Ok(())
     }
 
     #[cold]
@@ -54,7 +56,8 @@ impl Tx<'_> {
     /// Comes before a command's first change if it will put a key's value under another key. Then
     /// only the head of a paged value has to be journalled.
     pub(crate) fn prepare_to_copy(&mut self, key: &[u8]) -> Result<(), TxError> {
-        let (engine, can_wait, has_waited) = (self.engine, self.can_wait(), self.waits.has_saved);
+        let (engine, can_wait, hash) = (self.engine, self.can_wait(), self.hash(key));
+        let has_waited = self.waits.saved.take() == Some(hash);
         let (Some(pager), Some((db_shard, slot))) = (&engine.pager, self.find_paged(key)?) else {
             return Ok(());
         };
@@ -69,7 +72,7 @@ impl Tx<'_> {
         if !can_wait {
             return Ok(pager.persist(&mut clone)?);
         }
-        self.waits.has_saved = true;
+        self.waits.saved = Some(hash);
         Err(self.wait_for(move || _ = pager.persist(&mut clone)))
     }
 

@@ -25,6 +25,13 @@ fn page_bytes(server: &Server) -> u64 {
     page_files(server).iter().map(|(_, bytes)| bytes).sum()
 }
 
+/// Makes the next reads wait for the device, and so sends their commands away.
+fn forget_cached_pages(server: &Server) {
+    for file in page_files(server).into_iter().flat_map(|(path, _)| fs::File::open(path)) {
+        rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+    }
+}
+
 fn used_memory(client: &mut Client) -> u64 {
     client.info("memory").int("used_memory") as u64
 }
@@ -115,6 +122,7 @@ fn every_type_outgrows_the_budget_through_kills_backups_imports_and_replicas() {
             server.kill()
         }
         server.restart();
+        forget_cached_pages(&server);
     }
     both(
         &server,
