@@ -12,7 +12,7 @@ use super::Error;
 /// A certificate chain and its key.
 pub(crate) type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
-/// The drivers link another provider too, so rustls cannot pick one by itself.
+/// It is passed to every configuration, since the process's default is the application's to choose.
 pub(crate) fn provider() -> CryptoProvider {
     rustls::crypto::aws_lc_rs::default_provider()
 }

@@ -12,7 +12,9 @@ use toml::Spanned;
 use super::{Amount, Binding, Consistency, FilterSync, Namespace, SourceBounds, SourceServer};
 use crate::{
     base::{Error, number::parse_size},
-    source::{Connector, Endpoint, Lookup, Names, Period, Row, Shape, Share, SourceTable},
+    source::{
+        Connector, Dependency, Endpoint, Lookup, Names, Period, Row, Shape, Share, SourceTable,
+    },
 };
 
 #[derive(Deserialize)]
@@ -36,7 +38,11 @@ struct NamespaceTable {
     key: Names,
     #[serde(default)]
     columns: Names,
+    #[serde(rename = "where")]
+    condition: Option<String>,
     query: Option<String>,
+    #[serde(default)]
+    depends_on: Vec<Dependency>,
     keys: Option<String>,
     path: Option<String>,
     value: Option<String>,
@@ -261,9 +267,21 @@ impl NamespacesFile {
     }
 
     fn bind(&self, namespace: &NamespaceTable) -> Result<Option<Binding>, Error> {
-        let NamespaceTable { table, key, columns, query, keys, path, value, shape, .. } =
-            namespace.clone();
-        let lookup = Lookup { table, key, columns, query, keys, path, value, shape };
+        let NamespaceTable {
+            table,
+            key,
+            columns,
+            condition,
+            query,
+            depends_on,
+            keys,
+            path,
+            value,
+            shape,
+            ..
+        } = namespace.clone();
+        let lookup =
+            Lookup { table, key, columns, condition, query, depends_on, keys, path, value, shape };
         let Some(name) = &namespace.source else {
             return match lookup == Lookup::default() {
                 true => Ok(None),
@@ -273,21 +291,19 @@ impl NamespacesFile {
         let undefined = || Error::config(format!("there is no [sources.{name}]"));
         let source = self.sources.get(name).ok_or_else(undefined)?;
         let backend = source.connector.backend(&lookup)?;
-        if namespace.filter_sync == FilterSync::Feed && lookup.table.is_none() {
-            return Err(Error::config(r#"filter_sync = "feed" needs a `table` in a SQL source"#));
+        if namespace.filter_sync == FilterSync::Feed && !backend.has_feed() {
+            return Err(Error::config(r#"filter_sync = "feed" needs a SQL source"#));
         }
-        let Lookup { table, key, columns, query, path, value, shape, .. } = lookup;
-        let what = (
-            source.endpoint.definition(),
-            table,
-            key.0,
-            columns.0,
-            query,
-            path,
-            value,
-            shape == Shape::Hash,
-        );
-        let definition = serde_json::json!(what).to_string();
+        let has_origin = lookup.table.is_some() || lookup.query.is_some() || lookup.path.is_some();
+        if namespace.fill == Fill::Source && !has_origin {
+            return Err(Error::config(r#"`depends_on` needs a `query`, or fill = "application""#));
+        }
+        if namespace.fill == Fill::Application && lookup.query.is_some() {
+            return Err(Error::config(
+                r#"fill = "application" loads nothing, so it takes no `query`"#,
+            ));
+        }
+        let definition = lookup.definition(&source.endpoint);
         Ok(Some(Binding { server: source.server.clone(), backend, definition, shape }))
     }
 }

@@ -7,6 +7,7 @@ mod continuity;
 mod embedded;
 mod export;
 mod http;
+mod init;
 mod input;
 mod listener;
 mod logging;

@@ -28,6 +28,7 @@ Seawall: a durable, Redis-compatible cache that shields the database behind it.
 Usage: seawall [FILE.conf] [--directive value ...]
        seawall check [DIR] [--salvage NEW_DIR]     verify a stopped store; copy what is readable
        seawall export [DIR]                        write the files from which Redis starts
+       seawall init URL [TABLE ...]                print a namespaces file for a database
 
   seawall                            durable, on 127.0.0.1:6379, with its data in ./seawall-data
   seawall /etc/redis/redis.conf      a file of Redis or Valkey works as it is; - reads standard input
@@ -61,6 +62,7 @@ fn run(arguments: Vec<String>) -> Result<ExitCode, Error> {
             return Ok(print(&format!("seawall {VERSION}\n")));
         }
         Some("check") => return super::check::run(&arguments[1..]),
+        Some("init") => return super::init::run(&arguments[1..]),
         Some("export") => return super::export::run(&arguments[1..]),
         _ => {}
     }
@@ -138,13 +140,12 @@ fn read_namespaces(config: &Config) -> Result<Vec<Arc<Namespace>>, Error> {
 fn try_sources(namespaces: &[Arc<Namespace>]) -> Result<ExitCode, Error> {
     let runtime =
         tokio::runtime::Runtime::new().map_err(|cause| Error::io("cannot start", cause))?;
-    let mut failures = 0;
+    let mut trial = trial::Trial::default();
     for namespace in namespaces {
-        let outcome = runtime.block_on(trial::run(namespace));
-        failures += usize::from(outcome.is_err());
-        let finding = outcome.unwrap_or_else(|reason| format!("failed: {reason}"));
-        print(&format!("namespace {:?}: {finding}\n", namespace.name()));
+        print(&runtime.block_on(trial.run(namespace)));
     }
+    print(&trial.scripts());
+    let failures = trial.failures;
     if failures > 0 {
         return Err(Error::config(format!("{failures} of {} namespaces failed", namespaces.len())));
     }

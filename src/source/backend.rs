@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::Row;
+use super::{Advice, Row};
 use crate::base::{Error, ErrorKind};
 
 /// One namespace's view of its source. Errors never carry a secret.
@@ -28,6 +28,11 @@ pub(crate) trait Backend: Send + Sync {
     /// not invite.
     fn probe(&self) -> BoxFuture<'_, Result<(), Error>> {
         self.check()
+    }
+
+    /// What a person should know, and what the server needs from them for a change feed.
+    fn advise(&self) -> BoxFuture<'_, Advice> {
+        Box::pin(async { Advice::default() })
     }
 
     /// Whether there is a way to list every id.
@@ -79,7 +84,6 @@ pub(crate) enum Retention {
     /// A lifetime that the namespace states beats this one.
     FreshFor(Duration),
     /// The same, and it is never served stale.
-    #[allow(dead_code)]
     ValidFor(Duration),
     /// Those who wait get the answer, and nothing is kept.
     NoStore,
@@ -138,10 +142,8 @@ pub(crate) enum FeedEvent<'a> {
     Began,
     Changed(Change, &'a [u8]),
     /// Answers with this tag, from [`Loaded::tags`], may have changed.
-    #[allow(dead_code)]
     Purged(u64),
     /// Any answer may have changed, but the filter still holds every id. It is cheap, unlike `Reset`.
-    #[allow(dead_code)]
     PurgedAll,
     /// Any row may have changed, appeared or gone, as after a TRUNCATE. The feed goes on.
     Reset,

@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
+
 use super::{Backend, Endpoint, Lookup, endpoint::Protocol};
 use crate::base::Error;
 
@@ -15,6 +17,20 @@ pub(crate) struct Connector {
 pub(super) trait Driver: Send + Sync {
     /// `lookup` has passed [`Lookup::validate`].
     fn backend(self: Arc<Self>, lookup: &Lookup) -> Arc<dyn Backend>;
+
+    /// The tables with these names, or without any, all that we may read.
+    fn outline<'a>(&'a self, _: &'a [String]) -> BoxFuture<'a, Result<Vec<Outline>, Error>> {
+        Box::pin(async { Err(Error::config("only a SQL source has tables")) })
+    }
+}
+
+/// What it takes to write a namespace for a table.
+#[cfg_attr(not(feature = "server"), allow(dead_code))]
+pub(crate) struct Outline {
+    /// As the field `table` takes it.
+    pub table: String,
+    pub primary_key: Vec<String>,
+    pub columns: Vec<String>,
 }
 
 impl Connector {
@@ -30,15 +46,15 @@ impl Connector {
         let driver: Result<Arc<dyn Driver>, &str> = match endpoint.protocol {
             #[cfg(feature = "postgres")]
             Protocol::Postgres => {
-                let server = super::postgres::Postgres::new(endpoint, timeout)?;
-                Ok(Arc::new(super::sql::SqlSource::new(server, max_concurrency, timeout)))
+                type Source = super::sql::SqlSource<super::postgres::Postgres>;
+                Ok(Arc::new(Source::new(endpoint, max_concurrency, timeout)?))
             }
             #[cfg(not(feature = "postgres"))]
             Protocol::Postgres => Err("postgres"),
             #[cfg(feature = "mysql")]
             Protocol::MySql => {
-                let server = super::mysql::MySql::new(endpoint)?;
-                Ok(Arc::new(super::sql::SqlSource::new(server, max_concurrency, timeout)))
+                type Source = super::sql::SqlSource<super::mysql::MySql>;
+                Ok(Arc::new(Source::new(endpoint, max_concurrency, timeout)?))
             }
             #[cfg(not(feature = "mysql"))]
             Protocol::MySql => Err("mysql"),
@@ -51,6 +67,11 @@ impl Connector {
         };
         let driver = driver.map_err(|feature| Error::config(lacking(feature)))?;
         Ok(Self { protocol: endpoint.protocol, driver })
+    }
+
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
+    pub(crate) async fn outline(&self, tables: &[String]) -> Result<Vec<Outline>, Error> {
+        self.driver.outline(tables).await
     }
 
     /// Checks all that can be checked without asking the server.

@@ -4,6 +4,8 @@
 //! filter belong to the engine, which sees every driver as a [`Backend`].
 
 // Only the SQL drivers have change feeds.
+#[cfg_attr(not(all(feature = "postgres", feature = "server")), allow(dead_code))]
+mod advice;
 #[cfg_attr(not(any(feature = "postgres", feature = "mysql")), allow(dead_code))]
 mod backend;
 #[cfg(feature = "namespaces-file")]
@@ -26,15 +28,22 @@ mod sql;
 #[cfg(any(feature = "postgres", feature = "mysql", feature = "http-source"))]
 mod tls;
 
+#[cfg_attr(
+    not(any(feature = "postgres", feature = "mysql", feature = "server")),
+    allow(unused_imports)
+)]
+pub(crate) use advice::{Advice, Script};
 pub(crate) use backend::{
     Backend, Change, Events, Failure, Feed, FeedEvent, Found, Loaded, Retention, Scope,
 };
 #[cfg(feature = "namespaces-file")]
 pub(crate) use connector::Connector;
+#[cfg(feature = "server")]
+pub(crate) use connector::Outline;
 #[cfg(feature = "namespaces-file")]
 pub(crate) use endpoint::Endpoint;
 #[cfg(feature = "namespaces-file")]
-pub(crate) use lookup::{Lookup, Names};
+pub(crate) use lookup::{Dependency, Lookup, Names};
 pub(crate) use row::{Row, Shape};
 #[cfg(feature = "namespaces-file")]
 pub(crate) use settings::{Period, Share, SourceTable, TlsMode};

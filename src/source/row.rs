@@ -11,6 +11,8 @@ pub(crate) enum Shape {
     #[default]
     Json,
     Hash,
+    /// All rows of a query, as a JSON array.
+    Rows,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

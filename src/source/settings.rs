@@ -10,6 +10,8 @@ use serde::{Deserialize, Deserializer, de};
 #[serde(deny_unknown_fields)]
 pub(crate) struct SourceTable {
     pub url: String,
+    pub feed_url: Option<String>,
+    pub password_file: Option<PathBuf>,
     #[serde(default, deserialize_with = "headers")]
     pub headers: BTreeMap<String, String>,
     pub tls: Option<TlsMode>,
@@ -30,14 +32,18 @@ fn headers<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, String
     BTreeMap::deserialize(from).map_err(|_| de::Error::custom(expected))
 }
 
-/// When a connection is encrypted. Whenever it is, the certificate and its name are verified.
+/// When a connection is encrypted, and how much of the server's certificate is verified.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub(crate) enum TlsMode {
     Off,
-    /// If the server offers it.
+    /// As `Require`, if the server offers it.
     Prefer,
+    /// Verifies the chain and the host's name.
     Require,
+    /// Verifies the chain only.
+    VerifyCa,
+    Unverified,
 }
 
 /// A length of time with its unit, such as `"2s"`, `"150ms"` or `"1h 30m"`.

@@ -1,131 +1,54 @@
 //! Turns the events of a binary log into notices. No I/O happens here.
 
-use std::{
-    collections::HashMap,
-    io,
-    sync::LazyLock,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::{borrow::Cow, collections::HashMap, io};
 
 use mysql_async::{
     Value,
     binlog::{
-        EventType,
-        events::{Event, EventData, RowsEventData, TableMapEvent},
+        BinlogVersion, EventType,
+        events::{Event, EventData, FormatDescriptionEvent, RowsEventData, TableMapEvent},
         row::BinlogRow,
         value::BinlogValue,
     },
+    consts::ColumnType,
 };
-use regex::Regex;
 
-use super::{coverage::same_name, plan::Declared, text};
+use super::{
+    coverage::same_name,
+    key_reader::{KeyReader, uuid},
+    reads::Name,
+    statement::{Statement, classify, may_name},
+};
 use crate::source::sql::{
-    feed::{Batch, LogEvent, Position, SubscriberId},
-    key::{Key, KeyKind, wrap_integer},
+    feed::{Batch, Position, SubscriberId},
+    watch::{Effect, LogEvent, Texts, Watch},
 };
 
-/// Ids held for one transaction until it commits. Past this, it is reported as a reset.
+/// Notices held for one transaction until it commits. Past this, it voids everything.
 const MAX_HELD_BYTES: usize = 16 << 20;
 
-/// A table whose changes are wanted.
+/// All that one namespace follows.
+#[derive(Default)]
 pub(super) struct Followed {
-    pub schema: String,
-    pub name: String,
+    pub tables: Vec<(Name, Interest)>,
+    /// Views and functions, whose definitions matter.
+    pub others: Vec<Name>,
+    /// Whether a change to any table at all voids everything.
+    pub watches_all: bool,
     pub ignores_case: bool,
-    pub key: Key,
-    /// One for each column of the key.
-    pub readers: Vec<KeyReader>,
-    pub unique: bool,
 }
 
-/// How to get from a key column's value in the log to the text that a query would give.
-pub(super) enum KeyReader {
-    /// The driver's idea of the sign is not to be trusted.
-    Integer {
-        bits: u32,
-        signed: bool,
+pub(super) enum Interest {
+    /// With a reader for each of its columns.
+    Watch(Watch, Vec<KeyReader>),
+    /// The table is the parent of a foreign key, and the log leaves out what that cascades.
+    Cascade {
+        on_delete: bool,
+        /// The columns whose change cascades.
+        on_update: Vec<String>,
+        /// What such a change means. It may give rows new ids.
+        update_means: LogEvent,
     },
-    Bytes,
-    /// Text in a character set that agrees with UTF-8 on ASCII only.
-    Ascii,
-    /// The log leaves out trailing zeros.
-    Padded(usize),
-    Uuid,
-    Enum(Vec<String>),
-    Temporal {
-        decimals: Option<u8>,
-    },
-    /// Seconds since 1970, in decimal.
-    Epoch {
-        decimals: u8,
-    },
-}
-
-impl KeyReader {
-    pub fn new(column: &Declared) -> Option<Self> {
-        let decimals = column.size().unwrap_or(0) as u8;
-        Some(match (column.base_type.as_str(), column.kind()) {
-            (_, KeyKind::Integer { bits, signed }) => Self::Integer { bits, signed },
-            ("binary", _) => Self::Padded(column.size()?),
-            (_, KeyKind::Binary | KeyKind::Decimal) => Self::Bytes,
-            ("uuid", _) => Self::Uuid,
-            ("date", _) => Self::Temporal { decimals: None },
-            ("datetime", _) => Self::Temporal { decimals: Some(decimals) },
-            ("timestamp", _) => Self::Epoch { decimals },
-            ("enum", _)
-                if !column.detail.contains(['\\', '?']) && !column.detail.contains("''") =>
-            {
-                Self::Enum(column.detail.trim_matches('\'').split("','").map(Into::into).collect())
-            }
-            ("enum" | "set", _) => return None,
-            _ => match column.charset()? {
-                "utf8" | "utf8mb3" | "utf8mb4" | "ascii" => Self::Bytes,
-                charset if charset.starts_with("latin") || charset.starts_with("cp12") => {
-                    Self::Ascii
-                }
-                _ => return None,
-            },
-        })
-    }
-
-    /// `None` if the value cannot be told.
-    fn text(&self, value: &Value) -> Option<Vec<u8>> {
-        let padded = |bytes: &[u8], size: usize| {
-            [bytes, &vec![0; size.saturating_sub(bytes.len())]].concat()
-        };
-        let text = match (self, value) {
-            (&Self::Integer { bits, signed }, &Value::Int(number)) => {
-                wrap_integer(number.into(), bits, signed).to_string()
-            }
-            (&Self::Integer { bits, signed }, &Value::UInt(number)) => {
-                wrap_integer(number.into(), bits, signed).to_string()
-            }
-            (Self::Bytes, Value::Bytes(bytes)) => return Some(bytes.clone()),
-            (Self::Ascii, Value::Bytes(bytes)) if bytes.is_ascii() => return Some(bytes.clone()),
-            (&Self::Padded(size), Value::Bytes(bytes)) => return Some(padded(bytes, size)),
-            (Self::Uuid, Value::Bytes(bytes)) => uuid(&padded(bytes, 16)),
-            (Self::Enum(labels), &Value::Int(place)) => {
-                labels.get(usize::try_from(place).ok()?.checked_sub(1)?)?.clone()
-            }
-            (&Self::Temporal { decimals }, _) => text::temporal(value, decimals)?,
-            (&Self::Epoch { decimals }, Value::Bytes(bytes)) => {
-                let text = str::from_utf8(bytes).ok()?;
-                let (seconds, micros) = text.split_once('.').unwrap_or((text, "000000"));
-                let since = Duration::from_secs(seconds.parse::<u32>().ok()?.into());
-                let moment = humantime::format_rfc3339_seconds(UNIX_EPOCH + since).to_string();
-                let point = if decimals == 0 { "" } else { "." };
-                let fraction = micros.get(..decimals.into())?;
-                format!("{}{point}{fraction}", moment.replace('T', " ").trim_end_matches('Z'))
-            }
-            _ => return None,
-        };
-        Some(text.into_bytes())
-    }
-}
-
-/// Sixteen bytes in the usual form.
-fn uuid(bytes: &[u8]) -> String {
-    [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex::encode(&bytes[group])).join("-")
 }
 
 /// `name` is like `binlog.000042`.
@@ -147,21 +70,19 @@ pub(super) struct Decoder {
     gtid: Option<String>,
     /// Whether anything that changes rows was read since the last transaction ended.
     in_transaction: bool,
+    /// The transaction's tables, by their numbers.
+    maps: HashMap<u64, TableMapEvent<'static>>,
     /// Rows are logged before their transaction's outcome.
     held: Vec<(SubscriberId, LogEvent)>,
     held_bytes: usize,
     /// Followers for which the transaction's rows are not known.
     reset: Vec<SubscriberId>,
+    /// Followers for which it voids every answer.
+    purged: Vec<SubscriberId>,
 }
 
 impl Decoder {
-    /// `table_map` finds the description that the log gave for a table's number.
-    pub fn decode<'a>(
-        &mut self,
-        event: &Event,
-        table_map: impl Fn(u64) -> Option<&'a TableMapEvent<'static>>,
-        batch: &mut Batch,
-    ) -> io::Result<()> {
+    pub fn decode(&mut self, event: &Event, batch: &mut Batch) -> io::Result<()> {
         let header = event.header();
         let offset = u64::from(header.log_pos());
         // The first events of a stream describe the file, and lie before where we start.
@@ -175,27 +96,46 @@ impl Decoder {
                 let tag = gtid.tag().map(|tag| format!(":{}", tag.as_str())).unwrap_or_default();
                 self.gtid = Some(format!("{}{tag}:{}", uuid(&gtid.sid()), gtid.gno()));
             }
-            Some(EventData::RowsEvent(rows)) => {
-                let map = table_map(rows.table_id());
-                self.note_rows(&rows, map.ok_or_else(|| io::Error::other("rows of no table"))?);
-                return Ok(());
+            Some(EventData::TableMapEvent(map)) => {
+                let map = without_compression(event, &map).unwrap_or_else(|| map.into_owned());
+                self.maps.insert(map.table_id(), map);
             }
-            Some(EventData::QueryEvent(query)) => self.note_statement(&query.query(), batch),
+            Some(EventData::RowsEvent(rows)) => return self.note_rows(&rows),
+            Some(EventData::QueryEvent(query)) => {
+                self.note_statement(&query.query(), &query.schema(), batch);
+            }
             Some(EventData::XidEvent(_)) => self.commit(batch),
             // Its rows are reported as a reset at XA COMMIT, if that comes.
             Some(EventData::XaPrepareLogEvent(flags)) if flags.first() == Some(&0) => {
-                (self.held, self.reset) = Default::default();
+                (self.held, self.reset, self.purged) = Default::default();
                 self.commit(batch);
             }
             Some(EventData::XaPrepareLogEvent(_)) => self.commit(batch),
             Some(EventData::ExecuteLoadQueryEvent(_)) => self.reset_where(|_| true),
+            // These describe the log, or the statement or the events that come next.
+            Some(
+                EventData::FormatDescriptionEvent(_)
+                | EventData::PreviousGtidsEvent(_)
+                | EventData::HeartbeatEvent
+                | EventData::StopEvent
+                | EventData::RowsQueryEvent(_)
+                | EventData::IgnorableEvent(_)
+                | EventData::IntvarEvent(_)
+                | EventData::RandEvent(_)
+                | EventData::UserVarEvent(_)
+                | EventData::BeginLoadQueryEvent(_)
+                | EventData::AppendBlockEvent(_)
+                | EventData::DeleteFileEvent(_)
+                | EventData::TransactionContextEvent(_)
+                | EventData::ViewChangeEvent(_)
+                | EventData::TransactionPayloadEvent(_),
+            ) => {}
             Some(EventData::IncidentEvent(_)) => {
                 return Err(io::Error::other("the server lost events"));
             }
-            Some(_) => {}
             // MariaDB's annotations, checkpoints, GTIDs and start of encryption.
             None if matches!(header.event_type_raw(), 160..=164) => {}
-            None => {
+            _ => {
                 let cure = "if it is compressed: SET GLOBAL log_bin_compress = OFF;";
                 let number = header.event_type_raw();
                 return Err(io::Error::other(format!("unknown event {number} ({cure})")));
@@ -213,7 +153,7 @@ impl Decoder {
         self.read_to = start;
     }
 
-    /// Notes a follower that is new in `tables`. It has missed any rows of a half-read transaction.
+    /// Notes a follower whose tables have changed. It has missed any rows of a half-read transaction.
     pub fn join(&mut self, id: SubscriberId) {
         if self.in_transaction {
             self.reset.push(id);
@@ -221,11 +161,17 @@ impl Decoder {
     }
 
     fn commit(&mut self, batch: &mut Batch) {
-        let reset = std::mem::take(&mut self.reset);
-        batch.notices.extend(self.held.drain(..).filter(|(id, _)| !reset.contains(id)));
-        batch.notices.extend(reset.into_iter().map(|id| (id, LogEvent::Reset)));
+        let (reset, purged) = (std::mem::take(&mut self.reset), std::mem::take(&mut self.purged));
+        let held = self.held.drain(..).filter(|(id, _)| !reset.contains(id));
+        held.for_each(|(id, notice)| batch.add(id, notice));
+        purged
+            .into_iter()
+            .filter(|id| !reset.contains(id))
+            .for_each(|id| batch.add(id, LogEvent::PurgedAll));
+        reset.into_iter().for_each(|id| batch.add(id, LogEvent::Reset));
         batch.reached = batch.reached.max(self.read_to);
         self.ended_gtids.extend(self.gtid.take());
+        self.maps.clear();
         (self.ended_at, self.held_bytes, self.in_transaction) = (self.read_to, 0, false);
     }
 
@@ -238,18 +184,25 @@ impl Decoder {
         }
     }
 
-    fn note_statement(&mut self, statement: &str, batch: &mut Batch) {
-        match classify(statement) {
+    fn note_statement(&mut self, statement: &str, database: &str, batch: &mut Batch) {
+        match classify(statement, database) {
             Statement::Harmless => return,
             Statement::End => {}
             Statement::Unknown => return self.reset_where(|_| true),
-            Statement::UnknownEnd => self.reset_where(|_| true),
+            Statement::UnknownEnd => {
+                self.reset_where(|_| true);
+                self.saw_statement = true;
+            }
             Statement::Definition => {
-                let statement = statement.to_lowercase();
-                let drops_schema = ["database", "schema"].iter().any(|it| has_word(&statement, it));
-                self.reset_where(|table| {
-                    has_word(&statement, &table.name.to_lowercase().replace('`', "``"))
-                        || (drops_schema && has_word(&statement, &table.schema.to_lowercase()))
+                let is_of_schema = may_name(statement, "database") || may_name(statement, "schema");
+                let names = |it: &Name| {
+                    may_name(statement, &it.name)
+                        || (is_of_schema && may_name(statement, &it.schema))
+                };
+                self.reset_where(|followed| {
+                    let mut all =
+                        followed.tables.iter().map(|(name, _)| name).chain(&followed.others);
+                    followed.watches_all || all.any(names)
                 });
                 self.saw_statement |= !self.reset.is_empty();
             }
@@ -257,113 +210,129 @@ impl Decoder {
         self.commit(batch);
     }
 
-    fn note_rows(&mut self, rows: &RowsEventData<'_>, map: &TableMapEvent<'_>) {
+    fn note_rows(&mut self, rows: &RowsEventData<'_>) -> io::Result<()> {
+        let map =
+            self.maps.get(&rows.table_id()).ok_or_else(|| io::Error::other("rows of no table"))?;
         self.in_transaction = true;
-        for (id, table) in &self.tables {
-            if !same_name(&map.table_name(), &table.name, table.ignores_case)
-                || !same_name(&map.database_name(), &table.schema, table.ignores_case)
-                || self.reset.contains(id)
+        for (&id, followed) in self.tables.iter() {
+            let is_this = |(table, _): &&(Name, Interest)| {
+                same_name(&map.table_name(), &table.name, followed.ignores_case)
+                    && same_name(&map.database_name(), &table.schema, followed.ignores_case)
+            };
+            let mut coarse = Vec::from_iter(followed.watches_all.then_some(LogEvent::PurgedAll));
+            for (_, interest) in
+                followed.tables.iter().filter(is_this).filter(|_| !self.reset.contains(&id))
             {
-                continue;
+                coarse.extend(interest.read(rows, map, |notice| {
+                    let id_bytes =
+                        if let LogEvent::Changed(_, id) = &notice { id.len() } else { 0 };
+                    self.held_bytes += id_bytes + size_of::<(SubscriberId, LogEvent)>();
+                    let has_room = self.held_bytes <= MAX_HELD_BYTES;
+                    self.held.extend(has_room.then_some((id, notice)));
+                    has_room
+                }));
             }
-            let understood = rows.rows(map).try_for_each(|row| {
-                let (old, new) = row.ok()?;
-                let id_of = |row: &Option<BinlogRow>| match row {
-                    Some(row) => row_id(table, row, old.as_ref()),
-                    None => Some(None),
-                };
-                let (old, new) = (id_of(&old)?, id_of(&new)?);
-                let cost = |id: &Vec<u8>| id.len() + size_of::<(SubscriberId, LogEvent)>();
-                self.held_bytes += old.iter().chain(&new).map(cost).sum::<usize>();
-                self.held.extend(LogEvent::of_row(old, new, table.unique).map(|it| (*id, it)));
-                (self.held_bytes <= MAX_HELD_BYTES).then_some(())
-            });
-            if understood.is_none() {
-                self.reset.push(*id);
+            for notice in coarse {
+                let those =
+                    if notice == LogEvent::Reset { &mut self.reset } else { &mut self.purged };
+                those.extend(Some(id).filter(|id| !those.contains(id)));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Interest {
+    /// Passes notices to `hold`, for as long as that has room. Gives what to tell of the rows for
+    /// which there was none, or that could not be read.
+    fn read(
+        &self,
+        rows: &RowsEventData<'_>,
+        map: &TableMapEvent<'_>,
+        mut hold: impl FnMut(LogEvent) -> bool,
+    ) -> Option<LogEvent> {
+        match self {
+            Self::Watch(Watch { effect: Effect::Everything, .. }, _) => Some(LogEvent::PurgedAll),
+            Self::Watch(watch, readers) => {
+                let understood = rows.rows(map).try_for_each(|row| {
+                    let (old, new) = row.ok()?;
+                    let texts = |row: &Option<BinlogRow>| match row {
+                        Some(row) => texts(watch, readers, row, old.as_ref()),
+                        None => Some(None),
+                    };
+                    let mut has_room = true;
+                    watch.notice(texts(&old)?, texts(&new)?, |notice| has_room &= hold(notice));
+                    has_room.then_some(())
+                });
+                understood.is_none().then(|| watch.unknown())
+            }
+            Self::Cascade { on_delete, on_update, update_means } => {
+                match (rows.columns_before_image(), rows.columns_after_image()) {
+                    (None, _) => None,
+                    (_, None) => on_delete.then_some(LogEvent::PurgedAll),
+                    _ if on_update.is_empty() => None,
+                    _ => {
+                        let is_harmless = rows.rows(map).all(|row| {
+                            let Ok((Some(old), Some(new))) = row else { return false };
+                            let stays = |name: &String| match (cell(&old, name), cell(&new, name)) {
+                                (Some(old), new) => new.is_none_or(|new| old == new),
+                                (None, _) => false,
+                            };
+                            on_update.iter().all(stays)
+                        });
+                        (!is_harmless).then(|| update_means.clone())
+                    }
+                }
             }
         }
     }
 }
 
-/// `None` if the log does not tell, and `Some(None)` for a key with a NULL. A session with
-/// `binlog_row_image = MINIMAL` leaves out of an updated row what is as it was in `old`.
-fn row_id(table: &Followed, row: &BinlogRow, old: Option<&BinlogRow>) -> Option<Option<Vec<u8>>> {
-    let texts = table.key.names().zip(&table.readers).map(|(name, reader)| {
-        let value = std::iter::once(row).chain(old).find_map(|row| {
-            row.as_ref(row.columns_ref().iter().position(|it| it.name_ref() == name.as_bytes())?)
-        });
-        match value? {
+fn cell<'a>(row: &'a BinlogRow, name: &str) -> Option<&'a BinlogValue<'a>> {
+    row.as_ref(row.columns_ref().iter().position(|it| it.name_ref() == name.as_bytes())?)
+}
+
+/// `None` if the log does not tell. A session with `binlog_row_image = MINIMAL` leaves out of an
+/// updated row what is as it was in `old`.
+fn texts(
+    watch: &Watch,
+    readers: &[KeyReader],
+    row: &BinlogRow,
+    old: Option<&BinlogRow>,
+) -> Option<Texts<'static>> {
+    let texts = watch.columns.names().zip(readers).map(|(name, reader)| {
+        match cell(row, name).or_else(|| cell(old?, name))? {
             BinlogValue::Value(Value::NULL) => Some(None),
-            BinlogValue::Value(value) => reader.text(value).map(Some),
+            BinlogValue::Value(value) => reader.text(value).map(|text| Some(Cow::Owned(text))),
             BinlogValue::Jsonb(_) | BinlogValue::JsonDiff(_) => None,
         }
     });
-    Some(table.key.id(texts.collect::<Option<Vec<_>>>()?))
+    Some(texts.collect::<Option<Vec<_>>>()?.into_iter().collect())
 }
 
-/// What a statement that was logged as text means for the rows we follow.
-#[derive(Debug, PartialEq)]
-enum Statement {
-    /// Changes no row, and its transaction goes on.
-    Harmless,
-    /// Changes no row, and ends its transaction.
-    End,
-    /// Changes at most the tables that it names.
-    Definition,
-    /// Through a view, a trigger or a function, it may change any table.
-    Unknown,
-    /// The same, and ends its transaction.
-    UnknownEnd,
-}
-
-fn classify(statement: &str) -> Statement {
-    // Skips comments, but enters those like `/*!40000 ALTER ... */`, which the server runs.
-    static OPENING: LazyLock<Regex> = LazyLock::new(|| {
-        let skipped = r"\s|/\*M?!\d*|/\*.*?\*/|(?:--|#)[^\n]*\n";
-        Regex::new(&format!(r"(?s)^(?:{skipped})*([A-Za-z]+)\s*([A-Za-z]*)"))
-            .expect("a valid pattern")
-    });
-    let Some(words) = OPENING.captures(statement) else { return Statement::UnknownEnd };
-    match (words[1].to_ascii_uppercase().as_str(), words[2].to_ascii_uppercase().as_str()) {
-        ("BEGIN" | "SAVEPOINT" | "RELEASE", _) | ("XA", "START" | "END") => Statement::Harmless,
-        ("COMMIT" | "GRANT" | "REVOKE" | "FLUSH" | "ANALYZE" | "OPTIMIZE", _)
-        | ("XA", "ROLLBACK")
-        | ("SET", "PASSWORD" | "DEFAULT") => Statement::End,
-        ("CREATE" | "ALTER" | "DROP" | "RENAME" | "TRUNCATE" | "REPAIR", _) => {
-            Statement::Definition
+/// The driver does not know MariaDB's types for `COMPRESSED` columns, which are laid out as the
+/// plain ones are. `None` if `map` has none.
+fn without_compression(event: &Event, map: &TableMapEvent<'_>) -> Option<TableMapEvent<'static>> {
+    let count = map.columns_count() as usize;
+    (0..count).find(|&place| map.get_raw_column_type(place).is_err())?;
+    // The table's number and flags, two names with a length and a NUL each, and the count.
+    let names = map.database_name_raw().len() + map.table_name_raw().len() + 4;
+    let start = 8 + names + if count < 251 { 1 } else { 3 };
+    let mut body = event.data().to_vec();
+    for kind in body.get_mut(start..start + count)? {
+        match *kind {
+            140 => *kind = ColumnType::MYSQL_TYPE_BLOB as u8,
+            141 => *kind = ColumnType::MYSQL_TYPE_VARCHAR as u8,
+            _ => {}
         }
-        ("INSERT" | "UPDATE" | "DELETE" | "REPLACE" | "SELECT" | "WITH" | "DO", _)
-        | ("ROLLBACK", "TO") => Statement::Unknown,
-        _ => Statement::UnknownEnd,
     }
+    let event = plain_event(EventType::TABLE_MAP_EVENT, &body, 0).ok()?;
+    Some(event.read_event::<TableMapEvent<'_>>().ok()?.into_owned())
 }
 
-fn has_word(text: &str, word: &str) -> bool {
-    let in_word = |letter: char| letter.is_alphanumeric() || letter == '_';
-    text.match_indices(word).any(|(start, _)| {
-        !text[..start].ends_with(in_word) && !text[start + word.len()..].starts_with(in_word)
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn statements_are_judged_by_their_first_words_outside_comments() {
-        for (statement, expected) in [
-            ("BEGIN", Statement::Harmless),
-            ("/* commit */ -- begin\n truncate users", Statement::Definition),
-            ("/*!40000 ALTER TABLE `users` DISABLE KEYS */", Statement::Definition),
-            ("# create\nInsert into audit values (1)", Statement::Unknown),
-            ("ROLLBACK TO `a`", Statement::Unknown),
-            ("XA COMMIT X'61',X'',1", Statement::UnknownEnd),
-            ("SET STATEMENT x = 1 FOR TRUNCATE users", Statement::UnknownEnd),
-            ("", Statement::UnknownEnd),
-        ] {
-            assert_eq!(classify(statement), expected, "{statement}");
-        }
-        assert!(has_word("drop table users_old, `users`", "users"));
-        assert!(!has_word("drop table users_old, superusers", "users"));
-    }
+/// An event without a checksum, which ends at `offset`.
+pub(super) fn plain_event(kind: EventType, body: &[u8], offset: u32) -> io::Result<Event> {
+    let size = (19 + body.len() as u32).to_le_bytes();
+    let bytes = [&[0; 4][..], &[kind as u8], &[0; 4], &size, &offset.to_le_bytes(), &[0; 2], body];
+    Event::read(&FormatDescriptionEvent::new(BinlogVersion::Version4), &bytes.concat()[..])
 }

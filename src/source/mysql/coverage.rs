@@ -1,126 +1,134 @@
-//! Whether the binary log reports every change of a table as rows that we can read.
+//! Whether the binary log reports every change that concerns a namespace, as rows that we can read.
 
-use std::{collections::HashMap, sync::LazyLock};
+use std::sync::LazyLock;
 
 use mysql_async::Conn;
 use regex::Regex;
 
 use super::{
-    binlog::{Followed, KeyReader},
-    plan::{Table, show},
+    MySql,
+    binlog::{Followed, Interest},
+    catalog::Table,
+    key_reader::KeyReader,
+    reads::{self, Name, Reads},
+    settings::Settings,
+    words::{Token, tokens},
 };
-use crate::source::sql::{Fault, feed::Subscriber, name_parts, quote_table};
+use crate::source::{
+    Lookup,
+    sql::{
+        Fault, Plan, name_parts,
+        watch::{self, Effect, LogEvent, Watch},
+    },
+};
 
-/// The settings that a feed depends on, by their names in lower case.
-#[derive(Default)]
-pub(super) struct Settings(HashMap<String, String>);
-
-impl Settings {
-    pub async fn read(connection: &mut Conn) -> Result<Self, Fault> {
-        const QUERIES: [&str; 3] = [
-            "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('version', 'log_bin', 'binlog_format',
-                'binlog_row_image', 'binlog_row_metadata', 'log_bin_compress', 'gtid_mode',
-                'log_slave_updates', 'wsrep_on', 'lower_case_table_names')",
-            "SHOW GLOBAL STATUS LIKE 'Slaves_running'",
-            "SELECT 'user', CURRENT_USER() UNION ALL SELECT 'database', DATABASE()",
-        ];
-        let mut settings = HashMap::new();
-        for query in QUERIES {
-            let rows = show(connection, query).await?.into_iter();
-            settings.extend(rows.map(|[name, value, ..]| (name.to_ascii_lowercase(), value)));
-        }
-        Ok(Self(settings))
-    }
-
-    fn get(&self, name: &str) -> &str {
-        self.0.get(name).map_or("", String::as_str)
-    }
-
-    pub fn is_mariadb(&self) -> bool {
-        self.get("version").contains("MariaDB")
-    }
-
-    pub fn grant(&self) -> String {
-        let (user, host) = self.get("user").rsplit_once('@').unwrap_or_default();
-        format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO '{user}'@'{host}';")
-    }
-
-    /// What must change on the server before any table can be followed.
-    pub fn cures(&self) -> Vec<String> {
-        let restart_with = |line| format!("{line} in the server's option file, and a restart;");
-        let mut cures = Vec::new();
-        if self.get("log_bin") != "ON" {
-            cures.push(restart_with("log_bin"));
-        }
-        let is_replica = !self.is_mariadb()
-            || self.get("wsrep_on") == "ON"
-            || !matches!(self.get("slaves_running"), "" | "0");
-        if is_replica && self.get("log_slave_updates") == "OFF" {
-            cures.push(restart_with("log_slave_updates = ON"));
-        }
-        // On MySQL, only a transaction's GTID tells when other connections can see it.
-        if !self.is_mariadb() && self.get("gtid_mode") != "ON" {
-            cures.push(restart_with("gtid_mode = ON and enforce_gtid_consistency = ON"));
-        }
-        if !self.0.contains_key("binlog_row_metadata") {
-            cures.push("MySQL 8 or MariaDB 10.5, or later;".into());
-        }
-        for (name, needed) in [
-            ("binlog_format", "ROW"),
-            ("binlog_row_image", "FULL"),
-            ("binlog_row_metadata", "FULL"),
-            ("log_bin_compress", "OFF"),
-        ] {
-            if self.0.get(name).is_some_and(|value| value != needed) {
-                cures.push(format!("SET GLOBAL {name} = {needed};"));
-            }
-        }
-        cures
-    }
+pub(super) struct Examined {
+    pub followed: Followed,
+    /// The definitions of all that it reads.
+    pub fingerprint: String,
+    pub is_repeatable: bool,
+    pub notes: Vec<String>,
 }
 
-/// `logged` and `ignored` are the server's `binlog_do_db` and `binlog_ignore_db`. Gives the table's
-/// definition too. A table that is not covered is a [`Fault::Mistake`].
+/// A namespace that is not covered is a [`Fault::Mistake`].
 pub(super) async fn examine(
-    connection: &mut Conn,
+    connection: &mut super::Connection,
     settings: &Settings,
-    [logged, ignored]: [&str; 2],
-    subscriber: &Subscriber,
-) -> Result<(Followed, String), Fault> {
+    lookup: &Lookup,
+) -> Result<Examined, Fault> {
+    let plan = Plan::<MySql>::new(connection, lookup).await?;
+    let connection = &mut connection.link;
+    let Reads { tables, others, hazards } = match watch::free_sql(lookup, '`') {
+        Some(query) => reads::of_query(connection, &query).await?,
+        None => Reads::default(),
+    };
+    let ignores_case = settings.get("lower_case_table_names") != "0";
+    let is_same = |one: &Name, other: &Name| {
+        same_name(&one.name, &other.name, ignores_case)
+            && same_name(&one.schema, &other.schema, ignores_case)
+    };
+    let in_database = |table: &str| {
+        let mut names = name_parts(table, '`');
+        let name = names.pop().unwrap_or_default();
+        Name { name, schema: names.pop().unwrap_or_else(|| settings.get("database").into()) }
+    };
+    let mut wanted: Vec<_> = plan
+        .named_watches(lookup)
+        .into_iter()
+        .map(|(table, watch)| (in_database(table), watch))
+        .collect();
+    let is_named = |table: &Name| wanted.iter().any(|(named, _)| is_same(named, table));
+    let unnamed: Vec<_> = tables.into_iter().filter(|table| !is_named(table)).collect();
+    wanted.extend(unnamed.into_iter().map(|table| (table, Watch::EVERYTHING)));
+
+    let (others, mut fingerprint): (_, String) = others.into_iter().unzip();
+    let mut followed = Followed {
+        tables: Vec::new(),
+        others,
+        watches_all: !hazards.opaque.is_empty(),
+        ignores_case,
+    };
+    let (mut coarse, mut children) = (Vec::new(), Vec::new());
+    for (name, mut watch) in wanted {
+        let table = describe(connection, &name).await?;
+        let readers =
+            watch.columns.names().map(|column| KeyReader::new(table.column(column).ok()?));
+        let readers: Option<Vec<_>> = readers.collect();
+        match (&mut watch.effect, &readers) {
+            (Effect::Rows { unique }, Some(_)) => *unique = table.is_unique(&watch.columns),
+            (Effect::Rows { .. }, None) => {
+                return Err(refusal(&name, "the type of its key cannot be read from the log"));
+            }
+            (Effect::Everything, _) | (_, None) => {
+                watch = Watch::EVERYTHING;
+                coarse.push(name.name.clone());
+            }
+            _ => {}
+        }
+        followed.tables.push((name.clone(), Interest::Watch(watch, readers.unwrap_or_default())));
+        children.push((name, table.definition));
+    }
+
+    let (mut notes, mut next) = (hazards.notes(coarse), 0);
+    let update_means = if lookup.table.is_some() { LogEvent::Reset } else { LogEvent::PurgedAll };
+    while let Some((child, definition)) = children.get(next).cloned() {
+        next += 1;
+        fingerprint += &without_next_id(&definition);
+        for (parent, on_delete, on_update) in cascades(&child, &definition) {
+            if !children.iter().any(|(known, _)| is_same(known, &parent)) {
+                children.push((parent.clone(), describe(connection, &parent).await?.definition));
+            }
+            let changes = [(on_delete, "a DELETE"), (!on_update.is_empty(), "a change of key")];
+            let changes: Vec<_> =
+                changes.into_iter().filter_map(|(cascades, it)| cascades.then_some(it)).collect();
+            notes.push(format!(
+                "{} in {} cascades to {} unlogged, and so voids everything",
+                changes.join(" or "),
+                parent.name,
+                child.name
+            ));
+            let update_means = update_means.clone();
+            followed
+                .tables
+                .push((parent, Interest::Cascade { on_delete, on_update, update_means }));
+        }
+    }
+    Ok(Examined { followed, fingerprint, is_repeatable: hazards.volatile.is_empty(), notes })
+}
+
+async fn describe(connection: &mut Conn, name: &Name) -> Result<Table, Fault> {
+    let table = Table::describe(connection, &name.quoted()).await?;
+    flaw(&table.definition).map_or(Ok(table), |flaw| Err(refusal(name, flaw)))
+}
+
+fn refusal(table: &Name, flaw: &str) -> Fault {
+    Fault::Mistake(format!("{} has no change feed: {flaw}", table.name))
+}
+
+fn without_next_id(definition: &str) -> String {
     static NEXT_ID: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r" AUTO_INCREMENT=\d+").expect("a valid pattern"));
-
-    let table =
-        Table::describe(connection, &quote_table(&subscriber.table, '`'), &subscriber.lookup)
-            .await?;
-    let refusal =
-        |flaw: &str| Fault::Mistake(format!("{} has no change feed: {flaw}", subscriber.table));
-    if let Some(flaw) = flaw(&table.definition) {
-        return Err(refusal(&flaw));
-    }
-    let mut names = name_parts(&subscriber.table, '`');
-    let name = names.pop().unwrap_or_default();
-    let schema = names.pop().unwrap_or_else(|| settings.get("database").to_owned());
-    let ignores_case = settings.get("lower_case_table_names") != "0";
-    let lists_schema = |list: &str| list.split(',').any(|it| same_name(it, &schema, ignores_case));
-    let is_logged = if logged.is_empty() { !lists_schema(ignored) } else { lists_schema(logged) };
-    if !is_logged {
-        return Err(refusal("binlog_do_db or binlog_ignore_db keeps its database out of the log"));
-    }
-    let readers = table.key.iter().map(|column| {
-        let flaw =
-            format!("the type of its key column {} cannot be read from the log", column.name);
-        KeyReader::new(column).ok_or_else(|| refusal(&flaw))
-    });
-    let followed = Followed {
-        schema,
-        name,
-        ignores_case,
-        readers: readers.collect::<Result<_, _>>()?,
-        key: table.id_key(),
-        unique: table.key_is_unique,
-    };
-    Ok((followed, NEXT_ID.replace(&table.definition, "").into_owned()))
+    NEXT_ID.replace(definition, "").into_owned()
 }
 
 pub(super) fn same_name(one: &str, other: &str, ignores_case: bool) -> bool {
@@ -128,24 +136,62 @@ pub(super) fn same_name(one: &str, other: &str, ignores_case: bool) -> bool {
 }
 
 /// What lets a table's rows change without a row event, judging by `SHOW CREATE TABLE`.
-fn flaw(definition: &str) -> Option<String> {
+fn flaw(definition: &str) -> Option<&'static str> {
     if !definition.starts_with("CREATE TABLE") {
-        return Some("it is a view, or we may not read all its columns".into());
+        return Some(
+            "it is a view (a `query` on it would follow its tables), or we may not read all its columns",
+        );
     }
-    let cascade = definition.lines().map(str::trim_start).find(|line| {
-        let rules = line.rsplit_once(')').map_or("", |(_, rules)| rules);
-        line.starts_with("CONSTRAINT") && (rules.contains("CASCADE") || rules.contains("SET "))
+    let all: Vec<_> = tokens(definition).collect();
+    let engine = all.windows(3).find(|it| it[0].is("ENGINE") && it[1].is("="));
+    if has(&all, ["WITH", "SYSTEM", "VERSIONING"]) {
+        Some("it is system-versioned")
+    } else if engine.is_some_and(|it| it[2].is("InnoDB")) {
+        None
+    } else {
+        Some("its engine is not InnoDB")
+    }
+}
+
+fn has(all: &[Token<'_>], words: [&str; 3]) -> bool {
+    all.windows(3).any(|run| run.iter().zip(words).all(|(token, word)| token.is(word)))
+}
+
+/// The parents whose changes cascade to `child`: whether a DELETE does, and of which columns an
+/// UPDATE does.
+fn cascades(child: &Name, definition: &str) -> Vec<(Name, bool, Vec<String>)> {
+    let all: Vec<_> = tokens(definition).collect();
+    let names = |list: &[Token<'_>]| {
+        list.iter().filter_map(Token::name).map(String::from).collect::<Vec<_>>()
+    };
+    let keys = all.split(|token| token.is("REFERENCES")).skip(1).filter_map(|clause| {
+        let mut pieces = clause.split(|token| token.is("(") || token.is(")"));
+        let (mut parent, columns) = (names(pieces.next()?), names(pieces.next()?));
+        let rules = pieces.next()?.split(|token| token.is(",")).next()?;
+        let acts = |on| has(rules, ["ON", on, "CASCADE"]) || has(rules, ["ON", on, "SET"]);
+        let parent =
+            Name { name: parent.pop()?, schema: parent.pop().unwrap_or(child.schema.clone()) };
+        let on_update = if acts("UPDATE") { columns } else { Vec::new() };
+        (acts("DELETE") || acts("UPDATE")).then(|| (parent, acts("DELETE"), on_update))
     });
-    if let Some(constraint) = cascade {
-        return Some(format!(
-            "the server does not log what a foreign key cascades; change to RESTRICT the rules of {}",
-            constraint.trim_end_matches(',')
-        ));
+    keys.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_definition_is_read_past_its_comments_and_names() {
+        let definition = "CREATE TABLE `t` (
+              `ENGINE=x` int COMMENT 'REFERENCES `a` (`b`) ON DELETE CASCADE',
+              CONSTRAINT `f` FOREIGN KEY (`a`) REFERENCES `quiet` (`id`) ON DELETE RESTRICT,
+              CONSTRAINT `g` FOREIGN KEY (`a`, `b`) REFERENCES `db`.`p` (`x`, `y`) ON UPDATE SET NULL
+            ) /*!50100 TABLESPACE `space` */ ENGINE=InnoDB";
+        let name = |schema: &str, name: &str| Name { schema: schema.into(), name: name.into() };
+        assert_eq!(flaw(definition), None);
+        assert!(flaw(&definition.replace("InnoDB", "MyISAM")).is_some());
+        let expected = (name("db", "p"), false, vec!["x".to_owned(), "y".to_owned()]);
+        assert_eq!(cascades(&name("shop", "t"), definition), [expected]);
     }
-    let options = definition.rsplit_once("\n) ").map_or("", |(_, options)| options);
-    if options.contains("WITH SYSTEM VERSIONING") {
-        return Some("it is system-versioned".into());
-    }
-    let engine = options.strip_prefix("ENGINE=").and_then(|rest| rest.split_whitespace().next());
-    (engine != Some("InnoDB")).then(|| "it needs ALTER TABLE ... ENGINE = InnoDB".into())
 }

@@ -8,14 +8,15 @@ use std::{
 
 use futures_util::StreamExt;
 use mysql_async::{
-    BinlogStream, BinlogStreamRequest, Conn, Sid, binlog::events::Event, prelude::Queryable,
+    BinlogStream, BinlogStreamRequest, Sid, binlog::events::Event, prelude::Queryable,
 };
 
 use super::{
-    MySql,
+    Connection, MySql,
     binlog::{Decoder, position},
-    coverage::{self, Settings},
-    plan::show,
+    catalog::show,
+    coverage,
+    settings::Settings,
 };
 use crate::source::sql::{
     Dialect, Fault, Purpose,
@@ -24,15 +25,20 @@ use crate::source::sql::{
 
 /// Most changes to settings and tables show in the log at once. This finds the rest.
 const EXAMINE_EVERY: Duration = Duration::from_secs(2);
+/// The same for a query, which takes many more statements.
+const EXAMINE_QUERY_EVERY: Duration = Duration::from_secs(30);
 
 pub(in crate::source) struct Binlog {
     source: Arc<MySql>,
-    monitor: Conn,
+    monitor: Connection,
     stream: Option<BinlogStream>,
     decoder: Decoder,
     settings: Settings,
-    coverages: HashMap<SubscriberId, Coverage>,
-    examined_at: Instant,
+    settings_read_at: Instant,
+    /// Each with the moment at which it is to be examined again.
+    coverages: HashMap<SubscriberId, (Coverage, Instant)>,
+    /// Where the log ended when we last asked.
+    end: Position,
     /// On MariaDB, how far the log is known to be visible.
     visible_to: Position,
 }
@@ -40,60 +46,51 @@ pub(in crate::source) struct Binlog {
 impl ChangeLog<MySql> for Binlog {
     type Message = Event;
 
-    async fn connect(source: Arc<MySql>) -> Result<Self, Fault> {
-        let mut monitor = source.connect(Purpose::LongWork).await?;
-        // Some modes change how `SHOW CREATE TABLE` is written.
-        monitor.query_drop("SET sql_mode = '', sql_quote_show_create = 1").await?;
-        let (decoder, settings, coverages) = Default::default();
-        let examined_at = Instant::now();
+    async fn open(source: Arc<MySql>, mut monitor: Connection) -> Result<Self, Fault> {
+        let settings = Settings::read(&mut monitor.link).await?;
         Ok(Self {
             source,
             monitor,
             stream: None,
-            decoder,
+            decoder: Decoder::default(),
             settings,
-            coverages,
-            examined_at,
+            settings_read_at: Instant::now(),
+            coverages: HashMap::new(),
+            end: 0,
             visible_to: 0,
         })
     }
 
     async fn poll(&mut self, subscribers: &[Arc<Subscriber>]) -> Result<Polled, Fault> {
-        let examine = std::mem::take(&mut self.decoder.saw_statement)
-            || self.stream.is_none()
-            || self.examined_at.elapsed() >= EXAMINE_EVERY
-            || subscribers.iter().any(|subscriber| !self.coverages.contains_key(&subscriber.id));
-        if examine {
-            self.settings = Settings::read(&mut self.monitor).await?;
+        let doubts_all = std::mem::take(&mut self.decoder.saw_statement) || self.stream.is_none();
+        if doubts_all || self.settings_read_at.elapsed() >= EXAMINE_EVERY {
+            self.read_settings().await?;
         }
-        let mut cures = self.settings.cures();
-        let [file, offset, logged, ignored, _] = match self.log_status().await {
-            Err(Fault::Mistake(_)) => {
-                cures.push(self.settings.grant());
-                Default::default()
-            }
-            status => status?,
-        };
-        let end = offset.parse().ok().and_then(|offset| position(&file, offset));
-        let Some(end) = end.filter(|_| cures.is_empty()) else {
-            let coverage = Coverage::Uncovered(format!("a change feed needs: {}", cures.join(" ")));
+        let status = self.settings.log_status(&mut self.monitor.link).await?;
+        let cures = self.settings.cures(&status);
+        let Some(end) = self.note_end(&status.file, status.offset)?.filter(|_| cures.is_empty())
+        else {
+            let coverage = Coverage::Uncovered(format!("a change feed needs: {}", cures.inline()));
             return Ok(Polled { end: Position::MAX, coverages: vec![coverage; subscribers.len()] });
         };
-        if examine {
-            self.examine(subscribers, [&logged, &ignored]).await?;
+        let is_current = |id: &SubscriberId| subscribers.iter().any(|it| it.id == *id);
+        self.coverages.retain(|id, _| is_current(id));
+        self.decoder.tables.retain(|id, _| is_current(id));
+        for subscriber in subscribers {
+            let known = self.coverages.get(&subscriber.id).filter(|_| !doubts_all);
+            if known.is_none_or(|(_, due)| *due <= Instant::now()) {
+                self.examine(subscriber).await?;
+            }
         }
-        let coverages = subscribers.iter().map(|subscriber| self.coverages[&subscriber.id].clone());
+        let coverages =
+            subscribers.iter().map(|subscriber| self.coverages[&subscriber.id].0.clone());
         Ok(Polled { end, coverages: coverages.collect() })
     }
 
     /// Whatever changes a table's definition is in the log itself.
     async fn end(&mut self) -> Result<Option<Position>, Fault> {
-        let [file, offset, ..] = match self.log_status().await {
-            Err(Fault::Mistake(_)) => return Ok(None),
-            status => status?,
-        };
-        let end = offset.parse().ok().and_then(|offset| position(&file, offset));
-        Ok(end.filter(|_| !self.decoder.saw_statement))
+        let status = self.settings.log_status(&mut self.monitor.link).await?;
+        Ok(self.note_end(&status.file, status.offset)?.filter(|_| !self.decoder.saw_statement))
     }
 
     /// A commit is streamed before others can see it.
@@ -112,14 +109,11 @@ impl ChangeLog<MySql> for Binlog {
             self.decoder.start_at(position(&file, offset).unwrap_or_default());
             request.with_filename(file.as_bytes()).with_pos(offset)
         } else {
-            let executed = self.monitor.query_first("SELECT @@GLOBAL.gtid_executed").await?;
+            let executed = self.monitor.link.query_first("SELECT @@GLOBAL.gtid_executed").await?;
             let executed: String = executed.unwrap_or_default();
-            let sets = executed.split(',').map(str::trim).filter(|set| !set.is_empty());
-            let sets: Vec<Sid<'_>> =
-                sets.map(str::parse).collect::<Result<_, _>>().map_err(unreadable)?;
-            request.with_gtid().with_gtid_set(sets)
+            request.with_gtid().with_gtid_set(gtid_set(&executed).map_err(unreadable)?)
         };
-        let mut replica = self.source.connect(Purpose::LongWork).await?;
+        let mut replica = self.source.connect(Purpose::Feed).await?.link;
         // Capability 4 has MariaDB send its events as they are. A heartbeat each 0.2 s tells how
         // far the server has skipped, and makes it notice when we are gone.
         let wishes = "SET @mariadb_slave_capability = 4, @master_heartbeat_period = 200000000";
@@ -141,8 +135,7 @@ impl ChangeLog<MySql> for Binlog {
     }
 
     fn decode(&mut self, event: Event, batch: &mut Batch) -> Result<(), Fault> {
-        let stream = self.stream.as_ref().expect("the stream was started");
-        self.decoder.decode(&event, |table| stream.get_tme(table), batch).map_err(unreadable)
+        self.decoder.decode(&event, batch).map_err(unreadable)
     }
 
     async fn is_visible(&mut self) -> Result<bool, Fault> {
@@ -152,7 +145,7 @@ impl ChangeLog<MySql> for Binlog {
         } else {
             let query = "SELECT GTID_SUBSET(?, @@GLOBAL.gtid_executed)";
             let gtids = self.decoder.ended_gtids.join(",");
-            if self.monitor.exec_first(query, (gtids,)).await? == Some(true) {
+            if self.monitor.link.exec_first(query, (gtids,)).await? == Some(true) {
                 self.decoder.ended_gtids.clear();
             }
         }
@@ -168,45 +161,58 @@ impl ChangeLog<MySql> for Binlog {
 }
 
 impl Binlog {
-    async fn examine(
-        &mut self,
-        subscribers: &[Arc<Subscriber>],
-        lists: [&str; 2],
-    ) -> Result<(), Fault> {
-        self.examined_at = Instant::now();
-        let known = std::mem::take(&mut self.decoder.tables);
-        self.coverages.clear();
-        for subscriber in subscribers {
-            let coverage =
-                match coverage::examine(&mut self.monitor, &self.settings, lists, subscriber).await
-                {
-                    Ok((table, definition)) => {
-                        self.decoder.tables.insert(subscriber.id, table);
-                        if !known.contains_key(&subscriber.id) {
-                            self.decoder.join(subscriber.id);
-                        }
-                        Coverage::Covered(definition)
-                    }
-                    Err(Fault::Mistake(reason) | Fault::Failed(reason)) => {
-                        Coverage::Uncovered(reason)
-                    }
-                    Err(lost) => return Err(lost),
-                };
-            self.coverages.insert(subscriber.id, coverage);
+    async fn read_settings(&mut self) -> Result<(), Fault> {
+        let before =
+            std::mem::replace(&mut self.settings, Settings::read(&mut self.monitor.link).await?);
+        self.settings_read_at = Instant::now();
+        let has_changed = |name| before.get(name) != self.settings.get(name);
+        // A log that was reset may already have grown back to where it was.
+        if has_changed("com_reset") {
+            return Err(was_reset());
+        }
+        if has_changed("read_only") {
+            return Err(Fault::Lost("the server's read_only has changed, as in a failover".into()));
         }
         Ok(())
     }
 
-    /// The last file, its size, and the lists of databases logged and ignored. Empty without a log.
-    async fn log_status(&mut self) -> Result<[String; 5], Fault> {
-        let renamed = !self.settings.is_mariadb() && self.monitor.server_version() >= (8, 2, 0);
-        let statement = if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" };
-        Ok(show(&mut self.monitor, statement).await?.pop().unwrap_or_default())
+    /// After a reset of the log, the stream would wait for ever at the end of a deleted file.
+    fn note_end(&mut self, file: &str, offset: Option<u64>) -> Result<Option<Position>, Fault> {
+        let end = offset.and_then(|offset| position(file, offset));
+        match end {
+            Some(end) if end < std::mem::replace(&mut self.end, end) => Err(was_reset()),
+            _ => Ok(end),
+        }
+    }
+
+    async fn examine(&mut self, subscriber: &Subscriber) -> Result<(), Fault> {
+        let Subscriber { id, lookup, .. } = subscriber;
+        self.decoder.tables.remove(id);
+        let mut pause = EXAMINE_EVERY;
+        let coverage = match coverage::examine(&mut self.monitor, &self.settings, lookup).await {
+            Ok(examined) => {
+                self.decoder.tables.insert(*id, examined.followed);
+                if lookup.query.is_some() || lookup.condition.is_some() {
+                    pause = EXAMINE_QUERY_EVERY;
+                }
+                let coverage = Coverage::Covered {
+                    fingerprint: examined.fingerprint,
+                    is_repeatable: examined.is_repeatable,
+                };
+                if self.coverages.get(id).is_none_or(|(known, _)| *known != coverage) {
+                    self.decoder.join(*id);
+                }
+                coverage
+            }
+            Err(fault) => Coverage::after(fault)?,
+        };
+        self.coverages.insert(*id, (coverage, Instant::now() + pause));
+        Ok(())
     }
 
     /// MariaDB's place in the log that matches what a new query sees.
     async fn visible_place(&mut self) -> Result<(String, u64), Fault> {
-        let rows = show(&mut self.monitor, "SHOW STATUS LIKE 'Binlog\\_snapshot\\_%'").await?;
+        let rows = show(&mut self.monitor.link, "SHOW STATUS LIKE 'Binlog\\_snapshot\\_%'").await?;
         let status =
             |name| rows.iter().find(|row| row[0].eq_ignore_ascii_case(name)).map(|row| &row[1]);
         let offset = status("binlog_snapshot_position").and_then(|offset| offset.parse().ok());
@@ -216,12 +222,32 @@ impl Binlog {
 
     fn refusal(&self, error: mysql_async::Error) -> Fault {
         match error.into() {
-            Fault::Mistake(reason) => {
-                Fault::Mistake(format!("{reason}; a change feed needs: {}", self.settings.grant()))
-            }
+            Fault::Mistake(reason) => Fault::Mistake(format!(
+                "{reason}; a change feed needs: {}",
+                self.settings.grant().inline()
+            )),
             fault => fault,
         }
     }
+}
+
+/// The driver reads only one tag for each server, and `text` may have several, as in
+/// `uuid:1-5:ops:1-2:7`.
+fn gtid_set(text: &str) -> std::io::Result<Vec<Sid<'static>>> {
+    let mut sets = Vec::new();
+    for set in text.split(',') {
+        let mut parts = set.trim().split(':');
+        let (server, parts) = (parts.next().unwrap_or_default(), parts.collect::<Vec<_>>());
+        let is_interval = |part: &str| part.starts_with(|first: char| first.is_ascii_digit());
+        for run in parts.chunk_by(|_, next| is_interval(next)) {
+            sets.push(format!("{server}:{}", run.join(":")).parse()?);
+        }
+    }
+    Ok(sets)
+}
+
+fn was_reset() -> Fault {
+    Fault::Lost("the server's binary log may have been reset".into())
 }
 
 fn ended() -> Fault {

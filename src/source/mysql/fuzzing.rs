@@ -3,17 +3,21 @@
 
 use mysql_async::{
     binlog::{
-        BinlogVersion,
         EventType::{self, *},
-        events::{Event, FormatDescriptionEvent, TableMapEvent},
+        events::Event,
     },
     consts::ColumnType::*,
 };
 
-use super::binlog::{Decoder, Followed, KeyReader};
+use super::{
+    binlog::{Decoder, Followed, Interest, plain_event},
+    key_reader::KeyReader,
+    reads::Name,
+};
 use crate::source::sql::{
-    feed::{Batch, LogEvent},
+    feed::Batch,
     key::{Key, KeyColumn, KeyKind},
+    watch::{Effect, LogEvent, Watch},
 };
 
 /// The table's number, and flags.
@@ -21,11 +25,7 @@ const TABLE: [u8; 8] = [7, 0, 0, 0, 0, 0, 0, 0];
 const OPENINGS: [&str; 6] = ["", "BEGIN", "/*!1 DROP t", "XA ", "-- \nUPDATE ", "COMMIT"];
 
 fn event(kind: EventType, body: &[u8], offset: u32) -> Event {
-    let size = 19 + body.len() as u32;
-    let header =
-        [&[0; 4][..], &[kind as u8], &[0; 4], &size.to_le_bytes(), &offset.to_le_bytes(), &[0; 2]];
-    let bytes = [&header.concat(), body].concat();
-    Event::read(&FormatDescriptionEvent::new(BinlogVersion::Version4), &bytes[..]).unwrap()
+    plain_event(kind, body, offset).unwrap()
 }
 
 fn reader(choice: u8, detail: u8) -> KeyReader {
@@ -56,15 +56,14 @@ pub(crate) fn check(data: &[u8]) {
     let columns = [1, kind, metadata.len() as u8];
     let description = [&TABLE[..], b"\x01s\0\x01t\0", &columns, metadata, b"\0\x04\x03\x02id"];
     let description = event(TABLE_MAP_EVENT, &description.concat(), 0);
-    let map = description.read_event::<TableMapEvent<'_>>().unwrap().into_owned();
 
-    let key = Key(vec![KeyColumn { name: "id".into(), kind: KeyKind::Binary }]);
+    let key = Key(vec![KeyColumn { name: "id".into(), kind: KeyKind::BYTES }]);
     let (schema, name, readers) = ("s".into(), "t".into(), vec![reader(*reading, *detail)]);
     let is_verbatim = size.is_none() && matches!(readers[0], KeyReader::Bytes);
     let mut decoder = Decoder::default();
-    decoder
-        .tables
-        .insert(0, Followed { schema, name, ignores_case: false, key, readers, unique: true });
+    let watch = Watch { columns: key, effect: Effect::Rows { unique: true } };
+    let tables = vec![(Name { schema, name }, Interest::Watch(watch, readers))];
+    decoder.tables.insert(0, Followed { tables, ..Followed::default() });
 
     let (mut steps, mut uncommitted, mut offset) = (steps, Vec::new(), 0);
     while let Some(&[step, length]) = steps.split_off(..2) {
@@ -85,7 +84,8 @@ pub(crate) fn check(data: &[u8]) {
         };
         offset += 1;
         let mut batch = Batch::default();
-        decoder.decode(&event(kind, &body, offset), |_| Some(&map), &mut batch).unwrap();
+        decoder.decode(&description, &mut batch).unwrap();
+        decoder.decode(&event(kind, &body, offset), &mut batch).unwrap();
         if decoder.ended_at != u64::from(offset) {
             assert!(kind != XID_EVENT && batch.notices.is_empty());
             continue;

@@ -27,6 +27,21 @@ pub(super) fn text<'a>(value: &'a Value, column: &Column) -> Option<Cow<'a, [u8]
     Some(text.into_bytes().into())
 }
 
+/// A number of the text protocol, as the binary protocol would have given it.
+pub(super) fn typed(value: Value, column: &Column) -> Value {
+    let Value::Bytes(bytes) = &value else { return value };
+    let text = || str::from_utf8(bytes).unwrap_or_default();
+    let number = match column.column_type() {
+        MYSQL_TYPE_TINY | MYSQL_TYPE_SHORT | MYSQL_TYPE_INT24 | MYSQL_TYPE_LONG
+        | MYSQL_TYPE_LONGLONG | MYSQL_TYPE_YEAR => {
+            text().parse().map(Value::Int).or(text().parse().map(Value::UInt)).ok()
+        }
+        MYSQL_TYPE_FLOAT | MYSQL_TYPE_DOUBLE => text().parse().map(Value::Double).ok(),
+        _ => None,
+    };
+    number.unwrap_or(value)
+}
+
 /// A date, or with `decimals` a time of day or a moment. `None` for any other value.
 pub(super) fn temporal(value: &Value, decimals: Option<u8>) -> Option<String> {
     let clock = |hours: u32, minutes: u8, seconds: u8, micros: u32| {
@@ -77,7 +92,9 @@ fn json(value: &Value, column: &Column, holds_json: bool) -> String {
             format!("{zero}{digits}")
         }
         (MYSQL_TYPE_TIMESTAMP, _) => format!("\"{}+00:00\"", text.replace(' ', "T")),
-        (_, Value::Date(..) | Value::Time(..)) => format!("\"{}\"", text.replace(' ', "T")),
+        (MYSQL_TYPE_DATE | MYSQL_TYPE_NEWDATE | MYSQL_TYPE_DATETIME | MYSQL_TYPE_TIME, _) => {
+            format!("\"{}\"", text.replace(' ', "T"))
+        }
         _ if column.character_set() == BINARY_CHARSET => {
             format!("\"\\\\x{}\"", hex::encode(&bytes))
         }

@@ -1,138 +1,181 @@
 //! Logical replication through a temporary slot, which the server drops with its connection. A
 //! permanent slot left behind would fill the user's disk.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
-
-use pgwire_replication::{
-    PgWireError, ReplicationClient, ReplicationConfig, ReplicationEvent, TlsConfig,
+use std::{
+    borrow::Cow,
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
 };
-use tokio_postgres::{Statement, config::Host, types::PgLsn};
+
+use tokio_postgres::Statement;
 
 use super::{
     Connection, Postgres,
-    coverage::{self, CoveredTable},
+    coverage::{self, Examined},
+    cures,
+    fingerprint::{Fingerprinter, Objects},
     pgoutput::{self, Cell, Image, Message, Oid},
+    replication::{Event, Replication},
 };
 use crate::source::{
-    TlsMode,
+    Lookup,
     sql::{
-        Dialect, Fault, Purpose,
+        Fault, Purpose,
         feed::{
-            Batch, ChangeLog, Coverage, LogEvent, Polled, Position, Subscriber, SubscriberId,
+            Batch, ChangeLog, Coverage, Polled, Position, Subscriber, SubscriberId,
             WAITING_FOR_WRITERS,
         },
-        quote, quote_table,
+        quote,
+        watch::{LogEvent, Texts, Watch},
     },
+    tls::explain,
 };
 
-/// A larger row breaks the feed, which then starts again after it.
-const MAX_ROW_BYTES: usize = 256 << 20;
-const MAX_UNREAD_MESSAGES: usize = 128;
+/// The pause before a namespace that could not be examined is tried again.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub(in crate::source) struct Wal {
     source: Arc<Postgres>,
     monitor: Connection,
-    poll: Statement,
+    fingerprinter: Fingerprinter,
     snapshot: Statement,
     /// The latest snapshot that [`end`](ChangeLog::end) took, and where the log ended at the first
     /// poll after it. While no transaction ends, neither rows nor coverage can change.
     settled: (Snapshot, Option<Position>),
-    stream: Option<Stream>,
-    tables: HashMap<SubscriberId, Table>,
-    /// For each table that the stream has described, its columns' names, or `None` for those
-    /// outside the replica identity.
-    relations: HashMap<Oid, Vec<Option<Vec<u8>>>>,
+    stream: Option<Replication>,
+    followers: HashMap<SubscriberId, Follower>,
+    /// The objects of all followers, and their fingerprint when each follower's was last checked.
+    /// So a poll is one statement, however many there are.
+    all: (Objects, Option<String>),
+    role_settings: String,
+    /// The columns of each table that the stream has described.
+    relations: HashMap<Oid, Vec<Column>>,
     /// Decoded transactions that other connections may not see yet.
     unseen: Vec<u32>,
 }
 
-struct Stream(ReplicationClient);
+struct Column {
+    name: Vec<u8>,
+    /// Only such columns have their old values logged.
+    in_identity: bool,
+}
 
-impl Drop for Stream {
-    /// Left alone, the client would go on waiting for a slot.
-    fn drop(&mut self) {
-        self.0.abort();
+enum Follower {
+    Examined {
+        examined: Box<Examined>,
+        fingerprint: String,
+        /// A transaction that wrote before the tables were covered may have those writes left out.
+        /// All such transactions are older than this one. `None` once they have ended.
+        horizon: Option<u32>,
+    },
+    Failed {
+        coverage: Coverage,
+        retry_at: Instant,
+    },
+}
+
+impl Follower {
+    fn examined(&self) -> Option<&Examined> {
+        if let Self::Examined { examined, .. } = self { Some(examined) } else { None }
+    }
+
+    fn coverage(&self) -> Coverage {
+        match self {
+            Self::Failed { coverage, .. } => coverage.clone(),
+            Self::Examined { examined, fingerprint, horizon } => match (&examined.lack, horizon) {
+                (Some(lack), _) => Coverage::Uncovered(lack.clone()),
+                (_, Some(_)) => Coverage::Interrupted(WAITING_FOR_WRITERS.into()),
+                _ => Coverage::Covered {
+                    fingerprint: fingerprint.clone(),
+                    is_repeatable: examined.is_repeatable,
+                },
+            },
+        }
     }
 }
 
-struct Table {
-    fingerprint: String,
-    coverage: Result<CoveredTable, String>,
-    /// A transaction that wrote before the table was covered may have those writes left out. All
-    /// such transactions are older than this one. `None` once they have ended.
-    horizon: Option<u32>,
-}
-
 impl ChangeLog<Postgres> for Wal {
-    type Message = ReplicationEvent;
+    type Message = Event;
 
-    async fn connect(source: Arc<Postgres>) -> Result<Self, Fault> {
+    async fn open(source: Arc<Postgres>, monitor: Connection) -> Result<Self, Fault> {
         const SERVER: &str =
             "SELECT current_setting('server_version_num')::int, pg_is_in_recovery()";
-        let monitor = source.connect(Purpose::LongWork).await?;
-        let server = monitor.client.query_typed_one(SERVER, &[]).await?;
+        // A catalogue is small enough to tempt the planner, and a locked table must not hold up the
+        // feed of the others.
+        const SESSION: &str = "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off;
+            SET enable_bitmapscan = off; SET lock_timeout = '200ms'";
+        let client = &monitor.client;
+        let server = client.query_typed_one(SERVER, &[]).await?;
         let (version, is_standby): (i32, bool) = (server.try_get(0)?, server.try_get(1)?);
-        if version < 140_000 || is_standby {
-            let needed = "a change feed needs a primary server of PostgreSQL 14 or later";
-            return Err(Fault::Mistake(needed.into()));
+        if version < 140_000 {
+            return Err(Fault::Mistake("a change feed needs PostgreSQL 14 or later".into()));
+        } else if is_standby {
+            return Err(Fault::Mistake(
+                "this server is a standby: set `feed_url` to its primary".into(),
+            ));
         }
-        monitor.client.batch_execute("SET plan_cache_mode = force_generic_plan").await?;
-        let poll = monitor.client.prepare(&coverage::poll_query(version)).await?;
-        let snapshot = monitor.client.prepare(Snapshot::QUERY).await?;
-        let (tables, relations, settled) = Default::default();
+        client.batch_execute(SESSION).await?;
+        let fingerprinter = Fingerprinter::prepare(client, &source.publication, version).await?;
+        let role_settings = fingerprinter.take(client, &Objects::default()).await?.role_settings;
+        let snapshot = client.prepare(Snapshot::QUERY).await?;
+        let (settled, followers, all, relations, unseen) = Default::default();
         Ok(Self {
             source,
             monitor,
-            poll,
+            fingerprinter,
             snapshot,
             settled,
             stream: None,
-            tables,
+            followers,
+            all,
+            role_settings,
             relations,
-            unseen: Vec::new(),
+            unseen,
         })
     }
 
     async fn poll(&mut self, subscribers: &[Arc<Subscriber>]) -> Result<Polled, Fault> {
-        let (client, publication) = (&self.monitor.client, &self.source.publication);
-        let names: Vec<_> = subscribers.iter().map(|it| quote_table(&it.table, '"')).collect();
-        let answer = client.query_one(&self.poll, &[publication, &names]).await?;
-        self.tables.retain(|id, _| subscribers.iter().any(|subscriber| subscriber.id == *id));
-        for (subscriber, fingerprint) in
-            subscribers.iter().zip(answer.try_get::<_, Vec<String>>(1)?)
-        {
-            if self.tables.get(&subscriber.id).is_some_and(|known| known.fingerprint == fingerprint)
-            {
-                continue;
-            }
-            let coverage = match coverage::examine(client, publication, subscriber).await {
-                Err(Fault::Mistake(reason)) => Err(reason),
-                result => Ok(result?),
-            };
-            let mut horizon = None;
-            if coverage.is_ok() && self.stream.is_some() {
-                let now = client.query_typed_one("SELECT txid_current()", &[]).await?;
-                horizon = Some(now.try_get::<_, i64>(0)? as u32);
-            }
-            let is_new = horizon.is_some();
-            self.tables.insert(subscriber.id, Table { fingerprint, coverage, horizon });
-            // On a busy server some transaction is always open, and most end at once.
-            for pause_ms in [1, 10, 50].into_iter().filter(|_| is_new) {
-                if pass_horizons(&self.monitor, &self.snapshot, &mut self.tables).await? {
-                    break;
+        let now = self.fingerprinter.take(&self.monitor.client, &self.all.0).await?;
+        if now.role_settings != self.role_settings {
+            return Err(Fault::Lost("the settings of our role or database have changed".into()));
+        }
+        let has_changed = self.all.1.replace(now.text.clone()) != Some(now.text);
+        let count = self.followers.len();
+        self.followers.retain(|id, _| subscribers.iter().any(|subscriber| subscriber.id == *id));
+        let mut may_differ = self.followers.len() != count;
+        for subscriber in subscribers {
+            let is_due = match self.followers.get(&subscriber.id) {
+                None => true,
+                Some(Follower::Failed { retry_at, .. }) => *retry_at <= Instant::now(),
+                Some(Follower::Examined { examined, fingerprint, .. }) => {
+                    has_changed
+                        && self
+                            .fingerprinter
+                            .take(&self.monitor.client, &examined.objects)
+                            .await?
+                            .text
+                            != *fingerprint
                 }
-                tokio::time::sleep(Duration::from_millis(pause_ms)).await;
+            };
+            if is_due {
+                self.examine(subscriber).await?;
+                may_differ = true;
             }
         }
-        pass_horizons(&self.monitor, &self.snapshot, &mut self.tables).await?;
-
-        let coverages = subscribers.iter().map(|subscriber| match &self.tables[&subscriber.id] {
-            Table { coverage: Err(reason), .. } => Coverage::Uncovered(reason.clone()),
-            Table { horizon: Some(_), .. } => Coverage::Interrupted(WAITING_FOR_WRITERS.into()),
-            Table { fingerprint, .. } => Coverage::Covered(fingerprint.clone()),
-        });
-        let end = *self.settled.1.get_or_insert(answer.try_get::<_, PgLsn>(0)?.into());
-        Ok(Polled { end, coverages: coverages.collect() })
+        if may_differ {
+            let examined = self.followers.values().filter_map(Follower::examined);
+            self.all = (Objects::union(examined.map(|it| &it.objects)), None);
+        }
+        // On a busy server some transaction is always open, and most end at once.
+        for pause_ms in [1, 10, 50] {
+            if self.pass_horizons().await? || !may_differ {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(pause_ms)).await;
+        }
+        let coverages = subscribers.iter().map(|it| self.followers[&it.id].coverage()).collect();
+        Ok(Polled { end: *self.settled.1.get_or_insert(now.log_end), coverages })
     }
 
     async fn end(&mut self) -> Result<Option<Position>, Fault> {
@@ -154,52 +197,35 @@ impl ChangeLog<Postgres> for Wal {
     }
 
     async fn start(&mut self) -> Result<(), Fault> {
-        let config = self.replication_config().await?;
-        let create = format!(
-            "CREATE_REPLICATION_SLOT {} TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT",
-            config.slot
-        );
-        let mut stream = Stream(ReplicationClient::connect_gated(config).await?);
-        if let Err(error) = stream.0.simple_query(&create).await {
-            let cure = coverage::role_cure(&self.monitor.client).await?;
-            let cure = cure.map(|cure| format!("; it needs: {cure}")).unwrap_or_default();
-            return Err(Fault::Lost(format!("cannot start the change feed: {error}{cure}")));
+        match self.open_stream().await? {
+            Ok(stream) => self.stream = Some(stream),
+            Err(error) => {
+                let (cure, cause) = (cures::role(&self.monitor.client).await?, explain(&error));
+                return Err(match cure.is_empty() {
+                    true => Fault::Lost(format!("cannot start the change feed: {cause}")),
+                    false => {
+                        Fault::Mistake(format!("{cause}; a change feed needs: {}", cure.inline()))
+                    }
+                });
+            }
         }
-        stream.0.start().await?;
-        stream.0.wait_started().await?;
-        self.stream = Some(stream);
         // They are examined again, to get their horizons.
-        self.tables.clear();
+        self.followers.clear();
         Ok(())
     }
 
-    async fn receive(&mut self) -> Result<ReplicationEvent, Fault> {
-        let Stream(stream) = self.stream.as_mut().expect("the stream was started");
-        let event = stream.recv().await?;
-        let event = event.ok_or_else(|| Fault::Lost("the server ended the change feed".into()))?;
-        // Nothing is ever replayed, so the server need keep nothing that has arrived.
-        if let ReplicationEvent::KeepAlive { wal_end: reached, .. }
-        | ReplicationEvent::Commit { end_lsn: reached, .. } = event
-        {
-            stream.update_applied_lsn(reached);
-        }
-        Ok(event)
+    async fn receive(&mut self) -> Result<Event, Fault> {
+        let event = self.stream.as_mut().expect("the stream was started").receive().await;
+        event.map_err(|error| Fault::Lost(format!("the change feed failed: {error}")))
     }
 
-    fn decode(&mut self, event: ReplicationEvent, batch: &mut Batch) -> Result<(), Fault> {
-        match event {
-            // Only committed transactions are sent, so their rows need not wait for the end.
-            ReplicationEvent::Begin { xid, .. } => self.unseen.push(xid),
-            ReplicationEvent::KeepAlive { wal_end: reached, .. }
-            | ReplicationEvent::Commit { end_lsn: reached, .. } => {
-                batch.reached = batch.reached.max(reached.as_u64());
-            }
-            ReplicationEvent::XLogData { data, .. } => {
-                let malformed = || Fault::Lost("a replication message was malformed".into());
-                self.note(pgoutput::decode(&data).ok_or_else(malformed)?, batch);
-            }
-            ReplicationEvent::Message { .. } | ReplicationEvent::StoppedAt { .. } => {}
-        }
+    fn decode(&mut self, event: Event, batch: &mut Batch) -> Result<(), Fault> {
+        let malformed = || Fault::Lost("a replication message was malformed".into());
+        let message = match &event {
+            Event::Data(data) => pgoutput::decode(data).ok_or_else(malformed)?,
+            Event::Reached(end) => Message::Commit { end: *end },
+        };
+        self.note(message, batch);
         Ok(())
     }
 
@@ -214,113 +240,176 @@ impl ChangeLog<Postgres> for Wal {
 }
 
 impl Wal {
+    async fn examine(&mut self, subscriber: &Subscriber) -> Result<(), Fault> {
+        // The fingerprint is of the catalogue as it was before the examination, so that whatever
+        // changes meanwhile shows at the next poll.
+        self.monitor.send("BEGIN ISOLATION LEVEL REPEATABLE READ");
+        let outcome = self.examine_in_snapshot(&subscriber.lookup).await;
+        self.monitor.send("COMMIT");
+        let follower = match outcome {
+            Ok((examined, fingerprint)) => {
+                let mut horizon = None;
+                if examined.lack.is_none() && self.stream.is_some() {
+                    let now =
+                        self.monitor.client.query_typed_one("SELECT txid_current()", &[]).await?;
+                    horizon = Some(now.try_get::<_, i64>(0)? as u32);
+                }
+                Follower::Examined { examined, fingerprint, horizon }
+            }
+            Err(fault) => Follower::Failed {
+                coverage: Coverage::after(fault)?,
+                retry_at: Instant::now() + RETRY_AFTER,
+            },
+        };
+        self.followers.insert(subscriber.id, follower);
+        Ok(())
+    }
+
+    async fn examine_in_snapshot(
+        &mut self,
+        lookup: &Lookup,
+    ) -> Result<(Box<Examined>, String), Fault> {
+        let mut examined =
+            coverage::examine(&mut self.monitor, &self.source.publication, lookup).await?;
+        let client = &self.monitor.client;
+        if let Some(lack) = examined.lack.as_mut().filter(|_| !examined.advice.script.is_empty()) {
+            *lack = format!("{lack} {}", cures::role(client).await?.inline()).trim_end().into();
+        }
+        let fingerprint = self.fingerprinter.take(client, &examined.objects).await?.text;
+        Ok((examined.into(), fingerprint))
+    }
+
+    /// Forgets the horizons that every open transaction is younger than. True if none is left.
+    async fn pass_horizons(&mut self) -> Result<bool, Fault> {
+        let waiting = self.followers.values_mut().filter_map(|follower| match follower {
+            Follower::Examined { horizon: horizon @ Some(_), .. } => Some(horizon),
+            _ => None,
+        });
+        let mut waiting: Vec<_> = waiting.collect();
+        if !waiting.is_empty() {
+            let oldest_open = Snapshot::take(&self.monitor, &self.snapshot).await?.oldest_open;
+            waiting
+                .retain_mut(|horizon| horizon.take_if(|it| precedes(*it, oldest_open)).is_none());
+        }
+        Ok(waiting.is_empty())
+    }
+
+    /// The outer error is the monitor's.
+    async fn open_stream(&self) -> Result<std::io::Result<Replication>, Fault> {
+        // Text that a database takes unchecked may be no UTF-8, and must not end the stream.
+        const SESSION: &str = "SELECT session_user::text, current_database()::text,
+            CASE current_setting('server_encoding') WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END";
+        let session = self.monitor.client.query_typed_one(SESSION, &[]).await?;
+        let config = self.source.config(Some(Purpose::Feed))?;
+        let user = config.get_user().unwrap_or(session.try_get(0)?);
+        let parameters = [
+            ("database", session.try_get(1)?),
+            ("client_encoding", session.try_get(2)?),
+            ("replication", "database"),
+            ("application_name", "seawall feed"),
+        ];
+        let slot = format!("seawall_{:016x}", fastrand::u64(..));
+        let publication = quote(&quote(&self.source.publication, '"'), '\'');
+        let create =
+            format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT");
+        let start = format!(
+            "START_REPLICATION SLOT {slot} LOGICAL 0/0 (proto_version '1', publication_names {publication})"
+        );
+        let opening = async {
+            let mut stream =
+                Replication::connect(&config, self.source.connector.clone(), user, &parameters)
+                    .await?;
+            stream.run(&create).await?;
+            stream.start(&start).await?;
+            Ok(stream)
+        };
+        Ok(opening.await)
+    }
+
     fn note(&mut self, message: Message<'_>, batch: &mut Batch) {
-        let covered =
-            self.tables.iter().filter_map(|(id, it)| Some((*id, it.coverage.as_ref().ok()?)));
+        let covered = self.followers.iter().filter_map(|(id, it)| Some((*id, it.examined()?)));
+        let covered = covered.filter(|(_, examined)| examined.lack.is_none());
         match message {
+            // Only committed transactions are sent, so their rows need not wait for the end.
+            Message::Begin { xid } => self.unseen.push(xid),
+            Message::Commit { end } => {
+                batch.reached = batch.reached.max(end);
+                // Nothing is ever replayed, so the server need keep nothing that has arrived.
+                self.stream.iter_mut().for_each(|stream| stream.acknowledge(batch.reached));
+            }
             Message::Relation { oid, columns } => {
-                let names = columns.iter().map(|it| it.in_identity.then(|| it.name.to_vec()));
-                self.relations.insert(oid, names.collect());
+                let columns = columns
+                    .iter()
+                    .map(|it| Column { name: it.name.to_vec(), in_identity: it.in_identity });
+                self.relations.insert(oid, columns.collect());
             }
             Message::Row { oid, old, new } => {
                 let columns = self.relations.get(&oid).map_or(&[][..], Vec::as_slice);
-                for (id, table) in covered.filter(|(_, table)| table.parts.contains(&oid)) {
-                    match row_notices(table, columns, &old, &new) {
-                        Some(notices) => batch.notices.extend(notices.map(|notice| (id, notice))),
-                        // The table was altered, as the next poll will find.
-                        None if batch.notices.last() == Some(&(id, LogEvent::Reset)) => {}
-                        None => batch.notices.push((id, LogEvent::Reset)),
+                for (id, examined) in covered {
+                    if examined.watches_all {
+                        batch.add(id, LogEvent::PurgedAll);
+                    }
+                    for (_, watch) in
+                        examined.watches.iter().filter(|(parts, _)| parts.contains(&oid))
+                    {
+                        match texts(watch, columns, &old, &new) {
+                            Some((old, new)) => {
+                                watch.notice(old, new, |notice| batch.add(id, notice))
+                            }
+                            None => batch.add(id, watch.unknown()),
+                        }
                     }
                 }
             }
             Message::Truncate(oids) => {
-                let hit =
-                    covered.filter(|(_, table)| oids.iter().any(|it| table.parts.contains(it)));
-                batch.notices.extend(hit.map(|(id, _)| (id, LogEvent::Reset)));
+                for (id, examined) in covered {
+                    let hit = examined
+                        .watches
+                        .iter()
+                        .filter(|(parts, _)| oids.iter().any(|it| parts.contains(it)));
+                    let notices = hit.map(|(_, watch)| watch.unknown());
+                    notices
+                        .chain(examined.watches_all.then_some(LogEvent::PurgedAll))
+                        .for_each(|it| batch.add(id, it));
+                }
             }
             Message::Other => {}
         }
     }
-
-    async fn replication_config(&self) -> Result<ReplicationConfig, Fault> {
-        const SESSION: &str = "SELECT session_user::text, current_database()::text,
-            EXISTS (SELECT FROM pg_stat_ssl WHERE pid = pg_backend_pid() AND ssl)";
-        let Postgres { config, tls, publication, .. } = &*self.source;
-        let session = self.monitor.client.query_typed_one(SESSION, &[]).await?;
-        let name = match &config.get_hosts()[0] {
-            Host::Tcp(name) => name.clone(),
-            Host::Unix(folder) => folder.to_string_lossy().into_owned(),
-        };
-        // This client's own "prefer" verifies nothing, so it does as the first connection did.
-        let mut secure = TlsConfig::disabled();
-        if tls.mode == TlsMode::Require || (tls.mode == TlsMode::Prefer && session.try_get(2)?) {
-            let authorities = tls.ca_file.clone().or_else(|| openssl_probe::probe().cert_file);
-            secure = TlsConfig::verify_full(authorities).with_sni_hostname(&name);
-            (secure.client_cert_pem_path, secure.client_key_pem_path) =
-                tls.identity.clone().unzip();
-        }
-        Ok(ReplicationConfig::new(
-            config.get_hostaddrs().first().map_or(name, ToString::to_string),
-            config.get_user().unwrap_or(session.try_get(0)?),
-            String::from_utf8_lossy(config.get_password().unwrap_or_default()),
-            session.try_get::<_, &str>(1)?,
-            format!("seawall_{:016x}", fastrand::u64(..)),
-            quote(publication, '"'),
-        )
-        .with_port(config.get_ports().first().copied().unwrap_or(5432))
-        .with_tls(secure)
-        .with_options(config.get_options().unwrap_or_default())
-        .with_application_name("seawall feed")
-        .with_status_interval(Duration::from_secs(1))
-        .with_buffer_size(MAX_UNREAD_MESSAGES)
-        .with_max_message_size(MAX_ROW_BYTES))
-    }
 }
 
-/// `None` if the message does not say which ids it touches.
-fn row_notices(
-    table: &CoveredTable,
-    columns: &[Option<Vec<u8>>],
-    old: &Image<'_>,
-    new: &Image<'_>,
-) -> Option<impl Iterator<Item = LogEvent> + use<>> {
-    let id_in = |cells: &[Cell<'_>]| {
-        let texts = table.key.names().map(|name| {
-            let place = columns.iter().position(|it| it.as_deref() == Some(name.as_bytes()))?;
+/// The watched columns before and after a change. `None` if the message does not say.
+fn texts<'a>(
+    watch: &Watch,
+    columns: &[Column],
+    old: &Image<'a>,
+    new: &Image<'a>,
+) -> Option<(Texts<'a>, Texts<'a>)> {
+    let has_old_row = *old != Image::Missing;
+    let texts_in = |cells: &[Cell<'a>]| {
+        let texts = watch.columns.names().map(|name| {
+            let place = columns
+                .iter()
+                .position(|it| it.name == name.as_bytes() && (it.in_identity || !has_old_row))?;
             let cell = match (*cells.get(place)?, old) {
                 (Cell::Unchanged, Image::Cells(old)) => *old.get(place)?,
                 (cell, _) => cell,
             };
             match cell {
-                Cell::Text(text) => Some(Some(text)),
+                Cell::Text(text) => Some(Some(Cow::Borrowed(text))),
                 Cell::Null => Some(None),
                 Cell::Unchanged => None,
             }
         });
-        Some(table.key.id(texts.collect::<Option<Vec<_>>>()?))
+        Some(texts.collect::<Option<Vec<_>>>()?.into_iter().collect::<Texts<'a>>())
     };
-    let new = if let Image::Cells(cells) = new { id_in(cells)? } else { None };
+    let new = if let Image::Cells(cells) = new { texts_in(cells)? } else { None };
     let old = match old {
         Image::Missing => None,
         Image::SameIdentity => new.clone(),
-        Image::Cells(cells) => id_in(cells)?,
+        Image::Cells(cells) => texts_in(cells)?,
     };
-    Some(LogEvent::of_row(old, new, table.unique))
-}
-
-/// Forgets the horizons that every open transaction is younger than. True if none is left.
-async fn pass_horizons(
-    monitor: &Connection,
-    snapshot: &Statement,
-    tables: &mut HashMap<SubscriberId, Table>,
-) -> Result<bool, Fault> {
-    if tables.values().any(|table| table.horizon.is_some()) {
-        let oldest_open = Snapshot::take(monitor, snapshot).await?.oldest_open;
-        for table in tables.values_mut() {
-            table.horizon.take_if(|horizon| precedes(*horizon, oldest_open));
-        }
-    }
-    Ok(tables.values().all(|table| table.horizon.is_none()))
+    Some((old, new))
 }
 
 /// What a new query sees, in the 32-bit transaction ids that the stream uses.
@@ -352,10 +441,4 @@ impl Snapshot {
 /// Transaction ids wrap around.
 fn precedes(xid: u32, other: u32) -> bool {
     xid.wrapping_sub(other).cast_signed() < 0
-}
-
-impl From<PgWireError> for Fault {
-    fn from(error: PgWireError) -> Self {
-        Self::Lost(format!("the change feed failed: {error}"))
-    }
 }

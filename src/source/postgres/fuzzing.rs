@@ -33,7 +33,7 @@ pub(crate) fn check(data: &[u8]) {
             let bytes: usize = columns.iter().map(|column| column.name.len() + 10).sum();
             return assert!(bytes + 10 <= data.len());
         }
-        Some(Message::Other) | None => return,
+        Some(Message::Begin { .. } | Message::Commit { .. } | Message::Other) | None => return,
     };
     assert!(data[start..].starts_with(&rest));
     assert_eq!(decode(&data[..start + rest.len() - 1]), None);

@@ -1,4 +1,4 @@
-//! The row messages of `pgoutput`, protocol version 1, with values as text.
+//! The messages of `pgoutput`, protocol version 1, with values as text.
 
 use bytes::Buf;
 
@@ -6,6 +6,13 @@ pub(super) type Oid = u32;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Message<'a> {
+    /// Only committed transactions are sent.
+    Begin {
+        xid: u32,
+    },
+    Commit {
+        end: u64,
+    },
     /// Comes before a table's first row, and again after it was altered.
     Relation {
         oid: Oid,
@@ -49,6 +56,14 @@ pub(super) enum Cell<'a> {
 pub(super) fn decode(mut input: &[u8]) -> Option<Message<'_>> {
     let input = &mut input;
     Some(match input.try_get_u8().ok()? {
+        b'B' => {
+            let _commit_place_and_time = input.try_get_u128().ok()?;
+            Message::Begin { xid: input.try_get_u32().ok()? }
+        }
+        b'C' => {
+            let _flags_and_start = input.split_off(..9)?;
+            Message::Commit { end: input.try_get_u64().ok()? }
+        }
         b'R' => {
             let oid = input.try_get_u32().ok()?;
             let (_schema, _table) = (string(input)?, string(input)?);

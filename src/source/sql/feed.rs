@@ -18,7 +18,7 @@
 //! | The log's end is not flushed, so the stream cannot reach it | If the stream stays short of it, we take a transaction id, which has it flushed | |
 
 use std::{
-    collections::VecDeque,
+    collections::{HashSet, VecDeque},
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
@@ -31,10 +31,12 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Answer, Dialect, Fault, pool::Backoff, within};
+use super::{
+    Answer, Dialect, Fault, Purpose, pool::Backoff, servers::Servers, watch::LogEvent, within,
+};
 use crate::{
     base::RateLimit,
-    source::{Change, Feed, FeedEvent, Lookup, backend::Events},
+    source::{Feed, FeedEvent, Lookup, backend::Events},
 };
 
 const POLL_EVERY: Duration = Duration::from_millis(250);
@@ -61,11 +63,11 @@ pub(in crate::source) type Position = u64;
 pub(in crate::source) type SubscriberId = u64;
 
 /// One session with a server's replication log. After any fault it is dropped.
-pub(in crate::source) trait ChangeLog<D>: Send + Sized {
+pub(in crate::source) trait ChangeLog<D: Dialect>: Send + Sized {
     type Message: Send;
 
-    /// Connects, for polls only.
-    fn connect(dialect: Arc<D>) -> impl Answer<Self>;
+    /// `monitor` is for polls only.
+    fn open(server: Arc<D>, monitor: D::Connection) -> impl Answer<Self>;
 
     /// Also decides which tables [`decode`](Self::decode) reports from now on.
     fn poll(&mut self, subscribers: &[Arc<Subscriber>]) -> impl Answer<Polled>;
@@ -102,12 +104,26 @@ pub(in crate::source) struct Polled {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::source) enum Coverage {
-    /// The text changes whenever rows may have changed without a trace in the log.
-    Covered(String),
+    Covered {
+        /// It changes whenever rows may have changed without a trace in the log.
+        fingerprint: String,
+        is_repeatable: bool,
+    },
     /// The cause and the cure.
     Uncovered(String),
     /// A cause that may pass by itself.
     Interrupted(String),
+}
+
+impl Coverage {
+    /// That of a namespace whose examination failed, unless the whole session has.
+    pub fn after(fault: Fault) -> Result<Self, Fault> {
+        match fault {
+            Fault::Mistake(reason) => Ok(Self::Uncovered(reason)),
+            Fault::Failed(reason) | Fault::BadRow(reason) => Ok(Self::Interrupted(reason)),
+            Fault::Lost(_) | Fault::Refused(_) => Err(fault),
+        }
+    }
 }
 
 /// What was decoded and is not yet delivered.
@@ -116,33 +132,27 @@ pub(in crate::source) struct Batch {
     pub notices: Vec<(SubscriberId, LogEvent)>,
     /// Every commit up to here has been decoded.
     pub reached: Position,
+    /// The tags among `notices`, with `None` for all, since purging twice is no better than once.
+    purged: HashSet<(SubscriberId, Option<u64>)>,
 }
 
-#[derive(Debug, PartialEq)]
-pub(in crate::source) enum LogEvent {
-    Changed(Change, Vec<u8>),
-    Reset,
-}
-
-impl LogEvent {
-    /// The notices for a row whose id was `old` and is now `new`. Where ids are not `unique`,
-    /// another row may still have the old one, so it is not reported as gone.
-    pub fn of_row(
-        old: Option<Vec<u8>>,
-        new: Option<Vec<u8>>,
-        unique: bool,
-    ) -> impl Iterator<Item = Self> {
-        let same = old == new;
-        let left = if unique && !same { Change::Deleted } else { Change::Updated };
-        let came = new.filter(|_| !same).map(|id| Self::Changed(Change::Inserted, id));
-        old.map(|id| Self::Changed(left, id)).into_iter().chain(came)
+impl Batch {
+    pub fn add(&mut self, to: SubscriberId, notice: LogEvent) {
+        let is_new = match notice {
+            LogEvent::Changed(..) => true,
+            LogEvent::Purged(tag) => self.purged.insert((to, Some(tag))),
+            LogEvent::PurgedAll => self.purged.insert((to, None)),
+            LogEvent::Reset => self.notices.last() != Some(&(to, LogEvent::Reset)),
+        };
+        if is_new {
+            self.notices.push((to, notice));
+        }
     }
 }
 
-/// A namespace that follows a table.
+/// A namespace that follows the log.
 pub(in crate::source) struct Subscriber {
     pub id: SubscriberId,
-    pub table: String,
     pub lookup: Lookup,
     events: Events,
     state: Mutex<State>,
@@ -156,7 +166,7 @@ struct State {
 
 impl State {
     fn is_live(&self) -> bool {
-        !self.closed && matches!(self.coverage, Some(Coverage::Covered(_)))
+        !self.closed && matches!(self.coverage, Some(Coverage::Covered { .. }))
     }
 }
 
@@ -169,7 +179,7 @@ impl Subscriber {
         (self.events)(match (&before, &coverage) {
             (_, Coverage::Interrupted(reason)) => FeedEvent::Broken(reason),
             (_, Coverage::Uncovered(reason)) => FeedEvent::Missing(reason),
-            (Some(Coverage::Covered(_)), _) => FeedEvent::Reset,
+            (Some(Coverage::Covered { .. }), _) => FeedEvent::Reset,
             _ => FeedEvent::Began,
         });
     }
@@ -183,7 +193,7 @@ impl Subscriber {
 
 /// Runs a source's feed for as long as it has a follower.
 pub(super) struct Hub<D> {
-    dialect: Arc<D>,
+    servers: Arc<Servers<D>>,
     running: Mutex<Weak<Running>>,
 }
 
@@ -212,20 +222,20 @@ impl Roster {
 }
 
 impl<D: Dialect> Hub<D> {
-    pub fn new(dialect: Arc<D>) -> Self {
-        Self { dialect, running: Mutex::default() }
+    pub fn new(servers: Arc<Servers<D>>) -> Self {
+        Self { servers, running: Mutex::default() }
     }
 
-    pub fn follow(&self, table: String, lookup: Lookup, events: Events) -> Box<dyn Feed> {
+    pub fn follow(&self, lookup: Lookup, events: Events) -> Box<dyn Feed> {
         let mut shared = self.running.lock();
         let running = shared.upgrade().unwrap_or_else(|| {
             let roster = Arc::<Roster>::default();
-            let task = tokio::spawn(run(self.dialect.clone(), roster.clone()));
+            let task = tokio::spawn(run(self.servers.clone(), roster.clone()));
             Arc::new(Running { roster, _task: AbortOnDropHandle::new(task) })
         });
         *shared = Arc::downgrade(&running);
         let (id, state) = (fastrand::u64(..), Mutex::default());
-        let subscriber = Arc::new(Subscriber { id, table, lookup, events, state });
+        let subscriber = Arc::new(Subscriber { id, lookup, events, state });
         running.roster.subscribers.lock().push(subscriber.clone());
         running.roster.poll_now.notify_one();
         Box::new(Subscription { subscriber, running })
@@ -241,6 +251,11 @@ impl Feed for Subscription {
     fn request_heartbeat(&self) {
         self.running.roster.heartbeat_wanted.notify_one();
     }
+
+    fn is_repeatable(&self) -> bool {
+        let state = self.subscriber.state.lock();
+        !matches!(state.coverage, Some(Coverage::Covered { is_repeatable: false, .. }))
+    }
 }
 
 impl Drop for Subscription {
@@ -250,15 +265,17 @@ impl Drop for Subscription {
     }
 }
 
-async fn run<D: Dialect>(dialect: Arc<D>, roster: Arc<Roster>) {
+async fn run<D: Dialect>(servers: Arc<Servers<D>>, roster: Arc<Roster>) {
     let mut backoff = Backoff::default();
     loop {
         let started = Instant::now();
         // The decoders of the drivers index into what the server sends.
-        let session = std::panic::AssertUnwindSafe(session(dialect.clone(), &roster));
+        let session = std::panic::AssertUnwindSafe(session(servers.clone(), &roster));
         match session.catch_unwind().await {
             Ok(Ok(())) => {}
-            Ok(Err(Fault::Mistake(reason))) => roster.judge_all(Coverage::Uncovered(reason)),
+            Ok(Err(Fault::Mistake(reason) | Fault::Refused(reason))) => {
+                roster.judge_all(Coverage::Uncovered(reason))
+            }
             Ok(Err(fault)) => roster.judge_all(Coverage::Interrupted(fault.to_string())),
             Err(_) => roster
                 .judge_all(Coverage::Interrupted("the server's log could not be decoded".into())),
@@ -271,8 +288,9 @@ async fn run<D: Dialect>(dialect: Arc<D>, roster: Arc<Roster>) {
 }
 
 /// Ends without a fault when no table is covered any more.
-async fn session<D: Dialect>(dialect: Arc<D>, roster: &Roster) -> Result<(), Fault> {
-    let log = within(PATIENCE, D::Log::connect(dialect)).await?;
+async fn session<D: Dialect>(servers: Arc<Servers<D>>, roster: &Roster) -> Result<(), Fault> {
+    let (server, monitor) = servers.connect(Purpose::Feed).await?;
+    let log = within(PATIENCE, D::Log::open(server, monitor)).await?;
     let pace = RateLimit::new(MAX_STATEMENTS, BURST_STATEMENTS, tokio::time::Instant::now());
     let mut session =
         Session::<D> { log, roster, pace, batch: Batch::default(), marks: VecDeque::new() };
@@ -295,7 +313,7 @@ impl<D: Dialect> Session<'_, D> {
         loop {
             let subscribers = self.roster.subscribers();
             let poll = within(PATIENCE, self.log.poll(&subscribers)).await?;
-            if poll.coverages.iter().any(|coverage| matches!(coverage, Coverage::Covered(_))) {
+            if poll.coverages.iter().any(|coverage| matches!(coverage, Coverage::Covered { .. })) {
                 return Ok(());
             }
             subscribers.iter().zip(poll.coverages).for_each(|(to, coverage)| to.judge(coverage));
@@ -409,10 +427,13 @@ impl<D: Dialect> Session<'_, D> {
             self.await_visibility().await?;
         }
         let subscribers = self.roster.subscribers();
+        self.batch.purged.clear();
         for (id, notice) in self.batch.notices.drain(..) {
             if let Some(subscriber) = subscribers.iter().find(|subscriber| subscriber.id == id) {
                 subscriber.tell(match &notice {
                     LogEvent::Changed(change, id) => FeedEvent::Changed(*change, id),
+                    LogEvent::Purged(tag) => FeedEvent::Purged(*tag),
+                    LogEvent::PurgedAll => FeedEvent::PurgedAll,
                     LogEvent::Reset => FeedEvent::Reset,
                 });
             }

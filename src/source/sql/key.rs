@@ -1,6 +1,9 @@
 //! Ids and keys. An id is exactly its row's key as text, with the parts joined by `:`.
+//!
+//! A part may hold a `:` itself, so in a key with several texts, two rows can have one *plain* id.
+//! Such a row has a *quoted* id too, in which those parts stand in double quotes, as in CSV.
 
-use std::sync::LazyLock;
+use std::{borrow::Cow, sync::LazyLock};
 
 use regex::bytes::Regex;
 use smallvec::SmallVec;
@@ -9,10 +12,9 @@ use smallvec::SmallVec;
 const MAX_ID_BYTES: usize = 8192;
 /// Colons inside the parts of a composite key. Each one multiplies the ways to read its id.
 const MAX_INNER_COLONS: usize = 16;
-const MAX_READINGS: usize = 1024;
 
 /// One value for each column of a key.
-pub(in crate::source) type Tuple<'a> = SmallVec<[&'a [u8]; 2]>;
+pub(in crate::source) type Tuple<'a> = SmallVec<[Cow<'a, [u8]>; 2]>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(in crate::source) struct Key(pub Vec<KeyColumn>);
@@ -42,15 +44,31 @@ pub(in crate::source) enum KeyKind {
         max_chars: usize,
         padded: bool,
     },
-    Binary,
+    Binary {
+        exact_bytes: Option<usize>,
+    },
+    /// Like `Opaque`, but each value has one spelling, as in an enum.
+    Label,
     /// Only the server knows which texts are valid, so each is sent in a query of its own.
     Opaque,
 }
 
 impl KeyKind {
+    pub const BYTES: Self = Self::Binary { exact_bytes: None };
+
+    pub fn only_server_validates(self) -> bool {
+        matches!(self, Self::Label | Self::Opaque)
+    }
+
+    /// Whether nothing but the next colon tells where a value ends.
+    fn is_free(self) -> bool {
+        matches!(self, Self::Text { .. } | Self::BYTES | Self::Label | Self::Opaque)
+    }
+
     /// Whether some value of this kind is written as `text`.
     fn holds(self, text: &[u8]) -> bool {
-        static DECIMAL: LazyLock<Regex> = LazyLock::new(|| pattern(r"-?(0|[1-9]\d*)(\.\d+)?|NaN"));
+        static DECIMAL: LazyLock<Regex> =
+            LazyLock::new(|| pattern(r"-?(0|[1-9]\d*)(\.\d+)?|NaN|-?Infinity"));
         static UUID: LazyLock<Regex> =
             LazyLock::new(|| pattern("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"));
         static TIME: LazyLock<Regex> =
@@ -68,24 +86,26 @@ impl KeyKind {
             Self::Date | Self::Timestamp { .. } if matches!(text, b"infinity" | b"-infinity") => {
                 true
             }
-            Self::Date => is_date(text),
-            Self::Timestamp { zone } => text
+            Self::Date => is_date(text.strip_suffix(b" BC").unwrap_or(text)),
+            Self::Timestamp { zone } => (text.strip_suffix(b" BC").unwrap_or(text))
                 .strip_suffix(zone.as_bytes())
-                .and_then(|text| text.split_at_checked("2000-01-01".len()))
+                .and_then(|text| text.split_at_checked(memchr::memchr(b' ', text)?))
                 .is_some_and(|(date, time)| is_date(date) && TIME.is_match(time)),
             Self::Text { max_chars, padded } => string().is_some_and(|it| {
                 it.chars().count() <= max_chars && !(padded && it.ends_with(' '))
             }),
-            Self::Binary => true,
-            Self::Opaque => string().is_some(),
+            Self::Binary { exact_bytes } => exact_bytes.is_none_or(|size| size == text.len()),
+            Self::Label | Self::Opaque => string().is_some(),
         }
     }
 
     /// The part of an id for a value that the server writes as `text`.
-    fn id_part(self, text: &[u8]) -> &[u8] {
+    pub fn id_part(self, text: &[u8]) -> &[u8] {
         match (self, text) {
             (Self::Boolean, b"t") => b"true",
             (Self::Boolean, b"f") => b"false",
+            // MySQL's ZEROFILL pads a query's answer, and not the log.
+            (Self::Decimal, [b'0', b'0'..=b'9', ..]) => self.id_part(&text[1..]),
             (Self::Text { padded: true, .. }, _) => {
                 &text[..text.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)]
             }
@@ -103,44 +123,105 @@ fn pattern(whole: &str) -> Regex {
     Regex::new(&format!("(?-u)^(?:{whole})$")).expect("a valid pattern")
 }
 
+/// MySQL also has dates with zeros for what is unknown, and PostgreSQL longer years.
 fn is_date(text: &[u8]) -> bool {
-    static DATE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\d{4}-\d\d-\d\d"));
+    static DATE: LazyLock<Regex> = LazyLock::new(|| pattern(r"(\d{4}|[1-9]\d{4,6})-\d\d-\d\d"));
     if !DATE.is_match(text) {
         return false;
     }
     let number = |digits: &[u8]| digits.iter().fold(0, |n, digit| n * 10 + u32::from(digit - b'0'));
-    let (year, month, day) = (number(&text[..4]), number(&text[5..7]), number(&text[8..]));
+    let (year, rest) = text.split_at(text.len() - "-01-01".len());
+    let (year, month, day) = (number(year), number(&rest[1..3]), number(&rest[4..]));
     let days = match month {
         2 if year % 4 == 0 && (year % 100 != 0 || year % 400 == 0) => 29,
         2 => 28,
         4 | 6 | 9 | 11 => 30,
-        1..=12 => 31,
-        _ => 0,
+        _ => 31,
     };
-    year > 0 && (1..=days).contains(&day)
+    month <= 12 && day <= days
 }
 
+/// An id that more than one tuple has.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error(
+    "the id could mean several rows; put each part that holds a colon in double quotes, as in \
+     a:\"b:c\""
+)]
+pub(in crate::source) struct Ambiguous;
+
 impl Key {
-    /// Every tuple whose id is `id`. There can be several, since a part may hold a `:` itself.
-    pub fn readings<'a>(&self, id: &'a [u8]) -> Vec<Tuple<'a>> {
+    /// The tuple that `id` names, if the key's types can hold any.
+    pub fn read<'a>(&self, id: &'a [u8]) -> Result<Option<Tuple<'a>>, Ambiguous> {
         let colons = || memchr::memchr_iter(b':', id).count();
-        let mut readings = Vec::new();
-        if (1..=MAX_ID_BYTES).contains(&id.len())
-            && (self.0.len() == 1 || colons() < self.0.len() + MAX_INNER_COLONS)
-        {
-            read(&self.0, id, &mut Tuple::new(), &mut readings);
+        if id.len() > MAX_ID_BYTES || self.0.is_empty() {
+            return Ok(id.is_empty().then(Tuple::new));
         }
-        readings
+        if let Some(tuple) = self.unquote(id) {
+            let fits = self.0.iter().zip(&tuple).all(|(column, part)| column.kind.holds(part));
+            return Ok(fits.then_some(tuple));
+        }
+        if self.0.len() > 1 && colons() >= self.0.len() + MAX_INNER_COLONS {
+            return if self.has_quoted_ids() { Err(Ambiguous) } else { Ok(None) };
+        }
+        let mut readings = Vec::new();
+        read(&self.0, id, &mut Tuple::new(), &mut readings);
+        if readings.len() > 1 { Err(Ambiguous) } else { Ok(readings.pop()) }
     }
 
-    /// The id of a row, from the server's text for each key column. A NULL leaves it without one.
-    pub fn id(&self, texts: impl IntoIterator<Item = Option<impl AsRef<[u8]>>>) -> Option<Vec<u8>> {
-        let mut id = Vec::new();
-        for (column, text) in self.0.iter().zip(texts) {
-            id.extend_from_slice(column.kind.id_part(text?.as_ref()));
-            id.push(b':');
+    /// A row's tuple, from the server's text for each key column. A NULL leaves it without one.
+    pub fn tuple(
+        &self,
+        texts: impl IntoIterator<Item = Option<impl AsRef<[u8]>>>,
+    ) -> Option<Tuple<'static>> {
+        let parts = self.0.iter().zip(texts);
+        parts
+            .map(|(column, text)| Some(column.kind.id_part(text?.as_ref()).to_vec().into()))
+            .collect()
+    }
+
+    /// The plain id of `tuple`, and then its quoted id if it has one. A filter holds both, so that
+    /// an ambiguous id gets its error, and not a nil.
+    pub fn ids(&self, tuple: &Tuple<'_>) -> SmallVec<[Vec<u8>; 2]> {
+        std::iter::once(tuple.join(&b':')).chain(self.quote(tuple)).collect()
+    }
+
+    fn has_quoted_ids(&self) -> bool {
+        self.0.iter().filter(|column| column.kind.is_free()).count() > 1
+    }
+
+    fn quote(&self, tuple: &Tuple<'_>) -> Option<Vec<u8>> {
+        let needs_quotes = |part: &[u8]| part.contains(&b':') || part.starts_with(b"\"");
+        if !self.has_quoted_ids() || !tuple.iter().any(|part| part.contains(&b':')) {
+            return None;
         }
-        id.pop().map(|_| id)
+        let parts = tuple.iter().map(|part| match needs_quotes(part) {
+            true => {
+                let doubled =
+                    part.split(|&byte| byte == b'"').collect::<Vec<_>>().join(&b"\"\""[..]);
+                [b"\"", &doubled[..], b"\""].concat()
+            }
+            false => part.to_vec(),
+        });
+        Some(parts.collect::<Vec<_>>().join(&b':'))
+    }
+
+    /// The tuple whose quoted id is exactly `id`.
+    fn unquote<'a>(&self, id: &[u8]) -> Option<Tuple<'a>> {
+        if !self.has_quoted_ids() || !id.contains(&b'"') {
+            return None;
+        }
+        let (mut parts, mut in_quotes, mut bytes) = (vec![Vec::new()], false, id.iter().peekable());
+        while let Some(&byte) = bytes.next() {
+            let part = parts.last_mut()?;
+            match byte {
+                b'"' if in_quotes && bytes.next_if_eq(&&b'"').is_some() => part.push(byte),
+                b'"' if in_quotes || part.is_empty() => in_quotes = !in_quotes,
+                b':' if !in_quotes => parts.push(Vec::new()),
+                _ => part.push(byte),
+            }
+        }
+        let tuple: Tuple<'a> = parts.into_iter().map(Cow::Owned).collect();
+        (tuple.len() == self.0.len() && self.quote(&tuple)? == id).then_some(tuple)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -148,6 +229,7 @@ impl Key {
     }
 }
 
+/// Stops at the second reading.
 fn read<'a>(
     columns: &[KeyColumn],
     rest: &'a [u8],
@@ -156,13 +238,13 @@ fn read<'a>(
 ) {
     match columns {
         [last] if last.kind.holds(rest) => {
-            readings.push(before.iter().copied().chain([rest]).collect());
+            readings.push(before.iter().cloned().chain([rest.into()]).collect());
         }
         [] | [_] => {}
         [first, others @ ..] => {
             for colon in memchr::memchr_iter(b':', rest) {
-                if readings.len() < MAX_READINGS && first.kind.holds(&rest[..colon]) {
-                    before.push(&rest[..colon]);
+                if readings.len() < 2 && first.kind.holds(&rest[..colon]) {
+                    before.push(rest[..colon].into());
                     read(others, &rest[colon + 1..], before, readings);
                     before.pop();
                 }
@@ -191,12 +273,12 @@ mod tests {
                 &["", "007", "+7", "-0", " 7", "7.0", "32768", "65543", "７"],
             ),
             (Integer { bits: 64, signed: false }, &["18446744073709551615"], &["-1"]),
-            (Decimal, &["0", "-1.50"], &["01.5", "1.", ".5", "1e3", "1\n"]),
+            (Decimal, &["0", "-1.50", "-Infinity"], &["01.5", "1.", ".5", "1e3", "1\n"]),
             (Uuid, &[uuid], &[&uuid.to_uppercase(), &uuid.replace('-', "")]),
             (
                 Date,
-                &["2024-02-29", "2000-02-29"],
-                &["1900-02-29", "2024-13-01", "0000-01-01", "today"],
+                &["2024-02-29", "2000-02-29", "0000-00-00", "12345-01-01", "0044-03-15 BC"],
+                &["1900-02-29", "2024-13-01", "02024-01-01", "today"],
             ),
             (
                 Timestamp { zone: "+00" },
@@ -207,24 +289,39 @@ mod tests {
             (Boolean, &["true"], &["t", "1"]),
         ];
         for (kind, valid, invalid) in cases {
-            let names_a_row = |id: &&str| !key(&[kind]).readings(id.as_bytes()).is_empty();
+            let names_a_row = |id: &&str| key(&[kind]).read(id.as_bytes()) != Ok(None);
             assert!(valid.iter().all(names_a_row), "{kind:?}");
             assert_eq!(invalid.iter().copied().find(names_a_row), None, "{kind:?}");
         }
     }
 
     #[test]
-    fn a_composite_id_is_read_in_every_way_that_its_types_allow() {
+    fn a_composite_id_names_one_tuple_or_is_ambiguous() {
         let small = Integer { bits: 8, signed: true };
-        let readings = |kinds: &[KeyKind], id: &str| -> Vec<_> {
-            let readings = key(kinds).readings(id.as_bytes());
-            readings.iter().map(|parts| String::from_utf8(parts.join(&b'|')).unwrap()).collect()
+        let read = |kinds: &[KeyKind], id: &str| {
+            let tuple = key(kinds).read(id.as_bytes())?;
+            Ok(tuple.map(|parts| String::from_utf8(parts.join(&b'|')).unwrap()).unwrap_or_default())
         };
-        assert_eq!(readings(&[TEXT, TEXT], "a:b:c"), ["a|b:c", "a:b|c"]);
-        assert_eq!(readings(&[TEXT, small], "a:b:1"), ["a:b|1"]);
-        assert!(readings(&[small, small], "1").is_empty());
-        assert!(readings(&[TEXT; 8], &":".repeat(5000)).is_empty());
-        assert_eq!(key(&[Boolean, TEXT]).id([Some("t"), Some("a:b")]).unwrap(), b"true:a:b");
-        assert_eq!(key(&[TEXT, TEXT]).id([Some("a"), None]), None);
+        assert_eq!(read(&[TEXT, TEXT], "a:b:c"), Err(Ambiguous));
+        assert_eq!(read(&[TEXT; 8], &":".repeat(5000)), Err(Ambiguous));
+        assert_eq!(read(&[TEXT, TEXT], r#"a:"b:c""#).unwrap(), "a|b:c");
+        assert_eq!(read(&[TEXT, TEXT], r#""a":b"#).unwrap(), r#""a"|b"#);
+        assert_eq!(read(&[TEXT, small], "a:b:1").unwrap(), "a:b|1");
+        assert_eq!(read(&[Binary { exact_bytes: Some(2) }; 2], ":::::").unwrap(), "::|::");
+        assert_eq!(read(&[small, small], "1").unwrap(), "");
+        let tuple = key(&[Boolean, Decimal]).tuple([Some("t"), Some("0000.50")]).unwrap();
+        assert_eq!(tuple.join(&b':'), b"true:0.50");
+        assert_eq!(key(&[TEXT, TEXT]).tuple([Some("a"), None]), None);
+    }
+
+    #[test]
+    fn the_last_id_of_a_tuple_names_it_and_no_other() {
+        let (key, mut rng) = (key(&[TEXT; 3]), fastrand::Rng::with_seed(1));
+        for _ in 0..2000 {
+            let mut part = || (0..rng.u8(..4)).map(|_| rng.choice(*b"a:\"").unwrap()).collect();
+            let tuple: Tuple<'_> = (0..3).map(|_| Cow::Owned(part())).collect();
+            let id = key.ids(&tuple).pop().unwrap();
+            assert_eq!(key.read(&id).unwrap().unwrap()[..], tuple[..]);
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use deadpool::managed::{self, Metrics, Object, PoolError, RecycleError, RecycleResult};
 use parking_lot::Mutex;
 
-use super::{Dialect, Fault, Purpose, within};
+use super::{Dialect, Fault, Purpose, servers::Servers, within};
 
 /// Firewalls forget a quiet connection without telling either end.
 const MAX_IDLE: Duration = Duration::from_secs(240);
@@ -16,18 +16,27 @@ const MAX_IDLE: Duration = Duration::from_secs(240);
 pub(super) struct Pool<D: Dialect>(managed::Pool<Dialer<D>>);
 
 impl<D: Dialect> Pool<D> {
-    pub fn new(dialect: Arc<D>, purpose: Purpose, size: usize, timeout: Duration) -> Self {
-        let dialer = Dialer { dialect, purpose, timeout, outage: Mutex::default() };
+    pub fn new(servers: Arc<Servers<D>>, purpose: Purpose, size: usize) -> Self {
+        let (outage, expired_at) = Default::default();
+        let dialer = Dialer { servers, purpose, outage, expired_at };
         let pool = managed::Pool::builder(dialer).max_size(size).build();
         Self(pool.expect("only a pool with timeouts can fail to build"))
     }
 
+    /// A connection on which a unit of work has begun.
     pub async fn lease(&self) -> Result<Pooled<D>, Fault> {
-        match self.0.get().await {
-            Ok(object) => Ok(Pooled { object: Some(object), pool: self.0.clone() }),
-            Err(PoolError::Backend(fault)) => Err(fault),
-            Err(other) => Err(Fault::Lost(other.to_string())),
-        }
+        let mut object = self.0.get().await.map_err(|error| match error {
+            PoolError::Backend(fault) => fault,
+            other => Fault::Lost(other.to_string()),
+        })?;
+        let (server, connection) = &mut *object;
+        server.begin(connection, self.0.manager().purpose);
+        Ok(Pooled { object: Some(object), pool: self.0.clone() })
+    }
+
+    /// No connection that is open now will be lent again.
+    pub fn expire(&self) {
+        *self.0.manager().expired_at.lock() = Some(Instant::now());
     }
 }
 
@@ -39,21 +48,17 @@ pub(super) struct Pooled<D: Dialect> {
 
 impl<D: Dialect> Pooled<D> {
     pub fn connection(&mut self) -> &mut D::Connection {
-        self.object.as_mut().expect("held until the lease ends")
+        &mut self.object.as_mut().expect("held until the lease ends").1
     }
 
-    pub fn is_reused(&self) -> bool {
-        self.object.as_ref().is_some_and(|object| Object::metrics(object).recycle_count > 0)
-    }
-
-    /// Gives back a connection on which nothing is running.
-    pub fn release(mut self) {
-        self.object = None;
-    }
-
-    /// Closes a connection on which nothing is running.
-    pub fn close(mut self) {
-        drop(self.object.take().map(Object::take));
+    /// Ends the work that had this outcome. The connection is kept if it is still of use.
+    pub fn finish<T>(mut self, outcome: Result<T, Fault>) -> Result<T, Fault> {
+        let mut object = self.object.take().expect("held until the lease ends");
+        D::end(&mut object.1);
+        if matches!(outcome, Err(Fault::Lost(_))) || self.pool.manager().purpose == Purpose::Scans {
+            drop(Object::take(object));
+        }
+        outcome
     }
 }
 
@@ -67,8 +72,8 @@ impl<D: Dialect> Drop for Pooled<D> {
         let pool = self.pool.clone();
         // The slot stays taken meanwhile, so that abandoned queries count against the pool's size.
         runtime.spawn(async move {
-            let Dialer { dialect, timeout, .. } = pool.manager();
-            if let Err(fault) = within(*timeout, dialect.cancel(&object)).await {
+            let ((server, connection), timeout) = (&*object, pool.manager().servers.timeout);
+            if let Err(fault) = within(timeout, server.cancel(connection)).await {
                 tracing::debug!("could not cancel an abandoned query: {fault}");
             }
             drop(Object::take(object));
@@ -77,10 +82,10 @@ impl<D: Dialect> Drop for Pooled<D> {
 }
 
 struct Dialer<D> {
-    dialect: Arc<D>,
+    servers: Arc<Servers<D>>,
     purpose: Purpose,
-    timeout: Duration,
     outage: Mutex<Option<Outage>>,
+    expired_at: Mutex<Option<Instant>>,
 }
 
 /// Until `retry_at`, asking for a new connection fails at once with the last fault.
@@ -91,15 +96,15 @@ struct Outage {
 }
 
 impl<D: Dialect> managed::Manager for Dialer<D> {
-    type Type = D::Connection;
+    type Type = (Arc<D>, D::Connection);
     type Error = Fault;
 
-    async fn create(&self) -> Result<D::Connection, Fault> {
+    async fn create(&self) -> Result<Self::Type, Fault> {
         let started = Instant::now();
         if let Some(outage) = self.outage.lock().as_ref().filter(|it| started < it.retry_at) {
             return Err(outage.fault.clone());
         }
-        let result = within(self.timeout, self.dialect.connect(self.purpose)).await;
+        let result = self.servers.connect(self.purpose).await;
         let mut outage = self.outage.lock();
         let mut backoff = outage.take().map(|outage| outage.backoff).unwrap_or_default();
         if let Err(fault) = &result {
@@ -109,8 +114,10 @@ impl<D: Dialect> managed::Manager for Dialer<D> {
         result
     }
 
-    async fn recycle(&self, _: &mut D::Connection, metrics: &Metrics) -> RecycleResult<Fault> {
-        if metrics.last_used() < MAX_IDLE { Ok(()) } else { Err(RecycleError::message("idle")) }
+    async fn recycle(&self, _: &mut Self::Type, metrics: &Metrics) -> RecycleResult<Fault> {
+        let is_good =
+            metrics.last_used() < MAX_IDLE && Some(metrics.created) > *self.expired_at.lock();
+        if is_good { Ok(()) } else { Err(RecycleError::message("too old")) }
     }
 }
 

@@ -5,8 +5,9 @@ use crate::support::database::Engine;
 
 on_engines!([on_mariadb: MariaDb, on_mysql: MySql], [
     changes_that_are_not_logged_as_plain_rows_still_show,
-    a_setting_or_a_cascade_that_hides_changes_ends_the_feed,
+    a_setting_that_hides_changes_ends_the_feed,
     every_kind_of_key_reads_the_same_in_the_log_as_in_a_query,
+    what_production_does_to_a_log_neither_hides_a_change_nor_voids_the_rest,
 ]);
 
 fn changes_that_are_not_logged_as_plain_rows_still_show(engine: Engine) {
@@ -24,6 +25,9 @@ fn changes_that_are_not_logged_as_plain_rows_still_show(engine: Engine) {
         "SET binlog_row_image = MINIMAL; INSERT INTO people VALUES (ID, ''); UPDATE users SET name = 'new'",
         "XA START 'x'; INSERT INTO people VALUES (ID, 'new'); XA END 'x'; XA PREPARE 'x';
          DO sleep(0.1); XA COMMIT 'x'",
+        "/*M! RESET MASTER */ /*!80200 RESET BINARY LOGS AND gtids */; INSERT INTO people VALUES (ID, 'new')",
+        "/*M! RESET MASTER */ /*!80200 RESET BINARY LOGS AND gtids */; UPDATE users SET name = repeat('x', 999);
+         INSERT INTO people VALUES (ID, 'new')",
         "CREATE TABLE next LIKE users; INSERT INTO next VALUES (NULL, ID, 'new');
          RENAME TABLE users TO old, next TO users",
     ];
@@ -35,11 +39,9 @@ fn changes_that_are_not_logged_as_plain_rows_still_show(engine: Engine) {
     }
 }
 
-fn a_setting_or_a_cascade_that_hides_changes_ends_the_feed(engine: Engine) {
-    let Some(database) = Database::with_feed(engine) else { return };
+fn a_setting_that_hides_changes_ends_the_feed(engine: Engine) {
+    let Some(mut database) = Database::with_feed(engine) else { return };
     create_users(&database, 1);
-    database.run("CREATE TABLE accounts (id bigint PRIMARY KEY)");
-    database.fill("accounts", "n", 200);
     let server = shield(&database.url(), &[("user:", NAMES)]);
     let mut client = server.client();
     let mut gaps = vec![
@@ -52,11 +54,6 @@ fn a_setting_or_a_cascade_that_hides_changes_ends_the_feed(engine: Engine) {
             "SET GLOBAL binlog_row_metadata = MINIMAL",
             "binlog_row_metadata = FULL",
             "SET GLOBAL binlog_row_metadata = FULL",
-        ),
-        (
-            "ALTER TABLE users ADD CONSTRAINT owner FOREIGN KEY (id) REFERENCES accounts (id) ON DELETE CASCADE",
-            "cascades",
-            "ALTER TABLE users DROP FOREIGN KEY owner",
         ),
     ];
     if database.engine == Engine::MariaDb {
@@ -72,6 +69,11 @@ fn a_setting_or_a_cascade_that_hides_changes_ends_the_feed(engine: Engine) {
         database.run(cure);
     }
     await_feed(&mut client, "user:");
+
+    // It would drop a TRUNCATE of any table from a session that uses that database.
+    database.restart_with(&["binlog-ignore-db=other"]);
+    await_log(&server, "binlog_ignore_db");
+    assert!(!filter_answers(&mut client, "user:"));
 }
 
 fn every_kind_of_key_reads_the_same_in_the_log_as_in_a_query(engine: Engine) {
@@ -87,20 +89,85 @@ fn every_kind_of_key_reads_the_same_in_the_log_as_in_a_query(engine: Engine) {
         ("date", "2020-02-29"),
         ("enum('x', 'y')", "y"),
         ("decimal(20, 3)", "-0.500"),
+        ("decimal(6, 2) ZEROFILL", "12.50"),
+        ("date", "2020-00-00"),
+        ("timestamp", "0000-00-00 00:00:00"),
         ("binary(2)", "a\0"),
     ];
     let columns: String =
         parts.iter().enumerate().map(|(n, (kind, _))| format!("c{n} {kind} NOT NULL, ")).collect();
     let names: String = (0..parts.len()).map(|n| format!("c{n}, ")).collect();
     database.run(&format!(
-        "CREATE TABLE users ({columns} id int, name text, PRIMARY KEY ({names} id))"
+        "SET sql_mode = ''; CREATE TABLE users ({columns} id int, name text, PRIMARY KEY ({names} id))"
     ));
     let server = shield(&database.url(), &[("user:", NAMES)]);
     let mut client = server.client();
     let start = format!("user:{}:", parts.map(|(_, text)| text).join(":"));
     await_feed(&mut client, &start);
     let values = parts.map(|(_, text)| format!("'{text}'")).join(", ");
-    database
-        .run(&format!("SET time_zone = '+00:00'; INSERT INTO users VALUES ({values}, 1, 'found')"));
+    database.run(&format!(
+        "SET time_zone = '+00:00', sql_mode = ''; INSERT INTO users VALUES ({values}, 1, 'found')"
+    ));
     await_value(&mut client, &format!("{start}1"), r#""found""#);
+}
+
+fn what_production_does_to_a_log_neither_hides_a_change_nor_voids_the_rest(engine: Engine) {
+    let Some(database) = Database::with_feed(engine) else { return };
+    database.run(
+        "SET GLOBAL TRANSACTION ISOLATION LEVEL READ UNCOMMITTED;
+         CREATE TABLE mysql.rds_heartbeat2 (id int PRIMARY KEY, value bigint);
+         CREATE TABLE accounts (id int PRIMARY KEY, visits int); INSERT INTO accounts VALUES (1, 0), (2, 0);
+         CREATE TABLE users (id int PRIMARY KEY, note varchar(99) /*M! COMPRESSED */, name text,
+             photo longblob /*M! COMPRESSED */, scan longblob,
+             FOREIGN KEY (id) REFERENCES accounts (id) ON DELETE CASCADE ON UPDATE CASCADE
+         ) /*!80000 TABLESPACE innodb_system */;
+         INSERT INTO users (id, name) VALUES (1, 'one'), (2, 'two');
+         CREATE TABLE größe (id int PRIMARY KEY, name text); INSERT INTO größe VALUES (1, 'one')",
+    );
+    if engine == Engine::MySql {
+        database.run("SET gtid_next = 'AUTOMATIC:ops'; UPDATE accounts SET visits = 1");
+    }
+    let server = shield(
+        &database.url(),
+        &[
+            ("user:", &format!("{NAMES} | audit = false")),
+            ("size:", &NAMES.replace("users", "größe")),
+        ],
+    );
+    let mut client = server.client();
+    await_feed(&mut client, "user:");
+    await_feed(&mut client, "size:");
+    let mut session = database.session();
+    session.run("BEGIN; UPDATE users SET name = 'rolled back'");
+    client.check("MGET user:1 user:2 size:1", r#"["one", "two", "one"]"#);
+    session.run("ROLLBACK");
+
+    // This change is in no log, so the copy shows whether anything has voided it.
+    database.run("SET sql_log_bin = 0; UPDATE users SET name = 'reloaded' WHERE id = 2");
+    let changes = [
+        "SET binlog_format = STATEMENT; SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ;
+         INSERT INTO mysql.rds_heartbeat2(id, value) values (1,17) ON DUPLICATE KEY UPDATE value = 17",
+        "UPDATE accounts SET visits = 7",
+        "UPDATE users SET note = repeat('n', 99), photo = repeat('p', 9999), scan = repeat('s', 9000000) WHERE id = 1",
+        "SET @a = 1 /*!80300 , gtid_next = 'AUTOMATIC:ops' */; UPDATE users SET scan = NULL WHERE id = 1",
+    ];
+    for (step, change) in changes.into_iter().enumerate() {
+        database.run(change);
+        database.run(&format!("UPDATE users SET name = '{step}' WHERE id = 1"));
+        await_value(&mut client, "user:1", &format!("\"{step}\""));
+        assert_eq!(get(&mut client, "user:2"), "two", "{change}");
+    }
+
+    for (change, key, expected) in [
+        ("UPDATE accounts SET id = 3 WHERE id = 2", "user:3", r#""reloaded""#),
+        ("DELETE FROM accounts WHERE id = 3", "user:3", "nil"),
+    ] {
+        assert_ne!(get(&mut client, key).to_string(), expected);
+        database.run(change);
+        await_value(&mut client, key, expected);
+    }
+    client.check("GET size:1", r#""one""#);
+    session.run("SET NAMES latin1");
+    session.run_bytes(b"TRUNCATE gr\xf6\xdfe");
+    await_value(&mut client, "size:1", "nil");
 }

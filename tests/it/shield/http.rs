@@ -108,3 +108,64 @@ fn https_is_verified() {
         "/1"
     );
 }
+
+#[test]
+fn a_compressed_body_is_decoded_within_its_limit() {
+    let gzip = |content: &[u8]| {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        std::io::Write::write_all(&mut encoder, content).unwrap();
+        encoder.finish().unwrap()
+    };
+    let (small, vast) = (gzip(b"plain"), gzip(&[0; 1 << 20]).repeat(65));
+    let mock = HttpMock::with_headers(move |path, _| match path {
+        "/small" => (200, "content-encoding: GZIP".into(), small.clone()),
+        "/vast" => (200, "content-encoding: gzip".into(), vast.clone()),
+        "/cut" => (200, "content-encoding: gzip".into(), small[..12].into()),
+        _ => (200, "content-encoding: br".into(), b"?".into()),
+    });
+    let server = shield(&mock.url(), &[("a:", "path = '/{id}'")]);
+    let mut client = server.client();
+    for (id, cause) in [("vast", "over 64 MB"), ("cut", "cannot decode"), ("other", "br")] {
+        assert_error(&get(&mut client, &format!("a:{id}")), "UNAVAILABLE", cause);
+    }
+    client.check("GET a:small", r#""plain""#);
+}
+
+#[test]
+fn an_answer_is_kept_only_as_its_headers_allow_and_is_refreshed_conditionally() {
+    let mock = HttpMock::with_headers(|path, request| match &path[1..] {
+        "tagged" if request.contains("if-none-match: \"1\"") => (304, String::new(), Vec::new()),
+        "tagged" => (200, "etag: \"1\"\ncache-control: no-cache".into(), b"body".into()),
+        directive => (200, format!("cache-control: {directive}"), b"body".into()),
+    });
+    let server = shield(&mock.url(), &[("a:", "path = '/{id}'")]);
+    let mut client = server.client();
+    for (id, requests) in [("public", 1), ("no-store", 3), ("private", 3), ("tagged", 3)] {
+        (0..3).for_each(|_| client.check(&format!("GET a:{id}"), r#""body""#));
+        assert_eq!(mock.count(&format!("/{id}")), requests, "{id}");
+    }
+    assert!(mock.last_headers().contains("if-none-match"));
+}
+
+#[test]
+fn a_list_of_ids_is_read_to_its_last_page_on_its_own_server() {
+    let other = HttpMock::new(|_| (200, "[2]".into()));
+    let elsewhere = format!("link: <{}/2>; rel=next", other.url());
+    let mock = HttpMock::with_headers(move |path, _| match path {
+        "/paged?key=k" => (200, r#"link: <?page=2>; rel="next""#.into(), b"[1]".into()),
+        "/paged?page=2&key=k" => (200, String::new(), b"[2]".into()),
+        "/leaving?key=k" => (200, elsewhere.clone(), b"[1]".into()),
+        "/endless?key=k" => (200, "link: <>; rel=next".into(), b"[1]".into()),
+        _ => (200, String::new(), b"row".into()),
+    });
+    let fields =
+        |list| format!("path = '/rows/{{id}}' | keys = '/{list}' | filter_sync = 'rescan'");
+    let [paged, leaving, endless] = ["paged", "leaving", "endless"].map(fields);
+    let namespaces = [("paged:", &*paged), ("leaving:", &leaving), ("endless:", &endless)];
+    let server = shield(&format!("{}?key=k", mock.url()), &namespaces);
+    await_feed(&mut server.client(), "paged:");
+    await_log(&server, "at another server");
+    await_log(&server, "have no end");
+    assert_eq!(server.client().run("EXISTS paged:1 paged:2 leaving:2 endless:2"), 4);
+    assert_eq!(other.paths(), [""; 0]);
+}

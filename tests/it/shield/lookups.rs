@@ -27,7 +27,9 @@ fn a_key_names_a_row_only_by_its_exact_id(engine: Engine) {
         "CREATE TABLE {odd_table} (code varchar(20) {charset} PRIMARY KEY, v int);
          INSERT INTO {odd_table} VALUES ('é', 1), ('a\",''}}', 2), ('NULL', 3), ('abc', 4);
          CREATE TABLE stock (day date, shelf char(8), item int, v int, PRIMARY KEY (item, shelf, day));
-         INSERT INTO stock VALUES ('2024-02-29', 'a:b', 5, 1), ('2024-02-29', 'c', -5, 2)"
+         INSERT INTO stock VALUES ('2024-02-29', 'a:b', 5, 1), ('2024-02-29', 'c', -5, 2);
+         CREATE TABLE tenants (tenant varchar(9), name varchar(9), v int, PRIMARY KEY (tenant, name));
+         INSERT INTO tenants VALUES ('t1', 'eu:key', 1), ('t1:eu', 'key', 2), ('t2', 'eu:key', 3)"
     ));
     let query = format!(
         "query = 'SELECT name FROM users WHERE id = {};' | value = 'name'",
@@ -39,6 +41,7 @@ fn a_key_names_a_row_only_by_its_exact_id(engine: Engine) {
             ("user:", NAMES),
             ("query:", &query),
             ("odd:", "table = 'Odd; \"name' | value = 'v'"),
+            ("tenant:", "table = 'tenants' | value = 'v'"),
             ("stock:", "table = 'stock' | value = 'v'"),
             ("shelf:", "table = 'stock' | key = ['shelf', 'item'] | value = 'v'"),
         ],
@@ -60,6 +63,13 @@ fn a_key_names_a_row_only_by_its_exact_id(engine: Engine) {
          stock:5:c:infinity stock:5 shelf:a:b:5",
         r#"["1", "2", nil, nil, nil, nil, "1"]"#,
     );
+
+    // Neither tenant gets the other's row, even if its own is not there.
+    for ambiguous in ["tenant:t1:eu:key", "tenant:t2:eu:key"] {
+        assert_error(&get(&mut client, ambiguous), "UNAVAILABLE", "double quotes");
+    }
+    let quoted = [r#"tenant:t1:"eu:key""#, r#"tenant:"t1:eu":key"#, r#"tenant:"t2:eu":key"#];
+    assert_eq!(client.call(&[&["MGET"], &quoted[..]].concat()).to_string(), r#"["1", "2", nil]"#);
 
     let before = database.lookups();
     let names = get_all(&mut client, "user:", 1001..=2000);
@@ -129,7 +139,7 @@ fn mistakes_are_named_and_the_password_is_not(engine: Engine) {
         ("table:", "table = 'usres'", "usres"),
         ("column:", "table = 'users' | columns = ['nmae']", "nmae"),
         ("key:", "table = 'heap'", "no primary key"),
-        ("parameter:", "query = 'SELECT 1'", "as its one"),
+        ("link:", "table = 'users' | depends_on = ['heap.di']", "no column \"di\""),
     ];
     let namespaces = mistakes.map(|(prefix, fields, _)| (prefix, fields));
     let server = shield(&database.url(), &[&namespaces[..], &[("user:", NAMES)]].concat());
@@ -172,6 +182,13 @@ fn tls_is_verified_for_lookups_and_feeds(engine: Engine) {
     if engine != Engine::MySql {
         assert_eq!(first_answer(&url, "timeout = '30s' | tls = 'prefer'"), "user 1");
         assert_error(&first_answer(&url, &trusting(&ours)), "UNAVAILABLE", "");
+    } else {
+        // It has made itself a certificate, which names no host.
+        let required = "timeout = '30s' | tls = 'require'";
+        assert_error(&first_answer(&url, required), "UNAVAILABLE", "ca.pem in its data folder");
+        let folder = database.run("SELECT @@datadir").concat();
+        let url = format!("{url}?ssl-mode=VERIFY_CA&ssl-ca={folder}ca.pem");
+        assert_eq!(first_answer(&url, "timeout = '30s'"), "user 1");
     }
 
     database.require_tls(&ours);
@@ -184,6 +201,14 @@ fn tls_is_verified_for_lookups_and_feeds(engine: Engine) {
         (url.replace("127.0.0.1", "localhost"), trusting(&ours)),
     ] {
         assert_error(&first_answer(&url, &fields), "UNAVAILABLE", "certificate");
+    }
+
+    let nameless = url.replace("127.0.0.1", "localhost");
+    let by_chain = |of| format!("{} | tls = 'verify-ca'", trusting(of));
+    assert_error(&first_answer(&nameless, &trusting(&ours)), "UNAVAILABLE", "verify-ca");
+    assert_error(&first_answer(&nameless, &by_chain(&other)), "UNAVAILABLE", "certificate");
+    for fields in [by_chain(&ours), "timeout = '30s' | tls = 'unverified'".into()] {
+        await_feed(&mut start(&nameless, &fields).client(), "user:");
     }
 
     database.require_client_certificates(&ours);

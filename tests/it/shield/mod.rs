@@ -34,6 +34,7 @@ macro_rules! on_all_engines {
     };
 }
 
+mod advice;
 mod audit;
 mod binlog_gaps;
 mod cache_aside;
@@ -47,6 +48,8 @@ mod local_caches;
 mod lookups;
 mod policies;
 mod publication_gaps;
+mod queries;
+mod shop;
 mod tags;
 mod topologies;
 

@@ -3,6 +3,10 @@
 use super::*;
 use crate::support::database::Engine;
 
+on_engines!([on_postgres: Postgres, on_postgres18: Postgres18], [
+    what_changes_rows_without_a_write_to_them_is_noticed,
+]);
+
 fn with_empty_publication() -> Option<Database> {
     let database = Database::with_feed(Engine::Postgres)?;
     database.run("DROP PUBLICATION seawall; CREATE PUBLICATION seawall");
@@ -149,4 +153,48 @@ fn a_change_is_not_acted_on_before_it_is_visible() {
         database.run(&format!("SELECT pg_cancel_backend({writer})"));
     });
     await_value(&mut client, "user:1", r#""new""#);
+}
+
+fn what_changes_rows_without_a_write_to_them_is_noticed(engine: Engine) {
+    let Some(database) = Database::with_feed(engine) else { return };
+    database.run(
+        "CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE pair AS (a int, moods mood[]);
+         CREATE DOMAIN wrapped AS pair;
+         CREATE TABLE things (id int PRIMARY KEY, p wrapped); INSERT INTO things VALUES (1, ROW(1, '{sad}'));
+         CREATE TABLE odd (n numeric, day date, v int, PRIMARY KEY (n, day));
+         CREATE SCHEMA app AUTHORIZATION app; CREATE SCHEMA other AUTHORIZATION app;
+         CREATE TABLE other.things (id int PRIMARY KEY, p text); INSERT INTO other.things VALUES (1, 'other')",
+    );
+    let lasting = "fresh_for = '1h' | null_for = '1h' | audit = false";
+    let [things, odd] =
+        ["table = 'things'", "table = 'odd' | value = 'v'"].map(|it| format!("{it} | {lasting}"));
+    let server = shield(&database.url(), &[("thing:", &things), ("odd:", &odd)]);
+    let mut client = server.client();
+    for (change, key, expected) in [
+        ("INSERT INTO odd VALUES ('Infinity', '12345-01-01', 7)", "odd:Infinity:12345-01-01", "7"),
+        (
+            "INSERT INTO odd VALUES ('-Infinity', '0044-03-15 BC', 8)",
+            "odd:-Infinity:0044-03-15 BC",
+            "8",
+        ),
+        ("ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'", "thing:1", "blue"),
+        ("ALTER TYPE pair RENAME ATTRIBUTE a TO first", "thing:1", "first"),
+        (
+            "CREATE FUNCTION shown(mood) RETURNS json AS $$SELECT '\"cast\"'::json$$ LANGUAGE sql;
+             CREATE CAST (mood AS json) WITH FUNCTION shown",
+            "thing:1",
+            "cast",
+        ),
+        (
+            "CREATE TABLE app.things AS SELECT 1 id, 'shadow' p; ALTER TABLE app.things ADD PRIMARY KEY (id)",
+            "thing:1",
+            "shadow",
+        ),
+        ("ALTER ROLE app SET search_path = other, public", "thing:1", "other"),
+    ] {
+        await_feed(&mut client, "thing:");
+        assert!(!get(&mut client, key).to_string().contains(expected));
+        database.run(change);
+        wait_until(change, || get(&mut client, key).to_string().contains(expected));
+    }
 }

@@ -18,8 +18,15 @@ use rustls::{
 
 use super::{Certificates, free_port};
 
-/// From a request's path to a status and a body.
-type Answer = Arc<dyn Fn(&str) -> (u16, String) + Send + Sync>;
+/// From a request's path and header lines to a status, header lines and a body.
+type Answer = Arc<dyn Fn(&str, &str) -> (u16, String, Vec<u8>) + Send + Sync>;
+
+fn plain(answer: impl Fn(&str) -> (u16, String) + Send + Sync + 'static) -> Answer {
+    Arc::new(move |path, _| {
+        let (status, body) = answer(path);
+        (status, "location: /elsewhere".into(), body.into())
+    })
+}
 
 pub struct HttpMock {
     pub port: u16,
@@ -39,6 +46,13 @@ struct Shared {
 
 impl HttpMock {
     pub fn new(answer: impl Fn(&str) -> (u16, String) + Send + Sync + 'static) -> Self {
+        Self::start(plain(answer), None)
+    }
+
+    /// `answer` takes the path and the header lines, and gives a status, header lines and a body.
+    pub fn with_headers(
+        answer: impl Fn(&str, &str) -> (u16, String, Vec<u8>) + Send + Sync + 'static,
+    ) -> Self {
         Self::start(Arc::new(answer), None)
     }
 
@@ -49,10 +63,7 @@ impl HttpMock {
         let config = ServerConfig::builder_with_provider(super::tls_provider())
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
-        Self::start(
-            Arc::new(|path| (200, path.into())),
-            Some(config.expect("a certificate").into()),
-        )
+        Self::start(plain(|path| (200, path.into())), Some(config.expect("a certificate").into()))
     }
 
     fn start(answer: Answer, tls: Option<Arc<ServerConfig>>) -> Self {
@@ -80,7 +91,7 @@ impl HttpMock {
     }
 
     pub fn answer_with(&self, answer: impl Fn(&str) -> (u16, String) + Send + Sync + 'static) {
-        *self.shared.answer.write() = Arc::new(answer);
+        *self.shared.answer.write() = plain(answer);
     }
 
     /// While held, answers are decided as requests arrive but not sent.
@@ -129,16 +140,16 @@ impl Shared {
             let path = head.split(' ').nth(1).expect("a request line").to_owned();
             self.most_running.fetch_max(self.running.fetch_add(1, SeqCst) + 1, SeqCst);
             let answer = self.answer.read().clone();
-            let (status, body) = answer(&path);
+            let (status, headers, body) = answer(&path, &head);
             self.requests.lock().push((path, head));
             while self.held.load(SeqCst) {
                 thread::sleep(std::time::Duration::from_millis(1));
             }
             self.running.fetch_sub(1, SeqCst);
-            let headers = format!("location: /elsewhere\r\ncontent-length: {}", body.len());
-            socket
-                .get_mut()
-                .write_all(format!("HTTP/1.1 {status} -\r\n{headers}\r\n\r\n{body}").as_bytes())?;
+            let headers: String = headers.lines().map(|line| format!("{line}\r\n")).collect();
+            let head =
+                format!("HTTP/1.1 {status} -\r\n{headers}content-length: {}\r\n\r\n", body.len());
+            socket.get_mut().write_all(&[head.into_bytes(), body].concat())?;
         }
     }
 }
