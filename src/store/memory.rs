@@ -19,7 +19,7 @@ const MIN_INDEX_BYTES: u64 = 512 << 10;
 pub(crate) struct MemoryShares {
     /// `maxmemory`, or its default.
     pub(crate) limit_bytes: u64,
-    /// Some keys are on disk only.
+    /// Some keys are on disk only, or soon will be.
     pub(crate) has_cold_keys: bool,
     /// The part of the sixth that is spent elsewhere: on the engine's filters, and sled's tables.
     pub(crate) spent_bytes: u64,

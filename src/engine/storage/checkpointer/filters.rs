@@ -33,6 +33,8 @@ pub(super) struct Census {
     /// Those that have keys.
     db_shards: u64,
     cold_seen_at: Option<Instant>,
+    /// When keys were last on disk only, or about to be.
+    pressed_at: Option<Instant>,
 }
 
 fn capacity_for(keys: u64, filters: u64) -> u64 {
@@ -56,10 +58,18 @@ impl Checkpointer<'_> {
                 has_cold_keys |= db_shard.has_cold_keys();
             }
         }
-        census.cold_seen_at = has_cold_keys.then(Instant::now).or(census.cold_seen_at);
-        let has_cold_keys = census.cold_seen_at.is_some_and(|at| at.elapsed() < KEPT_WHILE_WARM);
-
         let memory = self.engine.memory.report();
+        // The layers' filters should be there before the first key leaves memory.
+        let is_pressed = has_cold_keys
+            || memory.used_bytes > memory.budget_bytes / 8 * 7
+            || memory.dirty_bytes > memory.budget_bytes / 3;
+        let lately = |is_now: bool, last: &mut Option<Instant>| {
+            *last = is_now.then(Instant::now).or(*last);
+            last.is_some_and(|at| at.elapsed() < KEPT_WHILE_WARM)
+        };
+        let has_cold_keys = lately(has_cold_keys, &mut census.cold_seen_at);
+        let is_pressed = lately(is_pressed, &mut census.pressed_at);
+
         let capacity = capacity_for(census.keys, census.db_shards);
         let bytes_at = |rate: f64| CountingFilter::bytes_for(capacity, rate) as u64;
         let fits = |&rate: &f64| {
@@ -78,8 +88,7 @@ impl Checkpointer<'_> {
         }
         let shares = MemoryShares {
             limit_bytes: memory.limit_bytes,
-            // The layers' filters should be there before the first key leaves memory.
-            has_cold_keys: has_cold_keys || memory.used_bytes > memory.budget_bytes / 8 * 7,
+            has_cold_keys: is_pressed,
             spent_bytes: rate.map_or(0, bytes_at),
         };
         self.storage.records.set_memory(shares);
