@@ -212,32 +212,6 @@ fn loom_a_rebuild_denies_no_row_whatever_the_feed_does_meanwhile() {
     });
 }
 
-#[test]
-fn loom_only_what_a_checkpoint_has_stored_leaves_memory() {
-    model(|| {
-        let (engine, _) = engine();
-        engine.set_limits(Limits { max_memory: Some(1), ..Limits::default() });
-        set(&engine, KEY, b"first");
-        let shared = Arc::new((engine, Mutex::new(None)));
-        let checkpointer = spawn(&shared, |(engine, store)| {
-            let mut saved = None;
-            in_db_shard(engine, |db_shard| {
-                db_shard.begin_saving(|_, entry, _| saved = entry.text().map(<[u8]>::to_vec))
-            });
-            *store.lock() = saved;
-            in_db_shard(engine, DbShard::end_saving);
-        });
-        let evictor = spawn(&shared, |(engine, store)| {
-            engine.spill(engine.shards.len());
-            assert!(in_memory(engine).is_some() || store.lock().is_some());
-        });
-        let (engine, store) = &*shared;
-        set(engine, KEY, b"second");
-        [checkpointer, evictor].into_iter().for_each(|thread| thread.join().unwrap());
-        assert_eq!(in_memory(engine).or(store.lock().take()).unwrap(), b"second");
-    });
-}
-
 /// Two keys in different shards, with one unit each.
 pub(super) fn two_accounts(engine: &Engine) -> [&'static [u8]; 2] {
     let shard = |key: &[u8]| engine.shards.layout.shard(engine.hash(key));

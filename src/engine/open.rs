@@ -141,20 +141,22 @@ impl Engine {
         manifest.next_db_id = self.shards.next_db_id.load(Relaxed);
         add_databases(manifest, self.databases);
         self.shards.next_db_id.store(manifest.next_db_id, Relaxed);
+        self.shards
+            .databases
+            .ids
+            .write()
+            .extend(manifest.databases[stored..].iter().map(|db| db.db_id));
         for shard in self.shards.iter() {
-            let mut shard = shard.lock();
-            let db_shards = &mut shard.db_shards;
+            let db_shards = &mut shard.lock().db_shards;
+            let with_keys = db_shards.numbered().filter(|(_, db_shard)| db_shard.counts.keys > 0);
             if let Some(hidden) =
-                (wanted..db_shards.len()).rfind(|&at| db_shards[at].counts.keys > 0)
+                with_keys.map(|(db, _)| db.index()).max().filter(|&it| it >= wanted)
             {
                 let number = hidden - 1;
                 return Err(Error::config(format!(
                     "the store has keys in database {number}; set `databases` to at least {hidden}"
                 )));
             }
-            db_shards.extend(
-                manifest.databases[stored..].iter().map(|db| self.shards.new_db_shard(db.db_id)),
-            );
             db_shards.iter_mut().for_each(|db_shard| db_shard.tidy(0));
         }
         Ok(())

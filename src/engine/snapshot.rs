@@ -214,10 +214,9 @@ impl Tx<'_> {
         self.exclusive()?;
         let (engine, mut parts) = (self.engine(), Vec::new());
         for index in 0..engine.shards.len() {
-            let db_shards =
-                self.lock_only(index)?.db_shards.iter().zip(0..).skip(Db::FIRST.index());
-            let with_keys = db_shards.filter(|(db_shard, _)| db_shard.counts.keys > 0);
-            parts.extend(with_keys.map(|(db_shard, db)| (index, Db(db), db_shard.id)));
+            let db_shards = self.lock_only(index)?.db_shards.numbered();
+            let with_keys = db_shards.filter(|&(db, it)| db != Db::SYSTEM && it.counts.keys > 0);
+            parts.extend(with_keys.map(|(db, db_shard)| (index, db, db_shard.id)));
         }
         let shared = Arc::new(Shared {
             encode: Box::new(encode),

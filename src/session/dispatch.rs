@@ -10,7 +10,7 @@ use super::{
     transaction,
 };
 use crate::{
-    engine::{Mode, Tx, TxError},
+    engine::{Intent, Mode, Tx, TxError},
     resp::Reply,
 };
 
@@ -239,6 +239,9 @@ pub(crate) fn run_on_keys(
     let mode = tx.engine().role.mode();
     if mode.intersects(Mode::READ_ONLY | Mode::LOADING) && !tx.origin.is_replay() {
         check_mode(mode, call.spec.row.flags)?;
+    }
+    if call.spec.intent == Intent::Grow {
+        tx.check_disk_for(call.words.iter().map(|word| word.len()).sum())?;
     }
     let mut failure = None;
     tx.catch_faults(|tx| {

@@ -242,6 +242,9 @@ fn run_queue(session: &mut Session, tx: &mut Tx, queue: &Queue, reply: &mut Repl
     for call in queue.calls(&words) {
         dispatch::check_state(tx, call.spec.row.flags)?;
     }
+    if queue.flags.contains(Flags::DENYOOM) {
+        tx.check_disk_for(queue.size())?;
+    }
     if queue.flags.intersects(Flags::DENYOOM | Flags::MAY_REPLICATE) {
         match lack_of_room(session, tx, &[])? {
             Some(error) if queue.flags.contains(Flags::DENYOOM) => return Err(error),

@@ -31,11 +31,12 @@ pub(crate) struct Batch {
     encoded: Vec<u8>,
     /// Each record's hash, and its place in `encoded`.
     places: Vec<(u64, Range<usize>)>,
+    key_bytes: u64,
 }
 
 impl Batch {
     pub(crate) fn new(id: DbShardId, capacity: usize) -> Self {
-        Self { id, encoded: Vec::with_capacity(capacity), places: Vec::new() }
+        Self { id, encoded: Vec::with_capacity(capacity), places: Vec::new(), key_bytes: 0 }
     }
 
     #[inline]
@@ -79,6 +80,7 @@ impl Batch {
         }
         out.extend_from_slice(bytes);
         rest(out);
+        self.key_bytes += record.key.len() as u64;
         self.places.push((record.hash, start..out.len()));
     }
 
@@ -90,6 +92,11 @@ impl Batch {
     /// About what it adds to the store, if all its keys are new.
     pub(crate) fn record_bytes(&self) -> u64 {
         self.encoded.len() as u64
+    }
+
+    /// About what writing it takes, since sled has each key too.
+    pub(super) fn disk_bytes(&self) -> u64 {
+        self.record_bytes() + self.key_bytes + size_of_val(&*self.places) as u64
     }
 
     pub(super) fn len(&self) -> usize {

@@ -254,8 +254,7 @@ impl Records {
     /// Stores `batches` durably, and says what each changed, in the order that it leaves them in.
     /// After an error readers see none of them. A crash keeps each partition's whole or not at all.
     pub(crate) fn write(&self, batches: &mut [Batch]) -> Result<Vec<Applied>, Error> {
-        self.folder
-            .claim(WORKING_BYTES + 2 * batches.iter().map(Batch::record_bytes).sum::<u64>())?;
+        self.folder.claim(WORKING_BYTES + batches.iter().map(Batch::disk_bytes).sum::<u64>())?;
         batches.iter_mut().for_each(Batch::sort);
         let number = |batch: &Batch| self.partition_of(batch.id.shard);
         batches.sort_unstable_by_key(|batch| (number(batch), batch.id));

@@ -340,8 +340,8 @@ fn cluster(info: &mut Info, _: &Shared, _: &mut Tx) -> Outcome {
     Ok(())
 }
 
-fn keyspace(info: &mut Info, shared: &Shared, tx: &mut Tx) -> Outcome {
-    for db in shared.engine.databases() {
+fn keyspace(info: &mut Info, _: &Shared, tx: &mut Tx) -> Outcome {
+    for db in tx.databases_with_keys()? {
         let counts = tx.counts(db)?;
         if counts.keys > 0 {
             let (keys, expires) = (counts.keys, counts.expiring);

@@ -237,8 +237,8 @@ fn choose(
         ticket = ticket.saturating_sub(db_shard.resident());
         ticket == 0 && db_shard.resident() > 0
     })?;
-    (first..db_shards.len()).chain(0..first).find_map(|index| {
-        let db = Db(index as u16);
-        victim(db, &mut db_shards[index]).map(|(hash, slot)| (db, hash, slot))
+    [(first, usize::MAX), (0, first)].into_iter().find_map(|(skipped, taken)| {
+        let mut stretch = db_shards.numbered_mut().skip(skipped).take(taken);
+        stretch.find_map(|(db, db_shard)| victim(db, db_shard).map(|(hash, slot)| (db, hash, slot)))
     })
 }

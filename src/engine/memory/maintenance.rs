@@ -120,8 +120,8 @@ fn expire_some(engine: &Engine, throttle: &mut Throttle) -> bool {
 
 fn expire_step(tx: &mut Tx<'_>, shard: usize) -> Result<bool, TxError> {
     let now = tx.now();
-    let db_shards = tx.lock_only(shard)?.db_shards.iter_mut().enumerate();
-    let due = db_shards.map(|(db, db_shard)| (Db(db as u16), db_shard.due(now, EXPIRY_STEP_KEYS)));
+    let db_shards = tx.lock_only(shard)?.db_shards.numbered_mut();
+    let due = db_shards.map(|(db, db_shard)| (db, db_shard.due(now, EXPIRY_STEP_KEYS)));
     let due: Vec<_> = due.filter(|(_, keys)| !keys.is_empty()).collect();
     for (db, keys) in &due {
         match tx.in_db(*db, |tx| keys.iter().try_for_each(|key| tx.expire_if_due(key))) {

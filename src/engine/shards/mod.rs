@@ -9,11 +9,16 @@ pub(super) mod shard;
 pub(super) mod stats;
 pub(super) mod watch;
 
-use self::{db_shards::DbShards, gate::Gate, prefetch::Hint, shard::Shard};
+use self::{
+    db_shards::{Databases, DbShards},
+    gate::Gate,
+    prefetch::Hint,
+    shard::Shard,
+};
 use crate::{
     base::KeyHasher,
-    keyspace::{Db, DbId, DbShard, ShardLayout, Totals},
-    store::{Manifest, StoredDb},
+    keyspace::{Db, DbId, ShardLayout, Totals},
+    store::Manifest,
     sync::Mutex,
 };
 use crossbeam::utils::CachePadded;
@@ -32,37 +37,46 @@ pub(crate) struct Shards {
     /// Changes must reach a store.
     pub(super) durable: bool,
     pub(super) next_db_id: AtomicU64,
-    totals: Arc<Totals>,
+    pub(super) databases: Arc<Databases>,
 }
 
 impl Shards {
     /// With the manifest's counts, and nothing in memory.
     pub(super) fn new(manifest: &Manifest, durable: bool, totals: Arc<Totals>) -> Self {
-        let mut shards = Self {
-            locks: Box::default(),
+        let hasher = Arc::new(manifest.hasher.clone());
+        let ids = manifest.databases.iter().map(|db| db.db_id).collect::<Vec<_>>().into();
+        let databases = Arc::new(Databases {
+            ids,
+            durable,
+            layout: manifest.layout,
+            hasher: hasher.clone(),
+            totals,
+        });
+        let shard = |index| {
+            let mut db_shards = DbShards::new(databases.clone());
+            for (db, stored) in manifest.databases.iter().enumerate() {
+                if stored.counts(index).keys > 0 {
+                    db_shards[db].counts = stored.counts(index);
+                }
+            }
+            Mutex::new(Shard::new(db_shards)).into()
+        };
+        Self {
+            locks: (0..manifest.layout.shards()).map(shard).collect(),
             layout: manifest.layout,
             hints: Hint::for_all(manifest.layout),
-            hasher: Arc::new(manifest.hasher.clone()),
+            hasher,
             gate: CachePadded::default(),
             reservations: reservations::Reservations::new(manifest.layout.shards()),
             durable,
             next_db_id: manifest.next_db_id.into(),
-            totals,
-        };
-        let shard = |index| {
-            let db_shard = |db: &StoredDb| {
-                let mut db_shard = shards.new_db_shard(db.db_id);
-                db_shard.counts = db.counts(index);
-                db_shard
-            };
-            Mutex::new(Shard::new(DbShards::new(manifest.databases.iter().map(db_shard)))).into()
-        };
-        shards.locks = (0..manifest.layout.shards()).map(shard).collect();
-        shards
+            databases,
+        }
     }
 
-    pub(super) fn new_db_shard(&self, id: DbId) -> DbShard {
-        DbShard::new(id, self.durable, self.layout, self.hasher.clone(), self.totals.clone())
+    /// The name of each database, the hidden one first.
+    pub(super) fn db_ids(&self) -> Vec<DbId> {
+        self.databases.ids.read().clone()
     }
 
     /// Voids the loads and null entries of the keys under `prefix`. The caller must hold no shard lock.

@@ -51,11 +51,9 @@ impl Shards {
     pub(in crate::engine) fn update_hints(&self) {
         for (index, shard) in self.locks.iter().enumerate() {
             let Some(shard) = shard.try_lock() else { continue };
-            for db in (Db::FIRST.index()..shard.db_shards.len())
-                .take(HINTED_DATABASES)
-                .map(|at| Db(at as u16))
-            {
-                self.hint(db, index).update(&shard.db_shards[db.index()]);
+            let selectable = shard.db_shards.numbered().filter(|&(db, _)| db != Db::SYSTEM);
+            for (db, db_shard) in selectable.take(HINTED_DATABASES) {
+                self.hint(db, index).update(db_shard);
             }
         }
     }

@@ -20,7 +20,6 @@ pub(crate) struct Shard {
     /// Of the snapshots that are running.
     pub(in crate::engine) cursors: Vec<crate::engine::snapshot::Cursor>,
     pub(in crate::engine) watchers: Watchers,
-    /// One for each database, the hidden one first.
     pub(in crate::engine) db_shards: DbShards,
 }
 
@@ -44,7 +43,7 @@ impl Shard {
 
     /// The database that a stored name belongs to, wherever `SWAPDB` has put it. `None` once it is flushed.
     pub(in crate::engine) fn db_named(&self, id: DbId) -> Option<Db> {
-        self.db_shards.iter().position(|db_shard| db_shard.id == id).map(|index| Db(index as u16))
+        self.db_shards.numbered().find(|(_, db_shard)| db_shard.id == id).map(|(db, _)| db)
     }
 
     pub(in crate::engine) fn db_shard_named(&mut self, id: DbId) -> Option<&mut DbShard> {
@@ -83,6 +82,8 @@ impl Shard {
     /// Call when a database's namespaces, or its whole contents, have changed.
     pub(in crate::engine) fn recount_quotas(&mut self, db: Db) {
         let in_db = self.namespaces.iter().filter(|held| held.active.db == db);
-        self.db_shards[db.index()].set_quotas(in_db.map(|held| held.active.quota.clone()));
+        if self.db_shards.has_part_of(db) || in_db.clone().next().is_some() {
+            self.db_shards[db.index()].set_quotas(in_db.map(|held| held.active.quota.clone()));
+        }
     }
 }

@@ -228,10 +228,10 @@ impl Shielded<'_, '_> {
                 }
             }
             for db in engine.databases() {
-                shard.db_shards[db.index()]
-                    .flights
-                    .void_if(|_, flight| flight.loader != Loader::Store);
                 shard.recount_quotas(db);
+            }
+            for db_shard in shard.db_shards.iter_mut() {
+                db_shard.flights.void_if(|_, flight| flight.loader != Loader::Store);
             }
         }
         engine.shield.set_in_use(!active.is_empty());

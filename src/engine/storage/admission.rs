@@ -28,6 +28,24 @@ impl Storage {
         self.journal.appended() >= self.review_at.load(Relaxed)
     }
 
+    /// Refuses a write of `bytes` that the journal and then the store would have no room for. Were
+    /// it taken, nobody could be answered until there was room.
+    #[cold]
+    pub(in crate::engine) fn admit_large_write(&self, bytes: u64) -> Result<(), Error> {
+        let unwritten_bytes = self.journal.appended().saturating_sub(self.journal.written());
+        let needed_bytes = 2 * bytes + unwritten_bytes;
+        // Far from the limit, the latest review is recent enough.
+        if needed_bytes < self.spare_bytes.load(Relaxed) / 4
+            || self.folder.room().is_ok_and(|room| room >= FULL_BELOW_BYTES + needed_bytes)
+        {
+            return Ok(());
+        }
+        let path = self.folder.path().display();
+        let message =
+            format!("the disk that holds {path} has no room for a write of {bytes} bytes");
+        Err(Error::new(ErrorKind::Full, message))
+    }
+
     /// Decides anew, and tells `on_admission` whether all writers may simply go on.
     pub(super) fn review(
         &self,
@@ -54,6 +72,8 @@ impl Storage {
             since_write: status.written_at.elapsed(),
         });
         self.review_at.store(end + plan.review_after_bytes, Relaxed);
+
+        self.spare_bytes.store(plan.spare_bytes, Relaxed);
 
         let explain = |cause| match (cause, failure.or(status.checkpoint_failure)) {
             (Cause::Failure, Some(failure)) => failure,

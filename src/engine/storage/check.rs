@@ -90,8 +90,8 @@ fn examine(
         Err(error) => findings.note(format_args!("{error}; later changes are left out")),
     }
     for (shard, locked) in engine.shards.iter().enumerate() {
-        for (db, db_shard) in locked.lock().db_shards.iter_mut().enumerate() {
-            let (db, id) = (Db(db as u16), DbShardId { db_id: db_shard.id, shard });
+        for (db, db_shard) in locked.lock().db_shards.numbered_mut() {
+            let id = DbShardId { db_id: db_shard.id, shard };
             let (expected, before) = (db_shard.counts.keys, findings.readable_keys);
             let mut outcome = Ok(());
             let mut found =

@@ -48,6 +48,8 @@ pub(crate) struct Storage {
     admission: Mutex<Admission<Error>>,
     /// The disk is reviewed when the journal has passed this.
     review_at: AtomicU64,
+    /// The free space beyond what counts as full, at the latest review.
+    spare_bytes: AtomicU64,
     reviewing: Mutex<()>,
     checkpointer_bell: Bell,
     checkpoint_wanted: AtomicBool,
@@ -124,6 +126,7 @@ impl Storage {
             status: Mutex::new(status),
             admission: Mutex::default(),
             review_at: AtomicU64::new(0),
+            spare_bytes: AtomicU64::new(0),
             reviewing: Mutex::new(()),
             checkpointer_bell: Bell::new(),
             checkpoint_wanted: AtomicBool::new(false),

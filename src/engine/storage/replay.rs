@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 
 use crate::{
     base::{Error, codec::Corrupt},
-    engine::{Engine, shards::shard::Shard},
-    keyspace::{Body, Db, DbId, DbShard, Meta, Need, State},
+    engine::Engine,
+    keyspace::{Body, Db, DbId, Meta, Need, State},
     store::{Effect, KeyChange, Lsn, Records},
     value::{Kind, Value, paging::fault},
 };
@@ -24,16 +24,16 @@ pub(in crate::engine) struct Replay<'a> {
     stamps: HashMap<(DbId, Box<[u8]>), Lsn>,
 }
 
-fn db_shard_of(shard: &mut Shard, db: Db) -> Result<&mut DbShard, Corrupt> {
-    (db.index() < shard.db_shards.len())
-        .then(|| &mut shard.db_shards[db.index()])
-        .ok_or(Corrupt("the journal names an unknown database"))
-}
-
 impl<'a> Replay<'a> {
     pub(in crate::engine) fn new(engine: &'a Engine, records: &'a Records) -> Self {
-        let databases = engine.shards[0].lock().db_shards.len();
+        let databases = engine.shards.db_ids().len();
         Self { engine, records, databases, stamps: HashMap::new() }
+    }
+
+    fn known(&self, db: Db) -> Result<Db, Corrupt> {
+        (db.index() < self.databases)
+            .then_some(db)
+            .ok_or(Corrupt("the journal names an unknown database"))
     }
 
     /// Overlaps the cache misses of those in the first one's database.
@@ -60,7 +60,7 @@ impl<'a> Replay<'a> {
             Effect::Key { db, key, before, after, change } => {
                 let hash = engine.hash(key);
                 let mut shard = engine.shards.of(hash).lock();
-                let db_shard = db_shard_of(&mut shard, db)?;
+                let db_shard = &mut shard.db_shards[self.known(db)?.index()];
                 db_shard.counts.replace(before, after);
                 let mut slot = db_shard.find(hash, key);
                 if matches!(change, KeyChange::SetMeta(_) | KeyChange::Patch { .. }) {
@@ -121,21 +121,14 @@ impl<'a> Replay<'a> {
                     .shards
                     .next_db_id
                     .fetch_max(id.0.saturating_add(1), std::sync::atomic::Ordering::Relaxed);
-                for shard in engine.shards.iter() {
-                    std::mem::replace(
-                        db_shard_of(&mut shard.lock(), db)?,
-                        engine.shards.new_db_shard(id),
-                    )
-                    .retire();
-                }
+                engine.shards.databases.ids.write()[self.known(db)?.index()] = id;
+                engine.shards.iter().for_each(|shard| drop(shard.lock().db_shards.flush(db)));
             }
             Effect::Relay { .. } | Effect::Commit | Effect::Position(_) => {}
             Effect::Swap(first, second) => {
-                for shard in engine.shards.iter() {
-                    let mut shard = shard.lock();
-                    db_shard_of(&mut shard, first.max(second))?;
-                    shard.db_shards.swap(first.index(), second.index());
-                }
+                self.known(first.max(second))?;
+                engine.shards.iter().for_each(|shard| shard.lock().db_shards.swap(first, second));
+                engine.shards.databases.ids.write().swap(first.index(), second.index());
             }
         }
         Ok(())

@@ -1,6 +1,9 @@
 //! Commands on whole databases. Each makes its transaction exclusive.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::atomic::Ordering::Relaxed,
+};
 
 use super::{Tx, TxError};
 use crate::{
@@ -12,6 +15,19 @@ use crate::{
 };
 
 impl Tx<'_> {
+    /// The databases that clients can select and that have keys, in order.
+    pub(crate) fn databases_with_keys(&mut self) -> Result<BTreeSet<Db>, TxError> {
+        self.exclusive()?;
+        let mut found = BTreeSet::new();
+        for shard in 0..self.engine.shards.len() {
+            let db_shards = self.lock_only(shard)?.db_shards.numbered();
+            found.extend(db_shards.filter(|(_, it)| it.counts.keys > 0).map(|(db, _)| db));
+        }
+        self.pause();
+        found.remove(&Db::SYSTEM);
+        Ok(found)
+    }
+
     /// The exact counts of a database, in time that does not depend on them.
     pub(crate) fn counts(&mut self, db: Db) -> Result<Counts, TxError> {
         self.exclusive()?;
@@ -47,23 +63,22 @@ impl Tx<'_> {
     pub(crate) fn flush(&mut self, databases: &[Db]) -> Result<(), TxError> {
         self.exclusive()?;
         let (engine, mut retired, mut had_keys) = (self.engine, Vec::new(), false);
-        for &db in databases {
-            let id = DbId(engine.shards.next_db_id.fetch_add(1, Relaxed));
-            for shard in 0..engine.shards.len() {
-                self.lock_only(shard)?;
+        let new_id = || DbId(engine.shards.next_db_id.fetch_add(1, Relaxed));
+        let ids: BTreeMap<Db, DbId> = databases.iter().map(|&db| (db, new_id())).collect();
+        self.lock_only(0)?;
+        ids.iter().for_each(|(db, &id)| engine.shards.databases.ids.write()[db.index()] = id);
+        for shard in 0..engine.shards.len() {
+            let in_use = self.lock_only(shard)?.db_shards.numbered().map(|(db, _)| db);
+            for db in in_use.filter(|db| ids.contains_key(db)).collect::<Vec<_>>() {
                 self.note_watched_keys(db, &[db]);
-                let mut old = std::mem::replace(
-                    &mut self.shard(0).db_shards[db.index()],
-                    engine.shards.new_db_shard(id),
-                );
-                old.retire();
+                let Some(old) = self.shard(0).db_shards.flush(db) else { continue };
                 self.shard(0).recount_quotas(db);
                 had_keys |= old.counts.keys > 0;
                 let unneeded = self.shard(0).leave_to_snapshots(shard, old);
                 retired.extend(unneeded.filter(|old| old.counts.keys > 0));
             }
-            self.log_keyless(Effect::Flush { db, db_id: id });
         }
+        ids.into_iter().for_each(|(db, db_id)| self.log_keyless(Effect::Flush { db, db_id }));
         self.after_replacing(databases);
         engine.reload_pins_in(databases);
         if had_keys {
@@ -92,7 +107,7 @@ impl Tx<'_> {
             self.lock_only(shard)?;
             both.into_iter().for_each(|db| self.note_watched_keys(db, &both));
             let shard = self.shard(0);
-            shard.db_shards.swap(first.index(), second.index());
+            shard.db_shards.swap(first, second);
             for db in both {
                 shard.db_shards[db.index()]
                     .flights
@@ -100,6 +115,7 @@ impl Tx<'_> {
                 shard.recount_quotas(db);
             }
         }
+        self.engine.shards.databases.ids.write().swap(first.index(), second.index());
         self.log_keyless(Effect::Swap(first, second));
         self.after_replacing(&both);
         Ok(())

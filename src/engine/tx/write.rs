@@ -40,7 +40,22 @@ impl From<Option<Millis>> for Ttl {
     }
 }
 
+/// A smaller write fits into what the disk holds in reserve.
+const LARGE_WRITE_BYTES: usize = 1 << 20;
+
 impl Tx<'_> {
+    /// Fails if the disk has no room for `bytes` beside what this transaction has written already.
+    #[inline(always)]
+    pub(crate) fn check_disk_for(&self, bytes: usize) -> Result<(), TxError> {
+        let bytes = bytes + self.effects.len();
+        match &self.engine.storage {
+            Some(storage) if bytes >= LARGE_WRITE_BYTES && !self.origin.is_replay() => {
+                Ok(storage.admit_large_write(bytes as u64)?)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Sets a key to a string, whatever it held.
     #[inline(always)]
     pub(crate) fn put_string(
@@ -84,6 +99,13 @@ impl Tx<'_> {
         event: Event,
     ) -> Result<(), TxError> {
         let place = self.locate(key, Purpose::Overwrite)?;
+        // A command that has begun to change keys has asked for them all.
+        if !self.changed {
+            self.check_disk_for(match &body {
+                Body::Text(text) => text.len(),
+                Body::Object(value) => value.heap_bytes(),
+            })?;
+        }
         let body = match place.namespace {
             None => body,
             Some(_) => match self.shield().body_to_keep(place, body)? {
@@ -233,6 +255,10 @@ impl Tx<'_> {
 
     /// Deletes a key and hands over its entry.
     pub(crate) fn take(&mut self, key: &[u8], event: Event) -> Result<Option<Entry>, TxError> {
+        // It is about to be journalled under another name.
+        let place = self.locate_needing(key, Purpose::Upkeep, Need::Value)?;
+        let bytes = place.live().map(|slot| self.db_shard(place.lock).entry(slot).footprint());
+        self.check_disk_for(bytes.unwrap_or(0))?;
         self.take_needing(key, Need::Value, event)
     }
 
@@ -518,6 +544,7 @@ impl Tx<'_> {
         let old = entry.map_or(Some(&[][..]), Entry::text).ok_or(TxError::WrongType)?;
         let end = offset + bytes.len();
         let length = old.len().max(end);
+        let grown_bytes = length - old.len();
         let fits_inside_entry =
             end <= old.len() && entry.is_some_and(|entry| entry.object().is_none());
         if length < MIN_EDITED_BYTES {
@@ -533,6 +560,7 @@ impl Tx<'_> {
             self.db_shard(place.lock).write_inline(slot, offset, bytes);
             self.after_edit(key, place, slot, event);
         } else {
+            self.check_disk_for(grown_bytes)?;
             self.upsert(key, event, |text: &mut LongString, patch| {
                 text.write_at(offset, bytes, patch)
             })?;

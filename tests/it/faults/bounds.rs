@@ -186,3 +186,20 @@ fn many_small_databases_share_a_few_files() {
         assert_eq!(client.scan().len(), 20);
     }
 }
+
+#[test]
+fn databases_that_nobody_uses_take_no_memory() {
+    let [few, many] = ["16", "10000"].map(|count| Server::seawall(&["--databases", count]));
+    let [few_bytes, many_bytes] = [(&few, 15), (&many, 9999)].map(|(server, last)| {
+        let mut client = server.client();
+        for line in ["SET k first", &format!("SWAPDB 0 {last}"), &format!("SELECT {last}")] {
+            client.ok(line);
+        }
+        compact(&mut client);
+        client.check("GET k", r#""first""#);
+        assert!(client.info("keyspace").text(&format!("db{last}")).starts_with("keys=1,"));
+        client.ok("FLUSHALL");
+        server.memory("VmHWM")
+    });
+    assert!(many_bytes < few_bytes + 8 * MIB, "{many_bytes} bytes against {few_bytes}");
+}

@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use super::{
     MIB, STORE, assert_kept, compact, disk::Disk, files_in, fill, on_each, set_each, stored,
 };
-use crate::support::{Builder, Client, Process, Server, system_program, wait_until};
+use crate::support::{Builder, Client, Process, Server, Value, system_program, wait_until};
 
 const VALUE_BYTES: usize = 20_000;
 
@@ -72,6 +72,38 @@ fn a_disk_filled_by_the_store_itself_heals_when_keys_are_deleted() {
     wait_until_writable(&mut client);
     server.restart();
     assert_kept(&mut server.client(), 0..400, VALUE_BYTES);
+}
+
+#[test]
+fn a_write_larger_than_the_free_space_is_refused_alone() {
+    let Some(disk) = Disk::new(128 * MIB) else { return };
+    let mut server = Builder::seawall().in_dir(disk.path()).start();
+    let (mut client, mut bystander) = (server.client(), server.client());
+    let (huge, large) = ("h".repeat(130 * MIB as usize), "l".repeat(18 * MIB as usize));
+    let is_refused = |reply: Value| reply.to_string().contains("no room for a write");
+    assert!(is_refused(client.call(&["SET", "huge", &huge])));
+    assert!(is_refused(client.call(&["MSET", "small", "1", "huge", &huge])));
+    assert!(is_refused(client.call(&["RPUSH", "huge", &huge])));
+    assert!(is_refused(client.run("SETRANGE huge 130000000 x")));
+    client.ok("MULTI");
+    (0..7).for_each(|_| _ = client.call(&["SET", "queued", &large]));
+    assert!(is_refused(client.run("EXEC")));
+    bystander.check("DBSIZE", "0");
+
+    // What a command makes of stored values is not among its arguments.
+    assert_eq!(client.call(&["SET", "large", &large]), "OK");
+    let copies = "for copy = 1, 9 do redis.call('COPY', 'large', copy) end";
+    assert!(is_refused(client.call(&["EVAL", copies, "0"])));
+    let hog = disk.path().join("hog");
+    let mut file = File::create(&hog).unwrap();
+    while file.write_all(&vec![1; MIB as usize]).is_ok() {}
+    assert!(client.run("RENAME large renamed").is_error("OOM the disk"));
+    drop(file);
+    fs::remove_file(hog).unwrap();
+    assert!(!bystander.run("DEL 1 2 3").is_error(""));
+    wait_until_writable(&mut bystander);
+    server.restart();
+    assert_eq!(server.client().run("STRLEN large"), large.len() as i64);
 }
 
 #[test]

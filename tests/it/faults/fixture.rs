@@ -2,12 +2,12 @@
 //!
 //! `stores/format-N.tar.gz` never changes. For a new version, `SEAWALL_RECORD=1` writes the next.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::Path, process::Command, thread, time::Instant};
 
 use super::{STORE, assert_kept, compact, fill, stored};
-use crate::support::{Builder, Client, Server, wait_until};
+use crate::support::{Builder, Client, Server, seeded_rng, setting, wait_until};
 
-const FORMAT_VERSION: u64 = 3;
+const FORMAT_VERSION: u64 = 4;
 /// From version 2 on.
 const LAYERED_KEYS: usize = 600;
 const STORES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/it/faults/stores");
@@ -91,6 +91,16 @@ fn verify(client: &mut Client, tag: &str) {
     }
 }
 
+/// A document, and a hash that is large enough to be paged, in database 2.
+fn create_new_in_4(client: &mut Client) {
+    client.ok("SELECT 2");
+    client.call(&["JSON.SET", "document", "$", r#"{"n":1}"#]);
+    client.pipeline(
+        (0..3000).map(|at| ["HSET".into(), "paged".into(), format!("f{at}"), format!("{at:030}")]),
+    );
+    client.ok("SELECT 1");
+}
+
 /// Has checkpoints, and no compaction, save new keys beside others in database 2.
 fn save_in_layers(client: &mut Client) {
     client.ok("SELECT 2");
@@ -111,6 +121,7 @@ fn record(archive: &Path) {
     client.ok("SELECT 1");
     create(client, ":sled");
     create(client, ":both");
+    create_new_in_4(client);
     compact(client);
     edit(client, ":sled");
     compact(client);
@@ -129,28 +140,38 @@ fn record(archive: &Path) {
     assert!(tar.arg(archive).arg("-C").arg(server.dir()).arg(STORE).status().unwrap().success());
 }
 
+fn unpacked(version: u64) -> Builder {
+    let archive = Path::new(STORES).join(format!("format-{version}.tar.gz"));
+    if std::env::var_os("SEAWALL_RECORD").is_some() && !archive.exists() {
+        fs::create_dir_all(STORES).unwrap();
+        record(&archive);
+    }
+    let (builder, mut tar) = (Builder::seawall(), Command::new("tar"));
+    assert!(tar.arg("-xzf").arg(&archive).arg("-C").arg(builder.dir()).status().unwrap().success());
+    builder
+}
+
+fn verify_all(client: &mut Client, version: u64) {
+    [":sled", ":both", ":journal"].iter().for_each(|tag| verify(client, tag));
+    client.check("DBSIZE", "48");
+    client.check("FCALL answer 0", "42");
+    client.ok("SELECT 1");
+    client.check("DBSIZE", "0");
+    client.ok("SELECT 2");
+    assert_kept(client, 0..if version > 1 { LAYERED_KEYS } else { 0 }, 10);
+    if version >= 4 {
+        assert_eq!(client.run("JSON.GET document $.n"), "[1]");
+        assert_eq!(client.run("HGET paged f2999"), format!("{:030}", 2999).as_str());
+    }
+}
+
 #[test]
 fn a_store_of_every_format_version_opens_with_all_its_types() {
     for version in 1..=FORMAT_VERSION {
-        let archive = Path::new(STORES).join(format!("format-{version}.tar.gz"));
-        if std::env::var_os("SEAWALL_RECORD").is_some() && !archive.exists() {
-            fs::create_dir_all(STORES).unwrap();
-            record(&archive);
-        }
-        let (builder, mut tar) = (Builder::seawall(), Command::new("tar"));
-        assert!(
-            tar.arg("-xzf").arg(&archive).arg("-C").arg(builder.dir()).status().unwrap().success()
-        );
-        let mut server = builder.start();
+        let mut server = unpacked(version).start();
         for state in ["as it was", "saved", "compacted"] {
             let client = &mut server.client();
-            [":sled", ":both", ":journal"].iter().for_each(|tag| verify(client, tag));
-            client.check("DBSIZE", "48");
-            client.check("FCALL answer 0", "42");
-            client.ok("SELECT 1");
-            client.check("DBSIZE", "0");
-            client.ok("SELECT 2");
-            assert_kept(client, 0..if version > 1 { LAYERED_KEYS } else { 0 }, 10);
+            verify_all(client, version);
             if state == "saved" {
                 compact(client);
             }
@@ -158,4 +179,41 @@ fn a_store_of_every_format_version_opens_with_all_its_types() {
             server.restart();
         }
     }
+}
+
+fn format_of(dir: &Path) -> u64 {
+    fs::read(dir.join(STORE).join("manifest")).unwrap()[8].into()
+}
+
+#[test]
+fn check_reads_an_older_store_and_leaves_its_format() {
+    let builder = unpacked(3);
+    let mut check = Command::new(crate::support::Kind::Seawall.program().unwrap());
+    let output = check.arg("check").arg(builder.dir()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert_eq!(format_of(builder.dir()), 3);
+}
+
+#[test]
+fn a_migration_that_is_killed_is_done_again() {
+    let (mut rng, mut kills, mut unfinished) = (seeded_rng(), 0, 0);
+    let has_begun = |server: &Server| server.log().contains("migrating");
+    let mut server = unpacked(3).spawn();
+    wait_until("it is migrating", || has_begun(&server));
+    let started = Instant::now();
+    wait_until("it has migrated", || format_of(server.dir()) == FORMAT_VERSION);
+    let migration_time = started.elapsed();
+    while kills < setting("SEAWALL_KILLS", 20) / 4 || unfinished == 0 {
+        server = unpacked(3).spawn();
+        wait_until("it is migrating", || has_begun(&server));
+        while format_of(server.dir()) < FORMAT_VERSION && rng.u8(..4) > 0 {
+            thread::sleep(migration_time.mul_f64(1.2 * rng.f64()));
+            server.kill();
+            (kills, unfinished) = (kills + 1, unfinished + u64::from(format_of(server.dir()) == 3));
+            server.respawn();
+        }
+        server.wait_until_ready();
+        verify_all(&mut server.client(), 3);
+    }
+    println!("{kills} kills, {unfinished} of them in an unfinished migration");
 }

@@ -1,16 +1,22 @@
 //! `kill -9` at random moments. `SEAWALL_KILLS` sets how many times.
 
 use std::{
-    fs, thread,
+    fs,
+    path::PathBuf,
+    thread,
     time::{Duration, Instant},
 };
 
-use super::{STORE, assert_kept, fill, history::History, paged::page_files, stored};
+use super::{STORE, assert_kept, files_in, fill, history::History, paged::page_files, stored};
 use crate::support::{Builder, Server, seeded_rng, setting, wait_until};
 
 fn generations(server: &Server) -> usize {
     let names = fs::read_dir(server.dir().join(STORE)).unwrap().flatten();
     names.filter(|it| it.file_name().to_string_lossy().starts_with("sled")).count()
+}
+
+fn newest_value_file(server: &Server) -> Option<PathBuf> {
+    files_in(&server.dir().join(STORE).join("values")).pop().map(|(path, _)| path)
 }
 
 #[test]
@@ -19,7 +25,7 @@ fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
     let Some(mut history) = History::new(rng.fork()) else { return };
     let mut server = Server::seawall(&[]);
     let (mut kills, mut acknowledged, mut start_time) = (0, 0, Duration::ZERO);
-    let (mut in_checkpoint, mut in_compaction, mut in_recovery) = (0, 0, 0);
+    let (mut in_checkpoint, mut in_compaction, mut in_recovery, mut in_move) = (0, 0, 0, 0);
     let mut saw_pages = false;
     while kills < setting("SEAWALL_KILLS", 20) {
         let (writer, mut admin) = (server.client(), server.client());
@@ -38,7 +44,16 @@ fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
                             || stored(&mut admin, "aof_rewrite_in_progress") == 0
                     });
                 }
-                thread::sleep(Duration::from_millis(rng.u64(..200)));
+                // Values move to a new file, so the kill comes as soon as there is one.
+                let (newest, aims_at_move) = (newest_value_file(&server), rng.bool());
+                let end = Instant::now() + Duration::from_millis(rng.u64(..200));
+                while Instant::now() < end {
+                    if aims_at_move && newest_value_file(&server) != newest {
+                        in_move += 1;
+                        return server.kill();
+                    }
+                    thread::sleep(Duration::from_micros(200));
+                }
             }
             in_checkpoint += admin.info("persistence").int("store_checkpoint_in_progress");
             server.kill();
@@ -61,7 +76,7 @@ fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
     }
     println!(
         "{kills} kills ({in_checkpoint} in a checkpoint, {in_compaction} in a compaction, \
-         {in_recovery} in a start), {acknowledged} acknowledged steps"
+         {in_move} at a new file of values, {in_recovery} in a start), {acknowledged} acknowledged steps"
     );
     assert!(acknowledged > 0 && saw_pages);
 }

@@ -53,7 +53,7 @@ impl Checkpointer<'_> {
         let (engine, storage) = (self.engine, self.storage);
         self.save_changes(next.next_db_id)?;
         let mut current: Vec<DbId> = engine.run_blocking(Db::SYSTEM, |tx| {
-            Ok(tx.lock_only(0)?.db_shards.iter().map(|db_shard| db_shard.id).collect())
+            tx.lock_only(0).map(|_while_no_flush_runs| engine.shards.db_ids())
         })?;
         current.sort_unstable();
         for database in &mut next.databases {
@@ -117,14 +117,11 @@ impl Checkpointer<'_> {
 
     fn describe_this_moment(&self, tx: &mut Tx<'_>) -> Result<Manifest, TxError> {
         tx.exclusive()?;
-        let mut databases: Vec<StoredDb> = Vec::new();
+        let mut databases: Vec<_> =
+            self.engine.shards.db_ids().into_iter().map(StoredDb::empty).collect();
         for shard in 0..self.engine.shards.len() {
-            let db_shards = &tx.lock_only(shard)?.db_shards;
-            if shard == 0 {
-                databases.extend(db_shards.iter().map(|db_shard| StoredDb::empty(db_shard.id)));
-            }
-            for (database, db_shard) in databases.iter_mut().zip(db_shards.iter()) {
-                database.add_counts(shard, db_shard.journalled_counts());
+            for (db, db_shard) in tx.lock_only(shard)?.db_shards.numbered() {
+                databases[db.index()].add_counts(shard, db_shard.journalled_counts());
             }
         }
         // Having held every shard behind the closed gate, we know that nobody is still writing.

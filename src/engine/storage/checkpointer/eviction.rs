@@ -101,10 +101,12 @@ impl Checkpointer<'_> {
         let (shards, mut sample, mut sampled_bytes) = (self.engine.shards.len(), Vec::new(), 0);
         let max_keys = self.memory.batch_bytes() as usize / BYTES_PER_CANDIDATE;
         let max_keys = max_keys.clamp(MIN_SAMPLE_KEYS, MAX_SAMPLE_KEYS);
-        let databases = self.current_db_ids();
         for _ in 0..shards {
             self.eviction_shard = (self.eviction_shard + 1) % shards;
-            for &db_id in &databases {
+            let shard = self.engine.shards[self.eviction_shard].lock();
+            let databases: Vec<_> = shard.db_shards.iter().map(|db_shard| db_shard.id).collect();
+            drop(shard);
+            for db_id in databases {
                 let found = self.candidates(
                     DbShardId { db_id, shard: self.eviction_shard },
                     victims,
@@ -144,10 +146,9 @@ impl Checkpointer<'_> {
     ) -> Result<Vec<Candidate>, Error> {
         let mut found = Vec::new();
         let shard = self.engine.shards[id.shard].lock();
-        let db_shards = || shard.db_shards.iter().skip(Db::FIRST.index());
         // A copy has a deadline too.
-        let counts =
-            db_shards().find(|db_shard| db_shard.id == id.db_id).map(|db_shard| db_shard.counts);
+        let db = shard.db_named(id.db_id).filter(|&db| db != Db::SYSTEM);
+        let counts = db.map(|db| shard.db_shards[db.index()].counts);
         drop(shard);
         let Some(counts) = counts.filter(|counts| victims == Victims::Any || counts.expiring > 0)
         else {

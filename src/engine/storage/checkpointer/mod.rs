@@ -223,8 +223,7 @@ impl<'e> Checkpointer<'e> {
 
     /// The names that the databases have now, sorted.
     fn current_db_ids(&self) -> Vec<DbId> {
-        let mut ids: Vec<_> =
-            self.engine.shards[0].lock().db_shards.iter().map(|it| it.id).collect();
+        let mut ids = self.engine.shards.db_ids();
         ids.sort_unstable();
         ids
     }

@@ -11,7 +11,7 @@ use crate::{
         Engine, Intent, Limits, Options,
         models::{model, on_keys, set, spawn},
         open::new_manifest,
-        storage::Storage,
+        storage::{Storage, pager::Pager},
     },
     keyspace::{Db, DbId},
     store::{Folder, Journal, Records, StoredDb},
@@ -35,6 +35,7 @@ fn loom_only_what_a_checkpoint_has_stored_leaves_memory() {
             databases: 1,
             limits: Limits { max_memory: Some(1), ..Limits::default() },
             clock: Clock::Manual(Arc::new(1_000_000.into())),
+            ..Options::default()
         };
         let mut engine = Engine::empty(&options, &manifest, 1 << 30);
         let journal = Journal::recover(folder.clone(), &manifest, |_| Ok(())).unwrap();
@@ -42,6 +43,7 @@ fn loom_only_what_a_checkpoint_has_stored_leaves_memory() {
         let totals = engine.memory.totals.clone();
         engine.pager = Some(crate::engine::storage::pager::Pager::open(&folder, totals).unwrap());
         engine.storage = Some(Storage::new(folder.clone(), journal, records, manifest.checkpoint));
+        engine.pager = Some(Pager::open(&folder, engine.memory.totals.clone()).unwrap());
         engine.set_limits(options.limits);
         set(&engine, KEY, b"first");
 
