@@ -76,6 +76,7 @@ fn seawalls_own_commands_are_covered() {
         "SW.INVALIDATE other",
         "SW.WARM other",
         "SW.REBUILD",
+        "SW.VERIFY other",
         "SW.RELOAD",
     ] {
         assert!(app.run(line).is_error("NOPERM"), "{line}");

@@ -346,8 +346,9 @@ impl Shielded<'_, '_> {
     }
 
     /// Answers a read with something that memory does not hold.
-    fn stand_in(&mut self, Read { key, place, .. }: Read<'_>, row: Option<&Row>) -> Place {
-        self.stand_in = row.map(|row| Entry::new(key, body_of(row), Meta::default()));
+    fn stand_in(&mut self, Read { key, place, purpose }: Read<'_>, row: Option<&Row>) -> Place {
+        let used = row.filter(|_| purpose == Purpose::Use);
+        self.stand_ins.extend(used.map(|row| Entry::new(key, body_of(row), Meta::default())));
         Place { exists: false, stands_in: row.is_some(), ..place }
     }
 

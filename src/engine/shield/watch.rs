@@ -59,6 +59,9 @@ impl ActiveNamespace {
         let mut watch = self.watch.lock();
         self.expects_feed.store(!matches!(state, FeedState::None | FeedState::Missing(_)), SeqCst);
         watch.was_live |= matches!(state, FeedState::Live(_));
+        // A feed that could not even begin may never do so, and null entries must work meanwhile.
+        let never_began = !watch.was_live && state.problem().is_some();
+        self.has_exact_nils.store(self.expects_feed() && !never_began, SeqCst);
         std::mem::replace(&mut watch.state, state)
     }
 
@@ -74,7 +77,7 @@ impl ActiveNamespace {
     pub(super) fn proves_absence(&self) -> bool {
         let has_opted_out =
             matches!(self.policy.filter_sync, FilterSync::Rescan | FilterSync::Announced);
-        self.policy.is_strong() || (self.expects_feed() && !has_opted_out)
+        self.policy.is_strong() || (self.has_exact_nils.load(Relaxed) && !has_opted_out)
     }
 
     /// Whether an unwatched copy is inside its stale windows, counted from when it was last known

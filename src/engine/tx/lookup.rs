@@ -391,7 +391,7 @@ impl Tx<'_> {
                 self.shard(place.lock).count_read(db, key, place.namespace, false);
                 self.note(place.lock, key, KEY_MISS, false);
             }
-            return self.stand_in.as_ref().filter(|_| place.stands_in);
+            return self.stand_ins.last().filter(|_| place.stands_in);
         };
         let shard = self.shard(place.lock);
         if is_read {
@@ -448,6 +448,9 @@ impl Tx<'_> {
 
     /// The entry of a key that this command has already looked up. Several can be held at once.
     pub(crate) fn found(&self, key: &[u8]) -> Option<&Entry> {
+        if let Some(stand_in) = self.stand_ins.iter().rfind(|entry| entry.key() == key) {
+            return Some(stand_in);
+        }
         let hash = self.hash(key);
         let lock = self.locks.find(self.engine.shards.layout.shard(hash)).ok()?;
         let db_shard = &self.locks[lock].1.db_shards[self.db.index()];

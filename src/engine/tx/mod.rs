@@ -156,8 +156,8 @@ pub(crate) struct Tx<'e> {
     patch: Vec<u8>,
     notices: Vec<notices::PendingNotice>,
     removals: Vec<removals::PendingRemoval>,
-    /// What the latest lookup gave in place of an entry.
-    pub(super) stand_in: Option<Entry>,
+    /// What the lookups of the current command gave in place of entries.
+    pub(super) stand_ins: Vec<Entry>,
 }
 
 impl<'e> Tx<'e> {
@@ -168,7 +168,7 @@ impl<'e> Tx<'e> {
             waits,
             db,
             origin: Origin::Local,
-            stand_in: None,
+            stand_ins: Vec::new(),
             input: None,
             locks: Default::default(),
             scope: Scope::Command,
@@ -327,6 +327,9 @@ impl<'e> Tx<'e> {
         self.changed = false;
         self.hashed = (0, 0, 0);
         self.flattened.clear();
+        if !self.stand_ins.is_empty() {
+            self.stand_ins.clear();
+        }
         if self.nested {
             self.release();
             if self.effects.len() > self.coalesce_at {

@@ -96,3 +96,10 @@ fn a_refresh_that_keeps_failing_backs_off() {
     });
     assert!(mock.count("/1") as u128 <= 3 + start.elapsed().as_millis() / 100);
 }
+
+#[test]
+fn a_fallback_stands_in_for_each_key_of_a_command() {
+    let mock = HttpMock::new(|_| (403, String::new()));
+    let server = shield(&mock.url(), &[("a:", "path = '/{id}' | fallback = 'same'")]);
+    server.client().check("LCS a:1 a:2", r#""same""#);
+}

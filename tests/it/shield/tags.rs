@@ -70,8 +70,9 @@ fn a_purge_reaches_tracking_clients_and_names_only_their_tagged_keys() {
     let server = Server::seawall(&[]);
     let (mut writer, mut reader) = (server.client(), server.client3());
     writer.ok("SW.PURGE nothing");
-    [("few", "red"), ("many", MANY), ("other", "blue")]
-        .map(|(key, tags)| fill(&mut writer, key, tags));
+    for (key, tags) in [("few", "red"), ("many", MANY), ("other", "blue")] {
+        fill(&mut writer, key, tags);
+    }
     reader.ok("CLIENT TRACKING ON");
     reader.ok("MGET few many other");
     for (tag, key) in [("red", "few"), ("g", "many")] {
@@ -84,8 +85,9 @@ fn a_purge_reaches_tracking_clients_and_names_only_their_tagged_keys() {
 fn a_purge_reaches_replicas() {
     let (primary, replica) = (Server::seawall(&[]), Server::seawall(&[]));
     let (mut writer, mut reader) = (primary.client(), replica.client());
-    [("before", "old"), ("few", "red"), ("kept", "blue")]
-        .map(|(key, tags)| fill(&mut writer, key, tags));
+    for (key, tags) in [("before", "old"), ("few", "red"), ("kept", "blue")] {
+        fill(&mut writer, key, tags);
+    }
     writer.ok("SW.PURGE old");
     reader.ok(&format!("REPLICAOF 127.0.0.1 {}", primary.port()));
     fill(&mut writer, "many", MANY);
