@@ -33,6 +33,7 @@ pub(super) fn db_argument(tx: &Tx, args: &mut Args) -> Result<Db, CommandError> 
 }
 
 fn dbsize(tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
+    tx.let_reservations_end()?;
     reply.count(tx.counts(tx.db)?.keys as usize);
     Ok(())
 }

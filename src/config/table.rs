@@ -140,7 +140,7 @@ directives! {
     "aof-load-truncated" => aof_load_truncated: bool = "yes", Bool;
     /// The memory budget of the whole process; 0 for half of the machine's or container's.
     "maxmemory" => maxmemory: u64 = "0", Size(0);
-    /// Which keys may be dropped: at `maxdisk`, or at `maxmemory` when memory-only.
+    /// Which keys may be dropped: at `maxdisk`, or at `maxmemory` when there is no store or it cannot keep up.
     "maxmemory-policy" => maxmemory_policy: MaxmemoryPolicy = "noeviction", choice();
     /// The bound on live stored bytes; 0 for none under `noeviction`, else 10 times `maxmemory`.
     "maxdisk" => maxdisk: u64 = "0", Size(0), OWN;

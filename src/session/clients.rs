@@ -370,8 +370,8 @@ impl Shared {
         }
     }
 
-    /// Closes clients that are idle or hold too much memory, and returns the bytes that the rest hold.
-    pub(crate) fn police_clients(&self) -> u64 {
+    /// Closes clients that are idle or hold too much memory.
+    pub(crate) fn police_clients(&self) {
         let (config, clock) = (self.config.load(), &self.observed.clock);
         let may_time_out = config.timeout > 0 && !self.pause.is_on();
         let (mut total, mut evictable, read_ahead) = (0, Vec::new(), self.read_ahead_bytes());
@@ -396,10 +396,10 @@ impl Shared {
             total += (held + own_pushed) as u64;
             evictable.extend(is_evictable.then_some(((held + own_pushed) as u64, client)));
         }
-        self.evict_largest(evictable, total)
+        self.evict_largest(evictable, total);
     }
 
-    fn evict_largest(&self, mut clients: Vec<(u64, Arc<Client>)>, mut total: u64) -> u64 {
+    fn evict_largest(&self, mut clients: Vec<(u64, Arc<Client>)>, mut total: u64) {
         let (allowed, spares_largest) = self.client_allowance();
         let largest = clients.iter().map(|it| it.0).max().filter(|_| spares_largest);
         let allowed = allowed + largest.unwrap_or(0);
@@ -412,6 +412,5 @@ impl Shared {
             client.expel(Event::EvictedClient, "maxmemory-clients", self);
             total -= bytes;
         }
-        total
     }
 }

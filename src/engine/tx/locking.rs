@@ -104,11 +104,9 @@ impl Tx<'_> {
             Scope::Exclusive => return Ok(()),
         }
         self.commit();
-        let (shards, gate) = (&self.engine.shards, &self.engine.shards.gate);
-        // Everybody would wait at the gate while background work waited for a long `EXEC`.
+        let gate = &self.engine.shards.gate;
         if self.may_block {
-            let reserved = (0..shards.len()).filter(|&shard| shards.reservations.covers(shard));
-            reserved.for_each(|shard| drop(shards[shard].lock()));
+            self.let_reservations_end()?;
         }
         gate.give_back(self.waits.pass.take());
         for _ in 0..2 {
@@ -126,6 +124,18 @@ impl Tx<'_> {
         }
         self.waits.gate = true;
         Err(TxError::Wait)
+    }
+
+    /// For work that is about to close the gate and visit every shard. Everybody would wait at the
+    /// gate while it waited for a long `EXEC`.
+    pub(crate) fn let_reservations_end(&mut self) -> Result<(), TxError> {
+        let (shards, may_block) = (&self.engine.shards, self.may_block);
+        if self.scope == Scope::Command {
+            self.commit();
+            let mut reserved = (0..shards.len()).filter(|&shard| shards.reservations.covers(shard));
+            self.waits.reserved_shard = reserved.find(|&shard| lock_unless(&shards[shard], || !may_block).is_none());
+        }
+        self.waits.reserved_shard.map_or(Ok(()), |_| Err(TxError::Wait))
     }
 
     /// For an exclusive transaction: lets a command on `key` that began before it finish.

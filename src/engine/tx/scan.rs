@@ -59,6 +59,7 @@ impl Tx<'_> {
     /// on another thread beside other commands, unless this is inside a transaction or a script.
     pub(crate) fn list_all(&mut self, list: impl FnMut(Listed<'_>)) -> Result<(), TxError> {
         if !self.may_block {
+            self.let_reservations_end()?;
             self.exclusive()?;
         }
         self.scan(0, usize::MAX, list).map(drop)
