@@ -15,7 +15,7 @@ fn a_first_visit_leads_from_connecting_to_a_key_and_names_why_it_ends() {
     browser.open(&format!("http://default:pw@127.0.0.1:{}/", site.port));
     let connect = format!("redis-cli -h 127.0.0.1 -p {} --askpass", site.server.port());
     assert!(browser.await_text("#guide", &connect, || {}).contains("Null entry"));
-    assert!(browser.text("#verdict").contains("No traffic"));
+    browser.await_text("#verdict", "No traffic", || {});
     browser.screenshot("first-visit");
 
     let writes = [

@@ -88,7 +88,7 @@ fn what_cannot_be_imported_stops_the_start_and_is_named() {
         ("dump.rdb", b"REDIS0016\xff".to_vec(), "version 16"),
         ("dump.rdb", plain[..plain.len() - 15].to_vec(), "ends early"),
         ("dump.rdb", flipped, "checksum is wrong"),
-        ("appendonly.aof", commands(&["SET a 1", "JSON.SET j $ 1"]), "JSON.SET"),
+        ("appendonly.aof", commands(&["SET a 1", "TS.ADD t 1 1"]), "TS.ADD"),
         ("appendonly.aof", [&commands(&["SET a 1"])[..], b"junk\r\n"].concat(), "not a command"),
     ] {
         let mut seawall = Builder::seawall().file(name, &file).spawn();
