@@ -2,7 +2,10 @@
 //!
 //! A thread does that soon after each commit. Whoever needs the exact offset does the rest itself.
 
-use std::{sync::Weak, time::Duration};
+use std::{
+    sync::Weak,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 
@@ -124,8 +127,16 @@ impl Replication {
 
     /// The same, and then adds a command that changes nothing.
     pub(super) fn catch_up_and_add(&self, command: &[u8]) -> Result<(), Error> {
-        let Some(recorder) = &mut *self.recorder.lock() else { return Ok(()) };
+        if !self.engine.role.mode().contains(Mode::FEEDING) {
+            return Ok(());
+        }
         let written = self.engine.write_journal();
+        self.record_written(command).and(written)
+    }
+
+    /// Takes in as much of the log as has been written, and then adds `command`.
+    fn record_written(&self, command: &[u8]) -> Result<(), Error> {
+        let Some(recorder) = &mut *self.recorder.lock() else { return Ok(()) };
         if let Err(error) = recorder.catch_up(&self.engine, &self.history) {
             tracing::warn!("Replicas must synchronise afresh: {error}");
             let end = self.engine.log_end();
@@ -140,17 +151,23 @@ impl Replication {
             history.anchor.0 = history.end();
             history.publish();
         }
-        written
+        Ok(())
     }
 }
 
 /// The body of the thread, which ends with the server or its engine.
 pub(super) fn run(host: &Weak<dyn Host>, engine: &Engine) {
-    let mut pause = POLL;
+    let (mut pause, mut written_at) = (POLL, Instant::now());
     while engine.await_log(pause)
         && let Some(host) = host.upgrade()
     {
-        let _reported_by_the_engine = host.replication().catch_up();
+        // Clients write the journal before their replies. Doing it for them would split their batches.
+        let _reported_by_the_engine = if written_at.elapsed() < POLL {
+            host.replication().record_written(b"")
+        } else {
+            written_at = Instant::now();
+            host.replication().catch_up()
+        };
         pause = if engine.role.mode().contains(Mode::FEEDING) { POLL } else { IDLE_POLL };
     }
 }
