@@ -164,7 +164,7 @@ impl Dialect for MySql {
         if let Some(Some(id)) = other.query_first::<Option<u64>, _>(holder).await? {
             other.query_drop(format!("KILL {id}")).await?;
         }
-        Ok(())
+        Ok(other.disconnect().await?)
     }
 
     async fn is_read_only(connection: &mut Connection) -> Result<bool, Fault> {

@@ -81,10 +81,11 @@ fn the_advice_in_the_log_brings_a_feed(engine: Engine) {
     let setting = match engine {
         Engine::Postgres | Engine::Postgres18 => "wal_level = logical",
         Engine::MariaDb => "log_bin",
-        Engine::MySql => "gtid_mode = ON",
+        Engine::MySql => "binlog_row_metadata = FULL",
     };
     assert!(advice.contains(setting), "{advice}");
-    let statements = regex::Regex::new("(ALTER|CREATE|GRANT|SET GLOBAL) [^;]*;").unwrap();
+    let statements =
+        regex::Regex::new("(ALTER|CREATE|GRANT|SET GLOBAL|SET PERSIST) [^;]*;").unwrap();
     for statement in statements.find_iter(&advice) {
         database.run(statement.as_str());
         // No step may make the user's own writes fail.
