@@ -1,14 +1,17 @@
 //! A durable, Redis-compatible cache that shields the database behind it.
 //!
-//! Start with [`Cache`]. [`Cache::get_or_load`] protects any async function from stampedes and from
-//! repeated misses; a [`Namespace`] with a [`Source`] adds batching, a filter, bounds and a breaker.
+//! Start with [`Cache`], and [`Typed`] for keys and values of your own types. [`Typed::get_or_load`]
+//! protects any async function from stampedes and from repeated misses; a [`Namespace`] sets
+//! lifetimes, and with a [`Source`] adds batching, a filter, bounds and a breaker. [`Blocking`] is
+//! for code with no runtime.
 //!
 //! ```
+//! # async fn query_name(_: u64) -> Result<Option<String>, seawall::BoxError> { Ok(Some("Ada".into())) }
 //! # #[tokio::main] async fn main() -> Result<(), seawall::BoxError> {
 //! # let dir = tempfile::tempdir()?;
 //! let cache = seawall::Cache::builder().dir(&dir).max_memory(256 << 20).open().await?;
-//! cache.set("greeting", "hello").await?;
-//! assert_eq!(cache.get("greeting").await?.unwrap(), "hello");
+//! let names = cache.typed::<u64, String>("name:");
+//! assert_eq!(names.get_or_load(&7, || query_name(7)).await?.unwrap(), "Ada");
 //! # Ok(cache.close().await?) }
 //! ```
 
@@ -49,8 +52,11 @@ mod value;
 
 pub use base::{BoxError, Error, ErrorKind};
 pub use bytes::Bytes;
-pub use cache::{Builder, Cache, Statistics, TimeToLive};
-pub use engine::{EvictionPolicy, Fsync};
+pub use cache::{
+    Blocking, Builder, Cache, Codec, Entries, Json, LoadError, Loaded, MessagePack, Raw,
+    Statistics, TimeToLive, Typed,
+};
+pub use engine::{EvictionPolicy, Fsync, Removal, RemovalCause};
 pub use namespace::{Consistency, FilterSync, Namespace, Source, SourceBounds};
 
 /// Makes doctests of the Rust examples in the manual.

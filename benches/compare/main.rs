@@ -5,6 +5,8 @@ pub mod support;
 
 mod contender;
 mod drill;
+#[cfg(feature = "bench-peers")]
+mod embedded;
 mod growth;
 mod latency;
 #[cfg(feature = "bench-peers")]
@@ -61,8 +63,12 @@ fn main() -> ExitCode {
             Measure::Library => library::measure_hits(&options, &mut report),
             #[cfg(feature = "bench-peers")]
             Measure::Traces => library::measure_hit_ratios(&options, &mut report),
+            #[cfg(feature = "bench-peers")]
+            Measure::Embedded => embedded::measure(&options, &mut report),
+            #[cfg(feature = "bench-peers")]
+            Measure::Hybrid => embedded::hybrid::measure(&options, &mut report),
             #[cfg(not(feature = "bench-peers"))]
-            Measure::Library | Measure::Traces => {
+            Measure::Embedded | Measure::Hybrid | Measure::Library | Measure::Traces => {
                 println!("\nSkipped: this needs `cargo bench --features bench-peers`.");
             }
             Measure::Paging => paging::measure(suite, &options),

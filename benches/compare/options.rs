@@ -6,7 +6,7 @@ pub const USAGE: &str = "\
 cargo bench [--features bench-peers] -- [SUITE[/WORKLOAD]]... [OPTION]...
 
 With no suite named, all run but `routines` and those beside Kvrocks. WORKLOAD is a name, or else part of some.
-The feature builds moka and quick_cache, for the suites `library` and `traces`.
+The feature builds moka, foyer and quick_cache, for the suites `library`, `embedded`, `hybrid` and `traces`.
 
   --quick         3 rounds of 0.4 s in place of 5 of 1 s
   --smoke         tiny sizes and one short round: checks that it all runs
@@ -78,6 +78,14 @@ impl Options {
 
     fn shrink_to_smoke(&mut self) {
         (self.rounds, self.round, self.scale) = (1, Duration::from_millis(20), 0.0005);
+    }
+
+    /// Whether a row of a suite that has no scenes is to be measured.
+    #[cfg(feature = "bench-peers")]
+    pub fn wants(&self, suite: &str, row: &str) -> bool {
+        let names =
+            |(own, part): &(String, String)| own == suite && row.to_lowercase().contains(part);
+        self.selection.is_empty() || self.selection.iter().any(names)
     }
 
     pub fn scaled(&self, count: u64) -> u64 {

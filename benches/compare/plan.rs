@@ -41,6 +41,8 @@ pub enum Measure {
     Restart,
     Routines,
     Library,
+    Embedded,
+    Hybrid,
     Traces,
     Paging,
     Growth,

@@ -37,6 +37,8 @@ pub enum ErrorKind {
     Locked,
     /// The cache was closed.
     Closed,
+    /// A typed key or value could not be encoded or decoded.
+    Codec,
 }
 
 impl Error {
@@ -69,6 +71,12 @@ impl Error {
     /// The class of this failure.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
     }
 }
 

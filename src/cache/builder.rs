@@ -6,9 +6,9 @@ use std::{
 
 use tokio::runtime::Handle;
 
-use super::{Cache, Owner};
+use super::{Blocking, Cache, Owner};
 use crate::{
-    base::{Clock, Error, ErrorKind, runtime},
+    base::{Clock, Error, ErrorKind, own_runtime, runtime},
     engine::{Engine, EvictionPolicy, Fsync, Limits, Options, STORE_FOLDER},
     keyspace::Db,
     namespace::Namespace,
@@ -109,6 +109,11 @@ impl Builder {
             .map_err(|cause| Error::caused(ErrorKind::Closed, "cannot open the cache", cause))?
     }
 
+    /// Opens the cache from a thread that may block. See [`Blocking`].
+    pub fn open_blocking(self) -> Result<Blocking, Error> {
+        self.open_on(own_runtime()).map(|cache| cache.blocking())
+    }
+
     fn open_on(self, runtime: &Handle) -> Result<Cache, Error> {
         let Self { dir, limits, eviction, namespaces, namespaces_file, clock } = self;
         let unstated =
@@ -119,8 +124,8 @@ impl Builder {
             clock: clock.unwrap_or_else(|| Clock::of(runtime)),
             ..Options::default()
         };
-        let owner = Owner(Engine::open(options)?);
-        owner.0.start_shield(namespaces, namespaces_file.as_deref(), runtime)?;
+        let owner = Owner { engine: Engine::open(options)?, attachment: Default::default() };
+        owner.engine.start_shield(namespaces, namespaces_file.as_deref(), runtime)?;
         Ok(Cache { owner: Arc::new(owner), db: Db::FIRST })
     }
 }

@@ -1,16 +1,19 @@
-//! `get_or_load`: the lease protocol, with a task of ours as the lease's holder.
+//! Loaders of bytes, which run in a task of their own.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::task::JoinHandle;
+use tracing::Instrument;
 
-use super::{Cache, bytes_of};
+use super::{
+    Cache,
+    decoding::AsBytes,
+    lease::{Claim, Terms, loader_failed},
+};
 use crate::{
-    base::{BoxError, Error, ErrorKind},
-    engine::{Engine, Fill, FillOptions, Intent, LEASE_MILLIS, Lease, Leased},
-    flight::Outcome,
-    keyspace::Db,
+    base::{BoxError, Error, runtime},
+    engine::{Lease, closed},
 };
 
 impl Cache {
@@ -20,8 +23,8 @@ impl Cache {
     /// - The value is a copy: fresh for a minute, then for another served at once while one loader
     ///   runs in the background. `None` is remembered for 30 s. A [`Namespace`](crate::Namespace)
     ///   changes those times.
-    /// - The loader runs in a task of its own, so a caller who gives up does not stop it. If it
-    ///   takes over 10 s, a waiting caller's loader starts too.
+    /// - The loader runs in a task of its own, so a caller who gives up does not stop it. For one
+    ///   that borrows, or has its own type of error, see [`Typed::get_or_load`](crate::Typed::get_or_load).
     /// - A `set` or `delete` meanwhile wins: the loaded value is then returned but not stored.
     ///
     /// In a namespace with a source, that loads instead.
@@ -41,72 +44,38 @@ impl Cache {
     where
         F: Future<Output = Result<Option<Bytes>, BoxError>> + Send + 'static,
     {
-        let (key, engine) = (key.as_ref(), self.engine());
-        let mut awaited = None;
-        loop {
-            // A lease must not be lost to a cancellation, so nothing is awaited while one is in hand.
-            let (leased, value) = engine
-                .run_in_background(self.db, |tx| {
-                    tx.begin(Intent::Read, &[key]).and_then(|()| {
-                        tx.shield().lease_get(key, LEASE_MILLIS, |entry| {
-                            bytes_of(entry, Bytes::copy_from_slice)
-                        })
-                    })
-                })
-                .await?;
-            drop(awaited.take());
-            match leased {
-                Leased::Hit | Leased::Null | Leased::Stale(None) => {}
-                Leased::Stale(Some(lease)) => {
-                    drop(spawn_load(engine.clone(), self.db, key, lease, loader()))
-                }
-                Leased::Miss(lease) => {
-                    let loaded = spawn_load(engine.clone(), self.db, key, lease, loader()).await;
-                    return loaded.map_err(|cause| {
-                        Error::caused(ErrorKind::Unavailable, "the loader failed", cause)
-                    })?;
-                }
-                Leased::Pending(flight, until) => {
-                    let patience = Duration::from_millis((until + 1).saturating_sub(engine.now()));
-                    if let Ok(Outcome::Failed(error)) =
-                        tokio::time::timeout(patience, flight.completed()).await
-                    {
-                        return Err(error);
-                    }
-                    awaited = Some(flight);
-                    continue;
-                }
+        let key = key.as_ref();
+        match self.claim(key, &AsBytes).await? {
+            Claim::Answer(value) => Ok(value),
+            Claim::Refresh(lease, old) => {
+                drop(self.spawn_load(key, lease, loader()));
+                Ok(Some(old))
             }
-            engine.await_durable().await?;
-            return Ok(value.transpose()?);
+            Claim::Load(lease, old) => {
+                let ended = self.spawn_load(key, lease, loader()).await;
+                let loaded = ended.unwrap_or_else(|cause| Err(loader_failed(cause.into())));
+                loaded.or_else(|error| old.map(Some).ok_or(error))
+            }
         }
     }
-}
 
-fn spawn_load(
-    engine: Arc<Engine>,
-    db: Db,
-    key: &[u8],
-    lease: Lease,
-    loading: impl Future<Output = Result<Option<Bytes>, BoxError>> + Send + 'static,
-) -> JoinHandle<Result<Option<Bytes>, Error>> {
-    let key = key.to_vec();
-    tokio::spawn(async move {
-        let loaded = loading
-            .await
-            .map_err(|cause| Error::caused(ErrorKind::Unavailable, "the loader failed", cause));
-        let fill = match &loaded {
-            Ok(Some(value)) => Fill::Value(value),
-            Ok(None) => Fill::Absent,
-            Err(error) => Fill::Error(error),
+    fn spawn_load(
+        &self,
+        key: &[u8],
+        lease: Lease,
+        loading: impl Future<Output = Result<Option<Bytes>, BoxError>> + Send + 'static,
+    ) -> JoinHandle<Result<Option<Bytes>, Error>> {
+        // A load in the background must not keep the cache open.
+        let (owner, db, key) = (Arc::downgrade(&self.owner), self.db, key.to_vec());
+        let load = async move {
+            let loaded = loading.await.map_err(loader_failed);
+            let cache = Self { owner: owner.upgrade().ok_or_else(closed)?, db };
+            match &loaded {
+                Ok(value) => cache.fill(&key, lease, value.as_deref(), &Terms::USUAL).await?,
+                Err(error) => cache.fail(&key, lease, error).await,
+            }
+            loaded
         };
-        let hash = engine.hash(&key);
-        let filled = engine.run(db, |tx| {
-            tx.shield().begin_copy(&key, hash)?;
-            tx.shield().fill(&key, lease.token, fill, FillOptions::default())
-        });
-        let filled = filled.await;
-        lease.pass_on();
-        filled.and(loaded)
-    })
+        runtime().spawn(load.in_current_span())
+    }
 }

@@ -1,21 +1,35 @@
 //! The library: an async handle on the engine that the server uses too.
 
+mod blocking;
 mod builder;
+mod decoding;
+mod entries;
+mod lease;
 mod loading;
+mod removal;
 mod statistics;
+mod typed;
+mod update;
 
-use std::{fmt, path::Path, sync::Arc, time::Duration};
+use std::{any::Any, fmt, path::Path, sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
+use futures_util::TryFutureExt;
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+pub use blocking::Blocking;
+#[cfg(feature = "server")]
+pub(crate) use blocking::block_on;
 pub use builder::Builder;
+pub use entries::Entries;
 pub use statistics::Statistics;
+pub use typed::{Codec, Json, LoadError, Loaded, MessagePack, Raw, Typed};
 
 use crate::{
-    base::{Error, Millis},
+    base::{Error, ErrorKind, Millis},
     engine::{Engine, Event, Intent, Ttl, Tx, TxError},
-    keyspace::{Db, Entry},
+    keyspace::{Db, Entry, Tag},
     value::Value,
 };
 
@@ -42,11 +56,15 @@ pub struct Cache {
     db: Db,
 }
 
-struct Owner(Arc<Engine>);
+struct Owner {
+    engine: Arc<Engine>,
+    /// What a layer above keeps for as long as the cache lives: the server's sessions.
+    attachment: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
+}
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if let Err(error) = self.0.close() {
+        if let Err(error) = self.engine.close() {
             tracing::error!("closing the cache: {error}");
         }
     }
@@ -79,6 +97,11 @@ fn value_of(
     tx.get(key)?.map(|entry| bytes_of(entry, copy)).transpose()
 }
 
+#[inline(always)]
+fn put(tx: &mut Tx<'_>, key: &[u8], value: &[u8], ttl: Ttl) -> Result<(), TxError> {
+    tx.with_room_for(key, value.len(), |tx| tx.put_string(key, value, ttl, Event::SET))
+}
+
 fn deadline_after(tx: &mut Tx<'_>, ttl: Duration) -> Millis {
     (u128::from(tx.now()) + ttl.as_millis()).min(i64::MAX as u128) as Millis
 }
@@ -101,7 +124,23 @@ impl Cache {
 
     #[inline]
     pub(crate) fn engine(&self) -> &Arc<Engine> {
-        &self.owner.0
+        &self.owner.engine
+    }
+
+    pub(crate) fn db(&self) -> Db {
+        self.db
+    }
+
+    /// The one attachment, which `make` gives if there is none yet.
+    pub(crate) fn attachment<T: Any + Send + Sync>(
+        &self,
+        make: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<Arc<T>, Error> {
+        let mut attachment = self.owner.attachment.lock();
+        match attachment.clone().and_then(|it| it.downcast().ok()) {
+            Some(made) => Ok(made),
+            None => make().map(Arc::new).inspect(|made| *attachment = Some(made.clone())),
+        }
     }
 
     /// A handle on another of the 16 databases of this cache. A new cache works on database 0.
@@ -122,10 +161,27 @@ impl Cache {
     ) -> impl Future<Output = Result<R, Error>> {
         let hash = self.engine().hash(key);
         self.engine().shards.prefetch_bucket(self.db, hash);
-        self.engine().run(self.db, move |tx| {
-            tx.begin_one(intent, key, hash)?;
-            work(tx)
-        })
+        self.engine()
+            .run(self.db, move |tx| {
+                tx.begin_one(intent, key, hash)?;
+                work(tx)
+            })
+            .map_err(|error| self.in_own_words(error))
+    }
+
+    /// The engine tells of a bound as Redis does, by a directive that our caller has never seen.
+    #[cold]
+    fn in_own_words(&self, error: Error) -> Error {
+        let (message, limits) = (error.to_string(), self.engine().limits());
+        let bound = match (limits.max_entries, limits.max_memory) {
+            _ if error.kind() != ErrorKind::Full => return error,
+            _ if message.contains("'maxdisk'") => "`max_disk`",
+            _ if !message.contains("'maxmemory'") => return error,
+            (Some(_), None) => "`max_entries`",
+            (Some(_), Some(_)) => "`max_entries` or `max_memory`",
+            (None, _) => "`max_memory`",
+        };
+        Error::new(ErrorKind::Full, format!("the cache has no room for this within its {bound}"))
     }
 
     /// The key's value: from memory, from disk, or from its namespace's source.
@@ -199,12 +255,15 @@ impl Cache {
         self.on_key(Intent::Read, key, |tx| tx.exists(key)).await
     }
 
-    /// Sets a key, with no TTL. In a durable cache it survives the death of the process from the
+    /// Sets a key, with no TTL but its namespace's `default_ttl`. To write through to a loaded key,
+    /// see [`Typed::insert`].
+    ///
+    /// In a durable cache it survives the death of the process from the
     /// moment this returns. In a namespace with a source it is a copy, like a loaded one.
     #[inline]
     pub async fn set(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<(), Error> {
         let (key, value) = (key.as_ref(), value.as_ref());
-        self.on_key(Intent::Grow, key, |tx| tx.put_string(key, value, Ttl::Clear, Event::SET)).await
+        self.on_key(Intent::Grow, key, |tx| put(tx, key, value, Ttl::Clear)).await
     }
 
     /// Sets a key that is gone after `ttl`.
@@ -220,7 +279,7 @@ impl Cache {
                 return tx.delete(key, Event::DEL).map(drop);
             }
             let deadline = deadline_after(tx, ttl);
-            tx.put_string(key, value, Ttl::At(deadline), Event::SET)
+            put(tx, key, value, Ttl::At(deadline))
         })
         .await
     }
@@ -270,6 +329,10 @@ impl Cache {
 
     /// Empties the database.
     pub async fn clear(&self) -> Result<(), Error> {
+        if self.engine().listeners.any() {
+            // A flush drops its keys unseen.
+            return self.invalidate_prefix("").await.map(drop);
+        }
         self.engine().run(self.db, |tx| tx.flush(&[self.db])).await
     }
 
@@ -293,6 +356,27 @@ impl Cache {
         self.engine().sync_sources(timeout).await
     }
 
+    /// Voids every value that was [loaded with](Loaded::tag) one of these tags, in all databases, and
+    /// the loads in flight that will give one. It takes the same time however many there are.
+    ///
+    /// ```
+    /// # use seawall::Loaded;
+    /// # #[tokio::main] async fn main() -> Result<(), seawall::Error> {
+    /// # let cache = seawall::Cache::in_memory().await?;
+    /// let pages = cache.typed::<String, String>("page:");
+    /// pages.insert_loaded("home", Loaded::new("<h1>Pears</h1>".into()).tag("product:7")).await?;
+    /// cache.invalidate_tags(["product:7"]).await?;
+    /// assert_eq!(pages.get("home").await?, None);
+    /// # Ok(()) }
+    /// ```
+    pub async fn invalidate_tags(
+        &self,
+        tags: impl IntoIterator<Item: AsRef<[u8]>>,
+    ) -> Result<(), Error> {
+        let tags = Vec::from_iter(tags.into_iter().map(|tag| Tag::of(tag.as_ref())));
+        self.engine().purge_tags(&tags).await
+    }
+
     /// Makes every write so far survive a power cut, whatever the [`Fsync`](crate::Fsync) setting.
     pub async fn sync(&self) -> Result<(), Error> {
         self.engine().sync().await
@@ -306,7 +390,10 @@ impl Cache {
     /// Saves everything, stops the background work and lets go of the folder. Every clone then
     /// answers [`ErrorKind::Closed`](crate::ErrorKind::Closed).
     pub async fn close(&self) -> Result<(), Error> {
-        self.engine().off_thread(|engine| engine.close()).await
+        let closed = self.engine().off_thread(|engine| engine.close()).await;
+        self.engine().listeners.clear();
+        self.owner.attachment.lock().take();
+        closed
     }
 }
 

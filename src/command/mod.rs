@@ -35,9 +35,9 @@ mod string;
 mod tests;
 mod transaction;
 
-pub(crate) use admin::engine_limits;
 #[cfg(any(feature = "fuzzing", all(test, feature = "default")))]
 pub(crate) use admin::syntax;
+pub(crate) use admin::{apply_config, engine_limits};
 
 use crate::session::Family;
 

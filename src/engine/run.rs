@@ -1,14 +1,16 @@
 //! Waiting, which a transaction never does itself: it says what for, and is run again.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{Engine, Tx, TxError, shards::gate::Pass, shield::Progress};
 use crate::{
-    base::{Error, ErrorKind, runtime},
-    flight::Flight,
+    base::{Error, ErrorKind, Millis, runtime},
+    flight::{Flight, Outcome},
     keyspace::Db,
     sync::yield_now,
 };
+
+const MAX_TIMED_LEASE: Duration = Duration::from_secs(365 * 86_400);
 
 /// What an attempt that ended in [`TxError::Wait`] needs.
 ///
@@ -161,6 +163,29 @@ impl Engine {
                 outcome => return outcome,
             }
         }
+    }
+
+    /// What came of another's lease, or `LookAgain` once it has lapsed.
+    pub(crate) async fn await_lease(
+        &self,
+        flight: &Flight,
+        until: Millis,
+    ) -> Result<Outcome, Error> {
+        let patience = Duration::from_millis((until + 1).saturating_sub(self.now()));
+        let waiting = async {
+            // A paused clock would leap to a timer that only stands for "never".
+            if patience > MAX_TIMED_LEASE {
+                return flight.completed().await;
+            }
+            let timed = {
+                let runtime = runtime();
+                let _has_timers = runtime.enter();
+                tokio::time::timeout(patience, flight.completed())
+            };
+            timed.await.unwrap_or(Outcome::LookAgain)
+        };
+        let outcome = self.stop.token.run_until_cancelled(waiting).await.ok_or_else(closed)?;
+        self.await_durable().await.map(|()| outcome)
     }
 
     /// Runs `work` on a thread that may block.

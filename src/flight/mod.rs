@@ -8,7 +8,10 @@ use std::{
     future::poll_fn,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Relaxed, Release},
+        },
     },
     task::{Poll, Waker},
     time::Instant,
@@ -54,6 +57,8 @@ pub(crate) struct Flight {
     pub(crate) loader: Loader,
     state: Mutex<State>,
     is_joined: AtomicBool,
+    /// Set under the lock. It spares a load that nobody joins most takings of it.
+    is_complete: AtomicBool,
 }
 
 enum State {
@@ -70,6 +75,7 @@ impl Flight {
             loader,
             state: Mutex::new(State::Loading(Vec::new())),
             is_joined: false.into(),
+            is_complete: false.into(),
         });
         (flight.clone(), LoadGuard(flight))
     }
@@ -85,6 +91,9 @@ impl Flight {
 
     /// `None` while it is loading.
     pub(crate) fn outcome(&self) -> Option<Outcome> {
+        if !self.is_complete.load(Acquire) {
+            return None;
+        }
         match &*self.state.lock() {
             State::Loading(_) => None,
             State::Completed(outcome) => Some(outcome.clone()),
@@ -110,10 +119,14 @@ impl Flight {
 
     /// The first outcome stands.
     pub(crate) fn complete(&self, outcome: impl FnOnce() -> Outcome) {
+        if self.is_complete.load(Acquire) {
+            return;
+        }
         let mut state = self.state.lock();
         let State::Loading(wakers) = &mut *state else { return };
         let wakers = std::mem::take(wakers);
         *state = State::Completed(outcome());
+        self.is_complete.store(true, Release);
         drop(state);
         wakers.into_iter().for_each(Waker::wake);
     }

@@ -87,6 +87,8 @@ pub(crate) struct Freshness {
 impl Freshness {
     /// The key is ours to keep, and is only re-read from the built-in store.
     pub(crate) const OWNED: u64 = 0;
+    /// It is ours too, and has a time to idle. Uses move its deadline, as far as `until`.
+    pub(crate) const IDLING: u64 = 3;
 }
 
 const HAS_DEADLINE: u8 = 1;
@@ -98,12 +100,23 @@ impl Meta {
     /// Set if this is a copy of something held elsewhere.
     #[inline]
     pub(crate) fn copy(&self) -> Option<Freshness> {
-        self.freshness.filter(|freshness| freshness.definition != Freshness::OWNED)
+        self.freshness.filter(|freshness| {
+            !matches!(freshness.definition, Freshness::OWNED | Freshness::IDLING)
+        })
+    }
+
+    /// The deadline that a TTL gave it, and no use moves.
+    #[inline]
+    pub(crate) fn fixed_deadline(&self) -> Option<Millis> {
+        match self.freshness.filter(|freshness| freshness.definition == Freshness::IDLING) {
+            Some(idling) => Some(idling.until).filter(|&until| until != Millis::MAX),
+            None => self.deadline,
+        }
     }
 
     #[inline]
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-        let copy = self.copy();
+        let copy = self.freshness.filter(|freshness| freshness.definition != Freshness::OWNED);
         out.push(
             self.deadline.map_or(0, |_| HAS_DEADLINE)
                 | copy.map_or(0, |_| IS_COPY | HAS_PROVENANCE),

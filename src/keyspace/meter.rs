@@ -86,10 +86,15 @@ impl Meter {
 
     pub(super) fn publish(&mut self) {
         let (now, before) = (self.usage, std::mem::replace(&mut self.published, self.usage));
-        if now != before {
-            self.totals.bytes.fetch_add(now.bytes - before.bytes, Relaxed);
-            self.totals.dirty_bytes.fetch_add(now.dirty_bytes - before.dirty_bytes, Relaxed);
-            self.totals.entries.fetch_add(now.entries - before.entries, Relaxed);
+        let Totals { bytes, dirty_bytes, entries, .. } = &*self.totals;
+        for (total, change) in [
+            (bytes, now.bytes - before.bytes),
+            (dirty_bytes, now.dirty_bytes - before.dirty_bytes),
+            (entries, now.entries - before.entries),
+        ] {
+            if change != 0 {
+                total.fetch_add(change, Relaxed);
+            }
         }
     }
 

@@ -29,7 +29,7 @@ pub(crate) const DEFAULT_LIFETIMES: Lifetimes = Lifetimes {
     jitter: 0.2,
 };
 /// Deadlines are sums of lifetimes, and must not overflow.
-const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 86_400);
+pub(crate) const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// A key prefix with a policy. The rest of a key is its *id*; the longest prefix wins.
 ///
@@ -48,6 +48,11 @@ pub struct Namespace {
     pub(crate) lifetimes: Lifetimes,
     /// `fresh_for` was given, so owned keys are re-read from the store.
     pub(crate) rereads: bool,
+    /// `stale_for` and `jitter` were given, so a default TTL or a time to idle leaves them alone.
+    states_stale_for: bool,
+    states_jitter: bool,
+    pub(crate) default_ttl: Option<Duration>,
+    pub(crate) time_to_idle: Option<Duration>,
     pub(crate) ttl_jitter: f64,
     pub(crate) false_positive: f64,
     pub(crate) filter_sync: FilterSync,
@@ -203,6 +208,10 @@ impl Namespace {
             source: None,
             lifetimes: DEFAULT_LIFETIMES,
             rereads: false,
+            states_stale_for: false,
+            states_jitter: false,
+            default_ttl: None,
+            time_to_idle: None,
             ttl_jitter: 0.0,
             false_positive: 0.0002,
             filter_sync: FilterSync::Auto,
@@ -244,12 +253,12 @@ impl Namespace {
     /// How long a copy is served without asking again. Default 60 s.
     pub fn fresh_for(mut self, duration: Duration) -> Self {
         (self.lifetimes.fresh_for, self.rereads) = (duration, true);
-        self
+        self.with_unstated_lifetimes()
     }
 
     /// How much longer it is served at once, while one background task reloads it. Default 60 s.
     pub fn stale_for(mut self, duration: Duration) -> Self {
-        self.lifetimes.stale_for = duration;
+        (self.lifetimes.stale_for, self.states_stale_for) = (duration, true);
         self
     }
 
@@ -267,7 +276,46 @@ impl Namespace {
 
     /// The share by which `fresh_for` and `null_for` are shortened at random. Default 0.2.
     pub fn jitter(mut self, share: f64) -> Self {
-        self.lifetimes.jitter = share;
+        (self.lifetimes.jitter, self.states_jitter) = (share, true);
+        self
+    }
+
+    /// The TTL of a key that is written without one. Unless [`fresh_for`](Self::fresh_for) is given,
+    /// a loaded value lives for as long. Default none.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// let sessions = seawall::Namespace::new("session:")
+    ///     .default_ttl(Duration::from_secs(12 * 3600))
+    ///     .time_to_idle(Duration::from_secs(30 * 60));
+    /// ```
+    pub fn default_ttl(mut self, ttl: Duration) -> Self {
+        self.default_ttl = Some(ttl);
+        self.with_unstated_lifetimes()
+    }
+
+    /// A key goes when it has not been read or written for this long, or at its TTL if that comes
+    /// first. A durable cache may keep it a 64th longer. A loaded value is never served stale, and
+    /// without `fresh_for` or `default_ttl` lives for as long as it is used. Default none.
+    pub fn time_to_idle(mut self, duration: Duration) -> Self {
+        self.time_to_idle = Some(duration);
+        self.with_unstated_lifetimes()
+    }
+
+    /// Whoever thinks in TTLs expects a loaded value to live for just that long.
+    fn with_unstated_lifetimes(mut self) -> Self {
+        let ttl = self.default_ttl.or(self.time_to_idle.map(|_| MAX_LIFETIME));
+        let ttl = ttl.filter(|_| !self.rereads);
+        let lifetimes = &mut self.lifetimes;
+        lifetimes.fresh_for = ttl.unwrap_or(lifetimes.fresh_for);
+        if !self.states_stale_for {
+            let is_never_stale = ttl.is_some() || self.time_to_idle.is_some();
+            lifetimes.stale_for =
+                if is_never_stale { Duration::ZERO } else { DEFAULT_LIFETIMES.stale_for };
+        }
+        if !self.states_jitter {
+            lifetimes.jitter = if ttl.is_some() { 0.0 } else { DEFAULT_LIFETIMES.jitter };
+        }
         self
     }
 
@@ -408,7 +456,23 @@ impl Namespace {
         let lists = self.source.as_ref().is_some_and(|source| source.backend.can_list());
         let needs_source =
             self.fallback.is_some() || self.warm_query.is_some() || self.client_miss_rate.is_some();
+        let lifespans = [self.default_ttl, self.time_to_idle];
         let broken = first_broken([
+            (
+                lifespans
+                    .iter()
+                    .flatten()
+                    .all(|it| (Duration::from_millis(1)..=MAX_LIFETIME).contains(it)),
+                "`default_ttl` and `time_to_idle` must be from 1 ms to 100 years",
+            ),
+            (
+                self.source.is_none() || lifespans == [None; 2],
+                "with a `source`, give `fresh_for` in place of `default_ttl` and `time_to_idle`",
+            ),
+            (
+                self.time_to_idle.is_none() || stale_for.max(stale_if_error).is_zero(),
+                "`time_to_idle` rules out `stale_for` and `stale_if_error`",
+            ),
             (
                 fresh_for.max(stale_for).max(stale_if_error).max(null_for) <= MAX_LIFETIME,
                 "no lifetime may be above 100 years",

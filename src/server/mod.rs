@@ -7,12 +7,14 @@ mod continuity;
 mod embedded;
 mod export;
 mod http;
+mod in_process;
 mod init;
 mod input;
 mod listener;
 mod logging;
 mod process;
 mod program;
+mod reply;
 
 use std::{io, net::SocketAddr, os::fd::AsRawFd, sync::Arc, time::Duration};
 
@@ -37,8 +39,10 @@ use crate::{
 #[doc(hidden)]
 pub use allocator::Allocator;
 pub use embedded::Server;
+pub use in_process::Connection;
 #[doc(hidden)]
 pub use program::main;
+pub use reply::Reply;
 
 /// How often idle clients and soft limits are checked, and rates sampled.
 const HOUSEKEEPING: Duration = Duration::from_millis(200);

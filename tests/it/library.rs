@@ -1,5 +1,11 @@
 //! `seawall::Cache`, as a Rust program uses it.
 
+mod commands;
+mod lifespans;
+mod loaders;
+mod runtimes;
+mod typed;
+
 use std::{
     future::pending,
     sync::{

@@ -54,7 +54,11 @@ pub(crate) fn engine_limits(config: &Config) -> Limits {
 }
 
 /// Puts `config` into effect, in which the directives `changed` were just set.
-fn apply(shared: &Shared, config: Config, changed: &[&str]) -> Result<(), String> {
+pub(crate) fn apply_config(
+    shared: &Shared,
+    config: Config,
+    changed: &[&str],
+) -> Result<(), String> {
     if config.tls_port != 0 && changed.iter().any(|name| name.starts_with("tls-")) {
         shared.tls.store(Some(config.tls_server().map_err(|error| error.to_string())?));
     }
@@ -123,7 +127,7 @@ fn set(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> 
         config.change(setting, value).map_err(|reason| failed(&name, &reason))?;
         changed.push(setting.name());
     }
-    apply(shared, config, &changed).map_err(|reason| failed(changed[0], &reason))?;
+    apply_config(shared, config, &changed).map_err(|reason| failed(changed[0], &reason))?;
     reply.ok();
     Ok(())
 }

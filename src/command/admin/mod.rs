@@ -22,8 +22,8 @@ use crate::{
     session::{Acl, Args, Arity::*, Command, CommandError, Family, Flags, Next, Outcome, Session},
 };
 
-pub(crate) use configure::engine_limits;
 pub(super) use configure::write_settings;
+pub(crate) use configure::{apply_config, engine_limits};
 pub(super) use introspection::FAMILY as INTROSPECTION;
 
 pub(crate) use crate::base::REDIS_VERSION;

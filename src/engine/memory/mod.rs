@@ -6,6 +6,7 @@
 mod budget;
 mod defrag;
 mod eviction;
+mod large;
 pub(super) mod maintenance;
 
 use std::sync::{

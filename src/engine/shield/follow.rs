@@ -106,6 +106,7 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNames
     consumer.filter.on_gap();
     let mut messages = Vec::new();
     let mut poll = tokio::time::interval(POLL);
+    poll.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         consumer.start_scan_if_due();
         tokio::select! {

@@ -18,7 +18,7 @@ use crate::{
         },
     },
     flight::{Answer, Flight, LoadGuard, Loader, Outcome},
-    keyspace::{Body, Entry, Meta, Stamp, Tag},
+    keyspace::{Entry, Meta, Stamp, Tag},
     namespace::{DEFAULT_LIFETIMES, Lifetimes},
     source::Row,
 };
@@ -101,7 +101,7 @@ impl Shielded<'_, '_> {
             return Err(TxError::WrongType);
         }
         let (meta, value) = (entry.meta(), Some(found(entry)));
-        let is_fresh = meta.copy().is_none_or(|copy| copy.until >= self.now());
+        let is_fresh = meta.copy().is_none_or(|copy| !self.has_passed(copy.until));
         Ok((
             if is_fresh { Leased::Hit } else { self.lease_old(key, place, &meta, lease_for) },
             value,
@@ -124,12 +124,12 @@ impl Shielded<'_, '_> {
         let is_last_resort = namespace.is_some_and(|it| it.age(meta, now) == Age::LastResort);
         let retry_at =
             meta.copy().and_then(|it| self.engine.shield.backoffs.retry_at(place.hash, &it));
-        if is_last_resort && retry_at.is_none() {
+        let may_load = retry_at.is_none_or(|at| at <= now);
+        if is_last_resort && may_load {
             return self.lease_or_wait(key, place, lease_for);
         }
         self.count(place, Counter::StaleServed);
-        let lease =
-            retry_at.is_none_or(|at| at <= now).then(|| self.grant(key, place, lease_for).ok());
+        let lease = may_load.then(|| self.grant(key, place, lease_for).ok());
         Leased::Stale(lease.flatten().inspect(|_| self.count(place, Counter::Refreshes)))
     }
 
@@ -218,6 +218,17 @@ impl Shielded<'_, '_> {
         Ok(is_valid)
     }
 
+    /// Whether the key is in a namespace, or has a loaded value or a load, so that a value for it is
+    /// to live as a loaded one does.
+    #[inline]
+    pub(crate) fn is_for_copies(&mut self, key: &[u8]) -> Result<bool, TxError> {
+        let place = self.0.locate(key, Purpose::Overwrite)?;
+        let db_shard = self.db_shard(place.lock);
+        Ok(place.namespace.is_some()
+            || place.live().is_some_and(|slot| db_shard.entry(slot).meta().copy().is_some())
+            || db_shard.flights.get(key).is_some_and(|flight| flight.loader != Loader::Store))
+    }
+
     /// Stores a copy with no lease, whatever the key held.
     pub(crate) fn put_copy(
         &mut self,
@@ -260,7 +271,8 @@ impl Shielded<'_, '_> {
         };
         match fill {
             Fill::Value(value) => {
-                self.keep_copy(key, place, Body::Text(value), &lifetimes, (definition, provenance))
+                let body = self.body_of_text(value);
+                self.keep_copy(key, place, body, &lifetimes, (definition, provenance))
             }
             Fill::Absent => self.keep_absence(key, place, &lifetimes, provenance),
             _ => self.drop_copy(key, place),

@@ -421,7 +421,7 @@ impl Shielded<'_, '_> {
     #[inline]
     fn reread_if_due(&mut self, Read { key, place, purpose }: Read<'_>, slot: Slot) {
         let policy = &self.owner(place).policy;
-        if !policy.rereads {
+        if !policy.rereads || policy.time_to_idle.is_some() {
             return;
         }
         let (lifetimes, now, engine) = (policy.lifetimes, self.now(), self.engine);

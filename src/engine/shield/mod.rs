@@ -26,6 +26,7 @@ mod epochs;
 mod filter_state;
 mod follow;
 mod lease;
+mod lifespan;
 mod load_queue;
 mod loads;
 mod lookup;

@@ -393,6 +393,9 @@ impl Tx<'_> {
             }
             return self.stand_ins.last().filter(|_| place.stands_in);
         };
+        if touch {
+            self.shield().note_use(key, place, slot);
+        }
         let shard = self.shard(place.lock);
         if is_read {
             shard.count_read(db, key, place.namespace, true);

@@ -207,6 +207,12 @@ impl<'e> Tx<'e> {
         self.now
     }
 
+    /// It reads the exact time only for a moment that is near.
+    #[inline]
+    pub(super) fn has_passed(&mut self, moment: Millis) -> bool {
+        moment < self.soon && moment < self.now()
+    }
+
     #[inline]
     pub(crate) fn forget_time(&mut self) {
         (self.now, self.soon) = (0, self.engine.clock.soon());

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use smallvec::SmallVec;
 
 use super::{
-    RemovalCause, Tx, TxError,
+    Origin, RemovalCause, Tx, TxError,
     lookup::{Place, Purpose},
 };
 use crate::{
@@ -25,6 +25,8 @@ const TYPE_CHANGED: Event = EventClass::TypeChanged.event("type_changed");
 
 /// A shorter string is journalled whole when part of it changes, and so stays inside its entry.
 const MIN_EDITED_BYTES: usize = 128;
+/// From this length on, sharing a string is cheaper than copying it.
+const MIN_SHARED_BYTES: usize = 1024;
 
 /// The TTL that a key has after a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,10 +119,10 @@ impl Tx<'_> {
             .live()
             .filter(|_| ttl == Ttl::Keep)
             .map(|slot| self.db_shard(place.lock).entry(slot).meta());
-        let deadline = if let Ttl::At(deadline) = ttl {
-            Some(deadline)
-        } else {
-            old.and_then(|old| old.deadline)
+        let deadline = match ttl {
+            Ttl::At(deadline) => Some(deadline),
+            Ttl::Keep => old.and_then(|old| old.fixed_deadline()),
+            Ttl::Clear => self.shield().default_deadline(place),
         };
         let meta = match place.namespace {
             None => Meta { deadline, freshness: None },
@@ -132,10 +134,20 @@ impl Tx<'_> {
         let body = match (body, self.input) {
             (Body::Text(text), Some(input)) => LongString::within(input, text)
                 .map_or(Body::Text(text), |it| Body::Object(it.into())),
+            (Body::Text(text), None) => self.body_of_text(text),
             (body, _) => body,
         };
         self.put_at(key, place, body, meta, event);
         Ok(())
+    }
+
+    /// The library's readers can share a string, where a client's must copy it to a socket anyway.
+    #[inline(always)]
+    pub(in crate::engine) fn body_of_text<'b>(&self, text: &'b [u8]) -> Body<'b> {
+        match text.len() >= MIN_SHARED_BYTES && self.origin == Origin::Local {
+            true => Body::Object(LongString::copy_of(text).into()),
+            false => Body::Text(text),
+        }
     }
 
     #[cold]
@@ -159,7 +171,8 @@ impl Tx<'_> {
     ) {
         self.note_removal(place, RemovalCause::Replaced);
         let meta = if place.namespace.is_some() {
-            self.shield().meta_of_value(key, place, meta)
+            let meta = self.shield().meta_of_value(key, place, meta);
+            self.shield().with_lifespan(place, meta)
         } else {
             meta
         };
@@ -357,6 +370,7 @@ impl Tx<'_> {
             self.load_value(key, place, purpose)?;
         }
         let meta = self.shield().meta_with_deadline(key, place, old, deadline);
+        let meta = self.shield().with_new_ttl(place, meta, deadline);
         self.set_meta_at(key, place, slot, meta, event);
         Ok(true)
     }
@@ -368,6 +382,18 @@ impl Tx<'_> {
         slot: Slot,
         meta: Meta,
         event: Event,
+    ) {
+        self.change_meta(key, place, slot, meta);
+        self.after_change(key, place, event);
+    }
+
+    /// Journals a new meta, but voids no load and tells nobody.
+    pub(in crate::engine) fn change_meta(
+        &mut self,
+        key: &[u8],
+        place: Place,
+        slot: Slot,
+        meta: Meta,
     ) {
         self.before_change(key, place);
         let db_shard = self.db_shard(place.lock);
@@ -382,7 +408,6 @@ impl Tx<'_> {
         } else {
             self.log(key, before, after, KeyChange::SetMeta(meta));
         }
-        self.after_change(key, place, event);
     }
 
     /// Changes the key's collection, if it has one. Nothing else happens unless `change` records
@@ -439,6 +464,7 @@ impl Tx<'_> {
             return Err(TxError::WrongType);
         }
         entry.touch(seconds);
+        self.shield().note_use(key, place, slot);
         Ok(self.edit_at(key, place, slot, event, |value, patch| {
             change(T::of_mut(value).expect("the kind was checked"), patch)
         }))
