@@ -4,6 +4,7 @@
 use std::{
     fs::{self, File},
     io,
+    path::Path,
 };
 
 use super::{Folder, folder::at};
@@ -17,9 +18,14 @@ const JOURNAL_STEP_BYTES: u64 = 256 << 10;
 
 impl Folder {
     pub(super) fn free_bytes(&self) -> Result<u64, Error> {
-        let disk = fs4::statvfs(self.path()).map_err(at("measure", self.path()))?;
-        // Some network file systems report no size at all.
-        Ok(if disk.total_space() == 0 { u64::MAX / 2 } else { disk.available_space() })
+        let measure = |space: fn(&Path) -> io::Result<u64>| {
+            space(self.path()).map_err(at("measure", self.path()))
+        };
+        match measure(|path| fs2::available_space(path))? {
+            // Some network file systems report no size at all.
+            0 if measure(|path| fs2::total_space(path))? == 0 => Ok(u64::MAX / 2),
+            free => Ok(free),
+        }
     }
 
     fn reserved_bytes(&self) -> u64 {
@@ -38,7 +44,13 @@ impl Folder {
         let path = self.reserve();
         let file = File::options().create(true).truncate(false).write(true).open(&path);
         let file = file.map_err(at("create", &path))?;
-        match fs4::FileExt::allocate(&file, RESERVE_BYTES) {
+        #[cfg(unix)]
+        let reserved =
+            rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES);
+        // On Windows a file that is not marked sparse takes its whole length.
+        #[cfg(not(unix))]
+        let reserved = file.set_len(RESERVE_BYTES);
+        match reserved.map_err(io::Error::from) {
             Err(cause) if cause.kind() == io::ErrorKind::Unsupported => Ok(()),
             reserved => reserved.map_err(at("reserve space in", &path)),
         }
