@@ -98,6 +98,17 @@ pub(crate) trait Object: Sized + Clone + Send {
 pub(crate) type Trees<T> = [Option<T>; 2];
 
 impl Value {
+    /// Starts loading what commands on these members will read, if it is a table. Says whether it is.
+    pub(crate) fn prefetch_all<'a>(&self, members: impl Iterator<Item = &'a [u8]>) -> bool {
+        let table = match self {
+            Self::Hash(hash) => hash.table(),
+            Self::Set(set) => set.table(),
+            Self::SortedSet(set) => set.table(),
+            _ => None,
+        };
+        table.map(|table| table.prefetch_all(members)).is_some()
+    }
+
     /// Whether any of it may be on disk. Its encoding then only refers to that, and a clone is cheap.
     pub(crate) fn is_paged(&self) -> bool {
         self.trees().any(Pages::is_paged)

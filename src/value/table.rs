@@ -7,6 +7,7 @@
 
 use std::{ops::ControlFlow, sync::LazyLock};
 
+use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
@@ -22,6 +23,9 @@ use crate::base::{
 /// which is made again from its patches has the same order.
 static SEED: LazyLock<u64> =
     LazyLock::new(|| getrandom::u64().expect("the keyspace has read this source already"));
+
+/// A smaller table that a pipeline keeps coming back to is in the processor's cache.
+const MIN_PREFETCHED_RECORDS: usize = 2048;
 
 type Records = Slotted<u32>;
 
@@ -144,6 +148,20 @@ impl Table {
             (Some(page), Depth::First) => page.prefetch_slots(),
             (Some(page), Depth::Second) => page.prefetch_record(page.count_keys(|it| it < hash)),
             (None, _) => {}
+        }
+    }
+
+    /// Both steps for several names at once, which takes one way down for each instead of two.
+    pub(super) fn prefetch_all<'a>(&self, names: impl Iterator<Item = &'a [u8]>) {
+        if self.len() < MIN_PREFETCHED_RECORDS {
+            return;
+        }
+        let hashes: SmallVec<[u32; 32]> = names.map(|name| self.hash_of(name)).collect();
+        let mut seeks: SmallVec<[_; 32]> = hashes.iter().map(|&hash| page_of(hash)).collect();
+        let pages = self.tree.resident_pages(&mut seeks);
+        pages.iter().for_each(|(_, page)| page.prefetch_slots());
+        for (at, page) in pages {
+            page.prefetch_record(page.count_keys(|other| other < hashes[at]));
         }
     }
 

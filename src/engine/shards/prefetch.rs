@@ -6,6 +6,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use smallvec::SmallVec;
+
 use super::{Shards, shard::Shard};
 use crate::{
     base::{prefetch, prefetch_pair, prefetch_start, prefetch_to_write},
@@ -88,17 +90,25 @@ impl Shards {
     pub(crate) fn prefetch_values<'a>(
         &self,
         db: Db,
-        wanted: impl Iterator<Item = (u64, &'a [u8])> + Clone,
+        wanted: impl Iterator<Item = (u64, &'a [u8])>,
     ) {
+        let wanted: SmallVec<[_; 32]> = wanted.collect();
         for depth in [Depth::First, Depth::Second] {
             let mut goes_deeper = false;
-            for (hash, member) in wanted.clone() {
+            for run in wanted.chunk_by(|first, second| first.0 == second.0) {
+                let (hash, member) = run[0];
+                if run.len() > 1 && depth == Depth::Second {
+                    continue;
+                }
                 self.in_db_shard(db, hash, |db_shard| {
                     let Some(entry) = db_shard.candidate(hash).filter(|it| !it.is_stub()) else {
                         return;
                     };
                     entry.text().inspect(|text| prefetch_start(text));
-                    goes_deeper |= entry.object().is_some_and(|it| it.prefetch(member, depth));
+                    let Some(value) = entry.object() else { return };
+                    if run.len() == 1 || !value.prefetch_all(run.iter().map(|it| it.1)) {
+                        goes_deeper |= value.prefetch(member, depth);
+                    }
                 });
             }
             if !goes_deeper {

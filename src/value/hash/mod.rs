@@ -15,6 +15,7 @@ use super::{
     Blob, Depth, Element, Object, Operand, Operands, Operation, Patch, Trees,
     packed::Position,
     paging::{Pages, Record},
+    table::Table,
 };
 use crate::base::{
     Millis,
@@ -64,6 +65,10 @@ impl Default for Hash {
 }
 
 impl Hash {
+    pub(super) fn table(&self) -> Option<&Table> {
+        if let Form::Large(large) = &self.0 { Some(&large.table) } else { None }
+    }
+
     #[inline]
     pub(crate) fn len(&self) -> usize {
         match &self.0 {

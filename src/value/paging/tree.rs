@@ -2,12 +2,18 @@
 
 use std::ops::{ControlFlow, Range};
 
+use smallvec::SmallVec;
+
 use super::{
     Address, PAGE_BYTES, Page, fault,
     node::{Body, Branch, Home, Link},
     residence::Residence,
 };
-use crate::base::codec::{Corrupt, Reader, Write};
+use crate::base::{
+    LINE_BYTES,
+    codec::{Corrupt, Reader, Write},
+    prefetch, prefetch_pair,
+};
 
 /// A branch with more children is split.
 const MAX_WIDTH: usize = if cfg!(test) { 4 } else { 64 };
@@ -60,8 +66,19 @@ impl<F> Seek<F> for Rank {
 impl<F, T: Fn(&F) -> bool> Seek<F> for After<T> {
     #[inline(always)]
     fn child(&mut self, fences: &[F], _: &[usize], _: usize) -> usize {
-        fences.partition_point(&self.0)
+        search(fences, &self.0)
     }
+}
+
+/// How many fences `is_before` holds for, found so that the cache misses overlap.
+#[inline(always)]
+fn search<F>(fences: &[F], is_before: &impl Fn(&F) -> bool) -> usize {
+    if size_of::<F>() <= size_of::<u32>() {
+        return fences.iter().map(|fence| u32::from(is_before(fence))).sum::<u32>() as usize;
+    }
+    let start = fences.as_ptr().addr();
+    (start..start + size_of_val(fences)).step_by(LINE_BYTES).for_each(prefetch);
+    fences.partition_point(|fence| is_before(fence))
 }
 
 /// What became of a page, beyond what can be seen from it.
@@ -141,6 +158,43 @@ impl<P: Page> Tree<P> {
         }
     }
 
+    /// The same for several pages, a level at a time, so that their cache misses overlap. Those
+    /// that are in memory come with their place among `seeks`.
+    pub(in crate::value) fn resident_pages(
+        &self,
+        seeks: &mut [impl Seek<P::Fence>],
+    ) -> SmallVec<[(usize, &P); 32]> {
+        let mut ways: SmallVec<[_; 32]> =
+            (0..seeks.len()).map(|at| (at, &self.root, &self.len)).collect();
+        let (mut nodes, mut pages) = (SmallVec::<[_; 32]>::new(), SmallVec::new());
+        while !ways.is_empty() {
+            for (at, link, len) in ways.drain(..) {
+                if let Some(node) = link.node.get() {
+                    prefetch_pair(std::ptr::from_ref(&**node).addr());
+                    nodes.push((at, &node.body, len));
+                }
+            }
+            for (_, body, _) in &nodes {
+                if let Body::Branch(branch) = body {
+                    let start = branch.fences.as_ptr().addr();
+                    [start, start + 2 * LINE_BYTES].into_iter().for_each(prefetch_pair);
+                }
+            }
+            for (at, body, len) in nodes.drain(..) {
+                match body {
+                    Body::Leaf(page) => pages.push((at, page)),
+                    Body::Branch(Branch { fences, lens, links }) => {
+                        let child = seeks[at].child(fences, lens, *len);
+                        prefetch_pair(std::ptr::from_ref(&links[child]).addr());
+                        prefetch(std::ptr::from_ref(&lens[child]).addr());
+                        ways.push((at, &links[child], &lens[child]));
+                    }
+                }
+            }
+        }
+        pages
+    }
+
     /// The page that has the item of `rank`, and the item's place in it.
     #[inline(always)]
     pub(in crate::value) fn page_at(&self, rank: usize) -> (&P, usize) {
@@ -159,7 +213,7 @@ impl<P: Page> Tree<P> {
             match &link.get(&self.home).body {
                 Body::Leaf(page) => return (page, rank),
                 Body::Branch(Branch { fences, lens, links }) => {
-                    let at = fences.partition_point(&is_before);
+                    let at = search(fences, &is_before);
                     rank += lens[..at].iter().sum::<usize>();
                     link = &links[at];
                 }

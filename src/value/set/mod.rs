@@ -44,6 +44,10 @@ impl Default for Set {
 }
 
 impl Set {
+    pub(super) fn table(&self) -> Option<&Table> {
+        if let Form::Table(table) = &self.0 { Some(table) } else { None }
+    }
+
     #[inline]
     pub(crate) fn len(&self) -> usize {
         match &self.0 {

@@ -90,6 +90,10 @@ impl Default for SortedSet {
 }
 
 impl SortedSet {
+    pub(super) fn table(&self) -> Option<&Table> {
+        if let Form::Large(large) = &self.0 { Some(&large.table) } else { None }
+    }
+
     #[inline]
     pub(crate) fn len(&self) -> usize {
         match &self.0 {
