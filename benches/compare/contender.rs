@@ -143,6 +143,20 @@ impl Contender {
         used
     }
 
+    pub fn written_bytes(&self) -> u64 {
+        let io =
+            fs::read_to_string(format!("/proc/{}/io", self.server.pid())).expect("its I/O counts");
+        io.lines()
+            .find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok())
+            .expect("a count")
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        let du = Command::new("du").arg("-sB1").arg(self.server.dir()).output().expect("du runs");
+        let bytes = String::from_utf8_lossy(&du.stdout).split('\t').next().map(str::parse);
+        bytes.and_then(Result::ok).expect("a size")
+    }
+
     /// Freezes it between its rounds, so that its background work falls in its own time.
     pub fn pause(&mut self) {
         self.server.signal(Signal::STOP);

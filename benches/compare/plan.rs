@@ -104,6 +104,8 @@ pub struct Workload {
     pub name: String,
     /// Commands sent together, on one key. With none, the scene's fill is what is measured.
     pub send: Vec<String>,
+    /// What is compared of a fill.
+    pub figure: Figure,
     pub order: Order,
     pub connections: usize,
     pub pipeline: usize,
@@ -130,6 +132,7 @@ impl Default for Workload {
         Self {
             name: String::new(),
             send: Vec::new(),
+            figure: Figure::Speed,
             order: Order::Uniform,
             connections: 32,
             pipeline: 32,
@@ -144,6 +147,16 @@ impl Default for Workload {
             target: None,
         }
     }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Figure {
+    Speed,
+    /// The bytes that the server has written to files.
+    Written,
+    /// The bytes that its files take.
+    Disk,
 }
 
 /// How keys are picked.

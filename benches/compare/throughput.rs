@@ -8,7 +8,7 @@ use crate::{
     contender::{Contender, Round},
     load::{Load, Pace},
     options::Options,
-    plan::{Order, Scene, Suite, Workload},
+    plan::{Figure, Order, Scene, Suite, Workload},
     report::{Better, Report, Row, figure, median},
     requests::Requests,
 };
@@ -44,6 +44,17 @@ pub fn measure(suite: &Suite, options: &Options, report: &mut Report) {
         let (mut contenders, fills): (Vec<_>, Vec<_>) = scene.servers.keys().map(start).unzip();
 
         for workload in &scene.workloads {
+            let bytes_of = match workload.figure {
+                Figure::Speed => None,
+                Figure::Written => Some(Contender::written_bytes as fn(&Contender) -> u64),
+                Figure::Disk => Some(Contender::disk_bytes as _),
+            };
+            if let Some(bytes_of) = bytes_of {
+                let figures =
+                    contenders.iter().map(|each| bytes_of(each) as f64 / scene.keys as f64);
+                report.add(Row::of_servers(scene, workload, "bytes a key", Better::Lower, figures));
+                continue;
+            }
             let scores = if workload.send.is_empty() {
                 fills.iter().map(|&fill| Score::of(&[fill], None)).collect()
             } else {

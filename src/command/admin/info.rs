@@ -284,7 +284,8 @@ fn shield(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     info.add("filter_keys", statistics.filter_keys);
     info.add("filter_capacity", statistics.filter_capacity);
     info.add("filter_bytes", statistics.filter_bytes);
-    info.flag("filter_warming", statistics.filter_warming);
+    let has_filters = shared.engine.storage_report().is_none_or(|store| store.has_filters);
+    info.flag("filter_warming", statistics.filter_warming && has_filters);
     Ok(())
 }
 

@@ -76,6 +76,7 @@ struct Status {
     compactions: u64,
     checkpoint_running: bool,
     compaction_running: bool,
+    has_filters: bool,
 }
 
 /// For `INFO` and the metrics. No decision rests on it.
@@ -96,6 +97,8 @@ pub(crate) struct StorageReport {
     pub(crate) max_disk_bytes: Option<u64>,
     /// Why writes that add data are refused.
     pub(crate) refusal: Option<Error>,
+    /// The counting filters are in use, or being built. Otherwise the layers' filters answer.
+    pub(crate) has_filters: bool,
     /// The first damage that the checkpointer came across.
     pub(crate) damage: Option<Error>,
 }
@@ -118,6 +121,7 @@ impl Storage {
             compactions: 0,
             checkpoint_running: false,
             compaction_running: false,
+            has_filters: true,
         };
         Self {
             folder,
@@ -154,6 +158,7 @@ impl Storage {
             compaction_running: status.compaction_running || self.compaction_wanted.load(Relaxed),
             max_disk_bytes: (max_disk < u64::MAX).then_some(max_disk),
             refusal: self.admission().refusal().cloned(),
+            has_filters: status.has_filters,
             damage: status.damage,
         }
     }

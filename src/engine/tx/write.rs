@@ -559,6 +559,13 @@ impl Tx<'_> {
         event: Event,
     ) -> Result<usize, TxError> {
         let place = self.locate(key, Purpose::Use)?;
+        let db_shard = self.db_shard(place.lock);
+        let old_length = place.live().map_or(0, |slot| match db_shard.entry(slot).object() {
+            Some(Value::Rope(rope)) => rope.len(),
+            _ => db_shard.entry(slot).text().map_or(0, <[u8]>::len),
+        });
+        // The padding is not among the command's arguments.
+        self.check_disk_for(offset.saturating_sub(old_length))?;
         if self.becomes_rope(key, place, offset + bytes.len()) {
             return self.upsert(key, event, |rope: &mut Rope, patch| {
                 rope.write_at(offset, bytes, patch);
@@ -570,7 +577,6 @@ impl Tx<'_> {
         let old = entry.map_or(Some(&[][..]), Entry::text).ok_or(TxError::WrongType)?;
         let end = offset + bytes.len();
         let length = old.len().max(end);
-        let grown_bytes = length - old.len();
         let fits_inside_entry =
             end <= old.len() && entry.is_some_and(|entry| entry.object().is_none());
         if length < MIN_EDITED_BYTES {
@@ -586,7 +592,6 @@ impl Tx<'_> {
             self.db_shard(place.lock).write_inline(slot, offset, bytes);
             self.after_edit(key, place, slot, event);
         } else {
-            self.check_disk_for(grown_bytes)?;
             self.upsert(key, event, |text: &mut LongString, patch| {
                 text.write_at(offset, bytes, patch)
             })?;

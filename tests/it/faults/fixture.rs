@@ -10,6 +10,8 @@ use crate::support::{Builder, Client, Server, seeded_rng, setting, wait_until};
 const FORMAT_VERSION: u64 = 4;
 /// From version 2 on.
 const LAYERED_KEYS: usize = 600;
+/// From version 4 on.
+const PAGED_ELEMENTS: usize = 400;
 const STORES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/it/faults/stores");
 const LIBRARY: &str =
     "#!lua name=kept\nredis.register_function('answer', function() return 42 end)";
@@ -91,14 +93,21 @@ fn verify(client: &mut Client, tag: &str) {
     }
 }
 
-/// A document, and a hash that is large enough to be paged, in database 2.
+/// A document, and values that are large enough to be paged, in database 2.
 fn create_new_in_4(client: &mut Client) {
     client.ok("SELECT 2");
     client.call(&["JSON.SET", "document", "$", r#"{"n":1}"#]);
-    client.pipeline(
-        (0..3000).map(|at| ["HSET".into(), "paged".into(), format!("f{at}"), format!("{at:030}")]),
-    );
+    for line in ["HSET hash @ @", "RPUSH list @", "ZADD zset 1 @", "XADD stream * f @"] {
+        let words = |at| line.replace('@', &element(at)).split(' ').map(String::from).collect();
+        client.pipeline((0..PAGED_ELEMENTS).map::<Vec<_>, _>(words));
+    }
+    client.call(&["SET", "string", &"s".repeat(1 << 20)]);
+    client.ok("APPEND string end");
     client.ok("SELECT 1");
+}
+
+fn element(number: usize) -> String {
+    format!("{number:0200}")
 }
 
 /// Has checkpoints, and no compaction, save new keys beside others in database 2.
@@ -161,7 +170,12 @@ fn verify_all(client: &mut Client, version: u64) {
     assert_kept(client, 0..if version > 1 { LAYERED_KEYS } else { 0 }, 10);
     if version >= 4 {
         assert_eq!(client.run("JSON.GET document $.n"), "[1]");
-        assert_eq!(client.run("HGET paged f2999"), format!("{:030}", 2999).as_str());
+        let last = element(PAGED_ELEMENTS - 1);
+        assert_eq!(client.call(&["HGET", "hash", &last]), last.as_str());
+        assert_eq!(client.run("LINDEX list -1"), last.as_str());
+        assert_eq!(client.call(&["ZRANK", "zset", &last]), PAGED_ELEMENTS as i64 - 1);
+        assert!(client.run("XREVRANGE stream + - COUNT 1").to_string().contains(&last));
+        client.check("GETRANGE string -4 -1", r#""send""#);
     }
 }
 

@@ -79,6 +79,7 @@ impl Checkpointer<'_> {
                 <= (memory.limit_bytes / MEMORY_SHARE).max(MIN_BYTES)
         };
         let rate = FALSE_POSITIVE_RATES.into_iter().find(fits).filter(|_| has_cold_keys);
+        self.storage.status.lock().has_filters = rate.is_some() || !has_cold_keys;
         let is_asked = self.storage.filter_rebuild_wanted.swap(false, Relaxed);
         if std::mem::replace(&mut self.filter_rate, rate) != rate || is_asked {
             self.unscanned = self.storage.records.db_shards();
