@@ -28,10 +28,11 @@ pub(crate) use path::Path;
 pub(crate) use select::{Budget, Nodes};
 use splice::{Splice, spliced};
 
-use super::{Object, Operation};
+use super::{Depth, Object, Operation};
 use crate::base::{
     allocation_size,
     codec::{Corrupt, Reader},
+    prefetch_start,
 };
 
 /// The most arrays and objects that may lie within one another, as in RedisJSON.
@@ -187,6 +188,13 @@ impl Object for Document {
                 size_of::<Large>() + allocation_size(large.text.capacity()) + outline
             }
         }
+    }
+
+    fn prefetch(&self, _path: &[u8], _depth: Depth) -> bool {
+        if let Form::Small(text) = &self.0 {
+            prefetch_start(text);
+        }
+        false
     }
 
     fn ends_key(&self) -> bool {
