@@ -1,10 +1,9 @@
 //! The library beside moka and quick_cache: the speed of hits, and hit ratios on traces.
 
 use std::{
+    collections::HashSet,
     hint::black_box,
     num::NonZero,
-    path::Path,
-    process::Command,
     thread,
     time::{Duration, Instant},
 };
@@ -18,13 +17,12 @@ use crate::{
     plan::Order,
     report::{Better, Report, Row, median},
     requests::{KeyPicker, write_key},
+    traces,
 };
 
 const VALUE: &[u8] = &[b'v'; 64];
 const TTL: Duration = Duration::from_secs(3600);
 const KEYS_PER_CALL: usize = 32;
-/// Of a longer trace, only the start is played.
-const MAX_REQUESTS: u64 = 1_500_000;
 
 type Key = [u8; 16];
 
@@ -205,19 +203,11 @@ impl Race<'_> {
 }
 
 pub fn measure_hit_ratios(options: &Options, report: &mut Report) {
-    let Some(folder) = &options.traces else {
-        return println!("\nSkipped: this needs --traces DIR.");
-    };
     let runtime = Runtime::new().expect("a runtime");
-    let files = folder.read_dir().expect("the folder of traces");
-    let mut files: Vec<_> = files.map(|file| file.expect("a file").file_name()).collect();
-    files.sort();
-    for file in &files {
-        let Some(name) = file.to_str().and_then(|file| file.strip_suffix(".trace.xz")) else {
-            continue;
-        };
-        let trace = read_trace(&folder.join(file), options.scaled(MAX_REQUESTS));
-        for capacity in [250, 1000, 2500] {
+    for (name, numbers) in traces::all(options) {
+        let distinct = numbers.iter().collect::<HashSet<_>>().len() as u64;
+        let trace: Vec<_> = numbers.into_iter().map(key).collect();
+        for capacity in [250, 1000, 2500, 10_000].into_iter().filter(|&it| it < distinct) {
             let figures = runtime.block_on(async {
                 [
                     hit_ratio::<seawall::Cache>(&trace, capacity).await,
@@ -226,17 +216,14 @@ pub fn measure_hit_ratios(options: &Options, report: &mut Report) {
                     hit_ratio::<Quick>(&trace, capacity).await,
                 ]
             });
+            let best = figures[1..].iter().map(|(_, ratio)| *ratio).fold(0.0, f64::max);
+            let lead = format!("{:+.1}", figures[0].1 - best);
             let name = format!("{name}, {capacity} entries");
-            report.add(Row::new(&name, "%", Better::Higher, figures, Some(1.0)));
+            report.add(
+                Row::new(&name, "%", Better::Higher, figures, None).beside("Points ahead", [lead]),
+            );
         }
     }
-}
-
-fn read_trace(path: &Path, most: u64) -> Vec<Key> {
-    let unpacked = Command::new("xz").arg("-dc").arg(path).output().expect("xz is installed");
-    assert!(unpacked.status.success(), "xz cannot unpack {}", path.display());
-    let numbers = unpacked.stdout.as_chunks().0.iter().take(most as usize);
-    numbers.map(|&bytes| key(u32::from_be_bytes(bytes).into())).collect()
 }
 
 async fn hit_ratio<C: Contestant>(trace: &[Key], capacity: u64) -> (String, f64) {

@@ -22,6 +22,8 @@ mod restart;
 mod routines;
 mod throughput;
 mod tls;
+#[cfg(feature = "bench-peers")]
+mod traces;
 
 use std::process::ExitCode;
 

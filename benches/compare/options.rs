@@ -15,7 +15,8 @@ The feature builds moka, foyer and quick_cache, for the suites `library`, `embed
   --scale F       multiplies the number of keys, and of elements in huge collections
   --alone         leaves the peers out, as for profiling
   --server PATH   measures this Seawall binary
-  --traces DIR    folder of *.trace.xz files of big-endian 32-bit keys, for `traces`
+  --traces DIR    folder of *.trace.xz files of big-endian 32-bit keys, which `traces`
+                  plays in place of its made-up traffic
   --chart FILE    also draws the ratios as SVG, or the counts of `drill` when it runs alone
   --help          lists the workloads, which are defined in benches/compare/workloads.toml";
 

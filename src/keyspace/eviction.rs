@@ -1,25 +1,38 @@
 //! Chooses what leaves memory: S3-FIFO, with the main queue replaced by a clock over the table.
 //!
 //! A newcomer waits in a queue and leaves at its end unless it was used meanwhile, so a scan
-//! passes through without disturbing the rest. One that comes back is recognised by its ghost and
-//! skips the queue. As in ARC, ghosts also set the queue's length: it grows when newcomers were
-//! let go too early, and shrinks when residents were. Until the first eviction none of this costs
-//! anything.
+//! passes through without disturbing the rest. One that comes back is recognised by its ghost,
+//! which counts as a use. A used newcomer still has to find an idle resident within a few steps of
+//! the hand, so a loop that is longer than the cache keeps the part that fits.
+//!
+//! Ghosts also set the queue's length. It settles where a key that leaves the queue is as likely to
+//! be back soon as one that the hand takes. That is next to no queue where popularity is steady,
+//! and nearly LRU where recency counts. Until the first eviction none of this costs anything.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::ControlFlow};
 
 use super::{Entry, Meta, Slot, State, table::Table};
 
-/// The share of the table that the queue of newcomers starts with and stays within.
-const FIRST_PROBATION_SHARE: f64 = 0.1;
-const PROBATION_SHARES: [f64; 2] = [0.02, 0.9];
-/// A period ends when so small a part of the table has left by one way.
-const PERIODS_PER_TURNOVER: usize = 16;
-/// A key that is back within this many periods would have stayed, had its way out been a bit longer.
+/// The shares of the table that the queue of newcomers stays within. It starts at the first.
+const PROBATION_SHARES: [f64; 2] = [0.002, 0.9];
+/// A ghost's age is in periods, in each of which so small a part of the table leaves.
+const PERIODS_PER_TURNOVER: usize = 32;
+/// A key that is back within fewer periods would have stayed, had its way out been a bit longer.
 const NEAR_MISS_PERIODS: u8 = 3;
-/// How many entries such a key moves the queue's length by, and how many a later one does.
-const NEAR_MISS_STEP: f64 = 1.0;
-const FAR_MISS_STEP: f64 = 1.0 / 32.0;
+const REPRIEVE_PERIODS: u8 = 6;
+/// One time in this many, a ghost keeps its place from a newer one. The keys of a loop would
+/// otherwise displace each other's in every round, and never be recognised. If it were always left
+/// to chance, all of them would be, and each would push another out.
+const GHOST_STAYS_ONE_IN: u8 = 5;
+/// With the queue longer than it should be by more than this, the residents have room to spare.
+const PROBATION_SLACK: f64 = 2.0;
+/// A near miss moves the queue's length by this share of the table, up to so many entries.
+const NEAR_MISS_STEP: (f64, f64) = (0.001, 4.0);
+/// The rarer a way out, the more a near miss by it weighs, up to this.
+const MAX_NEAR_MISS_WEIGHT: f64 = 256.0;
+/// For each of its uses, a newcomer may take one off so many residents in search of an idle one.
+const CHALLENGES_PER_USE: usize = 3;
+const CHALLENGE_BUCKETS: usize = 4;
 /// A prime. The hand jumps by it, because sweeping in order would crowd one end of the table.
 const HAND_STRIDE: usize = 2_147_483_647;
 const DEADLINE_SAMPLES: usize = 16;
@@ -83,8 +96,9 @@ pub(super) struct Policy {
     probation_length: f64,
     /// Empty until the first eviction.
     ghosts: Vec<Ghost>,
-    /// By [`Exit`].
-    departures: [usize; 2],
+    departures: usize,
+    /// The share of recent departures that the hand chose.
+    clock_share: f64,
     hand: usize,
     /// How many entries of its bucket the hand has passed.
     skip: usize,
@@ -100,31 +114,50 @@ impl Policy {
         &mut self.ghosts[at]
     }
 
-    fn is_near(&self, ghost: Ghost) -> bool {
-        self.period(ghost.exit).wrapping_sub(ghost.period) <= NEAR_MISS_PERIODS
+    fn period(&self) -> u8 {
+        (self.departures * PERIODS_PER_TURNOVER / self.ghosts.len()) as u8
+    }
+
+    /// How many periods ago the key left, if it has a ghost.
+    fn ghost_age(&mut self, hash: u64) -> Option<u8> {
+        let ghost = *self.ghost(hash);
+        (ghost.fingerprint == fingerprint(hash)).then(|| self.period().wrapping_sub(ghost.period))
     }
 
     /// Whether the key is among the latest to have left. It is said once for each time that it has.
     pub(super) fn take_reprieve(&mut self, hash: u64) -> bool {
-        if self.ghosts.is_empty() {
-            return false;
-        }
-        let ghost = *self.ghost(hash);
-        let has_one = ghost.fingerprint == fingerprint(hash) && self.is_near(ghost);
+        let has_one =
+            !self.ghosts.is_empty() && self.ghost_age(hash).is_some_and(|it| it < REPRIEVE_PERIODS);
         if has_one {
-            self.ghost(hash).period = ghost.period.wrapping_sub(NEAR_MISS_PERIODS + 1);
+            self.ghost(hash).period = self.period().wrapping_sub(REPRIEVE_PERIODS);
         }
         has_one
     }
 
-    fn period(&self, exit: Exit) -> u8 {
-        (self.departures[exit as usize] * PERIODS_PER_TURNOVER / self.ghosts.len()) as u8
+    fn leave_ghost(&mut self, hash: u64, exit: Exit) {
+        self.departures += 1;
+        let is_clock = f64::from(matches!(exit, Exit::Clock));
+        self.clock_share += (is_clock - self.clock_share) * 2.0 / self.ghosts.len() as f64;
+        // Left to fade for ever it would become subnormal, and slow to work with.
+        self.clock_share = self.clock_share.max(f64::EPSILON);
+        if self.ghost(hash).fingerprint == 0 || fastrand::u8(..GHOST_STAYS_ONE_IN) > 0 {
+            let period = self.period();
+            *self.ghost(hash) = Ghost { fingerprint: fingerprint(hash), exit, period };
+        }
     }
 
-    fn leave_ghost(&mut self, hash: u64, exit: Exit) {
-        self.departures[exit as usize] += 1;
-        *self.ghost(hash) =
-            Ghost { fingerprint: fingerprint(hash), exit, period: self.period(exit) };
+    /// Gives more room to the way out by which a key left too early.
+    fn note_return(&mut self, exit: Exit, age: u8, entries: usize) {
+        let step = (entries as f64 * NEAR_MISS_STEP.0).min(NEAR_MISS_STEP.1);
+        // A late return counts only while the hand finds many idle residents, which a longer queue
+        // could replace at no loss.
+        let step =
+            if age < NEAR_MISS_PERIODS { step } else { step * 2.0 * self.clock_share.powi(2) };
+        let weighted = |share: f64| step / share.max(1.0 / MAX_NEAR_MISS_WEIGHT);
+        self.probation_length += match exit {
+            Exit::Probation => weighted(1.0 - self.clock_share),
+            Exit::Clock => -weighted(self.clock_share),
+        };
     }
 
     #[inline]
@@ -132,27 +165,26 @@ impl Policy {
         if self.ghosts.is_empty() {
             return;
         }
-        if self.ghost(hash).fingerprint == fingerprint(hash) {
-            let ghost = std::mem::take(self.ghost(hash));
-            let step = if self.is_near(ghost) { NEAR_MISS_STEP } else { FAR_MISS_STEP };
-            let way = if matches!(ghost.exit, Exit::Probation) { 1.0 } else { -1.0 };
-            self.probation_length += way * step;
-            return entry.set_uses(1);
+        if let Some(age) = self.ghost_age(hash) {
+            let exit = std::mem::take(self.ghost(hash)).exit;
+            self.note_return(exit, age, table.len());
+            entry.set_uses(1);
         }
         // With memory to spare nothing drains the queue, so its oldest just stay.
-        if self.probation.len() > table.len() {
-            self.end_probation(table);
+        if self.probation.len() > table.len()
+            && let Some((_, slot)) = self.oldest_newcomer(table)
+        {
+            table.get_mut(slot).state_mut().remove(State::PROBATION);
         }
         self.probation.push_back(hash);
         entry.state_mut().insert(State::PROBATION);
     }
 
     /// Takes the oldest newcomer off the queue, and returns it if it is still in the table.
-    fn end_probation(&mut self, table: &mut Table) -> Option<(u64, Slot)> {
+    fn oldest_newcomer(&mut self, table: &Table) -> Option<(u64, Slot)> {
         let hash = self.probation.pop_front()?;
         let (slot, _) =
             table.find(hash, |entry| entry.is(State::PROBATION) && table.hash_of(entry) == hash)?;
-        table.get_mut(slot).state_mut().remove(State::PROBATION);
         Some((hash, slot))
     }
 
@@ -168,10 +200,11 @@ impl Policy {
             || self.ghosts.is_empty()
         {
             self.ghosts = vec![Ghost::default(); table.len() + 8];
-            self.probation_length = table.len() as f64 * FIRST_PROBATION_SHARE;
+            self.probation_length = 0.0;
+            self.clock_share = 0.5;
         }
         let [shortest, longest] = PROBATION_SHARES.map(|share| table.len() as f64 * share);
-        self.probation_length = self.probation_length.clamp(shortest, longest);
+        self.probation_length = self.probation_length.clamp(shortest, longest).max(1.0);
         if victims == Victims::SoonestExpiring {
             let sample = || {
                 let slot = self.sweep(table, &allowed)?;
@@ -183,28 +216,63 @@ impl Policy {
         }
         // The read that brought a key from the store is no sign that it will be read again.
         let first_uses = u8::from(victims == Victims::Saved);
-        self.unused_newcomer(table, first_uses, &allowed).or_else(|| {
-            let slot = self.sweep(table, &allowed)?;
-            self.leave_ghost(table.hash_of(table.get(slot)), Exit::Clock);
-            Some(slot)
-        })
+        let (slot, exit) = self
+            .shorten_queue(table, first_uses, &allowed)
+            .or_else(|| Some((self.sweep(table, &allowed)?, Exit::Clock)))?;
+        self.leave_ghost(table.hash_of(table.get(slot)), exit);
+        Some(slot)
     }
 
-    fn unused_newcomer(
+    /// While the queue is too long: an unused newcomer, or the resident that a used one replaces.
+    fn shorten_queue(
         &mut self,
         table: &mut Table,
         first_uses: u8,
         allowed: &impl Fn(&Entry) -> bool,
-    ) -> Option<Slot> {
+    ) -> Option<(Slot, Exit)> {
         while self.probation.len() as f64 > self.probation_length {
-            let Some((hash, slot)) = self.end_probation(table) else { continue };
+            let Some((hash, slot)) = self.oldest_newcomer(table) else { continue };
+            let uses = table.get(slot).uses();
+            let victim = if !allowed(table.get(slot)) {
+                None
+            } else if uses <= first_uses {
+                Some((slot, Exit::Probation))
+            } else if self.probation.len() as f64 > self.probation_length + PROBATION_SLACK {
+                None
+            } else {
+                let challenges = CHALLENGES_PER_USE * usize::from(uses - first_uses);
+                let Some(idle) = self.idle_resident(table, allowed, challenges) else {
+                    table.get_mut(slot).set_uses(uses - 1);
+                    self.probation.push_back(hash);
+                    continue;
+                };
+                Some((idle, Exit::Clock))
+            };
             let entry = table.get_mut(slot);
-            if entry.uses() <= first_uses && allowed(entry) {
-                self.leave_ghost(hash, Exit::Probation);
-                return Some(slot);
-            }
+            entry.state_mut().remove(State::PROBATION);
             // Uses in quick succession say little, but the hand may be about to pass.
-            entry.set_uses(entry.uses().min(1));
+            entry.set_uses(uses.min(1));
+            if victim.is_some() {
+                return victim;
+            }
+        }
+        None
+    }
+
+    /// Like [`sweep`](Self::sweep), but it gives up rather than take more than `uses` off, or pass
+    /// many buckets.
+    fn idle_resident(
+        &mut self,
+        table: &mut Table,
+        allowed: &impl Fn(&Entry) -> bool,
+        mut uses: usize,
+    ) -> Option<Slot> {
+        for _ in 0..CHALLENGE_BUCKETS {
+            if let ControlFlow::Break(found) =
+                self.pass_bucket(table, allowed, &mut uses, &mut None)
+            {
+                return found;
+            }
         }
         None
     }
@@ -218,26 +286,44 @@ impl Policy {
         let buckets = table.bucket_count();
         let (mut newcomer, mut idle_steps) = (None, 0);
         while buckets > 0 && idle_steps <= newcomer.map_or(buckets, |_| PATIENCE_BUCKETS) {
-            let at = self.hand % buckets;
-            for (passed, slot) in table.slots_in(at).enumerate().skip(self.skip) {
-                let entry = table.get_mut(slot);
-                if !allowed(entry) {
-                    continue;
-                }
-                if entry.is(State::PROBATION) {
-                    newcomer = Some(slot);
-                } else if entry.uses() > 0 {
-                    entry.set_uses(entry.uses() - 1);
-                    idle_steps = 0;
-                } else {
-                    self.skip = passed;
-                    return Some(slot);
-                }
+            let mut uses = usize::MAX;
+            if let ControlFlow::Break(found) =
+                self.pass_bucket(table, allowed, &mut uses, &mut newcomer)
+            {
+                return found;
             }
-            (self.hand, self.skip) = ((at + HAND_STRIDE) % buckets, 0);
-            table.prefetch_entries_in(self.hand);
-            idle_steps += 1;
+            idle_steps = if uses < usize::MAX { 1 } else { idle_steps + 1 };
         }
         newcomer
+    }
+
+    /// Moves the hand through the rest of its bucket. It stops at an idle resident, or when it has
+    /// no more `uses` to take.
+    fn pass_bucket(
+        &mut self,
+        table: &mut Table,
+        allowed: &impl Fn(&Entry) -> bool,
+        uses: &mut usize,
+        newcomer: &mut Option<Slot>,
+    ) -> ControlFlow<Option<Slot>> {
+        let at = self.hand % table.bucket_count();
+        for (passed, slot) in table.slots_in(at).enumerate().skip(self.skip) {
+            let entry = table.get_mut(slot);
+            if !allowed(entry) {
+                continue;
+            }
+            if entry.is(State::PROBATION) {
+                *newcomer = Some(slot);
+            } else if entry.uses() > 0 && *uses > 0 {
+                entry.set_uses(entry.uses() - 1);
+                *uses -= 1;
+            } else {
+                self.skip = passed;
+                return ControlFlow::Break((entry.uses() == 0).then_some(slot));
+            }
+        }
+        (self.hand, self.skip) = ((at + HAND_STRIDE) % table.bucket_count(), 0);
+        table.prefetch_entries_in(self.hand);
+        ControlFlow::Continue(())
     }
 }

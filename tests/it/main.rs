@@ -15,6 +15,7 @@ mod crashes;
 mod dashboard;
 mod differential;
 mod disk_tier;
+mod eviction;
 mod faults;
 mod filters;
 mod folders;
