@@ -63,6 +63,7 @@ impl Info {
 }
 
 fn info(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    tx.let_reservations_end()?;
     let asked = args.rest();
     let is_asked = |name: &str| asked.iter().any(|word| word.eq_ignore_ascii_case(name.as_bytes()));
     let (wants_all, wants_usual) =
