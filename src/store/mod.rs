@@ -27,6 +27,7 @@ mod records;
 mod records_tests;
 mod recovery;
 mod reserve;
+mod salvage;
 mod segment;
 #[cfg(target_os = "linux")]
 mod synchronous;

@@ -60,7 +60,7 @@ pub(super) struct Slot {
 
 pub(crate) struct Records {
     pub(super) folder: Arc<Folder>,
-    shards: ShardLayout,
+    pub(super) shards: ShardLayout,
     pub(super) slots: Box<[Slot]>,
     pub(super) memory: Mutex<MemoryShares>,
     next_id: AtomicU64,
@@ -98,7 +98,7 @@ impl Records {
             partition.damage = opened.clone().and_then(|()| partition.read_root(&folder)).err();
             // sled silently drops what follows damage in its log, and so can come back with an old root.
             if manifest.revisions.get(number).is_some_and(|&saved| partition.revision < saved) {
-                partition.damage = Some(out_of_date(&folder));
+                partition.damage.get_or_insert_with(|| out_of_date(&folder));
             }
             Slot { current: ArcSwap::from_pointee(partition), indexing: Mutex::new(()) }
         };
@@ -125,7 +125,7 @@ impl Records {
         self.slots.iter().map(|slot| slot.current.load_full())
     }
 
-    fn number_of(&self, hash: u64) -> usize {
+    pub(super) fn number_of(&self, hash: u64) -> usize {
         partition_layout(self.shards).shard(hash)
     }
 
@@ -210,21 +210,6 @@ impl Records {
     ) -> Result<(), Error> {
         let partition = self.indexed(self.number_of(*hashes.start()))?;
         partition.scan((db_id, hashes), Source::Directory, visit)
-    }
-
-    /// Reports all that is wrong with some keys, and every one of them that can still be read.
-    pub(crate) fn salvage(&self, id: DbShardId, mut found: impl FnMut(Result<Loaded, Error>)) {
-        let number = self.partition_of(id.shard);
-        let partition = self.indexed(number).unwrap_or_else(|error| {
-            found(Err(error));
-            self.slots[number].current.load_full()
-        });
-        let scanned =
-            partition.scan((id.db_id, &self.shards.hashes(id.shard)), Source::Blocks, |it| {
-                found(partition.load(it, &[]));
-                ControlFlow::Continue(())
-            });
-        scanned.unwrap_or_else(|error| found(Err(error)));
     }
 
     /// The database shards that may have records, in the order in which those lie.

@@ -65,6 +65,7 @@ pub(crate) fn check(path: &Path, salvage: Option<&Path>) -> Result<Findings, Err
     engine.pager = Some(Pager::open(&folder, engine.memory.totals.clone())?);
     let keep = |db, entry| target.as_ref().map_or(Ok(()), |target| adopt(target, db, entry));
     let records = Records::open_despite_damage(records_folder, &manifest);
+    records.find_lost_layers();
     let findings = examine(&engine, (&folder, &records), &manifest, keep);
     target.map(|target| target.close()).transpose()?;
     findings

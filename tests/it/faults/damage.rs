@@ -95,7 +95,7 @@ fn a_damaged_journal_stops_the_start_and_what_comes_before_can_be_salvaged() {
 
 #[test]
 fn damage_to_sled_is_reported_and_never_served() {
-    damage_at_random("db", 250);
+    [250, 1500].into_iter().for_each(|bytes| damage_at_random("db", bytes));
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn damage_to_values_is_reported_and_never_served() {
 
 /// Each key is saved thrice, so that what is dropped leaves an older value to be served.
 fn damage_at_random(file: &str, value_bytes: usize) {
-    let mut rng = seeded_rng();
+    let (mut rng, harms_sled) = (seeded_rng(), file == "db");
     let mut original = Server::seawall(&["--maxmemory", "1"]);
     let mut client = original.client();
     for bytes in [value_bytes - 100, value_bytes - 50, value_bytes] {
@@ -155,6 +155,10 @@ fn damage_at_random(file: &str, value_bytes: usize) {
         let keys = rescued.client().run("DBSIZE").int() as usize;
         assert!(!printed.contains("panicked at"), "{printed}");
         assert!(errors.is_none_or(|errors| keys >= KEYS - errors), "{keys} keys: {printed}");
+        // The files of values repeat every key, so sled alone can lose none for good.
+        if harms_sled {
+            assert_kept(&mut rescued.client(), 0..KEYS, value_bytes);
+        }
         salvaged += keys;
     }
     println!(

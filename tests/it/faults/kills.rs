@@ -38,7 +38,8 @@ fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
             if rng.bool() {
                 admin.ok("BGREWRITEAOF");
                 // It begins with a checkpoint, which on a busy machine outlasts any fixed pause.
-                if rng.bool() {
+                let waits_for_compaction = rng.bool();
+                if waits_for_compaction {
                     wait_until("it is compacting", || {
                         generations(&server) > 1
                             || stored(&mut admin, "aof_rewrite_in_progress") == 0
@@ -46,7 +47,8 @@ fn kills_leave_a_prefix_of_history_with_every_acknowledged_write() {
                 }
                 // Values move to a new file, so the kill comes as soon as there is one.
                 let (newest, aims_at_move) = (newest_value_file(&server), rng.bool());
-                let end = Instant::now() + Duration::from_millis(rng.u64(..200));
+                let longest_ms = if waits_for_compaction && !aims_at_move { 10 } else { 200 };
+                let end = Instant::now() + Duration::from_millis(rng.u64(..longest_ms));
                 while Instant::now() < end {
                     if aims_at_move && newest_value_file(&server) != newest {
                         in_move += 1;
