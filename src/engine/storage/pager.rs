@@ -40,13 +40,15 @@ const STEP_VALUES: usize = 256;
 const FRUITFUL_SHARE: usize = 4;
 /// Nodes that take less than this share of the memory in use are left alone.
 const NEGLIGIBLE_SHARE: u64 = 32;
+/// Nodes come and go in many sizes, and so are billed this share more for the allocator's slack.
+const SLACK_SHARE: i64 = 4;
 
 type Name = (DbId, Arc<[u8]>);
 
 pub(crate) struct Pager {
     pub(super) log: PageLog,
     totals: Arc<Totals>,
-    /// The part of those that is nodes.
+    /// The part of those that is nodes, without their slack.
     resident_bytes: AtomicI64,
     budget: AtomicU64,
     pins: Mutex<Vec<Weak<AtomicU64>>>,
@@ -99,8 +101,9 @@ impl Disk for Pager {
     }
 
     fn charge(&self, bytes: isize) {
-        self.resident_bytes.fetch_add(bytes as i64, Relaxed);
-        self.totals.charge(bytes as i64);
+        let billed = |bytes: i64| bytes + bytes / SLACK_SHARE;
+        let before = self.resident_bytes.fetch_add(bytes as i64, Relaxed);
+        self.totals.charge(billed(before + bytes as i64) - billed(before));
     }
 
     fn is_memory_short(&self) -> bool {
