@@ -59,6 +59,7 @@ pub(super) fn read(input: &mut impl Input, version: u8, overflow: Overflow<'_>) 
     let mut room = EXTRA_EXPANSION_BYTES;
     for _ in 0..input.number()? {
         let base = raw_id(input.string()?.try_into().map_err(|_| MALFORMED)?);
+        stream.end_block();
         read_node(&mut stream, base, &input.string()?, &mut room)?;
         page_if_large(&mut stream, overflow);
     }

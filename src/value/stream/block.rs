@@ -125,6 +125,11 @@ impl Block {
         self.bytes.shrink_to_fit();
     }
 
+    /// Makes it take no more entries.
+    pub(super) fn fill(&mut self) {
+        self.ever_added = u32::MAX;
+    }
+
     /// Removes the entries for which `judge` answers true, until it answers `None`.
     pub(super) fn remove_while(&mut self, mut judge: impl FnMut(StreamId) -> Option<bool>) {
         let mut read = self.bytes.len() - self.entries().input.rest().len();

@@ -24,7 +24,7 @@ use super::{
     Object,
     Operand::{Bytes, Int},
     Operation, Patch, Trees,
-    paging::Pages,
+    paging::{Pages, Rank},
 };
 use crate::base::codec::{Corrupt, Reader, Write};
 pub(crate) use block::{Entry, Field};
@@ -126,6 +126,14 @@ impl Stream {
         let id = id.text();
         let fields = fields.flat_map(|(name, value)| [Bytes(name), Bytes(value)]);
         patch.record(Op::Append as u8, [Bytes(&id)].into_iter().chain(fields));
+    }
+
+    /// For building a stream: the next entry begins a block. This is not recorded.
+    pub(crate) fn end_block(&mut self) {
+        let tree = &mut self.0.entries.tree;
+        if tree.len() > 0 {
+            tree.edit(Rank(tree.len()), |block, _, _| block.fill());
+        }
     }
 
     pub(crate) fn delete(&mut self, id: StreamId, patch: &mut Patch<'_>) -> bool {
