@@ -69,6 +69,7 @@ impl fmt::Debug for Clock {
 
 /// Whether the program has tokio's `test-util` feature, which no `cfg` of ours can see. Only then
 /// has the builder a method of this name, and that takes precedence over the trait's.
+#[allow(clippy::size_of_ref)]
 fn tokio_can_pause() -> bool {
     #[allow(dead_code)]
     trait WithoutTestUtil {

@@ -69,7 +69,7 @@ const STEPS: &str = r#".a .b ..a ..* .* [0] [-1] [0,0] [1,0] [1:] [::2] ['a','b'
 fn write_value(random: &mut Rng, depth: u8, out: &mut String) {
     let brackets = match random.u8(..if depth == 0 { 10 } else { 40 }) {
         0 => return *out += &format!("\"{}\"", "x".repeat(random.usize(..2400))),
-        ..10 => return *out += pick(random, SCALARS),
+        1..10 => return *out += pick(random, SCALARS),
         10..25 => ["[", "]"],
         _ => ["{", " }"],
     };

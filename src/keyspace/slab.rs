@@ -332,7 +332,7 @@ mod tests {
         for bytes in 8..=MAX_BLOCK_BYTES {
             let block = block_bytes(bytes);
             assert!(
-                block >= bytes && block % 8 == 0 && block <= MAX_BLOCK_BYTES,
+                block >= bytes && block.is_multiple_of(8) && block <= MAX_BLOCK_BYTES,
                 "{bytes}: {block}"
             );
             assert!(block - bytes <= 8.max(bytes / 14), "{bytes}: {block}");

@@ -35,7 +35,10 @@ impl Reservations {
     /// Resolves once the shard's present reservation, if it has one, has ended.
     pub(in crate::engine) async fn passed(&self, shard: usize) {
         let step = self.steps[shard].load(SeqCst);
-        while step % 2 == 1 {
+        if step.is_multiple_of(2) {
+            return;
+        }
+        loop {
             let ended = self.ended.notified();
             if self.steps[shard].load(SeqCst) != step {
                 return;
