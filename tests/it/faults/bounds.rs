@@ -189,7 +189,9 @@ fn many_small_databases_share_a_few_files() {
 
 #[test]
 fn databases_that_nobody_uses_take_no_memory() {
-    let [few, many] = ["16", "10000"].map(|count| Server::seawall(&["--databases", count]));
+    // A small budget turns huge pages off, which would blur the comparison.
+    let start = |count| Server::seawall(&["--databases", count, "--maxmemory", "64mb"]);
+    let [few, many] = ["16", "10000"].map(start);
     let [few_bytes, many_bytes] = [(&few, 15), (&many, 9999)].map(|(server, last)| {
         let mut client = server.client();
         for line in ["SET k first", &format!("SWAPDB 0 {last}"), &format!("SELECT {last}")] {

@@ -30,7 +30,7 @@ fn writers_faster_than_the_disk_are_slowed_and_not_failed() {
     write_fast(times(10_000), 10_000);
 }
 
-/// Values this short go into sled's own pages.
+/// Values this short lie in blocks, beside their keys.
 #[test]
 fn so_are_writers_of_short_values() {
     write_fast(times(150_000), 250);
