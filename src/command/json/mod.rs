@@ -124,9 +124,8 @@ fn with_document<R>(
     if let Some(Value::Json(document)) = entry.object() {
         return read(Some(document));
     }
-    let (is_copy, row) = (entry.meta().copy().is_some(), row_as_document(entry));
-    // A fallback is not in the keyspace.
-    match row.filter(|_| is_copy || tx.found(key).is_none()) {
+    let is_copy = entry.meta().copy().is_some();
+    match tx.found(key).filter(|_| is_copy || tx.has_stand_in(key)).and_then(row_as_document) {
         Some(row) => read(Some(&row)),
         None => Err(CommandError::coded(WRONG_TYPE)),
     }
@@ -136,7 +135,6 @@ fn row_as_document(entry: &Entry) -> Option<Document> {
     let Some(Value::Hash(columns)) = entry.object() else {
         return Document::parse(entry.text()?).ok();
     };
-    entry.meta().copy()?;
     let string = |bytes: &[u8]| quoted(&String::from_utf8_lossy(bytes));
     let mut members = Vec::new();
     columns.for_each(|name, value| members.push([string(name), string(value)].join(&b':')));

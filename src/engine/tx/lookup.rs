@@ -449,6 +449,11 @@ impl Tx<'_> {
         self.get_as_it_is(key)?.map(typed).transpose()
     }
 
+    /// Whether this command's lookup of `key` gave a fallback, or an answer that was not kept.
+    pub(crate) fn has_stand_in(&self, key: &[u8]) -> bool {
+        self.stand_ins.iter().any(|entry| entry.key() == key)
+    }
+
     /// The entry of a key that this command has already looked up. Several can be held at once.
     pub(crate) fn found(&self, key: &[u8]) -> Option<&Entry> {
         if let Some(stand_in) = self.stand_ins.iter().rfind(|entry| entry.key() == key) {
