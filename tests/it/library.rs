@@ -90,7 +90,7 @@ async fn a_folder_has_one_owner_until_it_is_closed_or_dropped() {
 #[tokio::test]
 async fn data_beyond_memory_stays_readable_and_absent_keys_stay_off_the_disk() {
     let dir = TempDir::new().unwrap();
-    let cache = Cache::builder().dir(&dir).max_memory(1 << 20).open().await.unwrap();
+    let cache = Cache::builder().dir(&dir).max_memory(256 << 10).open().await.unwrap();
     let value = |id: u32| Bytes::from(format!("{id:0400}"));
     for id in 0..5000u32 {
         cache.set(id.to_le_bytes(), value(id)).await.unwrap();
