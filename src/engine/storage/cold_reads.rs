@@ -167,9 +167,7 @@ impl Engine {
         let db_shard = &mut shard.db_shards[db.index()];
         if let Some(mut entry) = found {
             entry.set_clock(self.seconds());
-            let slot = db_shard.keep_stored(hash, entry);
-            self.adopt(db_shard, slot);
-            return Some(slot);
+            return Some(self.keep_loaded(db_shard, hash, entry));
         }
         let passed_filter = db_shard.filter().is_some();
         let policy = namespace.map(|at| &shard.namespaces[at].active.policy);

@@ -189,6 +189,19 @@ impl Engine {
         self.pager.as_ref().filter(|_| value.is_paged()).map_or(Ok(()), |it| it.persist(value))
     }
 
+    /// Puts in memory an entry that the store gave. It is the only way, since a head is of no use
+    /// until it is adopted.
+    pub(in crate::engine) fn keep_loaded(
+        &self,
+        db_shard: &mut DbShard,
+        hash: u64,
+        entry: Entry,
+    ) -> Slot {
+        let slot = db_shard.keep_stored(hash, entry);
+        self.adopt(db_shard, slot);
+        slot
+    }
+
     /// Follows the arrival of a value at `slot`: pages it if it is large, or was paged before.
     #[inline]
     pub(in crate::engine) fn adopt(&self, db_shard: &mut DbShard, slot: Slot) {

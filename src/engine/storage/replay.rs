@@ -69,8 +69,7 @@ impl<'a> Replay<'a> {
                     if slot.is_none_or(|slot| is_patch && db_shard.entry(slot).is_stub())
                         && let Some(loaded) = self.records.read(db_shard.id, hash, key, need)?
                     {
-                        slot = Some(db_shard.keep_stored(hash, loaded.entry));
-                        slot.inspect(|&slot| engine.adopt(db_shard, slot));
+                        slot = Some(engine.keep_loaded(db_shard, hash, loaded.entry));
                         self.stamps.insert((db_shard.id, key.into()), loaded.stamp);
                     }
                     if self.stamps.get(&(db_shard.id, key.into())).is_some_and(|&stamp| lsn < stamp)

@@ -25,6 +25,13 @@ impl Tx<'_> {
     #[inline(always)]
     pub(crate) fn get_as_it_is(&mut self, key: &[u8]) -> Result<Option<&Entry>, TxError> {
         let place = self.locate_needing(key, Purpose::Use, Need::Value)?;
+        // A transaction that keeps its shards cannot turn the clock, so its values make room.
+        if let Some(slot) = place.live()
+            && let Some(bytes) = fault::take_excess_growth()
+            && let Some(value) = self.db_shard(place.lock).entry_mut(slot).object_mut()
+        {
+            value.trees_mut().for_each(|tree| tree.give_back(bytes));
+        }
         Ok(self.use_entry(key, place, self.origin.touches()))
     }
 

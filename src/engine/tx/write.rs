@@ -230,7 +230,7 @@ impl Tx<'_> {
         if place.live().is_some_and(|slot| db_shard.entry(slot).is_stub())
             && let Ok(Some(stored)) = engine.read_stored(db_shard.id, place.hash, key, Need::Value)
         {
-            db_shard.keep_stored(place.hash, stored);
+            engine.keep_loaded(db_shard, place.hash, stored);
         }
         self.shard(place.lock).preserve(db, place.hash, key);
     }

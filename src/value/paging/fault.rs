@@ -95,6 +95,14 @@ pub(crate) fn growth() -> usize {
     GROWTH.get()
 }
 
+/// The growth, if it is so much that a command or transaction must make room before it goes on. A
+/// byte of it stays, so that the engine still looks afterwards.
+#[inline(always)]
+pub(crate) fn take_excess_growth() -> Option<usize> {
+    const MAX_GROWTH_BYTES: usize = 1 << 20;
+    (GROWTH.get() > MAX_GROWTH_BYTES).then(|| GROWTH.replace(1))
+}
+
 pub(crate) fn forget_growth() {
     GROWTH.set(0);
 }

@@ -11,9 +11,6 @@ use super::{
 };
 use crate::base::Error;
 
-/// A command that has taken so much memory for nodes makes room before it goes on.
-const MAX_GROWTH_BYTES: usize = 1 << 20;
-
 #[derive(Default)]
 pub(super) struct Residence {
     pub(super) has_left_memory: bool,
@@ -77,6 +74,9 @@ pub(crate) trait Pages {
     /// whether it has come to the end of the tree.
     fn sweep(&mut self, sweep: &mut Sweep) -> Result<bool, Error>;
 
+    /// If memory is short, makes up from its own nodes for `bytes` that were taken.
+    fn give_back(&mut self, bytes: usize);
+
     /// Writes all that is unsaved, for its clones too, and drops all nodes as it goes.
     fn save(&mut self) -> Result<(), Error>;
 
@@ -105,23 +105,9 @@ impl<P: Page> Tree<P> {
     /// Keeps one long command, or the building of a value, within the budget.
     #[inline(always)]
     pub(super) fn limit_growth(&mut self) {
-        if fault::growth() > MAX_GROWTH_BYTES {
-            self.make_room();
+        if let Some(bytes) = fault::take_excess_growth() {
+            self.give_back(bytes);
         }
-    }
-
-    #[cold]
-    fn make_room(&mut self) {
-        let Some(disk) = self.home.disk.clone() else { return };
-        let (owed, mut freed, mut turns) = (2 * fault::growth(), 0, 0);
-        while freed < owed && turns < 2 && disk.is_memory_short() {
-            let mut sweep = Sweep::over(owed - freed);
-            // A failure is for the engine's own sweeps to report.
-            let Ok(has_ended) = self.sweep(&mut sweep) else { break };
-            (freed, turns) = (freed + sweep.freed, turns + usize::from(has_ended));
-        }
-        fault::forget_growth();
-        fault::note_growth(1);
     }
 }
 
@@ -168,6 +154,18 @@ impl<P: Page> Pages for Tree<P> {
         *hand = if has_ended { 0 } else { *hand };
         self.residence.has_left_memory |= sweep.freed > freed;
         swept.map(|()| has_ended)
+    }
+
+    #[cold]
+    fn give_back(&mut self, bytes: usize) {
+        let Some(disk) = self.home.disk.clone() else { return };
+        let (owed, mut freed, mut turns) = (2 * bytes, 0, 0);
+        while freed < owed && turns < 2 && disk.is_memory_short() {
+            let mut sweep = Sweep::over(owed - freed);
+            // A failure is for the engine's own sweeps to report.
+            let Ok(has_ended) = self.sweep(&mut sweep) else { break };
+            (freed, turns) = (freed + sweep.freed, turns + usize::from(has_ended));
+        }
     }
 
     fn save(&mut self) -> Result<(), Error> {

@@ -179,6 +179,20 @@ fn a_command_costs_memory_and_disk_for_what_it_touches() {
     assert!(page_bytes(&server) < disk + 100_000);
 }
 
+#[test]
+fn a_field_expires_while_its_paged_hash_is_on_disk() {
+    let mut server = Server::seawall(&[]);
+    let fields = (0..1000).map(|number| format!("HSET hash {number} {}", value(number, 100)));
+    send(&mut server.client(), fields.chain(["HPEXPIRE hash 1500 FIELDS 1 0".to_owned()]));
+    server.stop();
+    server.restart();
+    let mut client = server.client();
+    // Nothing asks for the key, so it is the sweep of the store that finds the field.
+    thread::sleep(std::time::Duration::from_secs(2));
+    wait_until("the field is gone", || client.run("HLEN hash") == 999);
+    assert!(client.run("HGET hash 7") == Value::bulk(value(7, 100)));
+}
+
 /// The list lies at the start of the log, and has to move for any space to come back.
 #[test]
 fn the_space_of_dead_pages_comes_back_and_kills_meanwhile_lose_nothing() {

@@ -108,7 +108,7 @@ impl Checkpointer<'_> {
             match db_shard.find_entry(hash, &key) {
                 Some((_, entry)) if entry.is(State::TOMBSTONE) => return Ok(None),
                 Some((_, entry)) if !entry.is_stub() => {}
-                _ => drop(stored.take().map(|stored| db_shard.keep_stored(hash, stored))),
+                _ => drop(stored.take().map(|it| self.engine.keep_loaded(db_shard, hash, it))),
             }
             tx.in_db(db, &mut work).map(Some)
         });
