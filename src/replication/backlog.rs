@@ -1,9 +1,10 @@
 //! The part of the replication stream that replicas may still need. Its end is in memory, and the
 //! rest in files.
 //!
-//! A file has a stretch of the stream as it is, and then a trailer, which the next write replaces:
-//! the owner's note, and a checksum of both. Nothing is synced. A file that a crash has spoilt is
-//! passed over, which at worst costs a full synchronisation.
+//! A file has a header and then a stretch of the stream as it is. The header has the owner's note,
+//! the stretch's length and a checksum of all that. It is written last and lies within one page, so
+//! a kill cannot tear it. Nothing is synced: a file that a power cut has spoilt is passed over, which
+//! at worst costs a full synchronisation.
 
 use std::{
     collections::VecDeque,
@@ -20,11 +21,11 @@ use crate::base::FileExt;
 const BLOCK_BYTES: usize = 64 << 10;
 /// How much stays in memory. A server without a store writes no file for less.
 const LASTING_MEMORY_BYTES: u64 = 1 << 20;
-const TEMPORARY_MEMORY_BYTES: u64 = 16 << 20;
+const TEMPORARY_MEMORY_BYTES: u64 = 11 << 20;
 /// A file is ended at this size, or at this share of the backlog, which bounds their number.
 const MIN_FILE_BYTES: u64 = 4 << 20;
 const FILE_SHARE: u64 = 16;
-const TRAILER_BYTES: usize = size_of::<Note>() + 8;
+const HEADER_BYTES: u64 = size_of::<Note>() as u64 + 16;
 
 /// A position in the stream: how many bytes came before it.
 pub(crate) type Offset = u64;
@@ -72,23 +73,24 @@ fn path_of(folder: &Path, start: Offset) -> PathBuf {
     folder.join(format!("{start:016x}"))
 }
 
-fn trailer(note: &Note, start: Offset, checksum: &Xxh3) -> Vec<u8> {
-    [&note[..], &xxh3_64_with_seed(note, checksum.digest() ^ start).to_le_bytes()].concat()
+fn header(note: &Note, start: Offset, length: u64, checksum: &Xxh3) -> Vec<u8> {
+    let checksum = xxh3_64_with_seed(note, checksum.digest() ^ start);
+    [&note[..], &length.to_le_bytes(), &checksum.to_le_bytes()].concat()
 }
 
 /// The length of a sound file's stretch, and its note.
 fn verify(file: &File, start: Offset) -> Option<(u64, Note)> {
-    let length = file.metadata().ok()?.len().checked_sub(TRAILER_BYTES as u64)?;
+    let mut found = [0_u8; HEADER_BYTES as usize];
+    file.read_exact_at(&mut found, 0).ok()?;
+    let note: Note = *found.first_chunk()?;
+    let length = u64::from_le_bytes(*found[note.len()..].first_chunk()?);
     let (mut checksum, mut buffer) = (Xxh3::new(), vec![0; BLOCK_BYTES]);
     for position in (0..length).step_by(BLOCK_BYTES) {
         let part = &mut buffer[..(length - position).min(BLOCK_BYTES as u64) as usize];
-        file.read_exact_at(part, position).ok()?;
+        file.read_exact_at(part, HEADER_BYTES + position).ok()?;
         checksum.update(part);
     }
-    let found = &mut buffer[..TRAILER_BYTES];
-    file.read_exact_at(found, length).ok()?;
-    let note = *found.first_chunk()?;
-    (*found == trailer(&note, start, &checksum)).then_some((length, note))
+    (header(&note, start, length, &checksum) == found).then_some((length, note))
 }
 
 impl Backlog {
@@ -145,6 +147,16 @@ impl Backlog {
         self.is_stuck
     }
 
+    /// Goes on from `offset` after [`recover`](Self::recover), with what it has up to there.
+    pub(super) fn resume_at(&mut self, offset: Offset) {
+        if !(self.start()..=self.end).contains(&offset) {
+            return self.restart(offset);
+        }
+        let kept = self.files.partition_point(|(start, _)| *start <= offset);
+        self.files.split_off(kept).into_iter().for_each(|(start, _)| self.delete(start));
+        (self.saved, self.blocks_start, self.end) = (offset, offset, offset);
+    }
+
     /// Forgets everything, and goes on from `offset`.
     pub(super) fn restart(&mut self, offset: Offset) {
         self.delete_files();
@@ -178,7 +190,7 @@ impl Backlog {
         }
     }
 
-    /// Writes what the files lack, and `note` after it. After a failure that stays in memory.
+    /// Writes what the files lack, and `note` with it. After a failure that stays in memory.
     pub(super) fn save(&mut self, note: &Note) {
         let outcome = self.write(note);
         if let (Err(error), false) = (&outcome, self.is_stuck) {
@@ -198,21 +210,13 @@ impl Backlog {
         else {
             unreachable!("a file has been started")
         };
-        let mut position = self.saved - start;
-        let mut pieces = self.in_memory(self.saved).peekable();
-        let mut bytes = Vec::new();
-        while let Some(piece) = pieces.next() {
+        let mut position = HEADER_BYTES + (self.saved - start);
+        for piece in self.in_memory(self.saved) {
             checksum.update(piece);
-            bytes.extend_from_slice(piece);
-            if bytes.len() >= 16 * BLOCK_BYTES && pieces.peek().is_some() {
-                file.write_all_at(&bytes, position)?;
-                position += bytes.len() as u64;
-                bytes.clear();
-            }
+            file.write_all_at(piece, position)?;
+            position += piece.len() as u64;
         }
-        drop(pieces);
-        bytes.extend(trailer(note, *start, &checksum));
-        file.write_all_at(&bytes, position)?;
+        file.write_all_at(&header(note, *start, self.end - start, &checksum), 0)?;
         (self.saved, self.checksum) = (self.end, Some(checksum));
         Ok(())
     }
@@ -272,7 +276,7 @@ impl Backlog {
         let (start, file) = &self.files[next - 1];
         let end = self.files.get(next).map_or(self.saved, |(start, _)| *start);
         let bytes = (end - offset).min(most as u64) as usize;
-        Some(Stretch { file: file.clone(), position: offset - start, bytes })
+        Some(Stretch { file: file.clone(), position: HEADER_BYTES + (offset - start), bytes })
     }
 }
 
@@ -317,7 +321,7 @@ mod tests {
                     needed = random.u64(needed..=backlog.end());
                 }
                 backlog.discard_before(needed);
-                assert!(backlog.is_stuck() || backlog.end - backlog.blocks_start < 17 << 20);
+                assert!(backlog.is_stuck() || backlog.end - backlog.blocks_start < 12 << 20);
                 assert!(needed - backlog.start() < 32 << 20);
                 if round % 4 == 3 {
                     assert!(since(&backlog, needed) == model[needed as usize..]);
@@ -339,7 +343,12 @@ mod tests {
         for (spoilt, first, last) in [(None, 0, 3), (Some(3), 0, 2), (Some(1), 2, 2)] {
             if let Some(number) = spoilt {
                 let path = path_of(dir.path(), number * MIN_FILE_BYTES);
-                File::options().write(true).open(path).unwrap().write_all_at(b"spoilt", 9).unwrap();
+                File::options()
+                    .write(true)
+                    .open(path)
+                    .unwrap()
+                    .write_all_at(b"spoilt", 999)
+                    .unwrap();
             }
             let mut backlog = open();
             assert_eq!(backlog.recover(), Some([last as u8; _]));
@@ -347,5 +356,14 @@ mod tests {
             assert_eq!(backlog.start(), start);
             assert!(since(&backlog, start) == stream[start as usize..end as usize]);
         }
+        // A kill in the middle of a frame leaves more than its anchor covers.
+        let (mut backlog, start) = (open(), 2 * MIN_FILE_BYTES);
+        let added = noise(&mut random, 3 << 20);
+        backlog.recover();
+        backlog.resume_at(start + 5);
+        backlog.append(&added);
+        backlog.save(&[0; _]);
+        backlog.discard_before(start);
+        assert!(since(&backlog, start) == [&stream[start as usize..][..5], &added[..]].concat());
     }
 }

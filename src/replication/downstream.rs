@@ -250,7 +250,7 @@ impl Downstream {
         loop {
             poll_fn(|context| {
                 let mut history = replication.history.lock();
-                let end = history.end();
+                let end = history.sendable();
                 match history.replica(self.client) {
                     Some(replica) if replica.sent < end => return Poll::Ready(()),
                     Some(idle) => idle.waker = Some(context.waker().clone()),
@@ -276,7 +276,10 @@ impl Downstream {
         let history = &mut *self.host.replication().history.lock();
         let sent = history.replica(self.client)?.sent;
         bytes.clear();
-        (sent < history.end()).then(|| history.backlog.read(sent, SEND_BYTES, bytes))
+        let most = history.sendable().saturating_sub(sent).min(SEND_BYTES as u64) as usize;
+        let on_disk = (most > 0).then(|| history.backlog.read(sent, most, bytes));
+        bytes.truncate(most);
+        on_disk
     }
 
     async fn send_image(

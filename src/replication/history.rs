@@ -19,6 +19,7 @@ use crate::{
 /// How long the stream is kept for a replica that has left, however much that is.
 const MAX_ABSENCE: Duration = Duration::from_secs(600);
 const MAX_ABSENT: usize = 64;
+const MAX_EARLIER_IDS: usize = 8;
 
 /// A replica's host, and the port that it listens on.
 pub(super) type Address = (String, u16);
@@ -28,6 +29,8 @@ pub(super) struct History {
     pub(super) id: String,
     /// The id that it went by before a promotion or a restart, and the offset up to which that holds.
     pub(super) former: Option<(String, Offset)>,
+    /// The former ones before that, for a replica that has missed several changes of id.
+    earlier: Vec<(String, Offset)>,
     /// Until a first replica comes nothing is recorded, and the id promises nothing.
     pub(super) recording: bool,
     /// The stream comes from a primary, and not from our own log.
@@ -125,6 +128,7 @@ impl History {
         Self {
             id: random_id(),
             former,
+            earlier: Vec::new(),
             recording: false,
             is_followed: false,
             db: 0,
@@ -141,6 +145,12 @@ impl History {
 
     pub(super) fn end(&self) -> Offset {
         self.backlog.end()
+    }
+
+    /// How far replicas may be sent the stream. A killed primary goes on from its anchor, so none
+    /// may be ahead of that.
+    pub(super) fn sendable(&self) -> Offset {
+        if self.is_followed { self.end() } else { self.anchor.0 }
     }
 
     pub(super) fn replica(&mut self, client: u64) -> Option<&mut Replica> {
@@ -169,10 +179,8 @@ impl History {
 
     /// Whether a replica that has `id` up to `offset` can go on from there.
     pub(super) fn continues(&self, id: &[u8], offset: Offset, dialect: Dialect) -> bool {
-        let was_ours = self
-            .former
-            .as_ref()
-            .is_some_and(|(former, end)| id == former.as_bytes() && offset <= *end);
+        let mut formers = self.former.iter().chain(&self.earlier);
+        let was_ours = formers.any(|(former, end)| id == former.as_bytes() && offset <= *end);
         let suits = |feature: &Feature| {
             feature.is_in(dialect) || self.last_uses[*feature as usize] <= offset
         };
@@ -185,6 +193,8 @@ impl History {
     /// Goes on under a new id. Replicas learn it by reconnecting, and then continue.
     pub(super) fn rename(&mut self, id: String) {
         let former = std::mem::replace(&mut self.id, id);
+        self.earlier.splice(..0, self.former.take());
+        self.earlier.truncate(MAX_EARLIER_IDS);
         self.former = self.recording.then_some((former, self.end()));
         self.disconnect(|_| true);
     }
@@ -193,6 +203,7 @@ impl History {
     pub(super) fn restart(&mut self, id: String, offset: Offset) {
         (self.id, self.former, self.last_change) = (id, None, offset);
         self.last_uses = Default::default();
+        self.earlier.clear();
         self.backlog.restart(offset);
         self.replicas.clear();
         self.absent.clear();

@@ -1,6 +1,6 @@
 //! Takes up the history of an earlier process, so that links continue after a restart.
 //!
-//! The backlog's files end in an *anchor*: an offset of the stream, and the place in the journal at
+//! The backlog's files note an *anchor*: an offset of the stream, and the place in the journal at
 //! which the data was as of that offset. The journal after it says what happened since. On a
 //! primary that is translated into more of the stream. On a replica each batch that changed
 //! something has recorded its [`Position`] there, in the same transaction.
@@ -110,9 +110,7 @@ impl Replication {
         };
         let Saved { position: Position { id, offset, db }, former, bookmark, .. } = saved;
         let mut history = self.history.lock();
-        if history.end() != offset {
-            history.backlog.restart(offset);
-        }
+        history.backlog.resume_at(offset);
         (history.id, history.former, history.db) = (id.clone(), former.clone(), db);
         (history.recording, history.last_uses) = (true, saved.last_uses);
         let start = history.backlog.start();
