@@ -6,6 +6,8 @@ use parking_lot::Mutex;
 
 use crate::{base::Millis, keyspace::Freshness};
 
+/// When a reload may start after failures that asked for no pause.
+pub(super) const AT_ONCE: Millis = 0;
 const FIRST_PAUSE: Millis = 100;
 const MAX_PAUSE: Millis = 5000;
 /// At the bound all are forgotten, which costs each one early attempt.
@@ -15,7 +17,6 @@ const MAX_COPIES: usize = 16 * 1024;
 #[derive(Default)]
 pub(super) struct Backoffs(Mutex<HashMap<(u64, Millis), Backoff>>);
 
-#[derive(Default)]
 struct Backoff {
     pause: Millis,
     retry_at: Millis,
@@ -33,7 +34,8 @@ impl Backoffs {
         if all.len() >= MAX_COPIES {
             all.clear();
         }
-        let backoff = all.entry((hash, copy.until)).or_default();
+        let backoff =
+            all.entry((hash, copy.until)).or_insert(Backoff { pause: 0, retry_at: AT_ONCE });
         if pauses {
             backoff.pause = (backoff.pause * 2).clamp(FIRST_PAUSE, MAX_PAUSE);
             backoff.retry_at = now + backoff.pause;

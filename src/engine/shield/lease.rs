@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Age, LEASED_DEFINITION, Shielded};
+use super::{Age, LEASED_DEFINITION, Shielded, backoff::AT_ONCE};
 use crate::{
     base::{Error, Millis},
     engine::{
@@ -125,7 +125,8 @@ impl Shielded<'_, '_> {
         let retry_at =
             meta.copy().and_then(|it| self.engine.shield.backoffs.retry_at(place.hash, &it));
         let may_load = retry_at.is_none_or(|at| at <= now);
-        if is_last_resort && may_load {
+        // A client that has said `FAILED` can come by the old value in no other way.
+        if is_last_resort && may_load && retry_at != Some(AT_ONCE) {
             return self.lease_or_wait(key, place, lease_for);
         }
         self.count(place, Counter::StaleServed);
