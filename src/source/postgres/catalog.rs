@@ -111,7 +111,7 @@ pub(super) async fn describe(
         )
     };
     let names = format!(
-        "SELECT ARRAY(SELECT json_object_keys(row_to_json(r.*))) FROM (SELECT t.* FROM {}) r",
+        "SELECT ARRAY(SELECT json_object_keys(to_json(r.*))) FROM (SELECT t.* FROM {}) r",
         blank("")
     );
     let names: Vec<String> = client.query_typed_one(&names, &nulls).await?.try_get(0)?;

@@ -65,7 +65,7 @@ fn without_a_feed_a_flood_stays_in_bounds_and_honest_clients_see_no_error() {
     });
     assert!(database.lookups() <= allowed(100, start));
     let connections =
-        "SELECT count(*) FROM pg_stat_activity WHERE usename = 'app' AND query ~ 'ANY'";
+        "SELECT count(*) FROM pg_stat_activity WHERE usename = 'app' AND query LIKE '%ANY($1::pg%'";
     assert!(database.session().number(connections) <= 2);
 }
 
