@@ -119,7 +119,8 @@ impl Replication {
     pub async fn receive(&mut self) -> io::Result<Event> {
         let mut message = self.skip_to(b'd').await?;
         if message.try_get_u8()? == b'w' {
-            let _places_and_time = message.try_copy_to_slice(&mut [0; 24])?;
+            // Two places and a time come first.
+            message.try_copy_to_slice(&mut [0; 24])?;
             return Ok(Event::Data(message));
         }
         let (reached, _time) = (message.try_get_u64()?, message.try_get_u64()?);
@@ -182,7 +183,7 @@ impl Replication {
         self.socket.write_all_buf(&mut self.output).await?;
         self.socket.flush().await?;
         if self.input.capacity() - self.input.len()
-            < expected_bytes.max(READ_BYTES / 16).min(READ_BYTES)
+            < expected_bytes.clamp(READ_BYTES / 16, READ_BYTES)
         {
             self.input.reserve(expected_bytes.max(READ_BYTES));
         }

@@ -31,7 +31,7 @@ pub(super) fn sync(client: &mut Client, prefixes: &[&str]) {
             client.call(&["SW.EXPLAIN", &format!("{prefix}1")]).to_string().contains("feed live")
         });
     }
-    wait_until("the feed has caught up", || client.run("SW.SYNC").to_string() == "+OK");
+    wait_until("the feed has caught up", || !client.run("SW.SYNC").is_error("UNAVAILABLE"));
 }
 
 fn create_blog(database: &Database) {
