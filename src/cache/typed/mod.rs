@@ -285,7 +285,7 @@ impl<K, V, C: Codec<V>> Typed<K, V, C> {
     /// # #[tokio::main] async fn main() -> Result<(), seawall::Error> {
     /// # let cache = seawall::Cache::in_memory().await?;
     /// let carts = cache.typed::<u64, Vec<String>>("cart:");
-    /// let add_pears = |cart: Option<Vec<_>>| Some([cart.unwrap_or_default(), vec!["pears".into()]].concat());
+    /// let add_pears = |cart: Option<Vec<String>>| Some([cart.unwrap_or_default(), vec!["pears".into()]].concat());
     /// assert_eq!(carts.compute(&7, add_pears).await?.unwrap(), ["pears"]);
     /// # Ok(()) }
     /// ```

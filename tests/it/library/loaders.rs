@@ -104,10 +104,13 @@ async fn one_waiter_takes_over_from_a_cancelled_caller() {
 async fn a_slow_loader_runs_once_and_its_value_is_kept() {
     let ((cache, typed), backend) = (open(Namespace::new("t:")).await, Backend::default());
     for (key, delay) in [(1, Duration::from_millis(10_500)), (2, HOUR / 12)] {
-        let slowly = async |backend: Backend| backend.answer(sleep(delay).await).await;
+        let slowly = async |backend: Backend| {
+            sleep(delay).await;
+            backend.answer(Ok::<_, Error>(9)).await
+        };
         let callers = (0..4).map(|_| {
             let backend = backend.clone();
-            typed.get_or_insert_with(&key, async || Ok::<_, Error>((slowly(backend).await, 9).1))
+            typed.get_or_insert_with(&key, || slowly(backend))
         });
         assert!(join_all(callers).await.into_iter().all(|value| value.unwrap() == 9));
         assert_eq!((backend.calls(), typed.get(&key).await.unwrap()), (1, Some(9)));
