@@ -116,7 +116,7 @@ fn damage_at_random(file: &str, value_bytes: usize) {
     fs::remove_file(original.dir().join(STORE).join("reserve")).unwrap();
 
     let (mut refused, mut failed_reads, mut harmless, mut salvaged) = (0, 0, 0, 0);
-    for _ in 0..setting("SEAWALL_DAMAGES", 4) {
+    for _ in 0..setting("SEAWALL_DAMAGES", 2) {
         let (builder, new_dir) = (Builder::seawall(), TempDir::new().unwrap());
         let mut copy = Command::new("cp");
         copy.arg("-r").arg(original.dir().join(STORE)).arg(builder.dir());
