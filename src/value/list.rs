@@ -266,12 +266,13 @@ impl List {
         if let Form::One(page) = &mut self.0 {
             self.0 = Form::Many(Box::new(Tree::of(std::mem::take(page))));
         }
-        let (is_short, is_at_end) = (element.len() < PAGE_BYTES / 4, index % self.len() == 0);
+        let (is_short, is_at_end) =
+            (element.len() < PAGE_BYTES / 4, index.is_multiple_of(self.len()));
         // A long list that grows at an end will fill the page, so spare it the steps.
         let will_fill =
             is_short && is_at_end && matches!(&self.0, Form::Many(tree) if tree.page_count() > 4);
         let is_inserted = self.edit(index, |page, offset, edit| {
-            let is_at_edge = offset % page.len() == 0;
+            let is_at_edge = offset.is_multiple_of(page.len());
             if !is_at_edge || (is_short && !is_at_end && page.len() > 1) {
                 let kept = if is_short { page.len() / 2 } else { offset };
                 edit.next = Some(((), page.split_off(kept)));

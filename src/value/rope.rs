@@ -231,7 +231,7 @@ mod tests {
         let mut model = Vec::new();
         let rope = check_changes(600, |rope: &mut Rope, random, patch| {
             let mut place = || match random.usize(..model.len() + 5000) {
-                at if at % 3 == 0 => at.next_multiple_of(PAGE_BYTES),
+                at if at.is_multiple_of(3) => at.next_multiple_of(PAGE_BYTES),
                 at => at,
             };
             let (offset, start) = (place(), place());
