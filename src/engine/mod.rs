@@ -58,6 +58,7 @@ pub(crate) use shield::{
     Timings, Verified,
 };
 pub(crate) use snapshot::Snapshot;
+#[cfg(feature = "server")]
 pub(crate) use storage::check::check;
 pub(crate) use tx::{Intent, Listed, Listener, Origin, Ttl, Tx, TxError, Wanted};
 pub use tx::{Removal, RemovalCause};

@@ -8,6 +8,7 @@
 //! - `replay` and `check`: reading the journal back, at a start or for `seawall check`.
 
 mod admission;
+#[cfg(feature = "server")]
 pub(super) mod check;
 pub(super) mod checkpointer;
 pub(super) mod cold_reads;

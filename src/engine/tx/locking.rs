@@ -133,7 +133,8 @@ impl Tx<'_> {
         if self.scope == Scope::Command {
             self.commit();
             let mut reserved = (0..shards.len()).filter(|&shard| shards.reservations.covers(shard));
-            self.waits.reserved_shard = reserved.find(|&shard| lock_unless(&shards[shard], || !may_block).is_none());
+            self.waits.reserved_shard =
+                reserved.find(|&shard| lock_unless(&shards[shard], || !may_block).is_none());
         }
         self.waits.reserved_shard.map_or(Ok(()), |_| Err(TxError::Wait))
     }

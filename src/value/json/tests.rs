@@ -166,7 +166,9 @@ fn documents_take_at_most_one_and_a_half_times_their_text() {
                 .collect()
         },
     ];
-    for (shape, n) in shapes.iter().flat_map(|it| [2, 5, 20, 25, 41, 70, 300, 2000].map(|n| (it, n))) {
+    for (shape, n) in
+        shapes.iter().flat_map(|it| [2, 5, 20, 25, 41, 70, 300, 2000].map(|n| (it, n)))
+    {
         let document = document(&shape(n));
         let (bytes, text) = (document.heap_bytes(), document.text().len());
         assert!(bytes * 2 <= text * 3, "{bytes} bytes for a text of {text}");
