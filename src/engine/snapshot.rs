@@ -62,8 +62,11 @@ struct Shared {
     /// Clones of paged entries that still share nodes in memory with their originals.
     clones: Mutex<Vec<(Db, Entry)>>,
     /// What was flushed before its cursor had ended, by shard. Nothing changes it any more.
-    flushed: Mutex<HashMap<(usize, DbId), Arc<Mutex<DbShard>>>>,
+    flushed: Mutex<HashMap<(usize, DbId), Flushed>>,
 }
+
+/// Several snapshots may share it.
+type Flushed = Arc<Mutex<DbShard>>;
 
 /// How far one snapshot has come in one database of one shard.
 pub(super) struct Cursor {
