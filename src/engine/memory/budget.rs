@@ -10,13 +10,21 @@ const WHOLE_PROCESS_BYTES: u64 = 256 << 20;
 const ALLOWANCE_BYTES: u64 = 24 << 20;
 /// One part in this many is left for what grows between two measurements.
 const MARGIN_SHARE: u64 = 16;
+const LEAST_MARGIN_SHARE: u64 = 32;
 /// The measured overhead forgets one part in this many of its peak with each tick.
 const DECAY_SHARE: u64 = 32;
 
 /// The bytes for entries under `limit`, in a process that holds `overhead` beside them.
 fn for_entries(limit: u64, overhead: u64) -> u64 {
     let resident = limit.saturating_add(ALLOWANCE_BYTES).min(WHOLE_PROCESS_BYTES).max(limit);
-    resident.saturating_sub(overhead + limit / MARGIN_SHARE).clamp(limit - limit / 4, limit)
+    let leaving = |share| resident.saturating_sub(overhead + limit / share);
+    let three_quarters = limit - limit / 4;
+    // Where the bound may be a container's, keys give way before the process is killed.
+    let least = match limit >= WHOLE_PROCESS_BYTES {
+        true => leaving(LEAST_MARGIN_SHARE).clamp(limit / 2, three_quarters),
+        false => three_quarters,
+    };
+    leaving(MARGIN_SHARE).clamp(least, limit)
 }
 
 /// All that the budget depends on.
@@ -60,7 +68,7 @@ pub(in crate::engine) fn default_limit() -> Result<u64, Error> {
 }
 
 #[test]
-fn entries_get_what_the_process_leaves_and_at_least_three_quarters() {
+fn entries_get_what_the_process_leaves_and_as_a_rule_three_quarters() {
     for (limit, overhead, expected) in [
         (16, 12, 16),
         (16, 100, 12),
@@ -68,7 +76,9 @@ fn entries_get_what_the_process_leaves_and_at_least_three_quarters() {
         (96, 30, 84),
         (240, 20, 221),
         (256, 20, 220),
-        (256, 100, 192),
+        (256, 54, 192),
+        (256, 100, 148),
+        (256, 300, 128),
         (1024, 40, 920),
     ] {
         assert_eq!(for_entries(limit << 20, overhead << 20) >> 20, expected, "{limit}, {overhead}");
