@@ -17,6 +17,7 @@ pub(super) struct Declared {
     /// What stands in brackets after it: a length, a precision or an ENUM's labels.
     pub detail: String,
     pub unsigned: bool,
+    pub zerofill: bool,
     /// MariaDB logs such a value as it stores it.
     pub compressed: bool,
     pub collation: Option<String>,
@@ -124,6 +125,7 @@ async fn declared_columns(connection: &mut Conn, table: &str) -> Result<Vec<Decl
             base_type: base_type.split(' ').next().unwrap_or_default().to_owned(),
             detail: detail.to_owned(),
             unsigned: modifiers.contains("unsigned"),
+            zerofill: modifiers.contains("zerofill"),
             compressed: modifiers.contains("COMPRESSED"),
             collation: Some(row[2].clone()).filter(|name| !matches!(name.as_str(), "" | "binary")),
         }

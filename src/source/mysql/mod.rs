@@ -35,7 +35,7 @@ use super::{
     endpoint::Address,
     sql::{
         Dialect, Fault, Progress, Purpose, Record, Selection, Standing,
-        key::{KeyColumn, Tuple},
+        key::{KeyColumn, KeyKind, Tuple},
         quote, quote_table,
     },
     tls::explain,
@@ -208,7 +208,10 @@ impl Dialect for MySql {
         name: &str,
     ) -> Result<KeyColumn, Fault> {
         let table = Table::describe(&mut connection.link, &quote_table(table, '`')).await?;
-        Ok(table.column(name)?.as_key())
+        let column = table.column(name)?;
+        // A query prints it as `007` and the log as `7`, so like a decimal it has several spellings.
+        let kind = if column.zerofill { KeyKind::Decimal } else { column.kind() };
+        Ok(KeyColumn { kind, ..column.as_key() })
     }
 
     async fn fetch(

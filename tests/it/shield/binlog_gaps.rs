@@ -109,6 +109,16 @@ fn every_kind_of_key_reads_the_same_in_the_log_as_in_a_query(engine: Engine) {
         "SET time_zone = '+00:00', sql_mode = ''; INSERT INTO users VALUES ({values}, 1, 'found')"
     ));
     await_value(&mut client, &format!("{start}1"), r#""found""#);
+
+    database.run("CREATE TABLE padded (id int(3) ZEROFILL PRIMARY KEY, name text); INSERT INTO padded VALUES (7, 'old')");
+    let fields = "value = 'name' | depends_on = ['padded.id']";
+    let by_id = queries::lasting(engine, "SELECT name FROM padded WHERE id = ?", fields);
+    let server = shield(&database.url(), &[("padded:", &by_id)]);
+    let mut client = server.client();
+    queries::sync(&mut client, &["padded:"]);
+    client.check("GET padded:007", r#""old""#);
+    database.run("UPDATE padded SET name = 'new'");
+    await_value(&mut client, "padded:007", r#""new""#);
 }
 
 fn what_production_does_to_a_log_neither_hides_a_change_nor_voids_the_rest(engine: Engine) {
