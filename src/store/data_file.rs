@@ -57,7 +57,7 @@ pub(super) struct DataFile {
     pub(super) id: u64,
     path: PathBuf,
     file: File,
-    /// Its synced length.
+    /// Its synced length, or what that was before it was cut short.
     bytes: AtomicU64,
 }
 
@@ -74,6 +74,12 @@ impl DataFile {
 
     pub(super) fn bytes(&self) -> u64 {
         self.bytes.load(Relaxed)
+    }
+
+    /// Keeps new frames beyond `end`, to which a record refers. If the file has been cut short, one
+    /// could otherwise take the place of a lost frame and pass for it.
+    pub(super) fn claim_up_to(&self, end: u64) {
+        self.bytes.fetch_max(end, Relaxed);
     }
 
     /// Replaces the contents of `out`.

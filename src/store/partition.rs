@@ -159,14 +159,21 @@ impl Partition {
     fn build_index(&self, layer: &Layer, sizing: Sizing) -> Result<Index, Error> {
         let (mut index, mut throttle) = (Index::new(sizing, layer.records), Throttle::new());
         let (mut cursor, mut block) = (Cursor::new(self, layer, Source::Directory), None);
+        let mut chains_end = 0;
         for _ in 0..layer.records {
             let position = cursor.advance()?;
+            if let Payload::Chain(chain) = cursor.record().payload {
+                chains_end = chain.last.end().max(chains_end);
+            }
             if block.replace(cursor.place.block) != Some(cursor.place.block) {
                 index.add_block(position, cursor.place);
                 throttle.yield_now();
             }
             index.add_record(position);
         }
+        // A partition is indexed before it is written.
+        self.blocks.iter().for_each(|file| file.claim_up_to(layer.blocks.end()));
+        self.chains.iter().for_each(|file| file.claim_up_to(chains_end));
         index.fences.shrink_to_fit();
         Ok(index)
     }

@@ -262,6 +262,21 @@ fn a_file_that_is_cut_short_costs_only_the_values_that_it_lost() {
 }
 
 #[test]
+fn a_new_value_never_passes_for_one_that_a_cut_has_lost() {
+    for bytes in [100, 1300] {
+        let mut store = Store::new();
+        let (lost, later) = ((1, &b"lost"[..]), (2, &b"next"[..]));
+        store.save_one(lost, &vec![1; bytes], Unsaved::Whole);
+        let path = store.folder.value_file(store.partition().files().last().unwrap().id);
+        fs::write(path, b"").unwrap();
+        store.reopen();
+        store.save_one(later, &vec![2; bytes], Unsaved::Whole);
+        assert_eq!(store.text(DB, lost), Err(ErrorKind::Corrupt));
+        assert_eq!(store.text(DB, later), Ok(Some(vec![2; bytes])));
+    }
+}
+
+#[test]
 fn a_merge_that_fails_takes_no_room_and_loses_nothing() {
     let mut store = Store::new();
     let key = (1, &b"k"[..]);
