@@ -49,6 +49,11 @@ pub(crate) trait Backend: Send + Sync {
         true
     }
 
+    /// Whether the feed may void answers by their [`Loaded::tags`], which a client's value lacks.
+    fn tags_answers(&self) -> bool {
+        false
+    }
+
     /// Streams every id, or those that `query` returns, to `found`.
     fn list<'a>(
         &'a self,

@@ -94,9 +94,11 @@ impl Shielded<'_, '_> {
             }
             body => Some(body),
         };
+        let needs_tags =
+            namespace.policy.source.as_ref().is_some_and(|it| it.backend.tags_answers());
         let write = match is_collection {
             true => Write::SetCollection,
-            false => Write::SetText { fits_shape: body.is_some() },
+            false => Write::SetText { fits_shape: body.is_some() && !needs_tags },
         };
         match policy::on_write(namespace.filler, write) {
             WriteDecision::Keep => Ok(body),

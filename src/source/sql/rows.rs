@@ -204,6 +204,10 @@ impl<D: Dialect> Backend for Rows<D> {
         self.lookup.table.is_some() || self.lookup.keys.is_some()
     }
 
+    fn tags_answers(&self) -> bool {
+        self.lookup.query.is_some() && !self.lookup.depends_on.is_empty()
+    }
+
     fn reports_new_ids(&self) -> bool {
         self.lookup.table.is_some()
     }

@@ -136,6 +136,9 @@ fn a_change_reloads_the_copies_that_it_concerns_and_no_others(engine: Engine) {
         client.check(read, expected);
         assert_eq!(counter(&mut client, "source_loads") - before, loads, "{change}");
     }
+    // A client's value has no tags, so no change to its author could void it.
+    client.check("SET post:3 mine", "+OK");
+    client.check("GET post:3", r#""Bo""#);
 }
 
 fn views_and_functions_are_followed_and_what_is_coarse_is_named(engine: Engine) {
