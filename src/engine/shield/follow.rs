@@ -15,7 +15,9 @@ use futures_util::{
 };
 use tokio::{sync::mpsc, time::Instant};
 
-use super::{ActiveNamespace, Earlier, FilterState, epochs::save_epochs, watch::FeedState};
+use super::{
+    ActiveNamespace, Earlier, FilterState, epochs::save_epochs, policy::Filler, watch::FeedState,
+};
 use crate::{
     base::{Error, ErrorKind},
     bloom::CountingFilter,
@@ -67,6 +69,8 @@ struct FeedConsumer {
     rested: Instant,
     retry: Duration,
     recorded: Instant,
+    /// When the values that the application set under a feed that is now lost are to be voided.
+    void_at: Option<Instant>,
 }
 
 pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNamespace>) {
@@ -102,6 +106,7 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNames
         rested: now,
         retry: FIRST_RETRY,
         recorded: now,
+        void_at: None,
     };
     consumer.filter.on_gap();
     let mut messages = Vec::new();
@@ -113,7 +118,10 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNames
             () = consumer.namespace.reset_wanted.notified() => consumer.apply(Message::Reset).await,
             scanned = &mut consumer.scan => consumer.finish_scan(scanned),
             () = consumer.namespace.rebuild_wanted.notified() => consumer.next_scan = Some(Instant::now()),
-            _ = poll.tick() => consumer.watch_for_drift(),
+            _ = poll.tick() => {
+                consumer.watch_for_drift();
+                consumer.void_if_due();
+            }
             _ = receiver.recv_many(&mut messages, CHANGES_PER_STEP) => {
                 if overflowed.load(SeqCst) {
                     // What was lost is unknown, so nothing that is queued can vouch for the filter.
@@ -188,6 +196,7 @@ impl FeedConsumer {
             }
             Message::Heartbeat(at) => self.note_heartbeat(at).await,
             Message::Began => {
+                self.void_at = None;
                 self.start_over(Earlier::Unwatched).await;
                 namespace.set_feed_state(FeedState::Live(Instant::now()));
                 namespace.barrier.set_feed(self.feed.as_ref());
@@ -244,6 +253,15 @@ impl FeedConsumer {
         } else if before == FeedState::Starting {
             self.next_scan = self.next_scan.map(|_| Instant::now());
         }
+        if namespace.filler == Filler::Application {
+            // A database that is down needs the values most, so a broken feed is given some time.
+            let is_missing = matches!(state, FeedState::Missing(_));
+            let grace =
+                if is_missing { Duration::ZERO } else { namespace.policy.lifetimes.fresh_for };
+            if matches!(before, FeedState::Live(_)) || (is_missing && self.void_at.is_some()) {
+                self.void_at = Some(Instant::now() + grace.min(FOREVER));
+            }
+        }
         if let Some(reason) =
             state.problem().filter(|_| before != state && self.filter.relies_on_feed())
         {
@@ -255,6 +273,13 @@ impl FeedConsumer {
                 "namespace {:?} has no change feed, so {consequence}: {reason}",
                 namespace.policy.name()
             );
+        }
+    }
+
+    /// Such values have no deadline, and nothing deletes them any more.
+    fn void_if_due(&mut self) {
+        if self.void_at.take_if(|due| *due <= Instant::now()).is_some() {
+            self.engine.forget_earlier(&self.namespace, Earlier::Unwatched);
         }
     }
 

@@ -162,7 +162,7 @@ impl Shielded<'_, '_> {
             return Meta { deadline: Some(now), freshness: Some(freshness) };
         };
         // With no feed to delete it, the value must not outlive the namespace's own lifetime.
-        let is_bounded = namespace.policy.rereads || !namespace.expects_feed();
+        let is_bounded = namespace.policy.rereads || !namespace.has_live_feed();
         let fresh_for = namespace.policy.lifetimes.fresh_for.as_millis() as Millis;
         let deadline = meta.deadline.into_iter().chain(is_bounded.then_some(now + fresh_for)).min();
         let (definition, provenance) = (namespace.definition(), Provenance::written(read));

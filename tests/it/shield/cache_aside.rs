@@ -60,5 +60,17 @@ fn the_feed_deletes_what_the_application_sets_and_a_late_set_is_not_kept(engine:
     client.check("GET user:7", r#""before-the-gap""#);
     assert_eq!(counter(&mut client, "source_loads"), 0);
     server.restart();
-    server.client().check("GET user:7", "nil");
+    let mut client = server.client();
+    client.check("GET user:7", "nil");
+
+    // A value without a deadline does not outlast its feed.
+    client.ok("SW.SYNC TIMEOUT 60000");
+    client.check("GET user:8", "nil");
+    client.ok("SET user:8 unwatched");
+    client.check("TTL user:8", "-1");
+    database.run(match engine.is_postgres() {
+        true => "DROP PUBLICATION seawall",
+        false => "SET GLOBAL binlog_format = MIXED",
+    });
+    await_value(&mut client, "user:8", "nil");
 }
