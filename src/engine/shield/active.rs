@@ -166,6 +166,7 @@ impl ActiveNamespace {
                 was_live: false,
                 latest: epochs.watched,
                 previous: Span::default(),
+                synced_epoch: 0,
             }),
             expects_feed: has_feed.into(),
             has_exact_nils: has_feed.into(),
@@ -246,6 +247,8 @@ impl ActiveNamespace {
         self.purged_at.fetch_max(replaced.purged_at.load(SeqCst), SeqCst);
         let latest = replaced.watch.lock().latest;
         self.watch.lock().latest = latest;
+        let synced_epoch = replaced.watch.lock().synced_epoch;
+        self.watch.lock().synced_epoch = synced_epoch;
     }
 
     /// Epochs follow the clock where they can, so that a replica's compare with its primary's.

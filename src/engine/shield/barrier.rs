@@ -192,6 +192,9 @@ impl Engine {
                     }
                 }
                 namespace.doubt_adopted_copies(&engine, true);
+                if namespace.barrier.has_passed(arrived) {
+                    namespace.note_synced();
+                }
             }
             Ok(())
         }

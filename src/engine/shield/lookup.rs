@@ -236,7 +236,9 @@ impl Shielded<'_, '_> {
         let namespace = self.owner(place);
         let is_pinned = namespace.pins(key);
         let may_outlast_failure = !namespace.policy.is_strong()
-            && (hit.age != Age::Unwatched || is_pinned || namespace.is_soon_after_gap(copy, now));
+            && (hit.age != Age::Unwatched
+                || (!namespace.is_before_sync(copy)
+                    && (is_pinned || namespace.is_soon_after_gap(copy, now))));
         let mut loading = self.loading(read);
         loop {
             match policy::on_hit(Hit {

@@ -41,6 +41,8 @@ pub(super) struct Watch {
     pub(super) latest: Span,
     /// The span before the latest gap.
     pub(super) previous: Span,
+    /// A sync has promised that no copy of an earlier epoch is served again.
+    pub(super) synced_epoch: u32,
 }
 
 impl ActiveNamespace {
@@ -70,6 +72,16 @@ impl ActiveNamespace {
         let watch = &mut *self.watch.lock();
         watch.previous =
             std::mem::replace(&mut watch.latest, Span { from_epoch: epoch, until: now });
+    }
+
+    /// Notes that a sync has vouched for the copies that the feed has watched, and for no others.
+    pub(super) fn note_synced(&self) {
+        let watch = &mut *self.watch.lock();
+        watch.synced_epoch = watch.latest.from_epoch;
+    }
+
+    pub(super) fn is_before_sync(&self, copy: &Freshness) -> bool {
+        (copy.definition as u32) < self.watch.lock().synced_epoch
     }
 
     /// Whether a nil from memory must be true after its request arrived.

@@ -214,6 +214,10 @@ fn a_copy_from_before_a_gap_is_reloaded_before_it_is_served(engine: Engine) {
     database.run("DELETE FROM users WHERE id = 5");
     client.ok("SW.SYNC TIMEOUT 60000");
     client.check("GET user:5", "nil");
+
+    // After a sync, not even the stale windows let such a copy out.
+    database.stop();
+    assert_error(&get(&mut client, "lenient:4"), "UNAVAILABLE", "");
 }
 
 fn with_the_source_gone_only_what_needs_no_proof_is_answered(engine: Engine) {
