@@ -21,7 +21,7 @@ use super::{
 use crate::source::{
     Lookup,
     sql::{
-        Fault, Purpose,
+        Dialect, Fault, Purpose,
         feed::{
             Batch, ChangeLog, Coverage, Polled, Position, Subscriber, SubscriberId,
             WAITING_FOR_WRITERS,
@@ -187,13 +187,8 @@ impl ChangeLog<Postgres> for Wal {
         Ok(self.settled.1)
     }
 
-    /// An open transaction can leave the end unflushed for many seconds. Taking a transaction id
-    /// makes this query commit, which has the log flushed.
     async fn flush(&mut self) -> Result<(), Fault> {
-        const FLUSH: &str =
-            "SELECT CASE WHEN pg_current_wal_insert_lsn() > pg_current_wal_flush_lsn()
-            THEN pg_current_xact_id() END";
-        Ok(self.monitor.client.batch_execute(FLUSH).await?)
+        Postgres::flush(&mut self.monitor).await
     }
 
     async fn start(&mut self) -> Result<(), Fault> {

@@ -208,6 +208,15 @@ impl Dialect for Postgres {
         Ok(Progress { server: row.try_get(0)?, position: row.try_get(1)? })
     }
 
+    /// An open transaction can leave the end unflushed for many seconds. Taking a transaction id
+    /// makes this query commit, which has the log flushed.
+    async fn flush(connection: &mut Connection) -> Result<(), Fault> {
+        const FLUSH: &str =
+            "SELECT CASE WHEN pg_current_wal_insert_lsn() > pg_current_wal_flush_lsn()
+            THEN pg_current_xact_id() END";
+        Ok(connection.client.batch_execute(FLUSH).await?)
+    }
+
     async fn standing(connection: &mut Connection, primary: &Progress) -> Result<Standing, Fault> {
         let query = format!(
             "SELECT server = $1, pg_is_in_recovery() AND pg_last_wal_replay_lsn() >= $2::pg_lsn

@@ -54,6 +54,11 @@ pub(super) trait Dialect: Send + Sync + Sized + 'static {
     /// How far this server's history goes.
     fn progress(connection: &mut Self::Connection) -> impl Answer<Progress>;
 
+    /// Has the server write out the end of its log, if it sends replicas only what it has written.
+    fn flush(_: &mut Self::Connection) -> impl Answer<()> {
+        async { Ok(()) }
+    }
+
     fn standing(connection: &mut Self::Connection, primary: &Progress) -> impl Answer<Standing>;
 
     /// Checks the `table` or `query` of `lookup` against the server's catalogue.

@@ -116,18 +116,25 @@ impl<D: Dialect> SqlSource<D> {
         let progress = D::progress(asking.connection()).await;
         let progress = asking.finish(progress)?;
         let patience = if self.may_read_primary { REPLICA_PATIENCE } else { self.timeout / 2 };
-        let began = Instant::now();
+        let (began, mut may_flush) = (Instant::now(), true);
         loop {
             let standing = D::standing(connection, &progress).await?;
             *self.known_primary.lock() = (standing == Standing::Same).then(|| progress.clone());
             if standing != Standing::Behind {
                 return Ok(true);
             }
-            if began.elapsed() >= patience {
+            // Read once, or the wait could end between the two checks with nothing flushed.
+            let waited = began.elapsed();
+            if waited >= REPLICA_PATIENCE && std::mem::take(&mut may_flush) {
+                let mut asking = primary.lookups.lease().await?;
+                let flushed = D::flush(asking.connection()).await;
+                asking.finish(flushed)?;
+            }
+            if waited >= patience {
                 let behind = || Fault::Failed("the replica is behind its primary".into());
                 return self.may_read_primary.then_some(false).ok_or_else(behind);
             }
-            tokio::time::sleep(began.elapsed().min(LONGEST_PAUSE)).await;
+            tokio::time::sleep(waited.min(LONGEST_PAUSE)).await;
         }
     }
 
