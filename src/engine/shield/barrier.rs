@@ -155,7 +155,7 @@ impl Progress {
         for (namespace, deadline) in self.asked.iter().filter(|_| self.must_wait) {
             let barrier = &namespace.barrier;
             let passed = barrier.wait(self.arrived, || barrier.state.lock().feed.is_none());
-            let _looked_up_instead = time::timeout_at(*deadline, passed).await;
+            let _looked_up_instead = timeout_at(*deadline, passed).await;
         }
         self.must_wait = false;
     }
@@ -163,6 +163,13 @@ impl Progress {
     pub(in crate::engine) fn release_loads(&mut self) {
         self.loads.clear();
     }
+}
+
+/// The caller may be a thread with no runtime.
+fn timeout_at<F: Future>(deadline: time::Instant, work: F) -> time::Timeout<F> {
+    let runtime = crate::base::runtime();
+    let _entered = runtime.enter();
+    time::timeout_at(deadline, work)
 }
 
 impl Engine {
@@ -178,7 +185,7 @@ impl Engine {
             active.iter().for_each(|namespace| _ = namespace.barrier.ask());
             for namespace in active.iter() {
                 let mut namespace = namespace.clone();
-                while !time::timeout_at(deadline, namespace.catch_up(arrived))
+                while !timeout_at(deadline, namespace.catch_up(arrived))
                     .await
                     .map_err(|_| namespace.unavailable(namespace.why_behind()))?
                 {

@@ -108,6 +108,7 @@ fn nothing_needs_a_runtime() {
     assert_eq!(cache.entries([9, 0, 0]).count(), 1);
     assert_eq!(cache.get("e:1").unwrap().unwrap(), "1");
     cache.invalidate_namespace("e:").unwrap();
+    cache.sync_sources(Duration::from_secs(60)).unwrap();
     assert_eq!(cache.command(["SADD", "set", "a"]).unwrap().as_int(), Some(1));
 
     let mut loading =
