@@ -54,7 +54,10 @@ fn measure_source(engine: Engine, options: &Options) {
         sleep(Duration::from_millis(2));
         session.run(&format!("UPDATE users SET name = '{name}' WHERE id = {id}"));
         let committed = Instant::now();
-        while cache.ok(&read) != name.as_str() {}
+        while cache.ok(&read) != name.as_str() {
+            // Spinning would take the core that the database needs.
+            sleep(Duration::from_micros(100));
+        }
         delays += committed.elapsed().as_micros() as u64;
     }
     let [lag, worst_lag] = [0.5, 0.99].map(|at| figure(delays.value_at_quantile(at) as f64 / 1e3));
