@@ -36,6 +36,9 @@ const RETRY_AFTER_REFUSING: Duration = Duration::from_secs(30);
 const ACK_INTERVAL: Duration = Duration::from_secs(1);
 /// Valkey sends its own RDB version, which has field expiry, only to a replica that says this.
 const VALKEY_VERSION: &str = "9.1.0";
+/// Parts of the errors that `PSYNC ... FAILOVER` gets from a server that has taken over.
+const ERRORS_OF_A_PRIMARY: [&str; 4] =
+    ["can't be sent to a master", "too many snapshots", "no snapshot can be made", "-IOERR"];
 
 /// The primary that this server is to follow.
 pub(super) struct Primary {
@@ -101,6 +104,8 @@ pub(super) struct PrimaryLink {
     pub(super) host: Arc<dyn Host>,
     pub(super) primary: Arc<Primary>,
     pub(super) executor: ReplicaApplier,
+    /// `PSYNC ... FAILOVER` has been sent before, and may have been obeyed.
+    has_handed_over: bool,
 }
 
 impl PrimaryLink {
@@ -112,8 +117,10 @@ impl PrimaryLink {
     pub(super) fn run(host: Arc<dyn Host>, primary: Arc<Primary>) {
         let executor =
             ReplicaApplier { commands: host.clone().executor(), asked_to_acknowledge: false };
-        let (mut this, mut pause) =
-            (Self { host, primary: primary.clone(), executor }, FIRST_RETRY);
+        let (mut this, mut pause) = (
+            Self { host, primary: primary.clone(), executor, has_handed_over: false },
+            FIRST_RETRY,
+        );
         loop {
             let Err(error) = this.follow_once();
             if primary.unwanted.is_cancelled() {
@@ -191,15 +198,24 @@ impl PrimaryLink {
         self.stream(&mut link)
     }
 
-    /// The last step of a `FAILOVER`. If the connection breaks, the successor may have taken over,
-    /// so only its refusal makes us the primary again.
-    fn hand_over(&self, link: &mut Link, id: &str, next_byte: &str) -> Result<String, ReadError> {
+    /// The last step of a `FAILOVER`. We become the primary again only if the successor is certain
+    /// not to be one, which is when it refuses our first request.
+    fn hand_over(
+        &mut self,
+        link: &mut Link,
+        id: &str,
+        next_byte: &str,
+    ) -> Result<String, ReadError> {
+        let is_first = !std::mem::replace(&mut self.has_handed_over, true);
         let answer = link.ask(&["PSYNC", id, next_byte, "FAILOVER"])?;
+        let is_primary = !answer.starts_with('-')
+            || ERRORS_OF_A_PRIMARY.iter().any(|text| answer.contains(*text));
         self.while_wanted(|tx| {
-            if answer.starts_with('-') {
-                return Replication::abort_failover(&self.host, tx, &answer).map(drop);
+            if is_primary {
+                failover::end(&*self.host);
+            } else if is_first {
+                Replication::abort_failover(&self.host, tx, &answer)?;
             }
-            failover::end(&*self.host);
             Ok(())
         })?;
         Ok(answer)

@@ -149,6 +149,23 @@ fn a_primary_whose_successor_refuses_stays_the_primary() {
 }
 
 #[test]
+fn a_primary_follows_a_successor_that_has_taken_over_already() {
+    let primary = Server::seawall(&[]);
+    let mut replica = replica_of(&primary, &[]);
+    primary.client().check("WAIT 1 0", "1");
+    let mut operator = replica.client();
+    operator.ok("PING");
+    replica.signal(Signal::STOP);
+    primary.client().ok(&format!("FAILOVER TO 127.0.0.1 {} FORCE TIMEOUT 20", replica.port()));
+    await_state(&primary, ["slave", "failover-in-progress"]);
+    // As if it had obeyed an earlier request, whose reply was lost.
+    operator.send("REPLICAOF NO ONE");
+    replica.signal(Signal::CONT);
+    await_state(&primary, ["slave", "no-failover"]);
+    assert_converges(&replica, &primary);
+}
+
+#[test]
 fn nothing_expires_during_a_pause() {
     for settings in [&["--save", ""][..], &["--maxmemory", "1"]] {
         let primary = Server::seawall(settings);
