@@ -170,6 +170,11 @@ impl Config {
             ("include" | "user" | "deluser" | "rename-command", _) => {
                 return Err(wrong_count(values));
             }
+            // JSON is built in.
+            ("loadmodule", [module, ..])
+                if ["rejson.so", "librejson.so"]
+                    .iter()
+                    .any(|it| Path::new(module).ends_with(it)) => {}
             ("loadmodule", _) => return Err("Seawall cannot load modules".into()),
             ("sentinel", _) => return Err("Seawall is no Sentinel; run redis-sentinel".into()),
             ("namespaces", [file]) if !file.is_empty() => {

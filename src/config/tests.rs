@@ -65,6 +65,13 @@ fn arguments_are_read_as_redis_server_reads_them() {
 }
 
 #[test]
+fn the_json_module_counts_as_loaded() {
+    for line in ["loadmodule /usr/lib/redis/modules/rejson.so", "loadmodule librejson.so A 1"] {
+        assert_eq!(load(line, &[]).1.err(), None);
+    }
+}
+
+#[test]
 fn errors_name_file_line_and_reason() {
     for (line, reason) in [
         ("cluster-enabled yes", "cluster-enabled: Seawall has no cluster mode"),
