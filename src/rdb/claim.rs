@@ -95,6 +95,20 @@ impl Claim {
             .map_err(|cause| Error::io(format!("cannot write {}", path.display()), cause))
     }
 
+    /// Under `appendonly yes` Redis tells instances apart by their append-only files alone.
+    pub(super) fn refuse_other_instance(&self, config: &Config, store: &Path) -> Result<(), Error> {
+        let (folder, file) = (&self.appenddirname, &self.appendfilename);
+        let differs = *folder != config.appenddirname || *file != config.appendfilename;
+        if self.appendonly && config.appendonly && differs {
+            return Err(Error::config(format!(
+                "{} belongs to the instance with `appenddirname {folder}` and `appendfilename {file}`; \
+                 keep those names, or give this instance a `dbfilename` of its own",
+                store.display()
+            )));
+        }
+        Ok(())
+    }
+
     pub(super) fn take_names(&mut self, config: &Config) {
         self.dbfilenames.retain(|name| *name != config.dbfilename);
         self.dbfilenames.push(config.dbfilename.clone());

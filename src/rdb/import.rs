@@ -79,6 +79,7 @@ impl Import {
         let claim = Claim::read(&store)?;
         plan.dir_lock = claim.is_none().then_some(dir_lock);
         plan.claim = claim.unwrap_or_default();
+        plan.claim.refuse_other_instance(config, &store)?;
         plan.claim.take_names(config);
         let remains = Remains::find(config, &store)?;
         if Engine::holds_store(&store) && !is_unfinished(&store) {

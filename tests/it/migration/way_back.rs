@@ -174,6 +174,20 @@ fn instances_that_share_a_dir_keep_their_own_keys() {
 }
 
 #[test]
+fn an_instance_that_differs_only_in_its_append_only_files_is_refused() {
+    let mut first = Server::seawall(&["--appendonly", "yes"]);
+    first.client().ok("SET k v");
+    first.stop();
+    for name in ["--appendfilename", "--appenddirname"] {
+        let second = Builder::seawall().in_dir(first.dir());
+        let complaint = second.args(&["--appendonly", "yes", name, "other"]).refused();
+        assert!(complaint.contains("a `dbfilename` of its own"), "{complaint}");
+    }
+    first.restart();
+    first.client().check("GET k", r#""v""#);
+}
+
+#[test]
 fn a_store_follows_a_dbfilename_that_is_set_while_it_runs() {
     let mut seawall = Server::seawall(&["--enable-protected-configs", "yes"]);
     let _neighbour = start_in(Kind::Seawall, seawall.dir(), &["--dbfilename", "taken.rdb"]);
