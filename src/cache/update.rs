@@ -51,16 +51,24 @@ impl Cache {
             let old = tx.string(key)?;
             let change = change.take().expect("only the first lookup of a key can have to wait");
             let (new, result) = change(old)?;
-            match (old, new) {
-                (old, new) if old == new.as_deref() => {}
-                (_, None) => drop(tx.delete(key, Event::DEL)?),
+            let stored = match (old, new) {
+                (old, new) if old == new.as_deref() => Ok(()),
+                (_, None) => tx.delete(key, Event::DEL).map(drop),
                 (old, Some(new)) => {
                     let exists = old.is_some();
                     tx.with_room_for(key, new.len(), |tx| {
                         if exists { tx.replace_string(key, &new) } else { create(tx, &new) }
-                    })?
+                    })
                 }
-            }
+            };
+            // Others may have filled the namespace meanwhile, and `change` cannot run again.
+            stored.map_err(|error| match error {
+                TxError::Wait => TxError::Failed(Error::new(
+                    ErrorKind::Full,
+                    "the namespace is at its max_memory",
+                )),
+                error => error,
+            })?;
             Ok(result)
         })
         .await
