@@ -93,7 +93,9 @@ impl Shielded<'_, '_> {
         lease_for: Millis,
         found: impl FnOnce(&Entry) -> R,
     ) -> Result<(Leased, Option<R>), TxError> {
-        let place = self.0.locate(key, Purpose::Use)?;
+        let mut place = self.0.locate(key, Purpose::Use)?;
+        // Plain reads are not shown it.
+        place.exists = place.exists || self.holds_last_resort(key, place);
         let Some(entry) = self.use_whole(key, place)? else {
             return Ok((self.lease_absent(key, place, lease_for), None));
         };

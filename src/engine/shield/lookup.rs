@@ -95,12 +95,34 @@ impl Shielded<'_, '_> {
             (Filler::Application, _) => self.find_filled(read, reads),
             (Filler::Source { .. }, Some(slot)) if reads => self.hit(read, slot),
             (Filler::Source { .. }, None) if reads => self.miss(read),
+            // Only a caller whose load has failed may have it, and plain reads load nothing.
+            (Filler::Clients, Some(_)) if reads && self.holds_last_resort(key, place) => {
+                Ok(Place { exists: false, ..place })
+            }
             (Filler::Clients, Some(slot)) if reads && self.engine.is_durable() => {
                 self.reread_if_due(read, slot);
                 Ok(place)
             }
             _ => Ok(place),
         }
+    }
+
+    /// Whether a place, hidden or not, has a value that was filled under a lease and is by now
+    /// within `stale_if_error`.
+    #[inline]
+    pub(super) fn holds_last_resort(&mut self, key: &[u8], place: Place) -> bool {
+        let may_have = |it: &Arc<ActiveNamespace>| {
+            it.filler == Filler::Clients
+                && !it.policy.lifetimes.stale_if_error.is_zero()
+                && it.rule_broken_by(key, false).is_none()
+        };
+        let Some(slot) = place.slot else { return false };
+        if !self.namespace(place).is_some_and(may_have) {
+            return false;
+        }
+        let now = self.now();
+        let meta = self.db_shard(place.lock).entry(slot).meta();
+        meta.copy().is_some() && self.owner(place).age(&meta, now) == Age::LastResort
     }
 
     /// Whether a copy or a null entry that `provenance` describes has been spared by every purge.

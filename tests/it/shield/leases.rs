@@ -102,6 +102,8 @@ fn a_namespace_may_keep_no_null_entry_and_serve_an_old_value_only_after_a_failur
     let first = lease(&mut client, "a:1");
     client.check(&format!("SW.FILL a:1 {first} VALUE old"), "1");
     sleep(Duration::from_millis(5));
+    client.check("GET a:1", "nil");
+    client.check("EXISTS a:1", "0");
     let reload = lease(&mut client, "a:1");
     client.check(&format!("SW.FILL a:1 {reload} FAILED"), "1");
     token(client.run("SW.GET a:1"), "stale", r#""old""#);
