@@ -11,6 +11,8 @@ use crate::{
 
 /// A pass begins when it can give back one part in this many of the entries' bytes, and the minimum.
 const SLACK_SHARE: u64 = 48;
+/// With half of the budget to spare, more slabs are left to empty by themselves.
+const ROOMY_SLACK_SHARE: u64 = 4;
 const MIN_SLACK_BYTES: u64 = 2 << 20;
 /// Buckets that are visited under one hold of a shard's lock.
 const STEP_BUCKETS: usize = 512;
@@ -43,11 +45,12 @@ impl Defragmenter {
     }
 
     /// Begins a pass if one is worth it.
-    pub(super) fn review(&self, used_bytes: u64) {
+    pub(super) fn review(&self, used_bytes: u64, budget: u64) {
+        let share = if used_bytes > budget / 2 { SLACK_SHARE } else { ROOMY_SLACK_SHARE };
         let Some(mut state) = self.state.try_lock().filter(|it| it.pass.is_none()) else { return };
         let reclaimable_bytes = reclaimable_bytes();
         state.left_bytes = state.left_bytes.min(reclaimable_bytes);
-        if reclaimable_bytes > state.left_bytes + (used_bytes / SLACK_SHARE).max(MIN_SLACK_BYTES) {
+        if reclaimable_bytes > state.left_bytes + (used_bytes / share).max(MIN_SLACK_BYTES) {
             let pass = |evacuation| Pass { evacuation, shard: 0, bucket: 0, reclaimable_bytes };
             state.pass = Evacuation::begin().map(pass);
             self.is_running.store(state.pass.is_some(), Relaxed);

@@ -85,7 +85,7 @@ impl Memory {
     #[cold]
     fn review(&self) {
         let used_bytes = self.totals.bytes();
-        self.defragmenter.review(used_bytes);
+        self.defragmenter.review(used_bytes, self.budget());
         // Far from the bound, the overhead is mostly memory that was just freed.
         if let Some(resident_bytes) = self.resident_bytes.filter(|_| used_bytes > self.budget() / 2)
         {
