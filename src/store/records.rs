@@ -232,8 +232,13 @@ impl Records {
         (manifest.openings + 1) << OPENING_SHIFT
     }
 
-    pub(super) fn new_id(&self) -> u64 {
-        self.next_id.fetch_add(1, Relaxed)
+    /// For a file of that partition. Its low bits say whose it is, which a salvage needs to know.
+    pub(super) fn new_id(&self, partition: usize) -> u64 {
+        self.next_id.fetch_add(1 << PARTITION_BITS, Relaxed) | partition as u64
+    }
+
+    pub(super) fn owner_of(file_id: u64) -> usize {
+        (file_id % (1 << PARTITION_BITS)) as usize
     }
 
     /// Stores `batches` durably, and says what each changed, in the order that it leaves them in.

@@ -281,9 +281,10 @@ fn a_merge_that_fails_takes_no_room_and_loses_nothing() {
     let mut store = Store::new();
     let key = (1, &b"k"[..]);
     (1..=2).for_each(|round| store.save_one(key, &vec![round; 50_000], Unsaved::Whole));
-    let id = store.records.new_id();
+    let [earlier, id] = [(); 2].map(|()| store.records.new_id(0));
+    let next_but_one = id + 2 * (id - earlier);
     // The blocks' file can be made, and the long values' cannot.
-    fs::create_dir(store.folder.value_file(id + 2)).unwrap();
+    fs::create_dir(store.folder.value_file(next_but_one)).unwrap();
     let upkeep = Upkeep {
         databases: &DATABASES,
         is_disk_tight: true,
@@ -291,7 +292,7 @@ fn a_merge_that_fails_takes_no_room_and_loses_nothing() {
         duration: Duration::MAX,
     };
     assert!(store.records.maintain(&mut store.manifest, &upkeep).is_err());
-    fs::remove_dir(store.folder.value_file(id + 2)).unwrap();
+    fs::remove_dir(store.folder.value_file(next_but_one)).unwrap();
     store.records.repair(&store.manifest).unwrap();
     assert_eq!(
         (store.folder.value_files().unwrap().len(), store.folder.generations().unwrap()),

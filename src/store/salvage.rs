@@ -50,7 +50,7 @@ impl Records {
         let any = self.slots[0].current.load_full();
         let mut found = Partition::empty(0, any.tree.clone(), any.hasher.clone());
         let (mut frame, mut reader) = (Vec::new(), BlockReader::new());
-        let (mut offset, mut last) = (0, None);
+        let (mut offset, mut last, mut is_in_doubt) = (0, None, false);
         while let Some(bytes) = read_frame(file, offset, &mut frame) {
             // A chain starts with an empty extent, and a block with the flag of its first stamp.
             if offset == 0 && frame.get(HEADER_BYTES) == Some(&0) {
@@ -71,10 +71,16 @@ impl Records {
                 if let Payload::Chain(chain) = record.payload
                     && chain != Chain::LOST
                     && found.chains.is_none()
+                    && !is_in_doubt
                 {
-                    // A checksum is bound to its file, so only the right one can be read.
-                    let holds_it = |file: &&Arc<DataFile>| chain.read(Some(&***file)).is_ok();
-                    found.chains = files.iter().find(holds_it).cloned();
+                    // Any file may have a sound frame at that place, so a doubt leaves it unread.
+                    let mut candidates = files.iter().filter(|file| {
+                        Self::owner_of(file.id) == found.number && chain.read(Some(file)).is_ok()
+                    });
+                    match (candidates.next(), candidates.next()) {
+                        (_, Some(_)) => is_in_doubt = true,
+                        (only, None) => found.chains = only.cloned(),
+                    }
                 }
             }
             found.layers.last_mut()?.blocks.bytes += bytes;

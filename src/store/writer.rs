@@ -35,15 +35,15 @@ pub(super) enum Merge {
 }
 
 impl Records {
-    fn appender(&self, file: Option<Arc<DataFile>>) -> Appender<'_> {
-        Appender::new(&self.folder, file, self.new_id())
+    fn appender(&self, of: &Partition, file: Option<Arc<DataFile>>) -> Appender<'_> {
+        Appender::new(&self.folder, file, self.new_id(of.number))
     }
 
     /// For a layer of up to `size`, which takes the place of the layers from `first` on.
     fn layer_writer<'a>(&'a self, old: &'a Partition, first: usize, size: Size) -> LayerWriter<'a> {
         let sizes = [&old.sizes()[..first], &[size]].concat();
         let index = Index::new(self.allowance().divide(&sizes)[first], size.records);
-        let blocks = self.appender(old.blocks.clone().filter(|_| first > 0));
+        let blocks = self.appender(old, old.blocks.clone().filter(|_| first > 0));
         LayerWriter::new(&old.tree, &old.hasher, blocks, index)
     }
 
@@ -59,7 +59,7 @@ impl Records {
             bytes: batches.iter().map(Batch::record_bytes).sum(),
         };
         let mut layer = self.layer_writer(old, old.layers.len(), size);
-        let (mut next, mut chains) = (old.clone(), self.appender(old.chains.clone()));
+        let (mut next, mut chains) = (old.clone(), self.appender(old, old.chains.clone()));
         let mut cursors: Vec<_> =
             old.layers.iter().map(|layer| Cursor::new(old, layer, Source::Blocks)).collect();
         let mut throttle = Throttle::new();
@@ -101,7 +101,7 @@ impl Records {
             bytes: merged.iter().map(|layer| layer.blocks.bytes).sum(),
         };
         let mut layer = self.layer_writer(old, first, size);
-        let mut chains = self.appender(old.chains.clone().filter(|_| !moves_chains));
+        let mut chains = self.appender(old, old.chains.clone().filter(|_| !moves_chains));
         let (mut usage, mut throttle) = (BTreeMap::<_, Usage>::new(), Throttle::new());
         let sources = if old.usage.is_empty() { &[] } else { merged };
         merge(old, sources, Source::Blocks, EVERYTHING, |record| {

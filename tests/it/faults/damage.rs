@@ -157,6 +157,7 @@ fn damage_at_random(file: &str, value_bytes: usize) {
         assert!(errors.is_none_or(|errors| keys >= KEYS - errors), "{keys} keys: {printed}");
         // The files of values repeat every key, so sled alone can lose none for good.
         if harms_sled {
+            assert_eq!(keys, KEYS, "{printed}");
             assert_kept(&mut rescued.client(), 0..KEYS, value_bytes);
         }
         salvaged += keys;
