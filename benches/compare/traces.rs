@@ -4,7 +4,7 @@ use std::{path::Path, process::Command};
 
 use fastrand::Rng;
 
-use crate::options::Options;
+use crate::{options::Options, support::system_program};
 
 /// Of a longer trace, only the start is played.
 const MAX_REQUESTS: u64 = 1_500_000;
@@ -24,7 +24,8 @@ pub fn all(options: &Options) -> Vec<(String, Vec<u64>)> {
 }
 
 fn read(path: &Path, most: u64) -> Vec<u64> {
-    let unpacked = Command::new("xz").arg("-dc").arg(path).output().expect("xz is installed");
+    let xz = system_program("xz").expect("xz is installed");
+    let unpacked = Command::new(xz).arg("-dc").arg(path).output().expect("xz runs");
     assert!(unpacked.status.success(), "xz cannot unpack {}", path.display());
     let numbers = unpacked.stdout.as_chunks().0.iter().take(most as usize);
     numbers.map(|&bytes| u32::from_be_bytes(bytes).into()).collect()

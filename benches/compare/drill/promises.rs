@@ -16,7 +16,7 @@ use crate::{
     support::{
         Builder, Server,
         database::{Database, Engine},
-        encode, system_program,
+        encode, peer_program,
     },
 };
 
@@ -133,7 +133,7 @@ fn own_lookups(database: &Database, rows: u64, options: &Options) -> Option<f64>
     let arguments = format!(
         "-h 127.0.0.1 -p {port} -U postgres -n -M prepared -c {clients} -t {pipelines} shop -f"
     );
-    let output = Command::new(system_program("pgbench")?)
+    let output = Command::new(peer_program("postgres15", "pgbench")?)
         .args(arguments.split(' '))
         .arg(script.path())
         .output();

@@ -17,7 +17,7 @@ use crate::support::{PATIENCE, Process, system_program};
 
 /// It reaches nothing but loopback.
 const OPTIONS: &str = "--headless --hide-scrollbars --disable-gpu --disable-quic --no-first-run --disable-sync \
-    --disable-background-networking --disable-component-update --remote-debugging-pipe";
+    --disable-background-networking --disable-component-update --disable-dev-shm-usage --remote-debugging-pipe";
 
 pub struct Browser {
     pipe: BufReader<UnixStream>,

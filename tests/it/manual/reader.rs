@@ -44,8 +44,9 @@ impl<'a> Reader<'a> {
             Kind::Seawall.program()?,
             peer_program("redis", "redis-cli")?,
             peer_program("python", "python3")?,
+            system_program("curl")?,
+            peer_program("postgres15", "psql")?,
         ];
-        system_program("curl")?;
         let usual = env::var_os("PATH").unwrap_or_default();
         let folders = programs.iter().map(|program| program.parent().unwrap().to_owned());
         let path = env::join_paths(folders.chain(env::split_paths(&usual))).unwrap();

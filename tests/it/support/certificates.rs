@@ -15,6 +15,7 @@ pub struct Certificates {
 impl Certificates {
     pub fn create() -> Self {
         let folder = TempDir::with_prefix("seawall-tls-").expect("a temporary folder");
+        let openssl = super::system_program("openssl").expect("openssl is installed");
         for particulars in [
             "-keyout ca.key -out ca.pem -subj /CN=authority",
             "-keyout server.key -out server.pem -subj /CN=server -CA ca.pem -CAkey ca.key \
@@ -22,7 +23,7 @@ impl Certificates {
         ] {
             let common = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
             let arguments = common.split(' ').chain(particulars.split(' '));
-            let made = Command::new("openssl").args(arguments).current_dir(&folder).output();
+            let made = Command::new(&openssl).args(arguments).current_dir(&folder).output();
             assert!(made.as_ref().is_ok_and(|output| output.status.success()), "openssl: {made:?}");
         }
         let [authority, server_cert, server_key] =

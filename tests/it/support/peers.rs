@@ -20,10 +20,13 @@ pub fn peer_program(peer: &str, program: &str) -> Option<PathBuf> {
     Some(path)
 }
 
-/// A program on `PATH` or in `/usr/sbin`, or a loud [`skip`].
+/// A program that `scripts/setup` unpacks from Debian's packages. Failing that, one on `PATH` or in
+/// `/usr/sbin`, or a loud [`skip`].
 pub fn system_program(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
-    let found = env::split_paths(&path)
+    let found = [peers_dir().join("debian/bin")]
+        .into_iter()
+        .chain(env::split_paths(&path))
         .chain([PathBuf::from("/usr/sbin")])
         .map(|folder| folder.join(program))
         .find(|candidate| candidate.is_file());

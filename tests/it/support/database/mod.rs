@@ -5,11 +5,7 @@ mod session;
 
 use std::{
     fs,
-    os::unix::{
-        self,
-        fs::{MetadataExt, PermissionsExt},
-        process::CommandExt,
-    },
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -19,14 +15,14 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 pub use self::{pooler::Pooler, session::Session};
-use super::{Certificates, Process, free_port, peer_program, skip, system_program, wait_until};
+use super::{Certificates, Process, free_port, peer_program, system_program, wait_until};
 
 /// The password of `app`. A URL cannot hold it as it is.
 pub const PASSWORD: &str = "hunter2/@#?%:";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
-    /// The system's, which on Debian 12 is version 15.
+    /// Version 15.
     Postgres,
     Postgres18,
     MariaDb,
@@ -40,17 +36,7 @@ impl Engine {
 
     fn server_program(self) -> Option<PathBuf> {
         match self {
-            Self::Postgres => {
-                let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-                let newest = versions
-                    .map(|it| it.path().join("bin/postgres"))
-                    .filter(|it| it.is_file())
-                    .max();
-                if newest.is_none() {
-                    skip("postgresql");
-                }
-                newest
-            }
+            Self::Postgres => peer_program("postgres15", "postgres"),
             Self::MariaDb => system_program("mariadbd"),
             Self::Postgres18 => peer_program("postgres", "postgres"),
             Self::MySql => peer_program("mysql", "mysqld"),
@@ -75,8 +61,6 @@ pub struct Database {
     process: Option<Process>,
     program: PathBuf,
     settings: Vec<String>,
-    /// The user and group that run the system's servers, which refuse to run as root.
-    owner: Option<(u32, u32)>,
     root: TempDir,
 }
 
@@ -96,15 +80,9 @@ impl Database {
 
     fn without_files(engine: Engine, settings: &[&str]) -> Option<Self> {
         let root = TempDir::with_prefix("seawall-db-").expect("a temporary folder");
-        let user = if engine.is_postgres() { "postgres" } else { "mysql" };
         let program = engine.server_program()?;
-        let has_user = matches!(engine, Engine::Postgres | Engine::MariaDb) && is_root();
-        let owner = has_user.then(|| (id("-u", user), id("-g", user)));
         let settings = settings.iter().map(|&setting| setting.to_owned()).collect();
-        let database =
-            Self { engine, port: free_port(), process: None, program, settings, owner, root };
-        database.give_away(database.root.path());
-        Some(database)
+        Some(Self { engine, port: free_port(), process: None, program, settings, root })
     }
 
     /// A read replica of a server [`with_feed`](Self::with_feed), which has caught up.
@@ -211,7 +189,6 @@ impl Database {
         let copy = self.root.path().join(file.file_name().expect("a file"));
         fs::copy(file, &copy).expect("a copy");
         fs::set_permissions(&copy, fs::Permissions::from_mode(0o600)).expect("a private file");
-        self.give_away(&copy);
         copy.display().to_string()
     }
 
@@ -304,8 +281,8 @@ impl Database {
         ];
         if self.engine == Engine::MySql {
             options.push("--innodb-redo-log-capacity=8M".into());
-            options.extend(is_root().then(|| "--user=root".into()));
         }
+        options.extend(is_root().then(|| "--user=root".into()));
         options
     }
 
@@ -388,28 +365,16 @@ impl Database {
         }
         let socket = self.root.path().join("data/socket").display().to_string();
         // MariaDB lets in whoever owns its files, and root.
-        let user = if self.engine == Engine::MySql { "root".into() } else { id_text(&["-un"]) };
+        let user = if self.engine == Engine::MySql { "root".into() } else { user_name() };
         let options = mysql_async::OptsBuilder::default().socket(Some(socket));
         Session::mysql(options.user(Some(user)).db_name(Some(name)))
     }
 
     fn command(&self, program: &Path) -> Command {
-        let mut command = Command::new(program);
-        if self.engine == Engine::Postgres18 && is_root() {
-            // It refuses to run as root, and no other user can read root's peers.
-            command = Command::new("unshare");
-            command.args(["--user", "--map-user=1"]).arg(program);
-        }
+        let mut command =
+            if self.engine.is_postgres() { never_as_root(program) } else { Command::new(program) };
         command.current_dir(self.root.path());
-        if let Some((user, group)) = self.owner {
-            command.uid(user).gid(group);
-        }
         command
-    }
-
-    fn give_away(&self, path: &Path) {
-        let (user, group) = self.owner.unzip();
-        unix::fs::chown(path, user, group).expect("a change of owner");
     }
 }
 
@@ -426,11 +391,18 @@ fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-fn id(which: &str, user: &str) -> u32 {
-    id_text(&[which, user]).parse().unwrap_or_else(|_| panic!("there is no user {user}"))
+/// For a program that refuses to run as root. No other user can read root's peers, so root takes
+/// another number in a user namespace.
+fn never_as_root(program: &Path) -> Command {
+    if !is_root() {
+        return Command::new(program);
+    }
+    let mut command = Command::new("unshare");
+    command.args(["--user", "--map-user=1"]).arg(program);
+    command
 }
 
-fn id_text(args: &[&str]) -> String {
-    let output = Command::new("id").args(args).output().expect("the id program");
+fn user_name() -> String {
+    let output = Command::new("id").arg("-un").output().expect("the id program");
     String::from_utf8_lossy(&output.stdout).trim().to_owned()
 }

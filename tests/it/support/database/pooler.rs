@@ -1,12 +1,12 @@
 //! PgBouncer in transaction mode, in front of a PostgreSQL server.
 
-use std::{fs, net::TcpStream, os::unix::process::CommandExt, process::Command};
+use std::{fs, net::TcpStream};
 
 use tempfile::TempDir;
 
 use super::{
     super::{Process, free_port, system_program, wait_until},
-    Database, PASSWORD, id, is_root,
+    Database, PASSWORD, never_as_root,
 };
 
 pub struct Pooler {
@@ -18,7 +18,7 @@ pub struct Pooler {
 impl Pooler {
     /// `settings` are lines of `pgbouncer.ini`. `None` after a loud skip.
     pub fn in_front_of(database: &Database, settings: &str) -> Option<Self> {
-        let mut command = Command::new(system_program("pgbouncer")?);
+        let mut command = never_as_root(&system_program("pgbouncer")?);
         let root = TempDir::with_prefix("seawall-pooler-").expect("a temporary folder");
         let port = free_port();
         let configuration = format!(
@@ -29,11 +29,6 @@ impl Pooler {
         );
         fs::write(root.path().join("pgbouncer.ini"), configuration).expect("pgbouncer.ini");
         fs::write(root.path().join("users"), format!("\"app\" \"{PASSWORD}\"\n")).expect("users");
-        if is_root() {
-            let user = id("-u", "nobody");
-            std::os::unix::fs::chown(&root, Some(user), None).expect("a change of owner");
-            command.uid(user);
-        }
         command.arg("pgbouncer.ini").current_dir(&root);
         let mut process = Process::spawn(command, &root.path().join("pooler.log"));
         wait_until("the pooler listens", || {
