@@ -117,6 +117,8 @@ pub(super) struct Trail {
     pub(super) last_failure: Option<(Instant, Option<String>)>,
     /// Its feed has come back since then, which shows that the source has, though no read asked it.
     pub(super) has_recovered: bool,
+    /// Its feed came back during the latest tick, which may also hold the outage's last failures.
+    feed_just_returned: bool,
     splitter: Splitter,
 }
 
@@ -171,13 +173,15 @@ impl Trail {
         let is_spared =
             source.breaker != BreakerState::Closed && counts[Counter::UnavailableReads] > 0;
         let was_broken = before.source.as_ref().is_some_and(|it| it.feed != "live");
+        let is_live = source.feed == "live";
+        let had_returned = std::mem::replace(&mut self.feed_just_returned, was_broken && is_live);
         if counts[Counter::SourceErrors] > 0 || is_spared {
             self.has_recovered = false;
             // A query may have succeeded since, so the reason of an earlier tick may be all there is.
             let earlier = self.last_failure.take().and_then(|(_, reason)| reason);
             self.last_failure =
                 Some((now, source.failure.as_ref().map(ToString::to_string).or(earlier)));
-        } else if was_broken && source.feed == "live" {
+        } else if is_live && (was_broken || had_returned) {
             self.has_recovered = true;
         }
     }
