@@ -103,41 +103,42 @@ fn maxdisk_defaults_to_ten_times_maxmemory_under_a_policy_and_can_be_lowered() {
 fn disk_use_levels_off_under_churn_and_falls_when_keys_go() {
     const RESERVE_BYTES: u64 = 24 * MIB;
     /// With what the store adds to it.
-    const KEY_BYTES: usize = 30;
+    const KEY_BYTES: usize = 40;
+    const PARTITIONS: u64 = 32;
     /// A smaller store waits minutes for its next checkpoint.
     const UNHURRIED_BYTES: u64 = 16 * MIB;
-    const SLED_SLACK_BYTES: u64 = 32 * MIB;
+    const SLED_SLACK_BYTES: u64 = 16 * MIB;
     let (mut rng, live) = (seeded_rng(), setting("SEAWALL_CHURN_MB", 48) * MIB);
     let value_bytes = setting("SEAWALL_CHURN_VALUE_BYTES", 8000) as usize;
     let server = Server::seawall(&["--maxmemory", "32mb"]);
     let (mut client, keys) = (server.client(), live as usize / (value_bytes + KEY_BYTES));
     fill(&mut client, 0..keys, value_bytes, &[]);
-    // By how many generations of sled there were, of which a compaction has two.
-    let (mut peaks, mut peak_journal) = ([0; 2], 0);
+    let mut peaks = [0; 3];
     for _ in 0..setting("SEAWALL_CHURN_ROUNDS", 4) * keys as u64 / 100 {
         let first = rng.usize(..keys - 100);
         on_each(&mut client, "DEL", first..first + 30);
         fill(&mut client, first..first + 100, value_bytes, &[]);
         let files = files_in(server.dir());
-        let sized = |part: &'static str| {
-            let named = files.iter().filter(move |it| it.0.to_string_lossy().contains(part));
-            named.map(|(_, bytes)| bytes)
-        };
-        let peak = &mut peaks[usize::from(sized("/db").count() > 1)];
-        *peak = sized("/sled-").chain(sized("/values/")).sum::<u64>().max(*peak);
-        peak_journal = sized("/journal-").sum::<u64>().max(peak_journal);
+        for (peak, part) in peaks.iter_mut().zip(["/values/", "/sled-", "/journal-"]) {
+            let named = files.iter().filter(|it| it.0.to_string_lossy().contains(part));
+            *peak = named.map(|(_, bytes)| bytes).sum::<u64>().max(*peak);
+        }
     }
-    let compactions = stored(&mut client, "store_compactions");
-    let [live_mb, usual_mb, compacting_mb, journal_mb] =
-        [live, peaks[0], peaks[1], peak_journal].map(|bytes| bytes / MIB);
-    println!(
-        "{live_mb} MB live: at most {usual_mb} MB stored, {compacting_mb} MB during \
-         {compactions} compactions, and {journal_mb} MB of journal"
-    );
-    let bound = (4 * live).max(3 * live + 2 * SLED_SLACK_BYTES);
-    // A fresh copy takes twice its data in sled.
-    assert!(peaks[0] <= bound && peaks[1] <= bound + 2 * live);
-    assert!(peak_journal <= (16 * live).clamp(128 * MIB, 2048 * MIB));
+    // The table in docs/durability.md.
+    let bounds = [
+        live + (live * 3 / 2).max(2 * PARTITIONS * (64 << 10)),
+        3 * (keys * KEY_BYTES) as u64 + SLED_SLACK_BYTES,
+        2 * (8 * live).clamp(64 * MIB, 1024 * MIB),
+    ];
+    for ((part, peak), bound) in ["values", "sled", "journal"].iter().zip(peaks).zip(bounds) {
+        println!(
+            "{part}: at most {} KB of {} KB, with {} KB live",
+            peak >> 10,
+            bound >> 10,
+            live >> 10
+        );
+    }
+    assert!(peaks.iter().zip(bounds).all(|(peak, bound)| *peak <= bound));
     assert_kept(&mut client, 0..keys, value_bytes);
 
     on_each(&mut client, "DEL", 10..keys / 2);
