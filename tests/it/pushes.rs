@@ -166,6 +166,21 @@ fn a_local_cache_always_catches_up_with_a_racing_writer() {
 }
 
 #[test]
+fn a_read_from_disk_is_tracked_and_is_no_change() {
+    let mut server = Server::seawall(&[]);
+    server.client().ok("SET k old");
+    server.stop();
+    server.restart();
+    let (mut reader, mut writer) = (server.client3(), server.client());
+    reader.ok("CLIENT TRACKING ON");
+    reader.check("GET k", r#""old""#);
+    reader.check("PING", "+PONG");
+    assert_eq!(writer.info("shield").int("store_reads"), 1);
+    writer.ok("SET k new");
+    expect(&mut reader, r#"push["invalidate", ["k"]]"#);
+}
+
+#[test]
 fn a_message_counts_once_against_the_memory_of_all_its_subscribers() {
     let server = Server::seawall(&["--maxmemory-clients", "16mb", "--worker-threads", "1"]);
     let mut subscribers: Vec<_> = (0..50).map(|_| server.client()).collect();
