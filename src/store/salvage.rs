@@ -24,6 +24,13 @@ fn read_frame(file: &DataFile, offset: u64, frame: &mut Vec<u8>) -> Option<u64> 
     file.verify(offset, frame).is_ok().then_some(bytes)
 }
 
+/// A chain starts with an empty extent, and a block with the flag of its first stamp.
+fn holds_chains(file: &DataFile) -> bool {
+    let mut start = Vec::new();
+    let read = file.read(Extent { offset: HEADER_BYTES as u64, bytes: 1 }, &mut start);
+    read.is_ok() && start == [0]
+}
+
 impl Records {
     /// Gives each damaged partition the layers that its files have. It still counts as damaged.
     pub(crate) fn find_lost_layers(&self) {
@@ -33,11 +40,12 @@ impl Records {
             return;
         }
         let ids = self.folder.value_files().unwrap_or_default();
-        let files: Vec<_> =
-            ids.into_iter().filter_map(|id| DataFile::open(&self.folder, id).ok()).collect();
+        let files = ids.into_iter().filter_map(|id| DataFile::open(&self.folder, id).ok());
+        // A block can pass for a long value of its length, so the two kinds are kept apart.
+        let (chains, blocks): (Vec<_>, Vec<_>) = files.partition(|file| holds_chains(file));
         // Of two files the newer may be an unfinished merge, so the older has the last word.
-        for file in files.iter().rev() {
-            if let Some(found) = self.partition_in(file, &files)
+        for file in blocks.iter().rev() {
+            if let Some(found) = self.partition_in(file, &chains)
                 && let Some(damage) = &damage[found.number]
             {
                 self.publish(Partition { damage: Some(damage.clone()), ..found });
@@ -46,16 +54,12 @@ impl Records {
     }
 
     /// The partition whose blocks are in `file`, as far as those are sound.
-    fn partition_in(&self, file: &Arc<DataFile>, files: &[Arc<DataFile>]) -> Option<Partition> {
+    fn partition_in(&self, file: &Arc<DataFile>, chains: &[Arc<DataFile>]) -> Option<Partition> {
         let any = self.slots[0].current.load_full();
         let mut found = Partition::empty(0, any.tree.clone(), any.hasher.clone());
         let (mut frame, mut reader) = (Vec::new(), BlockReader::new());
         let (mut offset, mut last, mut is_in_doubt) = (0, None, false);
         while let Some(bytes) = read_frame(file, offset, &mut frame) {
-            // A chain starts with an empty extent, and a block with the flag of its first stamp.
-            if offset == 0 && frame.get(HEADER_BYTES) == Some(&0) {
-                return None;
-            }
             reader.start(HEADER_BYTES..frame.len(), true);
             let mut is_first = true;
             while !reader.is_at_end() {
@@ -74,7 +78,7 @@ impl Records {
                     && !is_in_doubt
                 {
                     // Any file may have a sound frame at that place, so a doubt leaves it unread.
-                    let mut candidates = files.iter().filter(|file| {
+                    let mut candidates = chains.iter().filter(|file| {
                         Self::owner_of(file.id) == found.number && chain.read(Some(file)).is_ok()
                     });
                     match (candidates.next(), candidates.next()) {

@@ -3,7 +3,7 @@
 use std::{fs, path::Path, process::Command};
 
 use super::fill_with_every_type;
-use crate::support::{Builder, Contents, Kind, Server};
+use crate::support::{Builder, Contents, Kind, Server, wait_until};
 
 fn export(dir: &Path) -> Result<(), String> {
     let output = Command::new(Kind::Seawall.program().unwrap()).arg("export").arg(dir).output();
@@ -42,7 +42,8 @@ fn a_rewritten_file_starts_seawall_redis_and_valkey() {
         ("save", ""),
     ];
     let mut client = seawall.client();
-    client.ok("REPLICAOF NO ONE");
+    // It is refused while the primary's snapshot loads.
+    wait_until("it is promoted", || client.run("REPLICAOF NO ONE") == "OK");
     settings.iter().for_each(|(name, value)| _ = client.call(&["CONFIG", "SET", name, value]));
     client.ok("ACL SETUSER app on >pw ~* +get +sw.get (+@bloom ~b)");
     client.ok("SET k v");
