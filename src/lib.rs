@@ -23,6 +23,8 @@ mod base;
 mod bloom;
 mod cache;
 #[cfg(feature = "server")]
+mod cluster;
+#[cfg(feature = "server")]
 mod command;
 #[cfg(feature = "server")]
 mod config;

@@ -10,6 +10,7 @@ mod hash;
 pub(crate) mod number;
 mod prefetch;
 mod rate_limit;
+pub(crate) mod slots;
 mod tasks;
 mod throttle;
 mod time;

@@ -92,7 +92,7 @@ fn hello(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -
     reply.field("version").bulk(REDIS_VERSION);
     reply.field("proto").int(if protocol == Protocol::Resp3 { 3 } else { 2 });
     reply.field("id").int(session.client.id as i64);
-    reply.field("mode").bulk("standalone");
+    reply.field("mode").bulk(super::cluster::mode(&session.shared));
     reply.field("role").bulk(if session.shared.engine.role.is_following() {
         "replica"
     } else {
@@ -136,6 +136,9 @@ fn quit(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcom
 }
 
 fn select(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    if args.peek().and_then(crate::base::number::parse_int).is_some_and(|number| number != 0) {
+        super::cluster::refuse(tx, "SELECT is not allowed in cluster mode")?;
+    }
     session.db = db_argument(tx, &mut args)?;
     tx.db = session.db;
     reply.ok();

@@ -24,7 +24,8 @@ pub(super) static FAMILY: Family = Family::new("server", Acl::KEYSPACE, &[
 pub(super) fn db_argument(tx: &Tx, args: &mut Args) -> Result<Db, CommandError> {
     match args.int()? {
         number if INT_RANGE.contains(&number) => {
-            tx.engine().db(number).ok_or(CommandError::NoSuchDb)
+            let db = tx.engine().db(number).filter(|_| number == 0 || !tx.engine().is_clustered());
+            db.ok_or(CommandError::NoSuchDb)
         }
         _ => Err(CommandError::err(
             "value is out of range, value must between -2147483648 and 2147483647",
@@ -55,6 +56,7 @@ fn flush(tx: &mut Tx, databases: &[Db], mut args: Args, reply: &mut Reply) -> Ou
 }
 
 fn swapdb(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    super::cluster::refuse(tx, "SWAPDB is not allowed in cluster mode")?;
     let first = args.int_in(INT_RANGE, "invalid first DB index")?;
     let second = args.int_in(INT_RANGE, "invalid second DB index")?;
     let db = |number| tx.engine().db(number).ok_or(CommandError::NoSuchDb);

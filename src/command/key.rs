@@ -3,7 +3,7 @@
 use super::{database::db_argument, scan::ScanOptions};
 use crate::{
     base::{glob, number::parse_int},
-    engine::{Event, EventClass::Generic, Listed, Tx, TxError},
+    engine::{Engine, Event, EventClass::Generic, Listed, Tx, TxError},
     keyspace::{Body, Db, Entry},
     resp::Reply,
     session::{
@@ -119,6 +119,7 @@ fn renamenx(tx: &mut Tx, args: Args, reply: &mut Reply) -> Outcome {
 const SAME_OBJECT: &str = "source and destination objects are the same";
 
 fn move_key(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    super::cluster::refuse(tx, "MOVE is not allowed in cluster mode")?;
     let (key, db) = (args.key()?, db_argument(tx, &mut args)?);
     if db == tx.db {
         return Err(CommandError::err(SAME_OBJECT));
@@ -165,13 +166,15 @@ fn randomkey(tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
 
 /// Writes an array of the keys that `wanted` accepts, of those that `source` lists.
 fn list_keys<R>(
-    reply: &mut Reply,
+    (engine, reply): (&Engine, &mut Reply),
     wanted: impl Fn(&Listed) -> bool,
     source: impl FnOnce(&mut dyn FnMut(Listed)) -> Result<R, TxError>,
 ) -> Result<R, CommandError> {
     let (start, mut listed) = (reply.mark(), 0);
+    // Keys of slots that are arriving, or have left, are not this node's to show.
+    let ownership = engine.ownership();
     let result = source(&mut |found| {
-        if wanted(&found) {
+        if wanted(&found) && ownership.as_ref().is_none_or(|it| it.slots.has_key(found.key)) {
             reply.bulk(found.key);
             listed += 1;
         }
@@ -182,7 +185,11 @@ fn list_keys<R>(
 
 fn keys(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let pattern = pattern(args.bytes()?)?;
-    list_keys(reply, |found| glob::matches(pattern, found.key), |list| tx.list_all(list))
+    list_keys(
+        (tx.engine(), reply),
+        |found| glob::matches(pattern, found.key),
+        |list| tx.list_all(list),
+    )
 }
 
 fn scan(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
@@ -197,7 +204,8 @@ fn scan(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
         let of_type = |name: &[u8]| name.eq_ignore_ascii_case(found.kind.type_name().as_bytes());
         type_name.is_none_or(of_type) && scan.matches(found.key)
     };
-    let next = list_keys(reply, wanted, |list| tx.scan(scan.cursor, scan.count, list))?;
+    let next =
+        list_keys((tx.engine(), reply), wanted, |list| tx.scan(scan.cursor, scan.count, list))?;
     reply.insert_at(start, |reply| {
         reply.array(2);
         reply.bulk(itoa::Buffer::new().format(next));

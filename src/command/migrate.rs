@@ -68,7 +68,10 @@ fn migrate(session: &mut Session, tx: &mut Tx, args: Args, reply: &mut Reply) ->
         return migration.run(tx).map(|status| reply.status(status));
     }
     let (engine, db, origin) = (session.shared.engine.clone(), tx.db, tx.origin);
+    let routing = session.route.routing.clone();
     let work = move || {
+        // Until it is dropped, the keys' slot cannot change hands.
+        let _routing = routing;
         let outcome = engine.run_blocking(db, |tx| {
             tx.origin = origin;
             tx.exclusive()?;

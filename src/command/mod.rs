@@ -4,6 +4,7 @@ mod acl;
 mod admin;
 mod backup;
 mod bitmap;
+mod cluster;
 mod collection;
 mod connection;
 mod database;
@@ -43,11 +44,11 @@ use crate::session::Family;
 
 pub(crate) static FAMILIES: &[&Family] = &[
     &acl::FAMILY,
-    &admin::CLUSTER,
     &admin::FAMILY,
     &admin::INTROSPECTION,
     &bitmap::FAMILY,
     &backup::FAMILY,
+    &cluster::FAMILY,
     &connection::FAMILY,
     &database::FAMILY,
     &dump::FAMILY,

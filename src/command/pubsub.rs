@@ -114,7 +114,11 @@ fn publish(
     reply: &mut Reply,
 ) -> Outcome {
     let (hub, channel, message) = (&session.shared.hub, args.bytes()?, args.bytes()?);
-    tx.relay(&[args.command().as_bytes(), channel, message]);
+    match session.shared.cluster.get().filter(|it| scope == Channel && it.directory.is_some()) {
+        Some(_) if session.route.is_node => {}
+        Some(cluster) => cluster.publish(&session.shared.engine, channel, message),
+        None => tx.relay(&[args.command().as_bytes(), channel, message]),
+    }
     reply.count(hub.broker.lock().publish(scope, channel, message));
     Ok(())
 }

@@ -44,7 +44,14 @@ pub(super) static WAITS: Family = Family::new("generic", Acl::CONNECTION, &[
         .docs("7.2.0", "O(1)", "numlocal numreplicas timeout", "Waits until every write so far is on disk, here and on replicas."),
 ]);
 
+/// There the map decides the role. An emulated cluster has no say in it.
+fn refuse_in_cluster(session: &Session, message: &'static str) -> Outcome {
+    let directory = session.shared.cluster.get().and_then(|cluster| cluster.directory.as_ref());
+    directory.map_or(Ok(()), |_| Err(CommandError::err(message)))
+}
+
 fn replicaof(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    refuse_in_cluster(session, "REPLICAOF not allowed in cluster mode.")?;
     let (shared, host) = (&session.shared, args.bytes()?);
     let primary = if host.eq_ignore_ascii_case(b"no") && args.eat("one") {
         None
@@ -70,6 +77,10 @@ fn replicaof(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Rep
 }
 
 fn failover(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    refuse_in_cluster(
+        session,
+        "FAILOVER not allowed in cluster mode. Use CLUSTER FAILOVER command instead.",
+    )?;
     let (host, mut request) = (session.shared.clone(), FailoverRequest::default());
     if args.len() == 1 && args.eat("abort") {
         if !Replication::abort_failover(&(host as _), tx, "FAILOVER ABORT")? {
@@ -106,6 +117,9 @@ fn role(session: &mut Session, _: &mut Tx, _: Args, reply: &mut Reply) -> Outcom
 }
 
 fn replconf(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    if args.eat("cluster") {
+        super::cluster::pair(session, &mut args)?;
+    }
     let introduction = session.introduction.get_or_insert_default();
     for &[option, value] in args.pairs().map_err(|_| CommandError::Syntax)? {
         match &option.to_ascii_lowercase()[..] {
@@ -159,6 +173,7 @@ fn sync(session: &mut Session, tx: &mut Tx, _: Args, _: &mut Reply) -> Outcome {
 fn psync(session: &mut Session, tx: &mut Tx, mut args: Args, _: &mut Reply) -> Outcome {
     let (id, next_byte) = (args.bytes()?, args.int()?);
     if args.eat("failover") {
+        refuse_in_cluster(session, "PSYNC FAILOVER not allowed in cluster mode.")?;
         Replication::take_over(session.shared.clone(), tx, id)?.map_err(CommandError::err)?;
     }
     become_replica(session, tx, SyncRequest::From { id, next_byte })

@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::FutureExt;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture, join},
+};
 
 use crate::{
     base::{Error, Millis},
@@ -146,10 +149,26 @@ fn fill(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     Ok(())
 }
 
-fn purge(_: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+fn purge(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
+    let elsewhere = on_other_shards(session, args);
     tx.shield().purge(&args.rest().iter().map(Tag::of).collect::<Vec<_>>())?;
-    reply.ok();
+    match elsewhere.map(tokio::spawn) {
+        Some(elsewhere) if !tx.is_nested() => session.next = Some(Next::ok_after(elsewhere)),
+        // A transaction or a script cannot wait for them.
+        _ => reply.ok(),
+    }
     Ok(())
+}
+
+/// In a cluster, has the other primaries run the same command.
+fn on_other_shards(
+    session: &Session,
+    mut args: Args,
+) -> Option<BoxFuture<'static, Result<(), Error>>> {
+    let cluster = session.shared.cluster.get().filter(|_| !session.route.is_node)?.clone();
+    let words = [args.command().as_bytes()].into_iter().chain(args.rest().iter().copied());
+    let words: Vec<_> = words.map(<[u8]>::to_vec).collect();
+    Some(async move { cluster.broadcast(&words).await }.boxed())
 }
 
 fn sync(session: &mut Session, _: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
@@ -278,24 +297,30 @@ fn describe(report: &NamespaceReport, reply: &mut Reply) {
     }
 }
 
-/// Answers when `work` is done, which goes on even if the client leaves.
-fn when_done<F>(session: &mut Session, work: impl FnOnce(Arc<Engine>) -> F) -> Outcome
+/// Answers when `work` is done here and on the other shards. It goes on even if the client leaves.
+fn everywhere<F>(session: &mut Session, args: Args, work: impl FnOnce(Arc<Engine>) -> F) -> Outcome
 where
     F: Future<Output = Result<(), Error>> + Send + 'static,
 {
-    session.next = Some(Next::ok_after(tokio::spawn(work(session.shared.engine.clone()))));
+    let both = join(
+        work(session.shared.engine.clone()),
+        OptionFuture::from(on_other_shards(session, args)),
+    );
+    let outcome = both.map(|(here, elsewhere)| here.and(elsewhere.unwrap_or(Ok(()))));
+    session.next = Some(Next::ok_after(tokio::spawn(outcome)));
     Ok(())
 }
 
-fn warm(session: &mut Session, _: &mut Tx, mut args: Args, _: &mut Reply) -> Outcome {
+fn warm(session: &mut Session, _: &mut Tx, request: Args, _: &mut Reply) -> Outcome {
+    let mut args = request;
     let prefix = args.bytes()?.to_vec();
     let ids: Vec<Bytes> = args.rest().iter().map(|id| Bytes::copy_from_slice(id)).collect();
-    when_done(session, async move |engine| engine.warm(&prefix, &ids).await)
+    everywhere(session, request, async move |engine| engine.warm(&prefix, &ids).await)
 }
 
-fn invalidate(session: &mut Session, _: &mut Tx, mut args: Args, _: &mut Reply) -> Outcome {
-    let prefix = args.bytes()?.to_vec();
-    when_done(session, async move |engine| engine.invalidate_namespace(&prefix).await)
+fn invalidate(session: &mut Session, _: &mut Tx, args: Args, _: &mut Reply) -> Outcome {
+    let prefix = args.peek().unwrap_or_default().to_vec();
+    everywhere(session, args, async move |engine| engine.invalidate_namespace(&prefix).await)
 }
 
 fn rebuild(_: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
@@ -307,5 +332,8 @@ fn rebuild(_: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> O
 }
 
 fn reload(session: &mut Session, _: &mut Tx, _: Args, _: &mut Reply) -> Outcome {
-    when_done(session, async |engine| engine.reload_namespaces().await)
+    let engine = session.shared.engine.clone();
+    session.next =
+        Some(Next::ok_after(tokio::spawn(async move { engine.reload_namespaces().await })));
+    Ok(())
 }

@@ -3,7 +3,10 @@
 use std::cmp::Ordering;
 
 use crate::{
-    base::number::parse_float,
+    base::{
+        number::parse_float,
+        slots::{hash_tag, slot_of},
+    },
     engine::{EventClass, Intent, Ttl, Tx},
     resp::Reply,
     session::{
@@ -204,6 +207,18 @@ enum Weight {
 
 fn sort(tx: &mut Tx, mut args: Args, reply: &mut Reply, may_store: bool) -> Outcome {
     let (key, mut options) = (args.key()?, Options::parse(&mut args, may_store)?);
+    let gets = options.gets.iter().map(|get| ("GET", get));
+    for (option, pattern) in
+        gets.chain([("BY", &options.by)]).filter(|_| tx.engine().is_clustered())
+    {
+        if let Pattern::Key { before, .. } = pattern
+            && (hash_tag(before).is_none() || slot_of(before) != slot_of(key))
+        {
+            return Err(CommandError::err(format!(
+                "{option} option of SORT denied in Cluster mode when keys formed by the pattern may be in different slots."
+            )));
+        }
+    }
     if options
         .gets
         .iter()

@@ -82,6 +82,18 @@ impl Config {
         self.durable = if is_durable { Durable::Yes } else { Durable::No };
     }
 
+    /// In a cluster either directive puts all links between nodes under TLS.
+    pub(crate) fn replicates_over_tls(&self) -> bool {
+        self.tls_replication || (self.tls_cluster && self.cluster_enabled == ClusterMode::Yes)
+    }
+
+    /// The command that logs in to a primary or to another node. Nodes mostly share their password.
+    pub(crate) fn login(&self) -> Option<Vec<&str>> {
+        let shared = self.requirepass.as_ref().filter(|_| self.cluster_enabled == ClusterMode::Yes);
+        let password = self.masterauth.as_ref().or(shared)?;
+        Some(["AUTH"].into_iter().chain(self.masteruser.as_deref()).chain([&**password]).collect())
+    }
+
     /// For a server that took the place of a Redis, which has these unless it is told otherwise.
     pub(crate) fn default_to_redis_save_points(&mut self) {
         if !self.has_save_line {
@@ -147,6 +159,9 @@ impl Config {
             &mut self.tls_client_key_file,
             &mut self.tls_ca_cert_file,
             &mut self.tls_ca_cert_dir,
+            &mut self.cluster_etcd_ca_cert_file,
+            &mut self.cluster_etcd_cert_file,
+            &mut self.cluster_etcd_key_file,
         ];
         for path in paths.into_iter().flatten() {
             *path = self.dir.join(&path);

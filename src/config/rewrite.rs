@@ -11,7 +11,7 @@ use std::{
 };
 
 use super::{
-    Config, MaxmemoryPolicy, Row, Setting, ShutdownFlag, Traits, UserLine,
+    ClusterMode, Config, MaxmemoryPolicy, Row, Setting, ShutdownFlag, Traits, UserLine,
     arguments::split,
     load::{MARK, Place, lines, with_endings},
 };
@@ -52,7 +52,12 @@ impl Config {
         let has_include = found.values().any(|it| it.name == "include");
 
         let mut changes = BTreeMap::new();
-        for setting in Setting::all().filter(|it| self.stated(*it) != saved.stated(*it)) {
+        // In a cluster the map says whom a node follows.
+        let is_own =
+            |it: &Setting| it.name() != "replicaof" || self.cluster_enabled != ClusterMode::Yes;
+        for setting in
+            Setting::all().filter(|it| is_own(it) && self.stated(*it) != saved.stated(*it))
+        {
             let plain = found.values().find(|it| it.name == setting.name() && !it.is_marked);
             let name = plain.map_or(setting.name(), |it| &it.spelling);
             // Redis knows what the file has already, or never started from it.

@@ -188,7 +188,7 @@ directives! {
     "tls-session-caching" => tls_session_caching: bool = "yes", Bool;
     /// Whether a replica reaches its primary over TLS.
     "tls-replication" => tls_replication: bool = "no", Bool;
-    /// Whether `MIGRATE` reaches its target over TLS.
+    /// Whether a cluster's nodes reach each other, and `MIGRATE` its target, over TLS.
     "tls-cluster" => tls_cluster: bool = "no", Bool;
 
     /// The longest argument.
@@ -241,6 +241,39 @@ directives! {
     "min-replicas-to-write" | "min-slaves-to-write" => min_replicas_to_write: usize = "0", LENGTH;
     /// Seconds that a good replica may lag.
     "min-replicas-max-lag" | "min-slaves-max-lag" => min_replicas_max_lag: u64 = "10", SECONDS;
+
+    /// `yes` for a node of a cluster, or `emulated` for one server that answers cluster clients.
+    "cluster-enabled" => cluster_enabled: ClusterMode = "no", choice(), FIXED, OWN;
+    /// The URLs of etcd's members.
+    "cluster-etcd" => cluster_etcd: Vec<String> = "", List(Text), FIXED, OWN;
+    /// The user to log in to etcd as.
+    "cluster-etcd-user" => cluster_etcd_user: Option<String> = "", Optional(Text), FIXED, OWN;
+    /// Its password.
+    "cluster-etcd-password" => cluster_etcd_password: Option<String> = "", Optional(Text), SECRET, OWN;
+    /// The authorities that sign etcd's certificates, if not those of `tls-ca-cert-file`.
+    "cluster-etcd-ca-cert-file" => cluster_etcd_ca_cert_file: Option<PathBuf> = "", FILE, FIXED, OWN;
+    /// The certificate shown to etcd.
+    "cluster-etcd-cert-file" => cluster_etcd_cert_file: Option<PathBuf> = "", FILE, FIXED, OWN;
+    /// Its private key.
+    "cluster-etcd-key-file" => cluster_etcd_key_file: Option<PathBuf> = "", FILE, FIXED, OWN;
+    /// The cluster's keys in etcd start with `/seawall/` and this.
+    "cluster-name" => cluster_name: String = "default", FileName, FIXED, OWN;
+    /// The node keeps its id and the latest map in `dir`, under this name with `.json` added.
+    "cluster-config-file" => cluster_config_file: String = "nodes.conf", Text, FIXED;
+    /// Milliseconds of silence after which a replica takes its primary's place.
+    "cluster-node-timeout" => cluster_node_timeout: u64 = "15000", Int(0, i64::MAX as u64);
+    /// Whether this replica takes over only on `CLUSTER FAILOVER`.
+    "cluster-replica-no-failover" | "cluster-slave-no-failover" => cluster_replica_no_failover: bool = "no", Bool;
+    /// The address at which clients and nodes reach this one, if not the one that it finds itself.
+    "cluster-announce-ip" => cluster_announce_ip: Option<String> = "", Optional(Text), PROTECTED;
+    /// Its name, for clients.
+    "cluster-announce-hostname" => cluster_announce_hostname: Option<String> = "", Optional(Text), PROTECTED;
+    /// Its port there; 0 for `port`.
+    "cluster-announce-port" => cluster_announce_port: u16 = "0", PORT, PROTECTED;
+    /// Its TLS port there; 0 for `tls-port`.
+    "cluster-announce-tls-port" => cluster_announce_tls_port: u16 = "0", PORT, PROTECTED;
+    /// What clients are sent to: `ip`, `hostname` or `unknown-endpoint`.
+    "cluster-preferred-endpoint-type" => cluster_preferred_endpoint_type: EndpointType = "ip", choice();
 
     /// Entries in a block of a new stream, which is the step of approximate trimming.
     "stream-node-max-entries" => stream_node_max_entries: i64 = "100", Int(0, i64::MAX);

@@ -74,7 +74,7 @@ fn the_json_module_counts_as_loaded() {
 #[test]
 fn errors_name_file_line_and_reason() {
     for (line, reason) in [
-        ("cluster-enabled yes", "cluster-enabled: Seawall has no cluster mode"),
+        ("import-mode yes", "import-mode: Seawall has no import mode"),
         ("loadmodule x.so", "cannot load modules"),
         ("prot 1", "prot: unknown directive"),
         ("port 70000", "between 0 and 65535"),

@@ -53,22 +53,45 @@ impl Config {
     /// What a replica reaches its primary with under `tls-replication`.
     pub(crate) fn tls_client(&self) -> Result<Arc<ClientConfig>, Error> {
         let roots = self.tls_authorities()?.ok_or_else(|| {
-            Error::config("tls-replication needs tls-ca-cert-file or tls-ca-cert-dir")
+            Error::config("TLS to another server needs tls-ca-cert-file or tls-ca-cert-dir")
         })?;
-        let builder = ClientConfig::builder_with_provider(self.tls_provider()?)
-            .with_protocol_versions(&self.tls_versions())
-            .map_err(about("tls-protocols"))?
-            .with_root_certificates(roots);
         let shown = match identity(&self.tls_client_cert_file, &self.tls_client_key_file)? {
             None => identity(&self.tls_cert_file, &self.tls_key_file)?,
             own => own,
         };
-        Ok(Arc::new(match shown {
-            Some((chain, key)) => builder
-                .with_client_auth_cert(chain, key)
-                .map_err(about("the client certificate"))?,
-            None => builder.with_no_client_auth(),
-        }))
+        self.tls_client_with(roots, shown).map(Arc::new)
+    }
+
+    /// What a node reaches etcd with. Without authorities of its own it takes the system's.
+    pub(crate) fn tls_etcd(&self) -> Result<ClientConfig, Error> {
+        let mut roots = RootCertStore::empty();
+        match (&self.cluster_etcd_ca_cert_file, self.tls_authorities()?) {
+            (Some(file), _) => _ = roots.add_parsable_certificates(certificates(file)?),
+            (None, Some(shared)) => roots = shared,
+            (None, None) if self.cluster_etcd.iter().all(|url| url.starts_with("http:")) => {}
+            (None, None) => {
+                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            }
+        }
+        let shown = identity(&self.cluster_etcd_cert_file, &self.cluster_etcd_key_file)?;
+        self.tls_client_with(roots, shown)
+    }
+
+    fn tls_client_with(
+        &self,
+        roots: RootCertStore,
+        shown: Option<Identity>,
+    ) -> Result<ClientConfig, Error> {
+        let builder = ClientConfig::builder_with_provider(self.tls_provider()?)
+            .with_protocol_versions(&self.tls_versions())
+            .map_err(about("tls-protocols"))?
+            .with_root_certificates(roots);
+        match shown {
+            Some((chain, key)) => {
+                builder.with_client_auth_cert(chain, key).map_err(about("the client certificate"))
+            }
+            None => Ok(builder.with_no_client_auth()),
+        }
     }
 
     fn tls_provider(&self) -> Result<Arc<CryptoProvider>, Error> {

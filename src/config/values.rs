@@ -34,6 +34,8 @@ named!(SyslogFacility {
     User = "user", Local0 = "local0", Local1 = "local1", Local2 = "local2", Local3 = "local3",
     Local4 = "local4", Local5 = "local5", Local6 = "local6", Local7 = "local7"
 });
+named!(ClusterMode { No = "no", Yes = "yes", Emulated = "emulated" });
+named!(EndpointType { Ip = "ip", Hostname = "hostname", Unknown = "unknown-endpoint" });
 named!(Supervised { Upstart = "upstart", Systemd = "systemd", Auto = "auto", No = "no" });
 named!(
     /// Which clients may do something dangerous.

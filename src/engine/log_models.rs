@@ -135,8 +135,8 @@ fn snapshot_against(change: fn(&Engine, [&[u8]; 2])) -> Vec<u8> {
         out.extend(entry.text().unwrap());
         Ok(())
     };
-    let snapshot =
-        engine.run_blocking(Db::FIRST, |tx| tx.snapshot(Box::new(tempfile::tempfile), encode));
+    let snapshot = engine
+        .run_blocking(Db::FIRST, |tx| tx.snapshot(Box::new(tempfile::tempfile), None, encode));
     let snapshot = snapshot.unwrap();
     snapshot.scan(engine);
     writer.join().unwrap();

@@ -9,6 +9,7 @@
 //! - `shield`: namespaces, their sources and their defences.
 //! - `log`: the order of all effects, and its reader.
 //! - `role`: whether this is a primary or a replica.
+//! - `ownership`: which hash slots it holds in a cluster.
 //!
 //! Lock order: the gate, shards in ascending order, then any one leaf (the journal's buffer, a
 //! flight, a watcher's own lock). No lock is held across an `.await`.
@@ -21,6 +22,7 @@ mod memory;
 mod models;
 mod open;
 mod options;
+mod ownership;
 mod role;
 mod run;
 mod shards;
@@ -75,6 +77,7 @@ pub(crate) struct Engine {
     /// There is one with a store, and it is there while the journal is replayed.
     pager: Option<Arc<storage::pager::Pager>>,
     pub(crate) role: role::Role,
+    ownership: ownership::OwnershipCell,
     pub(crate) observer: shards::watch::ObserverSlot,
     pub(crate) listeners: tx::Listeners,
     log: log::Log,

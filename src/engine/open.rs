@@ -91,6 +91,7 @@ impl Engine {
             storage: None,
             pager: None,
             role: Default::default(),
+            ownership: Default::default(),
             log: super::log::Log::new(),
             observer: Default::default(),
             listeners: Default::default(),

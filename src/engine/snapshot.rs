@@ -33,7 +33,7 @@ use super::{
     spool::{CreateFile, Spool},
 };
 use crate::{
-    base::{Error, Throttle},
+    base::{Error, Throttle, slots::SlotSet},
     keyspace::{Db, DbId, DbShard, Entry, Meta, State},
     value::{Value, paging::fault},
 };
@@ -55,6 +55,8 @@ pub(crate) struct Snapshot(Arc<Shared>);
 
 struct Shared {
     encode: Encode,
+    /// Keys of other slots are left out.
+    slots: Option<SlotSet>,
     /// The stored names of the databases that had keys at that moment.
     db_ids: BTreeSet<DbId>,
     spool: Spool,
@@ -105,6 +107,10 @@ impl Cursor {
 }
 
 impl Shared {
+    fn wants(&self, key: &[u8]) -> bool {
+        self.slots.as_ref().is_none_or(|slots| slots.has_key(key))
+    }
+
     fn encode(&self, db: Db, entry: &Entry, images: &mut Vec<u8>) {
         if let Some(clone) = entry.clone_if_paged() {
             self.clones.lock().push((db, clone));
@@ -170,7 +176,8 @@ impl Shard {
                 return cursor.snapshot.strong_count() > 0;
             }
             let Some(shared) = cursor.snapshot.upgrade() else { return false };
-            if cursor.claim(&shared, mark(hash, key))
+            if shared.wants(key)
+                && cursor.claim(&shared, mark(hash, key))
                 && let Some(slot) = db_shard.find(hash, key)
             {
                 let mut image = Vec::new();
@@ -212,6 +219,7 @@ impl Tx<'_> {
     pub(crate) fn snapshot(
         &mut self,
         create_file: CreateFile,
+        slots: Option<SlotSet>,
         encode: impl Fn(&Entry, &mut Vec<u8>, Drain<'_>) -> Result<(), String> + Send + Sync + 'static,
     ) -> Result<Snapshot, TxError> {
         self.exclusive()?;
@@ -223,6 +231,7 @@ impl Tx<'_> {
         }
         let shared = Arc::new(Shared {
             encode: Box::new(encode),
+            slots,
             db_ids: parts.iter().map(|&(_, _, db_id)| db_id).collect(),
             spool: Spool::new(create_file),
             marks: AtomicUsize::new(0),
@@ -322,7 +331,9 @@ impl Snapshot {
         // The store has a stub's value, but perhaps not its latest meta.
         let mut stubs = HashMap::new();
         db_shard.visit(&(first..=last), |hash, entry| {
-            if entry.is_stub() {
+            if !shared.wants(entry.key()) {
+                return;
+            } else if entry.is_stub() {
                 stubs.insert(mark(hash, entry.key()), entry.meta());
                 return;
             }
@@ -385,7 +396,7 @@ impl Snapshot {
                 return ControlFlow::Break(());
             }
             let mark = mark(record.hash, record.key);
-            if !done.contains(&mark) {
+            if self.0.wants(record.key) && !done.contains(&mark) {
                 outcome =
                     load().map_err(|cause| unreadable(db, record.key, cause)).map(|mut loaded| {
                         stubs.get(&mark).inspect(|&&meta| loaded.entry.set_meta(meta));

@@ -26,6 +26,8 @@ pub(crate) trait Executor: Send {
     fn fetch_ahead(&self, tx: &mut Tx<'_>, words: &[&[u8]]) -> std::result::Result<(), TxError>;
     /// Adds the hashes of the command's keys, and says whether it touches no others.
     fn confine(&self, engine: &Engine, words: &[&[u8]], hashes: &mut Vec<u64>) -> bool;
+    /// The first key that the command names.
+    fn key<'a>(&self, words: &[&'a [u8]]) -> Option<&'a [u8]>;
     /// Runs the command inside [`Tx::nest`].
     fn execute(&mut self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<()>;
 }

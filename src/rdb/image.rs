@@ -7,6 +7,7 @@ use std::{
 
 use super::{Dialect, Feature, FileWriter, encode_key, libraries};
 use crate::{
+    base::slots::SlotSet,
     engine::{Engine, Intent, Snapshot, Tx, TxError},
     keyspace::{Db, Entry},
 };
@@ -14,12 +15,14 @@ use crate::{
 /// The key in the hidden database that holds the function libraries.
 pub(crate) const LIBRARIES_KEY: &[u8] = b"functions";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Scope {
     /// Owned keys and functions.
     Backup,
     /// Copies too.
     Replica,
+    /// What another node needs to take these slots over.
+    Slots(SlotSet),
     Functions,
 }
 
@@ -47,11 +50,23 @@ impl Image {
             tx.finish();
             Ok::<_, TxError>(libraries.unwrap_or_default())
         })?;
-        let is_purged = tx.engine().purge_test();
+        let (is_purged, is_servable) = (tx.engine().purge_test(), tx.engine().servable_test());
+        let has_keys = scope != Scope::Functions;
+        let slots = match &scope {
+            Scope::Slots(slots) => Some(slots.clone()),
+            Scope::Backup => tx.engine().ownership().map(|ownership| ownership.slots.clone()),
+            Scope::Replica | Scope::Functions => None,
+        };
         let encode =
             move |entry: &Entry, out: &mut Vec<u8>, drain: &mut dyn FnMut(&mut Vec<u8>)| {
                 let meta = entry.meta();
-                if meta.copy().is_none() || (scope == Scope::Replica && !is_purged(&meta)) {
+                let is_wanted = match scope {
+                    _ if meta.copy().is_none() => true,
+                    Scope::Replica => !is_purged(&meta),
+                    Scope::Slots(_) => is_servable(entry.key(), &meta),
+                    Scope::Backup | Scope::Functions => false,
+                };
+                if is_wanted {
                     if let Some(feature) = Feature::of(entry).filter(|it| !it.is_in(dialect)) {
                         return Err(format!(
                             "the key \"{}\" has {feature}",
@@ -64,8 +79,7 @@ impl Image {
             };
         let folder = spool_folder.to_owned();
         let create_file = Box::new(move || tempfile::tempfile_in(&folder));
-        let snapshot =
-            (scope != Scope::Functions).then(|| tx.snapshot(create_file, encode)).transpose()?;
+        let snapshot = has_keys.then(|| tx.snapshot(create_file, slots, encode)).transpose()?;
         Ok(Self {
             snapshot,
             libraries,

@@ -10,6 +10,7 @@ use crate::{
     base::{Error, number::parse_int},
     engine::{Engine, Event, Intent, Origin, Tx, TxError},
     keyspace::{Db, Entry},
+    store::KeyChange,
 };
 
 /// The auxiliary field for [`Loaded::stream_db`].
@@ -62,6 +63,46 @@ pub(crate) fn load(
     expired: Expired,
     mut progress: impl FnMut() -> Result<()>,
 ) -> Result<Loaded> {
+    // Like Redis, a cache without a store loads all of a file, whatever its `maxmemory`.
+    let intent = if engine.is_durable() { Intent::Grow } else { Intent::Write };
+    let (loaded, libraries) = read_keys(engine, input, expired, |batch| {
+        store(engine, intent, batch, |tx, key, entry| tx.put_entry(key, entry, Event::SILENT))?;
+        progress()
+    })?;
+    restore_libraries(engine, executor, &libraries, b"FLUSH")?;
+    Ok(loaded)
+}
+
+/// Adds the keys of slots that another node hands over, and the libraries that are missing here.
+/// `admit` is called under each key's lock, and may end the load.
+pub(crate) fn load_slots(
+    engine: &Engine,
+    executor: &mut dyn Executor,
+    input: impl Read,
+    mut admit: impl FnMut() -> std::result::Result<(), Error>,
+) -> Result<()> {
+    let (_, libraries) = read_keys(engine, input, Expired::Kept, |batch| {
+        store(engine, Intent::Grow, batch, |tx, key, entry| {
+            admit()?;
+            let meta = entry.meta();
+            tx.put_entry(key, entry, Event::SILENT)?;
+            meta.copy().map_or(Ok(()), |_| tx.repeat(key, KeyChange::SetMeta(meta)))
+        })
+    })?;
+    for library in libraries.chunks(1) {
+        let _ours_stays_if_the_name_is_taken =
+            restore_libraries(engine, executor, library, b"APPEND");
+    }
+    Ok(())
+}
+
+/// Gives `store` the file's keys in batches, which it empties. Returns the libraries too.
+fn read_keys(
+    engine: &Engine,
+    input: impl Read,
+    expired: Expired,
+    mut store: impl FnMut(&mut Vec<(Db, Entry)>) -> Result<()>,
+) -> Result<(Loaded, Vec<Vec<u8>>)> {
     let (mut reader, mut loaded) = (FileReader::open(input)?, Loaded::default());
     reader.overflow = engine.page_disk();
     let (mut libraries, mut batch, mut batch_bytes) = (Vec::new(), Vec::new(), 0);
@@ -84,18 +125,25 @@ pub(crate) fn load(
             }
         }
         if batch_bytes >= BATCH_BYTES {
-            store(engine, &mut batch)?;
+            store(&mut batch)?;
             batch_bytes = 0;
-            progress()?;
         }
     }
-    store(engine, &mut batch)?;
-    let command: [&[u8]; 4] = [b"FUNCTION", b"RESTORE", &dump_libraries(&libraries)[..], b"FLUSH"];
+    store(&mut batch)?;
+    Ok((loaded, libraries))
+}
+
+fn restore_libraries(
+    engine: &Engine,
+    executor: &mut dyn Executor,
+    libraries: &[Vec<u8>],
+    policy: &[u8],
+) -> Result<()> {
+    let command: [&[u8]; 4] = [b"FUNCTION", b"RESTORE", &dump_libraries(libraries)[..], policy];
     apply(engine, |tx| {
         tx.exclusive()?;
         Ok(tx.nest(|tx| executor.execute(tx, &command)))
-    })??;
-    Ok(loaded)
+    })?
 }
 
 fn apply<R>(
@@ -109,16 +157,19 @@ fn apply<R>(
     Ok(outcome.map_err(Error::from)?)
 }
 
-fn store(engine: &Engine, batch: &mut Vec<(Db, Entry)>) -> Result<()> {
-    // Like Redis, a cache without a store loads all of a file, whatever its `maxmemory`.
-    let intent = if engine.is_durable() { Intent::Grow } else { Intent::Write };
+fn store(
+    engine: &Engine,
+    intent: Intent,
+    batch: &mut Vec<(Db, Entry)>,
+    mut put: impl FnMut(&mut Tx<'_>, &[u8], &mut Entry) -> std::result::Result<(), TxError>,
+) -> Result<()> {
     let mut key = Vec::new();
     apply(engine, |tx| {
         while let Some((db, entry)) = batch.last_mut() {
             entry.key().clone_into(&mut key);
             tx.db = *db;
             tx.begin(intent, &[&key])?;
-            tx.put_entry(&key, entry, Event::SILENT)?;
+            put(tx, &key, entry)?;
             tx.finish();
             batch.pop();
         }

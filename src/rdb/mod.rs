@@ -38,7 +38,7 @@ pub(crate) use feature::Feature;
 pub(crate) use format::Dialect;
 pub(crate) use image::{Image, LIBRARIES_KEY, Scope};
 pub(crate) use import::Import;
-pub(crate) use load::{Expired, STREAM_DB, check, load};
+pub(crate) use load::{Expired, STREAM_DB, check, load, load_slots};
 pub(crate) use payload::{dump, dump_libraries, restore, restore_libraries};
 use reader::{FileReader, Item};
 use writer::{FileWriter, encode_key};

@@ -19,10 +19,10 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Host,
     backlog::{Offset, Stretch},
-    history::{Address, Replica, random_id},
+    history::{Address, Purpose, Replica, random_id},
 };
 use crate::{
-    base::number::parse_int,
+    base::{number::parse_int, slots::SlotSet},
     engine::{Tx, TxError},
     rdb::{Dialect, Image, STREAM_DB, Scope},
     resp::{Limits, Parser, Request},
@@ -48,6 +48,9 @@ pub(crate) struct Introduction {
     pub(crate) reads_all: bool,
     /// It wants a backup, and no stream.
     pub(crate) only: Option<Scope>,
+    pub(crate) purpose: Purpose,
+    /// Those of its move.
+    pub(crate) slots: Option<SlotSet>,
 }
 
 impl Introduction {
@@ -110,8 +113,8 @@ impl Downstream {
         replication.catch_up()?;
         let (address, dialect) = (introduction.address(), introduction.dialect());
         let (client, counts) = (tx.origin.client(), &replication.counts);
-        let replica =
-            |offset| Replica::new(client, (address.clone(), dialect), offset, dropped.clone());
+        let who = (address.clone(), dialect, introduction.purpose.clone());
+        let replica = |offset| Replica::new(client, who, offset, dropped.clone());
         let mut greeting = String::new();
         if let SyncRequest::From { id, next_byte } = request {
             let mut history = replication.history.lock();
@@ -134,14 +137,15 @@ impl Downstream {
         let Ok(permit) = replication.snapshots.clone().try_acquire_owned() else {
             return Ok(Err(Refusal::TooManySnapshots));
         };
-        let (scope, config) = (introduction.only.unwrap_or(Scope::Replica), host.config());
+        let scope = introduction.only.clone().or(introduction.slots.clone().map(Scope::Slots));
+        let (scope, config) = (scope.unwrap_or(Scope::Replica), host.config());
         let mut image = Image::take(tx, scope, dialect, &config.dir)?;
         if introduction.only.is_none() && primary.is_none() {
             tx.commit_so_far();
             replication.measure_bounds(&config);
             replication.record_for_newcomer()?;
         }
-        counts.full.fetch_add(1, Relaxed);
+        counts.full.fetch_add(introduction.slots.is_none().into(), Relaxed);
         let mut history = replication.history.lock();
         if introduction.only.is_none() {
             let db = if history.is_followed { history.db } else { 0 };
@@ -167,13 +171,16 @@ impl Downstream {
         );
         let what =
             if image.is_some() { "a full synchronisation" } else { "the rest of the stream" };
-        tracing::info!("The replica {name} gets {what}");
+        let is_replica = self.introduction.slots.is_none();
+        if is_replica {
+            tracing::info!("The replica {name} gets {what}");
+        }
         let outcome = tokio::select! {
             outcome = self.listen(input, &first_ack) => outcome,
             outcome = self.speak(output, image, &first_ack) => outcome,
             () = self.dropped.cancelled() => Ok(()),
         };
-        if let Err(error) = outcome {
+        if let Some(error) = outcome.err().filter(|_| is_replica) {
             tracing::warn!("Lost the replica {name}: {error}");
         }
     }

@@ -36,22 +36,33 @@ impl<R: Read, W: Write> Read for Tee<R, W> {
     }
 }
 
-fn download(engine: &Engine, link: &mut Link, file: &File) -> Result<(), ReadError> {
+/// Has `read` take the RDB file that comes next on the link.
+pub(super) fn read_snapshot(
+    link: &mut Link,
+    read: impl FnOnce(&mut dyn Read) -> Result<(), ReadError>,
+) -> Result<(), ReadError> {
     let header = link.line()?;
     let mark = header.strip_prefix("$EOF:");
     let length =
         header.strip_prefix('$').and_then(|length| length.parse().ok()).or(mark.map(|_| u64::MAX));
     let length =
         length.ok_or_else(|| io::Error::other(format!("it sends no snapshot, but {header}")))?;
-    let mut tee = Tee(link.0.by_ref().take(length), BufWriter::with_capacity(BUFFER_BYTES, file));
-    rdb::check(engine, &mut tee)?;
-    tee.1.flush()?;
+    let mut input = link.0.by_ref().take(length);
+    read(&mut input)?;
     let mut ending = vec![0; mark.map_or(0, str::len)];
-    tee.0.read_exact(&mut ending)?;
-    if mark.map_or(tee.0.limit() != 0, |mark| mark.as_bytes() != ending) {
+    input.read_exact(&mut ending)?;
+    if mark.map_or(input.limit() != 0, |mark| mark.as_bytes() != ending) {
         return Err(Corrupt("its snapshot does not end where it should").into());
     }
     Ok(())
+}
+
+fn download(engine: &Engine, link: &mut Link, file: &File) -> Result<(), ReadError> {
+    read_snapshot(link, |input| {
+        let mut tee = Tee(input, BufWriter::with_capacity(BUFFER_BYTES, file));
+        rdb::check(engine, &mut tee)?;
+        Ok(tee.1.flush()?)
+    })
 }
 
 pub(super) fn receive(

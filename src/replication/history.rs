@@ -22,7 +22,7 @@ const MAX_ABSENT: usize = 64;
 const MAX_EARLIER_IDS: usize = 8;
 
 /// A replica's host, and the port that it listens on.
-pub(super) type Address = (String, u16);
+pub(crate) type Address = (String, u16);
 
 pub(super) struct History {
     /// Two servers with the same id and offset hold the same owned keys.
@@ -49,6 +49,19 @@ pub(super) struct History {
     pub(super) replicas: Vec<Replica>,
     absent: Vec<Absent>,
     pub(super) bounds: Bounds,
+    /// In a cluster, the runs of the replicas that may take over. Only they count for `WAIT`.
+    pub(super) successors: Option<Vec<String>>,
+}
+
+/// Why a server reads the stream.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    #[default]
+    Copy,
+    /// It is a replica in our cluster, and this is the id of its run.
+    Member(String),
+    /// It takes over the slots of the move with this id.
+    Move(String),
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +78,7 @@ pub(super) struct Replica {
     pub(super) client: u64,
     pub(super) address: Address,
     pub(super) dialect: Dialect,
+    pub(super) purpose: Purpose,
     /// It has all of its snapshot.
     pub(super) online: bool,
     pub(super) sent: Offset,
@@ -86,7 +100,7 @@ struct Absent {
 impl Replica {
     pub(super) fn new(
         client: u64,
-        (address, dialect): (Address, Dialect),
+        (address, dialect, purpose): (Address, Dialect, Purpose),
         sent: Offset,
         dropped: CancellationToken,
     ) -> Self {
@@ -96,6 +110,7 @@ impl Replica {
             client,
             address,
             dialect,
+            purpose,
             online,
             sent,
             acknowledged,
@@ -104,6 +119,10 @@ impl Replica {
             waker,
             dropped,
         }
+    }
+
+    pub(super) fn is_for_move(&self) -> bool {
+        matches!(self.purpose, Purpose::Move(_))
     }
 
     fn give_up(&self, reason: &str) {
@@ -140,6 +159,7 @@ impl History {
             replicas,
             absent,
             bounds: Bounds { kept_bytes: 0, lag_bytes: u64::MAX, lag_in_memory_bytes: u64::MAX },
+            successors: None,
         }
     }
 
@@ -157,15 +177,27 @@ impl History {
         self.replicas.iter_mut().find(|replica| replica.client == client)
     }
 
+    /// The links of replicas proper, which hold all of the data.
+    pub(super) fn full_replicas(&self) -> impl Iterator<Item = &Replica> {
+        self.replicas.iter().filter(|replica| !replica.is_for_move())
+    }
+
+    pub(super) fn counts_for_wait(&self, replica: &Replica) -> bool {
+        let is_its = |run: &String| matches!(&replica.purpose, Purpose::Member(own) if own == run);
+        self.successors.as_ref().is_none_or(|runs| runs.iter().any(is_its))
+    }
+
     pub(super) fn admit(&mut self, replica: Replica) {
         self.absent.retain(|absent| absent.address != replica.address);
+        // After a partition its old link may linger, and must not count a second time.
+        self.replicas.retain(|it| it.purpose == Purpose::Copy || it.purpose != replica.purpose);
         self.replicas.push(replica);
     }
 
     /// Ends the links of some replicas, and keeps what they need to continue.
     pub(super) fn disconnect(&mut self, mut is_meant: impl FnMut(&Replica) -> bool) {
         let gone: Vec<_> = self.replicas.extract_if(.., |replica| is_meant(replica)).collect();
-        for replica in gone {
+        for replica in gone.iter().filter(|replica| !replica.is_for_move()) {
             replica.acknowledged.inspect(|&offset| self.expect(replica.address.clone(), offset));
         }
     }

@@ -71,7 +71,7 @@ impl Link {
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(POLL))?;
         socket.set_write_timeout(Some(POLL))?;
-        let stream: Box<dyn Duplex> = if config.tls_replication {
+        let stream: Box<dyn Duplex> = if config.replicates_over_tls() {
             let name = ServerName::try_from(primary.host.clone()).map_err(io::Error::other)?;
             let tls = ClientConnection::new(config.tls_client().map_err(io::Error::other)?, name);
             Box::new(StreamOwned::new(tls.map_err(io::Error::other)?, socket))
@@ -80,10 +80,15 @@ impl Link {
         };
         primary.hear();
         let timeout = Duration::from_secs(config.repl_timeout);
-        Ok(Self(BufReader::with_capacity(
-            64 << 10,
-            Wire { stream, primary, timeout, patient: true },
-        )))
+        let wire = Wire { stream, primary, timeout, patient: true };
+        let mut link = Self(BufReader::with_capacity(64 << 10, wire));
+        if let Some(login) = config.login() {
+            let answer = link.ask(&login)?;
+            if answer.starts_with('-') {
+                return Err(io::Error::other(format!("it refuses masterauth: {answer}")));
+            }
+        }
+        Ok(link)
     }
 
     pub(super) fn stop_waiting_in_reads(&mut self) {
@@ -131,5 +136,15 @@ impl Link {
     pub(super) fn ask(&mut self, words: &[&str]) -> io::Result<String> {
         self.send(words)?;
         self.line()
+    }
+
+    /// [`ask`](Self::ask), where an error in reply is one here too.
+    pub(super) fn insist(&mut self, words: &[&str]) -> io::Result<String> {
+        match self.ask(words)? {
+            refusal if refusal.starts_with('-') => {
+                Err(io::Error::other(format!("it answers {} with {refusal}", words[0])))
+            }
+            answer => Ok(answer),
+        }
     }
 }

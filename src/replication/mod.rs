@@ -7,12 +7,15 @@
 //! Roles change only in a transaction that has quiesced the others. Lock order: shards, `primary`,
 //! `recorder`, `history`.
 
+mod applier;
 mod backlog;
 mod downstream;
 mod failover;
 mod full_sync;
 mod history;
+mod import;
 mod link;
+mod members;
 mod recorder;
 mod report;
 mod resume;
@@ -36,14 +39,15 @@ pub(crate) use downstream::{Downstream, Introduction, Refusal, SyncRequest};
 use failover::Failover;
 pub(crate) use failover::FailoverRequest;
 pub(crate) use full_sync::resume_load;
-pub(crate) use history::random_id;
-use history::{Address, Bounds, History};
+pub(crate) use history::{Address, Purpose, random_id};
+use history::{Bounds, History};
+pub(crate) use import::SlotImport;
 use recorder::Recorder;
 use upstream::{Primary, PrimaryLink};
 
 use crate::{
     base::Error,
-    config::Config,
+    config::{ClusterMode, Config},
     engine::{Engine, Mode, Tx, TxError},
     keyspace::Db,
     rdb::Executor,
@@ -76,6 +80,8 @@ pub(crate) trait Host: Send + Sync {
     fn role_changed(&self, primary: Option<Address>);
     /// Has clients' writes wait, or go on, apart from any `CLIENT PAUSE`.
     fn hold_writes(&self, held: bool);
+    /// In a cluster, what proves to a primary that it is the one which this node is to follow.
+    fn pairing(&self) -> Option<String>;
 }
 
 pub(crate) struct Replication {
@@ -106,7 +112,8 @@ struct Counts {
 
 struct Clocks {
     pinged: Instant,
-    had_replicas: Instant,
+    /// `None` if only moves of slots have needed the backlog.
+    had_replicas: Option<Instant>,
 }
 
 /// How safe a change must be on a replica, for it to count.
@@ -118,7 +125,7 @@ pub(crate) enum Safety {
 
 fn good_replicas(history: &History, config: &Config) -> usize {
     let recent = |heard_at: Instant| heard_at.elapsed().as_secs() <= config.min_replicas_max_lag;
-    history.replicas.iter().filter(|replica| replica.online && recent(replica.heard_at)).count()
+    history.full_replicas().filter(|replica| replica.online && recent(replica.heard_at)).count()
 }
 
 impl Replication {
@@ -140,7 +147,7 @@ impl Replication {
             refusals,
             receiving,
             counts,
-            clocks: Clocks { pinged: Instant::now(), had_replicas: Instant::now() }.into(),
+            clocks: Clocks { pinged: Instant::now(), had_replicas: None }.into(),
             tasks,
             shutdown,
         }
@@ -153,6 +160,9 @@ impl Replication {
             let (this, config) = (host.replication(), host.config());
             this.measure_bounds(&config);
             this.resume(config.replicaof.is_some())?;
+            let was_recording = this.history.lock().recording;
+            this.clocks.lock().had_replicas = was_recording.then(Instant::now);
+            engine.role.set_mode(Mode::FOLLOWING, config.replicaof.is_some());
             engine.run_blocking(Db::FIRST, |tx| {
                 Self::set_primary(host.clone(), tx, config.replicaof.clone())
             })?;
@@ -180,7 +190,8 @@ impl Replication {
         tx.commit_so_far();
         let this = host.replication();
         let mut followed = this.primary.lock();
-        if followed.as_ref().map(|old| (old.host.clone(), old.port)) == primary {
+        let is_suspended = followed.as_ref().is_some_and(|old| old.unwanted.is_cancelled());
+        if followed.as_ref().map(|old| (old.host.clone(), old.port)) == primary && !is_suspended {
             return Ok(false);
         }
         followed.take().inspect(|old| old.unwanted.cancel());
@@ -219,7 +230,7 @@ impl Replication {
         self.engine.log_no_position();
         let (end, mut history) = (self.engine.log_end(), self.history.lock());
         history.rename(random_id());
-        self.clocks.lock().had_replicas = Instant::now();
+        self.clocks.lock().had_replicas = Some(Instant::now());
         match end {
             Ok(end) if history.recording => {
                 drop(history);
@@ -306,10 +317,14 @@ impl Replication {
             return false;
         }
         if history.replicas.is_empty() {
-            return config.repl_backlog_ttl > 0
-                && clocks.had_replicas.elapsed().as_secs() > config.repl_backlog_ttl;
+            let ttl = config.repl_backlog_ttl;
+            let is_over = |at: Instant| ttl > 0 && at.elapsed().as_secs() > ttl;
+            return config.cluster_enabled == ClusterMode::Yes && clocks.had_replicas.is_none()
+                || is_over(*clocks.had_replicas.get_or_insert_with(Instant::now));
         }
-        clocks.had_replicas = Instant::now();
+        if history.full_replicas().next().is_some() {
+            clocks.had_replicas = Some(Instant::now());
+        }
         if clocks.pinged.elapsed().as_secs() >= config.repl_ping_replica_period && !is_failing_over
         {
             clocks.pinged = Instant::now();
@@ -327,7 +342,8 @@ impl Replication {
     /// How many replicas have confirmed the stream up to `offset`.
     pub(crate) fn confirmations(&self, offset: Offset, safety: Safety) -> usize {
         let history = self.history.lock();
-        let confirmed = history.replicas.iter().map(|replica| match safety {
+        let counted = history.replicas.iter().filter(|replica| history.counts_for_wait(replica));
+        let confirmed = counted.map(|replica| match safety {
             Safety::Received => replica.acknowledged,
             Safety::OnDisk => replica.synced_to_disk,
         });
@@ -336,11 +352,16 @@ impl Replication {
 
     /// Resolves when `wanted` replicas have confirmed `offset`, or this is no longer a primary.
     pub(crate) async fn until_confirmed(&self, offset: Offset, safety: Safety, wanted: usize) {
+        self.until_acknowledged(|| self.confirmations(offset, safety) >= wanted).await;
+    }
+
+    /// Asks replicas how far they are, and resolves when `suffices` or this is no longer a primary.
+    async fn until_acknowledged(&self, suffices: impl Fn() -> bool) {
         let mut asked = false;
         loop {
             let mut news = pin!(self.news.notified());
             news.as_mut().enable();
-            if self.confirmations(offset, safety) >= wanted || self.engine.role.is_following() {
+            if suffices() || self.engine.role.is_following() {
                 return;
             }
             if !std::mem::replace(&mut asked, true) {

@@ -19,13 +19,13 @@ pub(crate) struct Standing {
 
 impl Replication {
     pub(crate) fn standing(&self) -> Standing {
-        let link_up = self.primary().map(|it| it.status().phase == Phase::Following);
+        let link_up = self.primary().map(|it| it.is_up());
         let history = self.history.lock();
-        let slowest = history.replicas.iter().filter_map(|replica| replica.acknowledged).min();
+        let slowest = history.full_replicas().filter_map(|replica| replica.acknowledged).min();
         Standing {
             link_up,
             offset: history.end(),
-            replicas: history.replicas.len(),
+            replicas: history.full_replicas().count(),
             lag_bytes: slowest.map_or(0, |offset| history.end().saturating_sub(offset)),
         }
     }
@@ -40,7 +40,7 @@ impl Replication {
         field("role", &if primary.is_some() { "slave" } else { "master" });
         if let Some(primary) = primary {
             let status = primary.status();
-            let is_up = status.phase == Phase::Following;
+            let is_up = primary.is_up();
             let seconds = |since: Option<std::time::Instant>| {
                 since.map_or(-1, |at| at.elapsed().as_secs() as i64)
             };
@@ -61,11 +61,11 @@ impl Replication {
             field("slave_read_only", &u8::from(config.replica_read_only));
             field("replica_announced", &u8::from(config.replica_announced));
         }
-        field("connected_slaves", &history.replicas.len());
+        field("connected_slaves", &history.full_replicas().count());
         if config.min_replicas_to_write > 0 {
             field("min_slaves_good_slaves", &super::good_replicas(&history, config));
         }
-        for (number, replica) in history.replicas.iter().enumerate() {
+        for (number, replica) in history.full_replicas().enumerate() {
             let ((ip, port), lag) = (&replica.address, replica.heard_at.elapsed().as_secs());
             let (state, offset) = (
                 if replica.online { "online" } else { "send_bulk" },
@@ -111,7 +111,7 @@ impl Replication {
         let primary = self.primary();
         let history = self.history.lock();
         let Some(primary) = primary else {
-            let online: Vec<_> = history.replicas.iter().filter(|replica| replica.online).collect();
+            let online: Vec<_> = history.full_replicas().filter(|replica| replica.online).collect();
             reply.array(3);
             reply.bulk("master");
             reply.int(history.end() as i64);

@@ -15,18 +15,18 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Host, Replication,
+    applier::ReplicaApplier,
     backlog::Offset,
     failover, full_sync,
     link::{Link, is_timeout},
     resume::Position,
-    translate::NOTE,
 };
 use crate::{
     base::Error,
-    engine::{Engine, Intent, Tx, TxError},
+    engine::{Tx, TxError},
     keyspace::Db,
-    rdb::{Executor, ReadError, Replayer},
-    store::{Effect, Lsn, effects},
+    rdb::{ReadError, Replayer},
+    store::Lsn,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -78,7 +78,7 @@ impl Primary {
     }
 
     pub(super) fn is_up(&self) -> bool {
-        self.status.lock().phase == Phase::Following
+        self.status.lock().phase == Phase::Following && !self.unwanted.is_cancelled()
     }
 
     pub(super) fn hear(&self) {
@@ -115,8 +115,7 @@ impl PrimaryLink {
 
     /// Follows the primary for as long as it is wanted. This blocks.
     pub(super) fn run(host: Arc<dyn Host>, primary: Arc<Primary>) {
-        let executor =
-            ReplicaApplier { commands: host.clone().executor(), asked_to_acknowledge: false };
+        let executor = ReplicaApplier::new(host.clone());
         let (mut this, mut pause) = (
             Self { host, primary: primary.clone(), executor, has_handed_over: false },
             FIRST_RETRY,
@@ -244,18 +243,10 @@ impl PrimaryLink {
 
     fn introduce(&self, link: &mut Link) -> io::Result<()> {
         let config = self.host.config();
-        if let Some(password) = &config.masterauth {
-            let words: Vec<_> = ["AUTH"]
-                .into_iter()
-                .chain(config.masteruser.as_deref())
-                .chain([&**password])
-                .collect();
-            let answer = link.ask(&words)?;
-            if answer.starts_with('-') {
-                return Err(io::Error::other(format!("it refuses masterauth: {answer}")));
-            }
+        if let Some(pairing) = self.host.pairing() {
+            link.insist(&["REPLCONF", "cluster", &pairing])?;
         }
-        let own_port = if config.tls_replication && config.tls_port != 0 {
+        let own_port = if config.replicates_over_tls() && config.tls_port != 0 {
             config.tls_port
         } else {
             config.port
@@ -366,53 +357,5 @@ impl OnDisk {
         };
         self.next = None;
         self.offset.replace(reached) != Some(reached)
-    }
-}
-
-/// Runs a primary's commands, and sees to those that are about the link itself.
-pub(super) struct ReplicaApplier {
-    commands: Box<dyn Executor>,
-    asked_to_acknowledge: bool,
-}
-
-impl Executor for ReplicaApplier {
-    fn fetch_ahead(&self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), TxError> {
-        self.commands.fetch_ahead(tx, words)
-    }
-
-    fn confine(&self, engine: &Engine, words: &[&[u8]], hashes: &mut Vec<u64>) -> bool {
-        match words {
-            [name, ..] if name.eq_ignore_ascii_case(b"REPLCONF") => true,
-            [name, message] if name.eq_ignore_ascii_case(b"PING") => {
-                let Some(note) = message.strip_prefix(NOTE) else { return false };
-                for (_, effect) in effects(note).map_while(Result::ok) {
-                    if let Effect::Key { key, .. } = effect {
-                        hashes.push(engine.hash(key));
-                    }
-                }
-                true
-            }
-            _ => self.commands.confine(engine, words, hashes),
-        }
-    }
-
-    fn execute(&mut self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), ReadError> {
-        if words[0].eq_ignore_ascii_case(b"REPLCONF") {
-            self.asked_to_acknowledge = true;
-        } else if !words[0].eq_ignore_ascii_case(b"PING") {
-            self.commands.execute(tx, words)?;
-        } else if let Some(note) = words.get(1).and_then(|message| message.strip_prefix(NOTE)) {
-            for effect in effects(note) {
-                if let (_, Effect::Key { key, change, .. }) = effect? {
-                    let outcome =
-                        tx.begin(Intent::Write, &[key]).and_then(|()| tx.repeat(key, change));
-                    tx.finish();
-                    outcome.map_err(Error::from)?;
-                }
-            }
-        } else if let Some(message) = words.get(1) {
-            tx.shield().apply_note(message).map_err(Error::from)?;
-        }
-        Ok(())
     }
 }

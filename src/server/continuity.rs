@@ -1,9 +1,12 @@
-//! What carries data beyond this process and its store: the import, backups and replication.
+//! What carries data beyond this process and its store: the import, backups, replication
+//! and the cluster.
 
 use std::{sync::Arc, time::Duration};
 
 use crate::{
     base::Error,
+    cluster::Cluster,
+    config::{ClusterMode, Config},
     rdb::Import,
     replication,
     replication::{Host, Replication},
@@ -19,7 +22,27 @@ pub(super) async fn begin(shared: &Arc<Shared>, import: Import) -> Result<(), Er
         import.run(engine, &mut *executor)?;
         replication::resume_load(engine, &mut *executor)
     })?;
-    Replication::start(shared.clone()).await
+    if shared.config().cluster_enabled == ClusterMode::No {
+        return Replication::start(shared.clone()).await;
+    }
+    let joined = Cluster::join(engine, shared.config.clone()).await?;
+    let cluster = shared.cluster.get_or_init(|| joined.cluster.clone());
+    let mut config = Config::clone(&shared.config());
+    config.replicaof = joined.primary(&config);
+    shared.config.store(config.into());
+    Replication::start(shared.clone()).await?;
+    joined.start(shared.clone(), engine.clone()).await;
+    tokio::spawn(dismiss_subscribers(shared.clone(), cluster.clone()));
+    Ok(())
+}
+
+/// Ends the subscriptions to shard channels whenever their slots have left.
+async fn dismiss_subscribers(shared: Arc<Shared>, cluster: Arc<Cluster>) {
+    loop {
+        let slots = cluster.router.current().slots.clone();
+        shared.hub.broker.lock().dismiss(|channel| slots.has_key(channel));
+        cluster.router.until(|routing| routing.slots != slots).await;
+    }
 }
 
 /// Does the periodic work, until the shutdown.
@@ -34,6 +57,9 @@ pub(super) async fn keep_up(shared: Arc<Shared>) {
 
 /// Called once no client is served any more.
 pub(super) async fn end(shared: &Shared) {
+    if let Some(cluster) = shared.cluster.get() {
+        cluster.stop().await;
+    }
     shared.replication.stop().await;
     shared.backups.stop(&shared.config(), shared.final_snapshot.get().copied()).await;
 }

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Directives for what the cache's builder, the listener or the program itself decides.
-const NOT_OURS: &str = "appendfsync appendonly daemonize databases durable http-bind http-hosts http-port logfile loglevel maxdisk \
+const NOT_OURS: &str = "appendfsync appendonly cluster-enabled daemonize databases durable http-bind http-hosts http-port logfile loglevel maxdisk \
     maxmemory maxmemory-policy namespaces pidfile port replicaof slaveof supervised syslog-enabled worker-threads";
 /// Directives that cannot be applied to sessions that are running.
 const ONLY_AT_START: [&str; 4] = ["aclfile", "acl-pubsub-default", "rename-command", "user"];

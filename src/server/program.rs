@@ -10,7 +10,7 @@ use super::{Listeners, continuity, http::Site, logging, process, process::Proces
 use crate::{
     base::Error,
     command::{FAMILIES, engine_limits},
-    config::{Arguments, Config, DIRECTIVES, ShutdownFlag},
+    config::{Arguments, ClusterMode, Config, DIRECTIVES, ShutdownFlag},
     engine::{Engine, Mode, Options},
     namespace::{Namespace, NamespacesFile, trial},
     rdb::{self, Import},
@@ -126,6 +126,7 @@ fn check(config: &Config) -> Result<(), Error> {
         )));
     }
     read_namespaces(config)?;
+    crate::cluster::check(config)?;
     Shared::check(FAMILIES, config)
 }
 
@@ -187,7 +188,9 @@ fn start_and_serve(mut config: Config, process: &mut Process) -> Result<(), Erro
     let (databases, limits) = (config.databases as u16, engine_limits(&config));
     let resident_bytes: Option<fn() -> u64> =
         Some(|| ProcessUsage::read().map_or(0, |it| it.resident_bytes));
-    let mode = if config.replicaof.is_some() { Mode::FOLLOWING } else { Mode::empty() };
+    // A node learns its role later, and nothing may expire here if that is a replica's.
+    let may_follow = config.replicaof.is_some() || config.cluster_enabled == ClusterMode::Yes;
+    let mode = if may_follow { Mode::FOLLOWING } else { Mode::empty() };
     let options = Options { folder, databases, limits, resident_bytes, ..Options::default() };
     let engine = Engine::open_in_mode(options, mode)?;
     let served = runtime.block_on(async {

@@ -5,6 +5,7 @@ use futures_util::FutureExt;
 use super::{
     Args, CommandError, Flags, Next, Outcome, Session, acl, blocking, pause,
     push::{subscriptions, tracking},
+    route,
     row::{DataHandler, Handler},
     table::Spec,
     transaction,
@@ -41,6 +42,14 @@ fn admit(session: &mut Session, tx: &Tx<'_>, call: Call<'_>) -> Outcome {
     }
     acl::check(session, call, acl::Context::TopLevel)?;
     // A client that was blocked when this became a replica has an error of its own coming.
+    if session.route.routing.is_some() {
+        match route::admit(session, call) {
+            Ok(()) => {}
+            Err(CommandError::Wait) => return Err(CommandError::Wait),
+            Err(_) if session.client.is_dismissed() => {}
+            Err(error) => return Err(session.reject(Some(call.spec), error)),
+        }
+    }
     if let Err(error) = check_state(tx, call.spec.row.flags)
         && !session.client.is_dismissed()
     {

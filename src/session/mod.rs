@@ -15,6 +15,7 @@ pub(crate) mod pause;
 pub(crate) mod pipeline;
 pub(crate) mod push;
 mod replay;
+pub(crate) mod route;
 pub(crate) mod row;
 pub(crate) mod scripting;
 mod shared;
@@ -164,6 +165,7 @@ pub(crate) struct Session {
     /// There are pushes among the unsent replies.
     pub(crate) took_pushes: bool,
     pub(crate) introduction: Option<Box<Introduction>>,
+    pub(crate) route: route::Route,
 }
 
 /// A session's copy of what rarely changes, so that a command reads one shared word: the revision.
@@ -269,6 +271,7 @@ impl Session {
             leases: Default::default(),
             took_pushes: false,
             introduction: None,
+            route: Default::default(),
         };
         session.start_timing();
         session
@@ -304,7 +307,9 @@ impl Session {
     #[inline]
     pub(crate) fn take_pushes(&mut self, reply: &mut Reply) {
         if self.client.mailbox.has_pushes() {
-            self.client.mailbox.take(self.subscriptions.any(), reply);
+            if self.client.mailbox.take(self.subscriptions.any(), reply) {
+                self.leave_moved_channels(reply);
+            }
             self.took_pushes = true;
         }
     }
@@ -321,6 +326,7 @@ impl Session {
     /// Makes the session as it was when it connected, for `RESET`.
     pub(crate) fn reset(&mut self) {
         self.leave_modes();
+        (self.route.reads_replicas, self.route.is_node) = (false, false);
         let user = self.shared.users.default.clone();
         self.become_user(user.clone(), user.is_open());
         (self.db, self.replies, self.no_touch) = (Db::FIRST, Replies::On, false);

@@ -79,6 +79,10 @@ impl Shared {
 /// Asks to wait if a pause holds this command back.
 #[cold]
 pub(crate) fn hold(session: &mut Session, spec: &Spec) -> Outcome {
+    // A paused replica must go on promising, or its primary would stop too.
+    if spec.name.starts_with("sw.node") {
+        return Ok(());
+    }
     // Only a script knows whether it writes, so it asks for itself, as EXEC does.
     hold_if(session, may_write(spec) && !spec.runs_script())
 }

@@ -87,6 +87,7 @@ impl Pipeline {
         let max_bulk_bytes = shared.config.load().proto_max_bulk_len as usize;
         let tx = &mut Tx::new(&shared.engine, session.db, &mut self.waits);
         tx.input = buffer;
+        session.take_routing();
         let mut words = std::mem::take(&mut self.words);
         let stop = loop {
             let limits = Limits { max_bulk_bytes, authenticated: session.authenticated };
@@ -126,6 +127,7 @@ impl Pipeline {
         if stop == Stop::NeedsInput || input.is_empty() {
             tx.note_arrival();
         }
+        session.route.routing = None;
         words.clear();
         words.shrink_to(KEPT_WORDS);
         // Collecting in place keeps the allocation, and forgets what the words borrowed.

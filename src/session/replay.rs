@@ -31,6 +31,10 @@ impl Executor for Replay {
         spec.is_confined
     }
 
+    fn key<'a>(&self, words: &[&'a [u8]]) -> Option<&'a [u8]> {
+        self.table.find(words).ok()?.row.keys_in(words).first().copied()
+    }
+
     fn execute(&mut self, tx: &mut Tx<'_>, words: &[&[u8]]) -> Result<(), ReadError> {
         self.session.refresh();
         self.session.db = tx.db;
@@ -72,6 +76,10 @@ impl Host for Shared {
 
     fn hold_writes(&self, held: bool) {
         self.change_pause(|pause| pause.for_failover = held);
+    }
+
+    fn pairing(&self) -> Option<String> {
+        self.cluster.get()?.pairing()
     }
 
     fn executor(self: Arc<Self>) -> Box<dyn Executor> {

@@ -22,11 +22,14 @@ use super::{
     Family, SPECS, acl::Users, blocking::Blocking, clients::Clients, observe::Observed,
     pause::Pause, push::Hub, scripting::Scripting, table::Table, vitals::Vitals,
 };
-use crate::{base::Error, config::Config, engine::Engine, rdb::Backups, replication::Replication};
+use crate::{
+    base::Error, cluster::Cluster, config::Config, engine::Engine, rdb::Backups,
+    replication::Replication,
+};
 
 pub(crate) struct Shared {
     pub(crate) engine: Arc<Engine>,
-    pub(crate) config: ArcSwap<Config>,
+    pub(crate) config: Arc<ArcSwap<Config>>,
     pub(crate) table: Table,
     /// Cancelled when the server is to stop.
     pub(crate) shutdown: CancellationToken,
@@ -43,6 +46,8 @@ pub(crate) struct Shared {
     pub(crate) scripting: Scripting,
     pub(crate) backups: Arc<Backups>,
     pub(crate) replication: Replication,
+    /// In cluster mode it is set before any client is served.
+    pub(crate) cluster: OnceLock<Arc<Cluster>>,
     /// What new connections to `tls-port` are served with.
     pub(crate) tls: ArcSwapOption<ServerConfig>,
     /// Held while the settings are changed or written.
@@ -67,7 +72,8 @@ impl Shared {
             backups: Backups::new(engine.clone()),
             replication: Replication::new(engine.clone(), &config),
             engine,
-            config: ArcSwap::from_pointee(config),
+            config: ArcSwap::from_pointee(config).into(),
+            cluster: OnceLock::new(),
             table,
             shutdown,
             next_client_id: 1.into(),

@@ -14,7 +14,7 @@ use hashbrown::HashSet;
 use smallvec::SmallVec;
 
 use super::{
-    Args, CommandError, Flags, Outcome, Session, acl, dispatch, dispatch::Call, pause,
+    Args, CommandError, Flags, Outcome, Session, acl, dispatch, dispatch::Call, pause, route,
     scripting::declares_no_writes, table::Spec,
 };
 use crate::{
@@ -228,6 +228,17 @@ pub(crate) fn exec(session: &mut Session, tx: &mut Tx, args: Args, reply: &mut R
         ));
     }
     let queue = std::mem::take(&mut session.transaction.queue);
+    if session.route.routing.is_some() {
+        let admitted = route::admit_all(session, queue.calls(&queue.words()));
+        if let Err(error) = admitted {
+            session.transaction.queue = queue;
+            // A redirection is sent as it is, so that clients follow it.
+            if !matches!(error, CommandError::Wait) {
+                session.transaction.end(tx.engine());
+            }
+            return Err(error);
+        }
+    }
     let outcome = run_queue(session, tx, &queue, reply);
     session.transaction.queue = queue;
     // Taking the watch down locks its keys' shards.

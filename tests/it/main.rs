@@ -9,6 +9,7 @@ mod blocking;
 mod budgets;
 mod cases;
 mod clients;
+mod cluster;
 mod coverage;
 mod crashes;
 #[cfg(feature = "http-source")]

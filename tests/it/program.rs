@@ -46,11 +46,8 @@ fn every_setting_of_redis_and_valkey_is_known_and_starts_it() {
 
 #[test]
 fn a_promise_that_it_cannot_keep_stops_the_start() {
-    let log = Builder::seawall().config("timeout 0\ncluster-enabled yes\n").refused();
-    assert!(
-        log.contains("server.conf, line 2: cluster-enabled: Seawall has no cluster mode"),
-        "{log}"
-    );
+    let log = Builder::seawall().config("timeout 0\nimport-mode yes\n").refused();
+    assert!(log.contains("server.conf, line 2: import-mode: Seawall has no import mode"), "{log}");
 }
 
 #[test]

@@ -15,9 +15,7 @@ fn the_commands_listed_as_unsupported_are_exactly_those_missing() {
         let every_subcommand = shown.split_once(' ').map(|(parent, _)| format!("`{parent} *`"));
         let is_listed = table.contains(&format!("`{shown}`"))
             || every_subcommand.is_some_and(|all| table.contains(&all));
-        // Some subcommands of CLUSTER have a row only to be refused in Redis's words.
-        let is_missing = !ours.items().contains(name)
-            || shown.starts_with("CLUSTER ") && server.client().run(&shown).is_error("ERR");
+        let is_missing = !ours.items().contains(name);
         assert_eq!(is_listed, is_missing, "docs/commands.md is wrong about {shown}");
     }
 }

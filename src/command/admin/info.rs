@@ -88,7 +88,7 @@ fn server(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
     // As in any Redis that was not built from a Git checkout.
     info.add("redis_git_sha1", "00000000");
     info.flag("redis_git_dirty", false);
-    info.add("redis_mode", "standalone");
+    info.add("redis_mode", crate::command::cluster::mode(shared));
     info.add("os", format_args!("{} {}", env::consts::OS, env::consts::ARCH));
     info.add("arch_bits", usize::BITS);
     info.add("multiplexing_api", if cfg!(target_os = "linux") { "epoll" } else { "kqueue" });
@@ -337,8 +337,8 @@ fn modules(info: &mut Info, _: &Shared, _: &mut Tx) -> Outcome {
     Ok(())
 }
 
-fn cluster(info: &mut Info, _: &Shared, _: &mut Tx) -> Outcome {
-    info.flag("cluster_enabled", false);
+fn cluster(info: &mut Info, shared: &Shared, _: &mut Tx) -> Outcome {
+    info.flag("cluster_enabled", shared.cluster.get().is_some());
     Ok(())
 }
 

@@ -33,8 +33,6 @@ pub(super) const UNSCRIPTED: &[Flags] = &[Flags::LOADING, Flags::STALE, Flags::N
 pub(super) const SCRIPTABLE_ADMIN: &[Flags] = &[Flags::LOADING, Flags::STALE, Flags::ADMIN];
 pub(super) const ADMIN: &[Flags] = &[Flags::LOADING, Flags::STALE, Flags::ADMIN, Flags::NOSCRIPT];
 
-const NO_CLUSTER: &str = "Refused, as by a Redis without cluster mode.";
-
 #[rustfmt::skip]
 pub(super) static FAMILY: Family = Family::new("server", Acl::empty(), &[
     configure::ROW,
@@ -60,29 +58,6 @@ pub(super) static FAMILY: Family = Family::new("server", Acl::empty(), &[
     Command::new("time", Exactly(1), time).flags(ANY_STATE).fast()
         .docs("2.6.0", "O(1)", "", "Tells the Unix time in seconds and microseconds."),
 ]);
-
-#[rustfmt::skip]
-pub(super) static CLUSTER: Family = Family::new("cluster", Acl::empty(), &[
-    Command::new("asking", Exactly(1), no_cluster).fast().acl(Acl::CONNECTION).docs("3.0.0", "O(1)", "", NO_CLUSTER),
-    Command::container("cluster", &[
-        probe("help"), probe("info"), probe("keyslot"), probe("myid"), probe("nodes"), probe("shards"), probe("slots"),
-        Command::new("reset", AtLeast(2), no_cluster).flags(ADMIN).docs("3.0.0", "O(1)", "", NO_CLUSTER),
-    ]).docs("3.0.0", "", "", NO_CLUSTER),
-    Command::new("readonly", Exactly(1), no_cluster).flags(ANY_STATE).fast().acl(Acl::CONNECTION)
-        .docs("3.0.0", "O(1)", "", NO_CLUSTER),
-    Command::new("readwrite", Exactly(1), no_cluster).flags(ANY_STATE).fast().acl(Acl::CONNECTION)
-        .docs("3.0.0", "O(1)", "", NO_CLUSTER),
-]);
-
-/// A subcommand that clients send to learn whether this is a cluster.
-const fn probe(name: &'static str) -> Command {
-    let arity = if matches!(name.as_bytes(), b"keyslot") { Exactly(3) } else { Exactly(2) };
-    Command::new(name, arity, no_cluster).flags(ANY_STATE).docs("3.0.0", "O(1)", "", NO_CLUSTER)
-}
-
-fn no_cluster(_: &mut Tx, _: Args, _: &mut Reply) -> Outcome {
-    Err(CommandError::err("This instance has cluster support disabled"))
-}
 
 fn bgrewriteaof(tx: &mut Tx, _: Args, reply: &mut Reply) -> Outcome {
     tx.engine().request_compaction();

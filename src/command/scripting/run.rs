@@ -1,6 +1,7 @@
 //! One run of a script: what it may do, and the commands that it calls.
 
 use crate::{
+    base::slots::{HashSlot, slot_of},
     engine::{Intent, Tx},
     resp::Reply,
     script,
@@ -8,7 +9,7 @@ use crate::{
     session::{
         Args, CommandError, Flags, Outcome, Session, acl, dispatch,
         dispatch::Call,
-        pause,
+        pause, route,
         scripting::busy::{Kind, Stopwatch},
         table::Spec,
         transaction::lack_of_room,
@@ -75,9 +76,13 @@ impl<'a> Run<'a> {
         }
         let (db, memory_limit) = (session.db, super::memory_limit(session));
         let no_room = self.no_room.take();
+        let is_confined =
+            script.flags.is_some_and(|it| !it.contains(script::Flags::ALLOW_CROSS_SLOT_KEYS));
+        let confined_to = (is_confined && session.route.routing.is_some())
+            .then(|| self.input.keys.first().map(|key| slot_of(key)));
         let (outcome, was_long) = tx.nest(|tx| {
             let stopwatch = Stopwatch::new(self.kind, self.request);
-            let mut host = Caller { session, tx, is_read_only, no_room, stopwatch };
+            let mut host = Caller { session, tx, is_read_only, no_room, confined_to, stopwatch };
             (script.run(self.input, memory_limit, &mut host, reply), host.stopwatch.has_started())
         });
         session.db = db;
@@ -89,6 +94,11 @@ impl<'a> Run<'a> {
 
     /// A script that declares flags is refused whole if the server could refuse any of its calls.
     fn check_declared(&mut self, declared: script::Flags, is_read_only: bool, tx: &Tx) -> Outcome {
+        if declared.contains(script::Flags::NO_CLUSTER) && tx.engine().is_clustered() {
+            return Err(CommandError::err(
+                "Can not run script on cluster, 'no-cluster' flag is set.",
+            ));
+        }
         let writes = !declared.contains(script::Flags::NO_WRITES);
         let mut flags = Flags::LOADING;
         flags.set(Flags::WRITE, writes);
@@ -112,6 +122,8 @@ struct Caller<'a, 'e> {
     is_read_only: bool,
     /// Holds until the first write: a script that has begun to write is let finish.
     no_room: Option<CommandError>,
+    /// In a cluster, the slot of a script that may use only one, once that is known.
+    confined_to: Option<Option<HashSlot>>,
     stopwatch: Stopwatch<'a>,
 }
 
@@ -128,7 +140,13 @@ impl Caller<'_, '_> {
     #[inline]
     fn admit(&mut self, call: Call<'_>) -> Outcome {
         acl::check(self.session, call, acl::Context::Script)?;
-        self.check(call.spec.row.flags).map_err(|error| self.session.reject(Some(call.spec), error))
+        let mut admitted = Ok(());
+        if self.session.route.routing.is_some() {
+            admitted = route::admit_scripted(self.session, call, self.confined_to.as_mut());
+        }
+        admitted
+            .and_then(|()| self.check(call.spec.row.flags))
+            .map_err(|error| self.session.reject(Some(call.spec), error))
     }
 
     #[inline]

@@ -101,6 +101,8 @@ pub(in crate::engine) struct ActiveNamespace {
     pub(in crate::engine) null_group: NullGroup,
     pub(in crate::engine) quota: Arc<Quota>,
     pub(in crate::engine) filter: LiveFilter,
+    /// In a cluster it has the ids of the slots that have been ours since this generation.
+    pub(super) filter_generation: AtomicU32,
     /// Milliseconds after `started` until which the filter may answer "absent".
     trusted_until: AtomicU64,
     started: Instant,
@@ -159,6 +161,7 @@ impl ActiveNamespace {
             null_group: NullGroup(NULL_GROUPS.fetch_add(1, Relaxed)),
             quota: Arc::new(Quota::new(policy.prefix.clone())),
             filter: LiveFilter::default(),
+            filter_generation: 0.into(),
             trusted_until: 0.into(),
             started: Instant::now(),
             watch: Mutex::new(Watch {
@@ -293,7 +296,7 @@ impl ActiveNamespace {
 
     /// Notes that the row of the key with this hash has changed.
     pub(super) fn note_change(&self, engine: &Engine, hash: u64) {
-        if self.filler == Filler::Application {
+        if self.filler == Filler::Application || engine.has_arrival() {
             self.cache_aside.note_change(hash, engine.shield.tags.tick(engine.now()));
         }
     }
@@ -331,6 +334,11 @@ impl ActiveNamespace {
 
     pub(in crate::engine) fn trusts_filter(&self) -> bool {
         millis(self.started.elapsed()) < self.trusted_until.load(SeqCst)
+    }
+
+    /// Whether the filter counts the key's id, if that exists. Ask before the filter itself.
+    pub(super) fn filters(&self, engine: &Engine, key: &[u8]) -> bool {
+        engine.has_owned_since(key, self.filter_generation.load(SeqCst))
     }
 
     /// Whether `requester` may cause one more load. 0 is the cache itself, or a library's caller.

@@ -140,7 +140,8 @@ impl Shielded<'_, '_> {
             let null = self.db_shard(place.lock).nulls().get(key);
             return Ok(Some(denied("null_entry", null.map(|null| null.provenance))));
         }
-        let is_denied = namespace.trusts_filter()
+        let is_denied = namespace.filters(self.engine, key)
+            && namespace.trusts_filter()
             && namespace.filter.may_contain(place.hash, false) == Some(false);
         Ok(is_denied.then(|| denied("filter", None)))
     }

@@ -65,6 +65,10 @@ impl CacheAside {
         self.changes.set(Tag::from(hash), stamp);
     }
 
+    pub(super) fn has_changed(&self, hash: u64, since: Stamp) -> bool {
+        self.changes.any_after(&[Tag::from(hash)], since)
+    }
+
     pub(super) fn note_miss(&self, hash: u64, stamp: Stamp) {
         let mut misses = self.misses.lock();
         let mut open = misses.take(hash, stamp.millis());
@@ -83,7 +87,7 @@ impl CacheAside {
         let read = open.first().copied().unwrap_or(unasked);
         open.pop();
         misses.keep(hash, open);
-        (!self.changes.any_after(&[Tag::from(hash)], read)).then_some(read)
+        (!self.has_changed(hash, read)).then_some(read)
     }
 }
 

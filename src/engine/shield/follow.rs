@@ -65,6 +65,8 @@ struct FeedConsumer {
     filter: FilterState,
     scan: Fuse<BoxFuture<'static, Result<CountingFilter, Error>>>,
     scan_began: Instant,
+    /// Of the slots whose ids the latest scan was for.
+    scan_generation: u32,
     next_scan: Option<Instant>,
     rested: Instant,
     retry: Duration,
@@ -103,6 +105,7 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNames
         backend,
         scan: Fuse::terminated(),
         scan_began: now,
+        scan_generation: 0,
         rested: now,
         retry: FIRST_RETRY,
         recorded: now,
@@ -173,7 +176,13 @@ impl FeedConsumer {
         match message {
             Message::Changed(change, key) => {
                 let hash = engine.hash(&key);
-                self.filter.on_change(change, hash);
+                let is_counted = match change {
+                    Change::Deleted => namespace.filters(&engine, &key),
+                    Change::Inserted | Change::Updated => engine.owns(&key),
+                };
+                if is_counted {
+                    self.filter.on_change(change, hash);
+                }
                 let invalidated = engine.run_in_background(namespace.db, |tx| {
                     tx.shield().invalidate(&namespace, &key, hash)
                 });
@@ -310,6 +319,8 @@ impl FeedConsumer {
             && policy.filter_sync != FilterSync::Off
             && self.namespace.load_queue.is_some();
         self.scan_began = Instant::now();
+        let ownership = engine.ownership();
+        self.scan_generation = ownership.as_ref().map_or(0, |it| it.generation);
         if wants_filter {
             self.filter.begin_scan();
         }
@@ -325,7 +336,8 @@ impl FeedConsumer {
             let found = &mut |id: &[u8]| {
                 key.truncate(policy.prefix.len());
                 key.extend_from_slice(id);
-                hashes.extend((hashes.len() <= most).then(|| engine.hash(&key)));
+                let is_ours = ownership.as_ref().is_none_or(|it| it.slots.has_key(&key));
+                hashes.extend((is_ours && hashes.len() <= most).then(|| engine.hash(&key)));
             };
             backend.list(None, found).await?;
             if hashes.len() > most {
@@ -372,6 +384,7 @@ impl FeedConsumer {
             self.next_scan = later(self.rested);
             return;
         }
+        namespace.filter_generation.store(self.scan_generation, SeqCst);
         tracing::debug!("namespace {:?}: the filter holds {ids} ids", namespace.policy.name());
         self.retry = FIRST_RETRY;
         self.engine.update_budget();
@@ -396,7 +409,11 @@ impl FeedConsumer {
         };
         let drifted = filter.false_positives >= DRIFT_FALSE_POSITIVES
             && filter.false_positive_rate > self.namespace.policy.false_positive * DRIFT_FACTOR;
-        if (drifted || filter.ids > filter.capacity) && self.retry == FIRST_RETRY {
+        let has_gained_slots =
+            self.engine.ownership().is_some_and(|it| it.generation > self.scan_generation);
+        if (drifted || has_gained_slots || filter.ids > filter.capacity)
+            && self.retry == FIRST_RETRY
+        {
             self.next_scan = Some(self.next_scan.map_or(self.rested, |due| due.min(self.rested)));
         }
     }

@@ -307,11 +307,17 @@ impl LoadQueue {
 
     async fn dispatch(self: &Arc<Self>, engine: &Arc<Engine>) {
         let bounds = self.server.bounds;
-        let mut limiter = pace(bounds.max_qps, Instant::now());
+        let share = |bound| engine.ownership().map_or(bound, |it| it.share_of(bound));
+        let mut max_qps = bounds.max_qps;
+        let mut limiter = pace(max_qps, Instant::now());
         // It ends when the last namespace of its source has gone, and only the task holds it.
         while Arc::strong_count(self) > 2 {
             let any_wait = self.shed_late_loads(engine);
-            match self.next_batch(&mut limiter) {
+            let own_qps = share(bounds.max_qps as usize) as u32;
+            if std::mem::replace(&mut max_qps, own_qps) != own_qps {
+                limiter = pace(own_qps, Instant::now());
+            }
+            match self.next_batch(&mut limiter, share(bounds.max_concurrency)) {
                 Some(Ok(batch)) if batch.is_empty() => {}
                 Some(Ok(batch)) => {
                     drop(tokio::spawn(Query::new(self.clone(), batch).run(engine.clone())))
@@ -326,9 +332,13 @@ impl LoadQueue {
     }
 
     /// `None` if no lane may start a query, and an error for how long `limiter` holds it back.
-    fn next_batch(&self, limiter: &mut RateLimit) -> Option<Result<Vec<Load>, Duration>> {
+    fn next_batch(
+        &self,
+        limiter: &mut RateLimit,
+        max_concurrency: usize,
+    ) -> Option<Result<Vec<Load>, Duration>> {
         let state = &mut *self.state.lock();
-        let (at, order) = state.next(self.server.bounds.max_concurrency)?;
+        let (at, order) = state.next(max_concurrency)?;
         Some(limiter.check(Instant::now()).map(|()| {
             state.turn += 1;
             let mut lane = state.lanes.remove(at).expect("it was just found");

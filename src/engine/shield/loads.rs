@@ -230,6 +230,7 @@ impl Shielded<'_, '_> {
         let (place, now) = (self.locate_needing(key, Purpose::Upkeep, Need::Value)?, self.now());
         let owns_key = self.namespace(place).is_some_and(|owner| Arc::ptr_eq(owner, namespace));
         if !owns_key
+            || !self.engine.owns(key)
             || namespace.load_queue.is_none()
             || namespace.rule_broken_by(key, true).is_some()
         {

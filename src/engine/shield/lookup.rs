@@ -305,6 +305,8 @@ impl Shielded<'_, '_> {
             Some(Denial::NullEntry)
         } else if namespace.rule_broken_by(key, true).is_some() {
             Some(Denial::KeyType)
+        } else if !namespace.filters(self.engine, key) {
+            None
         } else {
             // Trust is read first: it only ever vouches for a filter that is in service by then.
             let trusted = namespace.trusts_filter();

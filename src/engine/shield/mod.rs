@@ -13,9 +13,11 @@
 //! - `warm`: pins, warm-up and the remembered hot set.
 //! - `quota`: a namespace's `max_memory`.
 //! - `replica`: what differs on a replica.
+//! - `arrival`: what differs while slots arrive from another node.
 //! - `report` and `timings`: what operators are shown.
 
 mod active;
+mod arrival;
 mod audit;
 mod backoff;
 mod barrier;
@@ -51,7 +53,7 @@ use std::{
     },
 };
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use parking_lot::Mutex;
 
 use tokio::sync::Notify;
@@ -87,6 +89,7 @@ pub(super) struct Shield {
     tags: Arc<tags::Tags>,
     backoffs: backoff::Backoffs,
     sweep_wanted: Notify,
+    arrival: ArcSwapOption<arrival::Arrival>,
 }
 
 /// The shield at work inside a transaction, which locks, finds and commits for it.
@@ -126,6 +129,7 @@ impl Shield {
             tags: Arc::new(tags::Tags::new()),
             backoffs: Default::default(),
             sweep_wanted: Notify::new(),
+            arrival: ArcSwapOption::empty(),
         }
     }
 

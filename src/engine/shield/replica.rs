@@ -81,10 +81,14 @@ impl Engine {
 }
 
 impl Shielded<'_, '_> {
-    /// What a primary's copy is kept as.
+    /// What a copy from a primary or from another node is kept as.
     pub(in crate::engine) fn adopt(&self, place: Place, copy: Freshness) -> Freshness {
         self.engine.shield.tags.adopt(&copy.provenance);
-        self.namespace(place).map_or(copy, |namespace| namespace.adopt(copy))
+        let namespace = self.namespace(place).map(|namespace| &**namespace);
+        match &*self.engine.shield.arrival.load() {
+            Some(arrival) => arrival.adopt(namespace, place.hash, copy),
+            None => namespace.map_or(copy, |namespace| namespace.adopt(copy)),
+        }
     }
 
     /// Applies the message of a primary's `PING`, if it is the shield's. Call it inside `Tx::nest`.

@@ -168,6 +168,7 @@ impl Engine {
             (
                 "filter",
                 match namespace
+                    .filter(|it| it.filters(self, key))
                     .and_then(|it| Some((it.filter.may_contain(hash, false)?, it.trusts_filter())))
                 {
                     None => (false, "none".into()),

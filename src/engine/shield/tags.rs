@@ -32,6 +32,10 @@ const MAX_TRACKED_BYTES: usize = 32 << 20;
 const TRACKED_OVERHEAD_BYTES: usize = 64;
 const ALL_GROUPS: Tag = Tag(u32::MAX);
 
+pub(super) fn is_grouped(provenance: &Provenance) -> bool {
+    provenance.tags().contains(&ALL_GROUPS)
+}
+
 /// When each tag was last purged, or later. It takes 2 MB from the first purge on.
 #[derive(Default)]
 pub(super) struct Stamps {
@@ -164,7 +168,7 @@ impl Tags {
     /// Notes a copy that was made on another server.
     pub(super) fn adopt(&self, provenance: &Provenance) {
         self.witness(provenance.began);
-        if provenance.tags().contains(&ALL_GROUPS) {
+        if is_grouped(provenance) {
             self.lose_groups();
         }
     }

@@ -24,15 +24,18 @@ impl Tx<'_> {
     }
 
     /// On a replica an owned key stays, hidden from clients, until the primary deletes it: a
-    /// command that extends its life may be on its way. So it does while writes are paused. `None`
-    /// if it is to expire as usual.
+    /// command that extends its life may be on its way. So it does while writes are paused, or
+    /// its slot is arriving. `None` if it is to expire as usual.
     pub(super) fn defer_to_primary(&mut self, place: Place, slot: Slot) -> Option<Place> {
         if self.origin.is_replay() {
             return Some(place);
         }
         let (now, meta) = (self.now(), self.db_shard(place.lock).entry(slot).meta());
-        let defers =
-            self.engine.keeps_owned_keys() && self.intent == Intent::Read && meta.copy().is_none();
+        let engine = self.engine;
+        let is_arriving = engine.is_arriving(self.db_shard(place.lock).entry(slot).key());
+        let defers = (engine.keeps_owned_keys() || is_arriving)
+            && self.intent == Intent::Read
+            && meta.copy().is_none();
         // With no slot, the place is only good for reading.
         let hidden = Place { slot: None, exists: false, ..place };
         defers.then_some(if meta.deadline.is_some_and(|deadline| deadline < now) {

@@ -110,13 +110,15 @@ impl Tx<'_> {
     pub(crate) fn random_key(&mut self) -> Result<Option<Vec<u8>>, TxError> {
         /// Choosing among several evens out the gaps between hashes.
         const CANDIDATES: usize = 8;
-        let (mut chosen, mut seen) = (None, 0);
+        let (engine, mut chosen, mut seen) = (self.engine, None, 0);
         for mut cursor in [fastrand::u64(..) >> CURSOR_SHIFT, 0] {
             loop {
                 cursor = self.scan(cursor, CANDIDATES, |listed| {
-                    seen += 1;
-                    if fastrand::usize(..seen) == 0 {
-                        chosen = Some(listed.key.to_vec());
+                    if engine.owns(listed.key) {
+                        seen += 1;
+                        if fastrand::usize(..seen) == 0 {
+                            chosen = Some(listed.key.to_vec());
+                        }
                     }
                 })?;
                 if cursor == 0 || seen >= CANDIDATES {

@@ -16,7 +16,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::BoxFuture};
 use queues::Awaited;
 use tokio::{sync::oneshot, time::Sleep};
 
@@ -129,6 +129,8 @@ pub(crate) struct Blocked {
     timeout: Option<Pin<Box<Sleep>>>,
     retry_alarm: Option<Pin<Box<Sleep>>>,
     unblocked: oneshot::Receiver<Unblock>,
+    /// In a cluster, resolves when its keys are another node's.
+    moved: Option<BoxFuture<'static, ()>>,
     /// Why the command is being run again.
     wake: Option<Wake>,
 }
@@ -136,7 +138,7 @@ pub(crate) struct Blocked {
 enum Wake {
     /// For a round of this key.
     Turn(Arc<Awaited>),
-    /// For [`Retry::after`].
+    /// For [`Retry::after`], or to be redirected.
     Alarm,
     Ended(Unblock),
 }
@@ -150,7 +152,9 @@ impl Blocked {
             Wake::Turn(awaited)
         } else if self.timeout.as_mut().is_some_and(|sleep| sleep.poll_unpin(context).is_ready()) {
             Wake::Ended(Unblock::Timeout)
-        } else if self.retry_alarm.take_if(|sleep| sleep.poll_unpin(context).is_ready()).is_some() {
+        } else if self.retry_alarm.take_if(|sleep| sleep.poll_unpin(context).is_ready()).is_some()
+            || self.moved.take_if(|moved| moved.poll_unpin(context).is_ready()).is_some()
+        {
             Wake::Alarm
         } else {
             return Poll::Pending;
@@ -214,6 +218,7 @@ pub(crate) fn run(
                 retry,
                 timeout: alarm(timeout.0),
                 unblocked: session.client.block(),
+                moved: session.until_moved(call),
                 wake: None,
             });
         }

@@ -48,6 +48,14 @@ impl Broker {
         })
     }
 
+    /// Tells the subscribers of the shard channels that are not `ours` to leave them.
+    pub(crate) fn dismiss(&self, is_ours: impl Fn(&[u8]) -> bool) {
+        let moved = self.topics[Scope::Shard as usize].iter().filter(|(name, _)| !is_ours(name));
+        for client in moved.flat_map(|(_, subscribers)| subscribers.values()) {
+            client.push(Push::SlotsLost);
+        }
+    }
+
     pub(crate) fn add(&mut self, scope: Scope, name: &[u8], client: &Arc<Client>) {
         self.topics[scope as usize]
             .entry(name.into())

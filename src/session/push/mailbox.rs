@@ -21,6 +21,8 @@ pub(crate) enum Push {
     /// The client that invalidations are redirected to, with this id, is gone.
     RedirectBroken(u64),
     Raw(Bytes),
+    /// Its shard channels may be another shard's by now.
+    SlotsLost,
 }
 
 impl Push {
@@ -30,7 +32,7 @@ impl Push {
                 Self::Message(_, bytes) | Self::Invalidation(Some(bytes)) | Self::Raw(bytes) => {
                     bytes.len()
                 }
-                Self::Invalidation(None) | Self::RedirectBroken(_) => 0,
+                Self::Invalidation(None) | Self::RedirectBroken(_) | Self::SlotsLost => 0,
             }
     }
 
@@ -61,6 +63,7 @@ impl Push {
             // RESP2 has no way to say these.
             Self::Invalidation(_) | Self::RedirectBroken(_) => {}
             Self::Raw(encoded) => reply.raw(encoded),
+            Self::SlotsLost => {}
         }
     }
 }
@@ -95,7 +98,8 @@ impl Mailbox {
         self.queue.lock().own_bytes
     }
 
-    pub(crate) fn take(&self, is_subscriber: bool, reply: &mut Reply) {
+    /// Says whether [`Push::SlotsLost`] was among them.
+    pub(crate) fn take(&self, is_subscriber: bool, reply: &mut Reply) -> bool {
         let mut queue = self.queue.lock();
         self.has_pushes.store(false, Relaxed);
         (queue.bytes, queue.own_bytes) = (0, 0);
@@ -104,6 +108,7 @@ impl Mailbox {
         let pushes = std::mem::replace(&mut queue.pushes, next);
         drop(queue);
         pushes.iter().for_each(|push| push.write(is_subscriber, reply));
+        pushes.iter().any(|push| matches!(push, Push::SlotsLost))
     }
 
     /// Nothing more is accepted.

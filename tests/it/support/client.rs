@@ -30,10 +30,15 @@ pub struct Client<S = TcpStream> {
 
 impl Client {
     pub fn connect(addr: SocketAddr) -> io::Result<Self> {
-        let stream = TcpStream::connect(addr)?;
+        Self::connect_within(addr, PATIENCE)
+    }
+
+    /// `patience` also bounds each read and write.
+    pub fn connect_within(addr: SocketAddr, patience: std::time::Duration) -> io::Result<Self> {
+        let stream = TcpStream::connect_timeout(&addr, patience)?;
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(patience))?;
+        stream.set_write_timeout(Some(patience))?;
         Ok(Self::over(stream))
     }
 }

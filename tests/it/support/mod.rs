@@ -2,6 +2,7 @@
 
 mod certificates;
 mod client;
+mod cluster;
 mod contents;
 #[cfg(all(feature = "postgres", feature = "mysql"))]
 pub mod database;
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 
 pub use certificates::{Certificates, tls_provider};
 pub use client::{Client, Info, encode};
+pub use cluster::{Cluster, ClusterClient, Etcd, cluster_info, node_id};
 pub use contents::Contents;
 pub use peers::{peer_program, peers_dir, skip, system_program};
 pub use process::{Process, free_port, raise_open_file_limit};

@@ -67,8 +67,8 @@ impl Checkpointer<'_> {
             (expired, expiring_time) = (expired + 1, expiring_time + found.elapsed());
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         });
-        // They may have stayed, and must be found again after a pause or a promotion.
-        if expired > 0 && self.engine.keeps_owned_keys() {
+        // They may have stayed, and must be found again after a pause, a promotion or a move.
+        if expired > 0 && (self.engine.keeps_owned_keys() || self.engine.has_arrival()) {
             next_expiry = next_expiry.min(now + RESWEEP_MILLIS);
         }
         let looking_time = started.elapsed().saturating_sub(expiring_time);

@@ -1,0 +1,134 @@
+//! Which hash slots this node of a cluster holds.
+//!
+//! Keys are laid out by their own hash, whatever their slot, so a huge hash tag is as fast as any
+//! other keys. In return, listing or dropping slots takes a pass over all keys.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+
+use super::{Engine, Event, Intent, Origin, Tx, TxError};
+use crate::{
+    base::{
+        Error, Throttle,
+        slots::{SLOTS, SlotSet, slot_of},
+    },
+    keyspace::{Db, DbId, Need},
+};
+
+const DROP_STEP_KEYS: usize = 1024;
+
+pub(crate) struct Ownership {
+    pub(crate) slots: SlotSet,
+    /// Rises whenever slots are gained.
+    pub(super) generation: u32,
+    /// For each slot, the generation since which it has been held.
+    held_since: Box<[u32]>,
+    /// This node's place among those that share each source's bounds, and their number.
+    rank: (usize, usize),
+}
+
+#[derive(Default)]
+pub(super) struct OwnershipCell(ArcSwapOption<Ownership>);
+
+impl Ownership {
+    pub(super) fn has_held_since(&self, key: &[u8], generation: u32) -> bool {
+        let slot = slot_of(key);
+        self.slots.contains(slot) && self.held_since[usize::from(slot)] <= generation
+    }
+
+    /// This node's part of a bound on the whole cluster. No node can do with less than 1.
+    pub(super) fn share_of(&self, bound: usize) -> usize {
+        let (place, nodes) = self.rank;
+        (bound / nodes + usize::from(place < bound % nodes)).max(1)
+    }
+}
+
+impl Engine {
+    /// `None` outside a cluster.
+    pub(crate) fn ownership(&self) -> Option<Arc<Ownership>> {
+        self.ownership.0.load_full()
+    }
+
+    pub(crate) fn is_clustered(&self) -> bool {
+        self.ownership.0.load().is_some()
+    }
+
+    pub(crate) fn owns(&self, key: &[u8]) -> bool {
+        self.ownership.0.load().as_ref().is_none_or(|it| it.slots.has_key(key))
+    }
+
+    /// Whether its slot has been ours throughout, since that generation of the ownership.
+    pub(super) fn has_owned_since(&self, key: &[u8], generation: u32) -> bool {
+        self.ownership.0.load().as_ref().is_none_or(|it| it.has_held_since(key, generation))
+    }
+
+    /// Call it before gained slots are served.
+    pub(crate) fn set_ownership(&self, slots: &SlotSet, rank: (usize, usize)) {
+        let old = self.ownership();
+        let (old_slots, mut generation, mut held_since) = match &old {
+            Some(old) if old.slots == *slots && old.rank == rank => return,
+            Some(old) => (old.slots.clone(), old.generation, old.held_since.clone()),
+            None => (SlotSet::default(), 0, vec![0; SLOTS].into()),
+        };
+        let (gained, lost) = (slots.without(&old_slots), old_slots.without(slots));
+        generation += u32::from(!gained.is_empty());
+        gained.iter().for_each(|slot| held_since[usize::from(slot)] = generation);
+        let new = Ownership { slots: slots.clone(), generation, held_since, rank };
+        self.ownership.0.store(Some(Arc::new(new)));
+        if !gained.is_empty() {
+            self.shield_gained_slots();
+        }
+        if !lost.is_empty() {
+            // Nothing here will tell tracking clients when those keys change.
+            self.observer.get().inspect(|observer| observer.replaced(&[Db::FIRST]));
+        }
+    }
+
+    /// Deletes the keys of `slots` without a notification, and returns how many. It blocks, and
+    /// fails once `is_wanted`, which is asked under the locks, says no.
+    pub(crate) fn drop_slots(
+        &self,
+        slots: &SlotSet,
+        is_wanted: impl Fn() -> bool,
+    ) -> Result<u64, Error> {
+        let (mut cursor, mut dropped, mut throttle) = (0, 0, Throttle::new());
+        let mut keys = Vec::<Box<[u8]>>::new();
+        loop {
+            cursor = self.run_blocking(Db::FIRST, |tx| {
+                tx.scan(cursor, DROP_STEP_KEYS, |listed| {
+                    keys.extend(slots.has_key(listed.key).then(|| listed.key.into()));
+                })
+            })?;
+            self.run_blocking(Db::FIRST, |tx| {
+                tx.origin = Origin::Replay;
+                while let Some(key) = keys.last() {
+                    tx.begin_wanted(Intent::Write, [(&key[..], Need::Summary)].into_iter())?;
+                    if !is_wanted() {
+                        break;
+                    }
+                    dropped += u64::from(tx.delete(key, Event::SILENT)?);
+                    tx.finish();
+                    keys.pop();
+                }
+                Ok(())
+            })?;
+            if !keys.is_empty() || !is_wanted() {
+                return Err(super::closed());
+            } else if cursor == 0 {
+                return self.write_journal().map(|()| dropped);
+            }
+            throttle.yield_now();
+        }
+    }
+}
+
+impl Tx<'_> {
+    /// Changes when the database is flushed.
+    pub(crate) fn database_id(&mut self) -> Result<DbId, TxError> {
+        let db = self.db;
+        let id = self.lock_only(0)?.db_shards[db.index()].id;
+        self.finish();
+        Ok(id)
+    }
+}
