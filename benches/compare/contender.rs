@@ -15,7 +15,7 @@ use crate::{
     options::Options,
     plan::{Scene, Workload},
     requests::Requests,
-    support::{Builder, Kind, Server, free_port, split_words},
+    support::{Builder, Etcd, Kind, Server, cluster_info, free_port, split_words, wait_until},
     tls::Tls,
 };
 
@@ -61,6 +61,7 @@ pub struct Contender {
     pub load_addr: SocketAddr,
     pub tls: Option<Tls>,
     replica: Option<Server>,
+    _etcd: Option<Etcd>,
     /// The generator runs on a core that this server does not use.
     pub leaves_a_core: bool,
     cpu_seconds_billed: f64,
@@ -88,6 +89,12 @@ impl Contender {
             let namespaces = namespaces.replace("{port}", &free_port().to_string());
             builder = builder.file("ns.toml", namespaces).args(&["--namespaces", "ns.toml"]);
         }
+        let is_node = scene.servers[&kind].contains("--cluster-enabled yes");
+        let etcd =
+            (is_node && kind == Kind::Seawall).then(|| Etcd::start().expect("etcd is installed"));
+        if let Some(etcd) = &etcd {
+            builder = builder.args(&["--cluster-etcd", &etcd.url]);
+        }
         let mut port = builder.port();
         let tls = scene.tls.then(Tls::create);
         if let Some(tls) = &tls {
@@ -95,6 +102,10 @@ impl Contender {
             builder = builder.args(&["--tls-port", &port.to_string()]).args(&tls.server_args());
         }
         let server = builder.start();
+        if is_node && etcd.is_none() {
+            server.client().ok("CLUSTER ADDSLOTSRANGE 0 16383");
+            wait_until("it serves", || cluster_info(&mut server.client(), "state") == "ok");
+        }
         if let Some(script) = &scene.script {
             server.client().call(&["SCRIPT", "LOAD", script]);
         }
@@ -107,6 +118,7 @@ impl Contender {
             load_addr: (Ipv4Addr::LOCALHOST, port).into(),
             tls,
             replica,
+            _etcd: etcd,
             leaves_a_core: scene.cores < CORES.len() && !scene.replica,
             cpu_seconds_billed: 0.0,
             settling_seconds: if scene.settle { options.scaled(SETTLING_SECONDS) } else { 0 },

@@ -3,6 +3,7 @@
 #[path = "../../tests/it/support/mod.rs"]
 pub mod support;
 
+mod cluster;
 mod contender;
 mod drill;
 #[cfg(feature = "bench-peers")]
@@ -73,6 +74,7 @@ fn main() -> ExitCode {
             Measure::Embedded | Measure::Hybrid | Measure::Library | Measure::Traces => {
                 println!("\nSkipped: this needs `cargo bench --features bench-peers`.");
             }
+            Measure::Moves => cluster::measure(&options, &mut report),
             Measure::Paging => paging::measure(suite, &options),
             Measure::Growth => growth::measure(&options),
             Measure::Promises => drill::promises::measure(&options),

@@ -44,6 +44,7 @@ pub enum Measure {
     Embedded,
     Hybrid,
     Traces,
+    Moves,
     Paging,
     Growth,
     Drill,

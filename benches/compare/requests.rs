@@ -173,6 +173,7 @@ impl<'a> Writer<'a> {
             (_, b"element") => Piece::Element,
             (_, b"value") => Piece::Value,
             (_, b"document") => Piece::Document,
+            (_, b"tag") => Piece::Text(b"{tag}".to_vec()),
             (_, b"sha") => {
                 let script = scene.script.as_ref().expect("{sha} needs a script");
                 Piece::Text(sha1_smol::Sha1::from(script).digest().to_string().into())

@@ -6,12 +6,13 @@
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
+use parking_lot::Mutex;
 
-use super::{Engine, Event, Intent, Origin, Tx, TxError};
+use super::{Counter, Engine, Event, Intent, Origin, Tx, TxError};
 use crate::{
     base::{
         Error, Throttle,
-        slots::{SLOTS, SlotSet, slot_of},
+        slots::{HashSlot, SLOTS, SlotSet, slot_of},
     },
     keyspace::{Db, DbId, Need},
 };
@@ -26,6 +27,14 @@ pub(crate) struct Ownership {
     held_since: Box<[u32]>,
     /// This node's place among those that share each source's bounds, and their number.
     rank: (usize, usize),
+    /// Tools ask for the count of each slot in turn, which must not take a pass each.
+    census: Mutex<Option<Census>>,
+}
+
+struct Census {
+    /// The numbers of changes and of keys before it was taken.
+    as_of: (u64, u64),
+    keys_by_slot: Vec<u32>,
 }
 
 #[derive(Default)]
@@ -74,7 +83,8 @@ impl Engine {
         let (gained, lost) = (slots.without(&old_slots), old_slots.without(slots));
         generation += u32::from(!gained.is_empty());
         gained.iter().for_each(|slot| held_since[usize::from(slot)] = generation);
-        let new = Ownership { slots: slots.clone(), generation, held_since, rank };
+        let new =
+            Ownership { slots: slots.clone(), generation, held_since, rank, census: None.into() };
         self.ownership.0.store(Some(Arc::new(new)));
         if !gained.is_empty() {
             self.shield_gained_slots();
@@ -124,6 +134,25 @@ impl Engine {
 }
 
 impl Tx<'_> {
+    /// 0 for a slot that is not ours.
+    pub(crate) fn count_in_slot(&mut self, slot: HashSlot) -> Result<u32, TxError> {
+        let Some(ownership) = self.engine.ownership().filter(|it| it.slots.contains(slot)) else {
+            return Ok(0);
+        };
+        self.let_reservations_end()?;
+        let keys = self.counts(self.db)?.keys;
+        let as_of = (self.engine.shards.statistics().counters[Counter::Changes], keys);
+        self.finish();
+        if let Some(census) = ownership.census.lock().as_ref().filter(|it| it.as_of == as_of) {
+            return Ok(census.keys_by_slot[usize::from(slot)]);
+        }
+        let mut keys_by_slot = vec![0; SLOTS];
+        self.list_all(|listed| keys_by_slot[usize::from(slot_of(listed.key))] += 1)?;
+        let count = keys_by_slot[usize::from(slot)];
+        *ownership.census.lock() = Some(Census { as_of, keys_by_slot });
+        Ok(count)
+    }
+
     /// Changes when the database is flushed.
     pub(crate) fn database_id(&mut self) -> Result<DbId, TxError> {
         let db = self.db;

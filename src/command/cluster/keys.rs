@@ -18,22 +18,10 @@ pub(super) fn valid_slot(number: i64) -> Option<HashSlot> {
     HashSlot::try_from(number).ok().filter(|&slot| usize::from(slot) < SLOTS)
 }
 
-fn for_each_key(tx: &mut Tx, slot: HashSlot, mut visit: impl FnMut(&[u8])) -> Outcome {
-    if tx.engine().ownership().is_some_and(|it| it.slots.contains(slot)) {
-        tx.list_all(|listed| {
-            if slot_of(listed.key) == slot {
-                visit(listed.key);
-            }
-        })?;
-    }
-    Ok(())
-}
-
 pub(super) fn count(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     tx.engine().ownership().ok_or_else(disabled)?;
-    let (slot, mut keys) = (valid_slot(args.int()?).ok_or(CommandError::err("Invalid slot"))?, 0);
-    for_each_key(tx, slot, |_| keys += 1)?;
-    reply.count(keys);
+    let slot = valid_slot(args.int()?).ok_or(CommandError::err("Invalid slot"))?;
+    reply.int(tx.count_in_slot(slot)?.into());
     Ok(())
 }
 
@@ -42,12 +30,14 @@ pub(super) fn list(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let wanted = valid_slot(args.int()?).zip(usize::try_from(args.int()?).ok());
     let (slot, most) = wanted.ok_or(CommandError::err("Invalid slot or number of keys"))?;
     let (start, mut listed) = (reply.mark(), 0);
-    for_each_key(tx, slot, |key| {
-        if listed < most {
-            reply.bulk(key);
-            listed += 1;
-        }
-    })?;
+    if most > 0 && tx.engine().ownership().is_some_and(|it| it.slots.contains(slot)) {
+        tx.list_all(|found| {
+            if listed < most && slot_of(found.key) == slot {
+                reply.bulk(found.key);
+                listed += 1;
+            }
+        })?;
+    }
     reply.insert_at(start, |reply| reply.array(listed));
     Ok(())
 }

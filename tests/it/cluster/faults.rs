@@ -157,7 +157,7 @@ impl Network {
             rng.u64(3200..4600)
         });
         let host = if rng.u8(..4) == 0 { rng.usize(NODES..HOSTS) } else { rng.usize(..NODES) };
-        let mut cut_from = |what: &str, others: std::ops::Range<usize>| {
+        let cut_from = |what: &str, others: std::ops::Range<usize>| {
             let others: Vec<_> = others.filter(|&other| other != host).collect();
             self.cut(host, &others, true);
             thread::sleep(duration);

@@ -12,7 +12,7 @@ use std::{
 use tempfile::TempDir;
 
 use super::{
-    Builder, Client, Process, Server, Value, free_port, peer_program, wait_for, wait_until,
+    Builder, Client, Kind, Process, Server, Value, free_port, peer_program, wait_for, wait_until,
 };
 
 pub struct Etcd {
@@ -71,6 +71,8 @@ impl Etcd {
 pub struct Cluster {
     pub nodes: Vec<Server>,
     pub etcd: Etcd,
+    /// Another build of Seawall.
+    pub program: Option<PathBuf>,
     args: Vec<String>,
 }
 
@@ -100,13 +102,18 @@ impl Cluster {
         Self {
             args: own.iter().chain(args).map(|&arg| arg.to_owned()).collect(),
             nodes: Vec::new(),
+            program: None,
             etcd,
         }
     }
 
     /// A node that would join.
     pub fn builder(&self) -> Builder {
-        Builder::seawall().args(&self.args.iter().map(String::as_str).collect::<Vec<_>>())
+        let other = |program| Builder::with_program(Kind::Seawall, program);
+        self.program
+            .clone()
+            .map_or_else(Builder::seawall, other)
+            .args(&self.args.iter().map(String::as_str).collect::<Vec<_>>())
     }
 
     /// Starts an empty primary, and returns its number.
