@@ -128,8 +128,11 @@ impl Contender {
     /// Sends the scene's data.
     pub fn fill(&mut self, scene: &Scene) -> Round {
         let filler = Workload { name: "fill".to_owned(), connections: 8, ..Workload::default() };
-        let mut load = Load::connect(self, &filler);
         let mut round = Round::default();
+        if self.server.kind() == Kind::Idle {
+            return round;
+        }
+        let mut load = Load::connect(self, &filler).allowing_refusals(scene.may_refuse);
         self.await_replica();
         self.bill();
         for chunk in Requests::to_fill(scene) {

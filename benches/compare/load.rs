@@ -98,6 +98,11 @@ impl Load {
         }
     }
 
+    pub fn allowing_refusals(mut self, allowed: bool) -> Self {
+        self.connections.iter_mut().for_each(|it| it.replies.allows_refusals = allowed);
+        self
+    }
+
     pub fn run(&mut self, requests: &Requests, pace: Pace) -> Outcome {
         self.try_run(requests, pace).unwrap_or_else(|error| panic!("{}: {error}", self.label))
     }
@@ -206,6 +211,7 @@ fn if_ready<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 #[derive(Default)]
 struct ReplyCounter {
     allows_nil: bool,
+    allows_refusals: bool,
     /// The start of a line that the last read cut.
     line: Vec<u8>,
     /// Bytes still to come of a bulk string.
@@ -248,6 +254,7 @@ impl ReplyCounter {
         match line {
             [b'+' | b':', ..] => {}
             [b'$' | b'*', b'-', ..] if self.allows_nil => {}
+            _ if self.allows_refusals && line.starts_with(b"-OOM") => {}
             [b'$', digits @ .., b'\r'] if digits != b"-1" => self.skipping = number(digits) + 2,
             [b'*', digits @ .., b'\r'] if digits != b"-1" => self.owed += number(digits),
             _ => return Err(io::Error::other(format!("unexpected reply {}", line.escape_ascii()))),

@@ -9,6 +9,7 @@ mod drill;
 #[cfg(feature = "bench-peers")]
 mod embedded;
 mod growth;
+mod idle;
 mod latency;
 #[cfg(feature = "bench-peers")]
 mod library;
@@ -21,6 +22,7 @@ mod report;
 mod requests;
 mod restart;
 mod routines;
+mod stock;
 mod throughput;
 mod tls;
 #[cfg(feature = "bench-peers")]
@@ -33,6 +35,12 @@ use plan::{Measure, Plan};
 use report::Report;
 
 fn main() -> ExitCode {
+    // This is how a server is started, and so how the benchmark starts itself as the idle one.
+    if let [option, port, ..] = &Vec::from_iter(std::env::args().skip(1))[..]
+        && option == "--port"
+    {
+        idle::serve(port.parse().expect("a port")).expect("the idle server's sockets work");
+    }
     let options = match Options::parse(std::env::args().skip(1)) {
         Ok(options) => options,
         Err(message) => {
@@ -61,6 +69,7 @@ fn main() -> ExitCode {
             Measure::Latency => latency::measure(suite, &options, &mut report),
             Measure::Memory => memory::measure(suite, &options, &mut report),
             Measure::Routines => routines::measure(suite, &options, &mut report),
+            Measure::Stock => stock::measure(suite, &options, &mut report),
             Measure::Restart => restart::measure(suite, &options, &mut report),
             #[cfg(feature = "bench-peers")]
             Measure::Library => library::measure_hits(&options, &mut report),

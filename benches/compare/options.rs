@@ -5,7 +5,7 @@ use std::{path::PathBuf, str::FromStr, time::Duration};
 pub const USAGE: &str = "\
 cargo bench [--features bench-peers] -- [SUITE[/WORKLOAD]]... [OPTION]...
 
-With no suite named, all run but `lru`, `routines` and those beside Kvrocks. WORKLOAD is a name, or else part of some.
+With no suite named, all run but `lru`, `routines`, `stock` and those beside Kvrocks. WORKLOAD is a name, or else part of some.
 The feature builds moka, foyer and quick_cache, for the suites `library`, `embedded`, `hybrid` and `traces`.
 
   --quick         3 rounds of 0.4 s in place of 5 of 1 s

@@ -39,6 +39,7 @@ pub enum Measure {
     Latency,
     Memory,
     Restart,
+    Stock,
     Routines,
     Library,
     Embedded,
@@ -54,10 +55,10 @@ pub enum Measure {
 }
 
 /// Fresh servers with the same data, and the workloads that run on them in turn.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Scene {
-    setup: String,
+    pub setup: String,
     #[serde(skip)]
     pub servers: Setup,
     pub cores: usize,
@@ -67,6 +68,10 @@ pub struct Scene {
     /// Whether the fill and sustained workloads last until the server is idle, so that they pay
     /// for their own checkpoints and merges.
     pub settle: bool,
+    /// Whether the fill may be answered with `OOM`, as it is by Redis when eviction falls behind.
+    pub may_refuse: bool,
+    /// The scene is repeated for sizes of value and numbers of elements.
+    pub sweep: Option<Sweep>,
     pub keys: u64,
     pub elements: u64,
     pub value_bytes: usize,
@@ -79,6 +84,16 @@ pub struct Scene {
     pub workloads: Vec<Workload>,
 }
 
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sweep {
+    /// The first and the last, with `steps` in all, each the same multiple of the one before.
+    pub value_bytes: [usize; 2],
+    pub steps: usize,
+    /// The steps go round these.
+    pub elements: [u64; 2],
+}
+
 impl Default for Scene {
     fn default() -> Self {
         Self {
@@ -88,6 +103,8 @@ impl Default for Scene {
             tls: false,
             replica: false,
             settle: false,
+            may_refuse: false,
+            sweep: None,
             keys: 1_000_000,
             elements: 1,
             value_bytes: 64,
@@ -99,7 +116,7 @@ impl Default for Scene {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Workload {
     pub name: String,
@@ -122,8 +139,8 @@ pub struct Workload {
     /// Whether a restart follows `kill -9` or a clean stop.
     pub killed: bool,
     pub routine: Option<Routine>,
-    /// Left out of the memory that a key is said to take.
-    pub payload_bytes: f64,
+    /// What an element has beside its value. Keys and elements are left out of the memory that a key is said to take.
+    pub name_bytes: Option<usize>,
     /// The least ratio to the best peer that meets the goal.
     pub target: Option<f64>,
 }
@@ -144,7 +161,7 @@ impl Default for Workload {
             baseline: None,
             killed: false,
             routine: None,
-            payload_bytes: 0.0,
+            name_bytes: None,
             target: None,
         }
     }

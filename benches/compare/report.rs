@@ -2,7 +2,10 @@
 
 use std::fmt::Write;
 
-use crate::plan::{Scene, Workload};
+use crate::{
+    plan::{Scene, Workload},
+    support::Kind,
+};
 
 #[derive(Clone, Copy)]
 pub enum Better {
@@ -39,8 +42,14 @@ impl Row {
         better: Better,
         figures: impl IntoIterator<Item = f64>,
     ) -> Self {
-        let names = scene.servers.keys().map(|kind| format!("{kind:?}"));
-        Self::new(&workload.name, unit, better, names.zip(figures), workload.target)
+        let (idle, servers): (Vec<_>, Vec<_>) =
+            scene.servers.keys().zip(figures).partition(|(kind, _)| **kind == Kind::Idle);
+        let named = servers.iter().map(|(kind, figure)| (format!("{kind:?}"), *figure));
+        let row = Self::new(&workload.name, unit, better, named, workload.target);
+        idle.into_iter().fold(row, |row, (_, most)| {
+            row.beside("Idle server", [figure(most)])
+                .beside("Ratio to it", [format!("{:.2}x", servers[0].1 / most)])
+        })
     }
 
     /// Adds a column with a cell for each contender.
@@ -110,7 +119,7 @@ impl Report {
         println!();
     }
 
-    /// One bar a row, on a logarithmic axis that starts from 1x, with a tick at its target.
+    /// One bar a row, on a logarithmic axis that starts from 1x.
     pub fn chart(&self) -> String {
         const LINE: usize = 18;
         let x = |ratio: f64| 420.0 + 70.0 * ratio.clamp(0.25, 16.0).log2();
@@ -126,14 +135,11 @@ impl Report {
                 y += LINE;
                 let (left, right) = (x(ratio.min(1.0)), x(ratio.max(1.0)));
                 let (top, width, name) = (y - 11, right - left, xml(&row.name));
-                let colour = if row.misses_target() || ratio < 1.0 { "#d9822b" } else { "#1f77b4" };
+                let colour = if ratio < 1.0 { "#d9822b" } else { "#1f77b4" };
                 let _ = writeln!(
                     body,
                     r#"<text x="20" y="{y}">{name}</text><rect x="{left:.0}" y="{top}" width="{width:.0}" height="13" fill="{colour}"/><text x="755" y="{y}" text-anchor="end">{ratio:.2}x</text>"#
                 );
-                if let Some(at) = row.target.map(x) {
-                    let _ = writeln!(body, r#"<path d="M{at:.0} {top}v13" stroke="black"/>"#);
-                }
             }
         }
         let mut axis = String::new();
@@ -148,7 +154,7 @@ impl Report {
         format!(
             r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 765 {height}" font-family="sans-serif" font-size="12">
 <rect width="100%" height="100%" fill="white"/>
-<text x="10" y="20" font-size="14">Seawall against the best peer. Further right is better; a tick marks the target.</text>
+<text x="10" y="20" font-size="14">Seawall against the best peer. Further right is better.</text>
 {axis}{body}</svg>
 "#
         )

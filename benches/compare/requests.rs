@@ -119,7 +119,8 @@ impl KeyPicker {
     }
 }
 
-/// 16 bytes.
+pub const KEY_BYTES: usize = 16;
+
 pub fn write_key(out: &mut Vec<u8>, number: u64) {
     out.extend_from_slice(b"key:");
     out.extend_from_slice(&itoa::Buffer::new().format(1_000_000_000_000 + number).as_bytes()[1..]);

@@ -19,12 +19,11 @@ use crate::{
     options::Options,
     plan::Order,
     report::{Better, Report, Row, median},
-    requests::{KeyPicker, write_key},
+    requests::{KEY_BYTES, KeyPicker, write_key},
 };
 use caches::{Contestant, Foyer, Moka, Quick, Seawall};
 use values::{Blob, User, Values};
 
-const KEY_BYTES: usize = 16;
 const REQUESTS: u64 = 2_000_000;
 const OPERATIONS_PER_CLOCK_READ: usize = 250;
 
@@ -64,10 +63,11 @@ impl Keys {
 
     /// So many keys from the place `first` on, round and round.
     fn run(&self, first: usize, count: usize) -> impl Iterator<Item = &str> {
-        let starts = (0..self.0.len()).step_by(KEY_BYTES);
-        let first = first % starts.len();
-        let starts = starts.clone().skip(first).chain(starts.cycle());
-        starts.take(count).map(|start| &self.0[start..start + KEY_BYTES])
+        let mut end = first * KEY_BYTES % self.0.len();
+        (0..count).map(move |_| {
+            end = if end == self.0.len() { KEY_BYTES } else { end + KEY_BYTES };
+            &self.0[end - KEY_BYTES..end]
+        })
     }
 }
 

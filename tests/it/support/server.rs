@@ -22,6 +22,8 @@ pub enum Kind {
     /// Needs a [`Builder::config`], which it rewrites.
     Sentinel,
     Kvrocks,
+    /// The benchmark itself, as a server that does nothing.
+    Idle,
 }
 
 impl Kind {
@@ -38,6 +40,7 @@ impl Kind {
             Self::Valkey => peer_program("valkey", "valkey-server"),
             Self::Sentinel => peer_program("redis", "redis-sentinel"),
             Self::Kvrocks => peer_program("kvrocks", "kvrocks"),
+            Self::Idle => std::env::current_exe().ok(),
         }
     }
 }
