@@ -7,13 +7,15 @@
 //!
 //! Safety argument: regions are never freed. A slab is aligned to its size and begins with its
 //! `Header`. `pool` is written while the slab has no blocks out, and `blocks` is touched
-//! only under that pool's lock. A block is either handed out or on its slab's free list, never both.
+//! only under that pool's lock. A block is either out or on its slab's free list, never both.
 #![allow(unsafe_code)]
 
 use std::{
     alloc::{self, Layout},
+    cell::Cell,
     cmp::Reverse,
     collections::BTreeSet,
+    ops::Range,
     ptr::NonNull,
     sync::atomic::{
         AtomicBool, AtomicUsize,
@@ -29,6 +31,10 @@ use crate::base::allocation_size;
 const SLAB_BYTES: usize = 64 << 10;
 const ROOM_BYTES: usize = SLAB_BYTES - size_of::<Header>();
 const REGION_BYTES: usize = 64 << 20;
+/// The size of a huge page, which saves a lookup one miss of the TLB.
+const SPAN_BYTES: usize = 2 << 20;
+/// With fewer slabs in use the TLB covers them. With more, advice could use up the kernel's mappings.
+const HUGE_SLABS: Range<usize> = 64..1 << 17;
 /// A larger entry comes from the global allocator.
 const MAX_BLOCK_BYTES: usize = ROOM_BYTES / 15 / 8 * 8;
 /// A size has one more pool for each so many slabs in use, so that threads seldom meet at a lock.
@@ -68,6 +74,19 @@ static SPARE: Mutex<Spare> = Mutex::new(Spare { warm: Vec::new(), cold: BTreeSet
 static SLABS_IN_USE: AtomicUsize = AtomicUsize::new(0);
 static IS_EVACUATING: AtomicBool = AtomicBool::new(false);
 
+thread_local!(static LAST_FREED: LastFreed = const { LastFreed(Cell::new(None)) });
+
+/// A block that is still out as far as its slab knows, with its class. An entry often takes the place
+/// of one of its size, and then neither needs the pool's lock.
+struct LastFreed(Cell<Option<(NonNull<u8>, u16)>>);
+
+impl Drop for LastFreed {
+    fn drop(&mut self) {
+        // SAFETY: `free` was given the block, and nobody has had it since.
+        self.0.take().inspect(|&(block, _)| unsafe { give_to_pool(block) });
+    }
+}
+
 #[repr(C, align(32))]
 struct Header {
     pool: usize,
@@ -96,6 +115,37 @@ struct Slab(NonNull<Header>);
 
 // SAFETY: a slab is plain memory, and its header is used only under its pool's lock.
 unsafe impl Send for Slab {}
+
+enum Advice {
+    HugePage,
+    /// Otherwise the kernel would fill the gaps in the slab's span again.
+    SmallPages,
+    /// Only for a slab that nobody has.
+    Discard,
+}
+
+impl Slab {
+    fn span(self) -> usize {
+        self.0.addr().get() / SPAN_BYTES
+    }
+
+    #[cfg(all(target_os = "linux", not(miri)))]
+    fn advise(self, advice: Advice) {
+        use rustix::mm::Advice::{LinuxDontNeed, LinuxHugepage, LinuxNoHugepage};
+        let (slab, span) = (self.0.as_ptr(), self.0.as_ptr().with_addr(self.span() * SPAN_BYTES));
+        let (start, bytes, advice) = match advice {
+            Advice::HugePage => (span, SPAN_BYTES, LinuxHugepage),
+            Advice::SmallPages => (span, SPAN_BYTES, LinuxNoHugepage),
+            Advice::Discard => (slab, SLAB_BYTES, LinuxDontNeed),
+        };
+        // SAFETY: a region is made of whole spans, whose contents the size of pages does not change.
+        // Nothing reads a discarded slab before writing it again.
+        let _only_a_saving = unsafe { rustix::mm::madvise(start.cast(), bytes, advice) };
+    }
+
+    #[cfg(not(all(target_os = "linux", not(miri))))]
+    fn advise(self, _: Advice) {}
+}
 
 /// The slabs of one size of block.
 struct Pool {
@@ -160,16 +210,26 @@ impl Spare {
     fn take(&mut self) -> Slab {
         SLABS_IN_USE.fetch_add(1, Relaxed);
         if self.warm.is_empty() && self.cold.is_empty() {
-            let layout = Layout::new::<[u8; REGION_BYTES]>();
+            let layout = Layout::new::<[u8; REGION_BYTES + SPAN_BYTES]>();
             // SAFETY: the layout is not empty.
             let region = NonNull::new(unsafe { alloc::alloc(layout) });
             let region = region.unwrap_or_else(|| alloc::handle_alloc_error(layout));
-            let starts =
-                (region.align_offset(SLAB_BYTES)..=REGION_BYTES - SLAB_BYTES).step_by(SLAB_BYTES);
+            let starts = (0..REGION_BYTES)
+                .step_by(SLAB_BYTES)
+                .map(|it| it + region.align_offset(SPAN_BYTES));
             // SAFETY: each slab lies within the region.
             self.cold.extend(starts.map(|start| Slab(unsafe { region.add(start) }.cast())));
         }
-        self.warm.pop().or_else(|| self.cold.pop_first()).expect("a region holds slabs")
+        self.warm.pop().unwrap_or_else(|| {
+            let slab = self.cold.pop_first().expect("a region holds slabs");
+            // A huge page wastes nothing where all slabs are in use, or are about to be.
+            let cold = self.cold.iter().take_while(|it| it.span() == slab.span()).count();
+            let is_worthwhile = HUGE_SLABS.contains(&SLABS_IN_USE.load(Relaxed));
+            if is_worthwhile && (cold == 0 || cold == SPAN_BYTES / SLAB_BYTES - 1) {
+                slab.advise(Advice::HugePage);
+            }
+            slab
+        })
     }
 
     fn give_back(&mut self, slab: Slab) {
@@ -177,15 +237,10 @@ impl Spare {
         if self.warm.len() < WARM_SLABS {
             return self.warm.push(slab);
         }
-        // SAFETY: the slab is ours alone, and nothing reads it before writing it again.
-        #[cfg(target_os = "linux")]
-        let _else_it_stays_resident = unsafe {
-            rustix::mm::madvise(
-                slab.0.as_ptr().cast(),
-                SLAB_BYTES,
-                rustix::mm::Advice::LinuxDontNeed,
-            )
-        };
+        if SLABS_IN_USE.load(Relaxed) < HUGE_SLABS.end {
+            slab.advise(Advice::SmallPages);
+        }
+        slab.advise(Advice::Discard);
         self.cold.insert(slab);
     }
 }
@@ -208,6 +263,14 @@ pub(super) fn allocate(bytes: usize, stripe: u8) -> NonNull<u8> {
         let block = NonNull::new(unsafe { alloc::alloc(layout(bytes)) });
         return block.unwrap_or_else(|| alloc::handle_alloc_error(layout(bytes)));
     };
+    let take = |last: &LastFreed| {
+        let (block, _) = last.0.get().filter(|it| it.1 == class && !IS_EVACUATING.load(Relaxed))?;
+        last.0.set(None);
+        Some(block)
+    };
+    if let Ok(Some(block)) = LAST_FREED.try_with(take) {
+        return block;
+    }
     let stripes = (SLABS_IN_USE.load(Relaxed) / SLABS_PER_STRIPE).clamp(1, STRIPES);
     let number = usize::from(class) + CLASS_COUNT * usize::from(stripe % stripes as u8);
     let mut pool = POOLS[number].lock();
@@ -241,10 +304,22 @@ pub(super) fn allocate(bytes: usize, stripe: u8) -> NonNull<u8> {
 /// `block` came from [`allocate`] for `bytes`, and is not used again.
 #[inline]
 pub(super) unsafe fn free(block: NonNull<u8>, bytes: usize) {
-    if bytes > MAX_BLOCK_BYTES {
+    let Some(&(class, _)) = CLASSES.get(bytes.div_ceil(8)) else {
         // SAFETY: such a block came from the global allocator, with this layout.
         return unsafe { alloc::dealloc(block.as_ptr(), layout(bytes)) };
+    };
+    let keep = |last: &LastFreed| last.0.replace(Some((block, class))).map(|(block, _)| block);
+    if let Some(block) = LAST_FREED.try_with(keep).unwrap_or(Some(block)) {
+        // SAFETY: it is this block, or one that an earlier call was given.
+        unsafe { give_to_pool(block) }
     }
+}
+
+/// # Safety
+///
+/// `block` is out of a slab, and is not used again.
+#[inline]
+unsafe fn give_to_pool(block: NonNull<u8>) {
     // SAFETY: the block lies in a slab, whose `pool` stays as it is while the block is out.
     let (slab, number) = unsafe {
         let header = block.sub(block.addr().get() % SLAB_BYTES).cast::<Header>();

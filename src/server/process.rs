@@ -34,9 +34,8 @@ pub(super) fn tune_allocator(config: &Config) {
     }
     if (1..SMALL_BUDGET_BYTES).contains(&config.maxmemory) {
         super::allocator::return_freed_memory_soon();
-        // Huge pages make lookups faster, but the allocator's half-used ones take some 50 MB.
-        #[cfg(target_os = "linux")]
-        let _only_a_saving = rustix::thread::disable_transparent_huge_pages(true);
+    } else {
+        super::allocator::allow_huge_pages(true);
     }
 }
 

@@ -43,6 +43,8 @@ Directives, with their defaults. Those of Redis that only tune its insides are a
 
 /// Runs the program, as `main` would.
 pub fn main() -> ExitCode {
+    // Until the budget is known.
+    super::allocator::allow_huge_pages(false);
     let arguments: Result<Vec<_>, _> =
         env::args_os().skip(1).map(|word| word.into_string()).collect();
     let arguments =

@@ -32,7 +32,7 @@ fn for_entries(limit: u64, overhead: u64) -> u64 {
 pub(super) struct Inputs {
     /// `maxmemory`, or its default.
     pub(super) limit: u64,
-    /// What the store is known to take. `None` if entries are to get the whole limit.
+    /// What the program and the store are known to take. `None` if entries are to get the whole limit.
     pub(super) expected_overhead: Option<u64>,
     /// The recent peak of what the process holds beside entries, where it is ours alone.
     pub(super) measured_overhead: u64,

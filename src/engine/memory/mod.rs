@@ -45,6 +45,8 @@ pub(crate) struct Memory {
     inputs: Mutex<budget::Inputs>,
     default_limit: u64,
     resident_bytes: Option<fn() -> u64>,
+    /// What the process took before it had any key. A quick fill would outrun the next measurement.
+    base_bytes: u64,
     defragmenter: defrag::Defragmenter,
     garbage: maintenance::Garbage,
     next_shard: CachePadded<AtomicUsize>,
@@ -74,6 +76,7 @@ impl Memory {
             inputs: Mutex::new(budget::Inputs { limit, ..Default::default() }),
             default_limit,
             resident_bytes: options.resident_bytes,
+            base_bytes: options.resident_bytes.map_or(0, |measure| measure()),
             defragmenter: Default::default(),
             garbage: maintenance::Garbage::new(),
             next_shard: CachePadded::default(),
@@ -155,7 +158,7 @@ impl Engine {
         let shield_bytes = self.shield_bytes();
         let mut inputs = memory.inputs.lock();
         inputs.limit = limits.max_memory.unwrap_or(memory.default_limit);
-        inputs.expected_overhead = can_shrink.then_some(store_bytes);
+        inputs.expected_overhead = can_shrink.then_some(memory.base_bytes + store_bytes);
         inputs.shield_bytes = shield_bytes;
         memory.budget.store(inputs.budget(), Relaxed);
         drop(inputs);
