@@ -92,8 +92,19 @@ impl<'a> Reader<'a> {
         self.0.split_off_first().copied().ok_or(ENDS_EARLY)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn varint(&mut self) -> Result<u64, Corrupt> {
+        match self.0 {
+            [short @ ..0x80, rest @ ..] => {
+                self.0 = rest;
+                Ok((*short).into())
+            }
+            _ => self.long_varint(),
+        }
+    }
+
+    #[inline]
+    fn long_varint(&mut self) -> Result<u64, Corrupt> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
             let byte = self.byte()?;

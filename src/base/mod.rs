@@ -23,7 +23,9 @@ pub(crate) use compare::same_bytes;
 pub use error::{BoxError, Error, ErrorKind};
 pub(crate) use files::{FileExt, open_to_sync, replace_by_draft, sync_handle, sync_parent};
 pub(crate) use hash::KeyHasher;
-pub(crate) use prefetch::{LINE_BYTES, prefetch, prefetch_pair, prefetch_start, prefetch_to_write};
+pub(crate) use prefetch::{
+    LINE_BYTES, prefetch, prefetch_pair, prefetch_start, prefetch_to_write, prefetch_whole,
+};
 pub(crate) use rate_limit::RateLimit;
 pub(crate) use tasks::{keep_running, own_runtime, runtime};
 pub(crate) use throttle::Throttle;

@@ -38,9 +38,15 @@ pub(crate) fn prefetch_pair(address: usize) {
     prefetch(address + LINE_BYTES);
 }
 
+/// Every line of `value`.
+#[inline(always)]
+pub(crate) fn prefetch_whole<T: ?Sized>(value: &T) {
+    let start = std::ptr::from_ref(value).addr();
+    (start & !(LINE_BYTES - 1)..start + size_of_val(value)).step_by(LINE_BYTES).for_each(prefetch);
+}
+
 /// Prefetches the first kilobyte of `bytes`; the processor sees for itself that more follows.
 #[inline(always)]
 pub(crate) fn prefetch_start(bytes: &[u8]) {
-    let (start, length) = (bytes.as_ptr().addr(), bytes.len().min(1024));
-    (start & !(LINE_BYTES - 1)..start + length).step_by(LINE_BYTES).for_each(prefetch);
+    prefetch_whole(&bytes[..bytes.len().min(1024)]);
 }

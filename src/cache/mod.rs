@@ -188,6 +188,11 @@ impl Cache {
     #[inline]
     pub async fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Bytes>, Error> {
         let key = key.as_ref();
+        if let Some(value) =
+            self.engine().hit(self.db, key, |it| bytes_of(it, Bytes::copy_from_slice))
+        {
+            return Ok(Some(value?));
+        }
         self.on_key(Intent::Read, key, |tx| value_of(tx, key, Bytes::copy_from_slice)).await
     }
 
@@ -200,10 +205,11 @@ impl Cache {
         read: impl FnOnce(&[u8]) -> R,
     ) -> Result<Option<R>, Error> {
         let (key, mut read) = (key.as_ref(), Some(read));
-        self.on_key(Intent::Read, key, |tx| {
-            Ok(tx.string(key)?.and_then(|text| Some(read.take()?(text))))
-        })
-        .await
+        let mut read = |text: &[u8]| Some(read.take()?(text));
+        if let Some(outcome) = self.engine().hit(self.db, key, |entry| read(entry.text()?)) {
+            return Ok(outcome);
+        }
+        self.on_key(Intent::Read, key, |tx| Ok(tx.string(key)?.and_then(&mut read))).await
     }
 
     /// The values of several keys, in order. It is faster than as many [`get`](Self::get)s, above

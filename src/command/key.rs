@@ -152,7 +152,7 @@ fn copy(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     let source = tx.get_as_it_is(from)?.filter(|_| free);
     reply.flag(source.is_some());
     let Some(source) = source else { return Ok(()) };
-    let (object, deadline) = (source.object().cloned(), source.deadline());
+    let (object, deadline) = (source.value().map(|it| it.into_owned()), source.deadline());
     let text =
         if object.is_none() { source.text().unwrap_or_default().to_vec() } else { Vec::new() };
     let body = object.map_or(Body::Text(&text), Body::Object);
@@ -228,7 +228,7 @@ fn inspect(
 }
 
 fn encoding(entry: &Entry) -> &'static str {
-    match (entry.object(), entry.text().unwrap_or_default()) {
+    match (entry.value(), entry.text().unwrap_or_default()) {
         (Some(object), _) => object.encoding(),
         (None, text) if parse_int(text).is_some() => "int",
         (None, text) if text.len() <= 44 => "embstr",

@@ -7,12 +7,12 @@ use crate::{
         number::parse_float,
         slots::{hash_tag, slot_of},
     },
-    engine::{EventClass, Intent, Ttl, Tx},
+    engine::{EventClass, Intent, Ttl, Tx, TxError},
     resp::Reply,
     session::{
         Access, Acl, Args, Arity::*, Command, CommandError, Family, Keys, Outcome, row::Positions,
     },
-    value::{Blob, Element, End, List, Patch, Value},
+    value::{Blob, Element, End, Hash, List, Patch, Value},
 };
 
 const CATEGORIES: Acl = Acl::SET.union(Acl::SORTEDSET).union(Acl::LIST).union(Acl::DANGEROUS);
@@ -93,11 +93,13 @@ impl<'a> Pattern<'a> {
         let (Self::Key { field, .. }, Some(key)) = (self, self.key(element)) else {
             return Ok(matches!(self, Self::Itself).then_some(Element::Bytes(element)));
         };
-        Ok(tx.get(&key)?.and_then(|entry| match (field, entry.object()) {
-            (None, _) => entry.text().map(Element::Bytes),
-            (Some(field), Some(Value::Hash(hash))) => hash.get(field),
-            (Some(_), _) => None,
-        }))
+        let Some(field) = field else {
+            return Ok(tx.get(&key)?.and_then(|entry| entry.text().map(Element::Bytes)));
+        };
+        match tx.read::<Hash>(&key) {
+            Err(TxError::WrongType) => Ok(None),
+            hash => Ok(hash?.and_then(|hash| hash.get(field))),
+        }
     }
 }
 
@@ -232,7 +234,7 @@ fn sort(tx: &mut Tx, mut args: Args, reply: &mut Reply, may_store: bool) -> Outc
         items.push(Item { element: Blob::concat(&[element]), weight: Weight::Number(0.0) })
     };
     let must_be_repeatable = options.destination.is_some() || tx.is_nested();
-    match tx.get(key)?.map(|entry| entry.object()) {
+    match tx.get(key)?.map(|entry| entry.value()).as_ref().map(Option::as_deref) {
         None => {}
         Some(Some(Value::List(list))) => list.for_each(0..list.len(), add),
         Some(Some(Value::SortedSet(set))) => {

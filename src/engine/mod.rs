@@ -14,6 +14,7 @@
 //! Lock order: the gate, shards in ascending order, then any one leaf (the journal's buffer, a
 //! flight, a watcher's own lock). No lock is held across an `.await`.
 
+mod hit;
 mod log;
 #[cfg(all(test, feature = "loom"))]
 mod log_models;

@@ -94,7 +94,7 @@ pub(super) fn check_value(entry: &Entry) {
     };
     let (restored, first) = dump(entry);
     if let (Some(Value::SortedSet(a)), Some(Value::SortedSet(b))) =
-        (entry.object(), restored.object())
+        (entry.value().as_deref(), restored.value().as_deref())
     {
         // As in Redis, the small form turns a score of -0 into 0.
         assert_eq!(a.len(), b.len());

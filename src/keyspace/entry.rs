@@ -1,24 +1,27 @@
 //! A key, its value and its bookkeeping in one allocation behind a thin pointer.
 //!
 //! ```text
-//! header 8 | deadline 8? | freshness 40? | key length 8? | Value 32? | key | inline string
+//! header 8 | deadline 8? | freshness 40? | key length 8? | Value 32? | key | inline string or collection
 //! ```
 //!
 //! The safe equivalent takes two allocations and two cache misses a lookup, and some 50 more
 //! bytes a key.
 //!
-//! Safety argument: `Entry::new` is the only constructor. It sizes the allocation from `Shape`
+//! Safety argument: `Entry::allocate` is the only constructor. It sizes the allocation from `Shape`
 //! and the two lengths and initialises every byte. Those three never change afterwards (mutable
 //! bits live in `State`), and every offset is computed from them. The entry owns its allocation
 //! as a `Box` would, and hands out references only under borrows of itself.
 #![allow(unsafe_code)]
 
-use std::{ptr::NonNull, slice};
+use std::{borrow::Cow, ptr::NonNull, slice};
 
 use super::{Counts, Evacuation, Freshness, Meta, slab};
 use crate::{
-    base::Millis,
-    value::{Kind, LongString, Value},
+    base::{Millis, prefetch_start},
+    value::{
+        Kind, LongString, Value,
+        inline::{self, Inline},
+    },
 };
 
 /// Longer strings are a [`LongString`], which readers share instead of copying.
@@ -57,6 +60,8 @@ bitflags::bitflags! {
     }
 }
 
+/// Set in the inline length if those bytes are an [`Inline`] collection.
+const COLLECTION: u16 = 1 << 15;
 const USES_SHIFT: u32 = 6;
 /// The access clock counts seconds in 20 bits, so idle times wrap after 12 days.
 const CLOCK_MASK: u32 = (1 << 20) - 1;
@@ -122,11 +127,32 @@ unsafe impl Send for Entry {}
 impl Entry {
     #[inline]
     pub(crate) fn new(key: &[u8], body: Body<'_>, meta: Meta) -> Self {
-        let (inline, object) = match body {
-            Body::Text(text) if text.len() <= MAX_INLINE_BYTES => (text, None),
-            Body::Text(text) => (&[][..], Some(LongString::copy_of(text).into())),
-            Body::Object(value) => (&[][..], Some(value)),
+        match body {
+            Body::Text(text) if text.len() <= MAX_INLINE_BYTES => {
+                Self::allocate(key, text, None, meta)
+            }
+            Body::Text(text) => Self::of_value(key, LongString::copy_of(text).into(), meta),
+            Body::Object(value) => Self::of_value(key, value, meta),
+        }
+    }
+
+    fn of_value(key: &[u8], value: Value, meta: Meta) -> Self {
+        let Some(collection) = Inline::of(&value) else {
+            return Self::allocate(key, &[], Some(value), meta);
         };
+        // It may grow into what the block has to spare.
+        let bytes = Self::shape_for(meta).end() + key.len() + collection.bytes();
+        let place =
+            &mut [0; inline::MAX_BYTES][..collection.bytes() + bytes.next_multiple_of(8) - bytes];
+        collection.write(place);
+        let mut entry = Self::allocate(key, place, None, meta);
+        entry.header_mut().inline_length |= COLLECTION;
+        entry
+    }
+
+    /// `inline` has at most [`MAX_INLINE_BYTES`].
+    #[inline]
+    fn allocate(key: &[u8], inline: &[u8], object: Option<Value>, meta: Meta) -> Self {
         let mut shape = Self::shape_for(meta);
         shape.set(Shape::LONG_KEY, key.len() > u8::MAX.into());
         shape.set(Shape::OBJECT, object.is_some());
@@ -208,7 +234,7 @@ impl Entry {
 
     #[inline(always)]
     pub(crate) fn key(&self) -> &[u8] {
-        // SAFETY: `new` wrote the length, and that many bytes after the words.
+        // SAFETY: `allocate` wrote the length, and that many bytes after the words.
         unsafe {
             let short = self.header().key_length.into();
             let length = self.part::<usize>(Shape::LONG_KEY).map_or(short, |long| *long);
@@ -218,12 +244,40 @@ impl Entry {
 
     #[inline(always)]
     fn inline_place(&self) -> (usize, usize) {
-        (self.shape().end() + self.key().len(), self.header().inline_length.into())
+        (self.shape().end() + self.key().len(), (self.header().inline_length & !COLLECTION).into())
     }
 
     #[inline(always)]
+    pub(crate) fn has_inline_collection(&self) -> bool {
+        self.header().inline_length & COLLECTION != 0
+    }
+
+    /// A copy of the collection that lies inside it.
+    #[inline]
+    pub(crate) fn inline_collection(&self) -> Option<Value> {
+        self.has_inline_collection().then(|| Inline::read(self.inline()).to_value())
+    }
+
+    /// The value, unless it is a string that lies inside it.
+    pub(crate) fn value(&self) -> Option<Cow<'_, Value>> {
+        self.object().map(Cow::Borrowed).or_else(|| self.inline_collection().map(Cow::Owned))
+    }
+
+    /// Starts loading the value, and says whether it has pages that could be prefetched too.
+    #[inline]
+    pub(crate) fn prefetch_value(&self) -> bool {
+        match self.object() {
+            Some(Value::String(text)) => prefetch_start(text),
+            Some(value) => return value.prefetch(),
+            None => prefetch_start(self.inline()),
+        }
+        false
+    }
+
+    /// The value, unless it lies inside the entry, as short strings and collections do.
+    #[inline(always)]
     pub(crate) fn object(&self) -> Option<&Value> {
-        // SAFETY: `new` wrote a `Value` there.
+        // SAFETY: `allocate` wrote a `Value` there.
         self.part::<Value>(Shape::OBJECT).map(|object| unsafe { &*object })
     }
 
@@ -241,7 +295,7 @@ impl Entry {
         match self.object() {
             Some(Value::String(text)) => Some(text),
             Some(_) => None,
-            None => Some(self.inline()),
+            None => (!self.has_inline_collection()).then(|| self.inline()),
         }
     }
 
@@ -249,7 +303,7 @@ impl Entry {
     #[inline(always)]
     pub(super) fn inline(&self) -> &[u8] {
         let (offset, length) = self.inline_place();
-        // SAFETY: `new` wrote that many bytes after the key.
+        // SAFETY: `allocate` wrote that many bytes after the key.
         unsafe { slice::from_raw_parts(self.at(offset), length) }
     }
 
@@ -297,6 +351,7 @@ impl Entry {
     pub(super) fn overwrite(&mut self, text: &[u8], meta: Meta) -> bool {
         let fits = self.inline_place().1 == text.len()
             && self.object().is_none()
+            && !self.has_inline_collection()
             && self.has_room_for(meta);
         if fits {
             self.inline_mut().copy_from_slice(text);
@@ -309,8 +364,35 @@ impl Entry {
         if self.has_room_for(meta) { self.write_meta(meta) } else { self.rebuild(meta, false) }
     }
 
-    /// Turns an inline string into an object that can be edited.
-    pub(super) fn make_object(&mut self) {
+    /// Runs `edit` on the value, first making an inline string an object.
+    #[inline]
+    pub(super) fn edit<R>(&mut self, edit: impl FnOnce(&mut Value) -> R) -> R {
+        let mut copy = self.inline_collection();
+        let result = edit(copy.as_mut().unwrap_or_else(|| {
+            self.make_object();
+            self.object_mut().expect("the entry was just made an object")
+        }));
+        if let Some(value) = copy {
+            self.set_collection(value);
+        }
+        result
+    }
+
+    fn set_collection(&mut self, value: Value) {
+        if !Inline::of(&value).is_some_and(|collection| collection.write(self.inline_mut())) {
+            self.replace_with(Self::of_value(self.key(), value, self.meta()));
+        }
+    }
+
+    /// Keeps its state and its clock.
+    fn replace_with(&mut self, mut other: Self) {
+        other.header_mut().state = self.state();
+        other.set_clock(self.clock());
+        *self = other;
+    }
+
+    #[inline]
+    fn make_object(&mut self) {
         assert!(!self.is(State::STUB), "a stub has no value to edit");
         if self.object().is_none() {
             self.rebuild(self.meta(), true);
@@ -325,10 +407,7 @@ impl Entry {
                 text => Body::Text(text),
             },
         };
-        let mut rebuilt = Self::new(self.key(), body, meta);
-        rebuilt.header_mut().state = self.state();
-        rebuilt.set_clock(self.clock());
-        *self = rebuilt;
+        self.replace_with(Self::new(self.key(), body, meta));
     }
 
     /// What to make another entry of. An object is moved out.
@@ -336,9 +415,10 @@ impl Entry {
         self.take_object().map_or_else(|| Body::Text(self.text().unwrap_or_default()), Body::Object)
     }
 
-    /// Moves the object out, leaving an empty string.
+    /// Moves the object out, leaving an empty string, or copies an inline collection.
     pub(crate) fn take_object(&mut self) -> Option<Value> {
-        self.object_mut().map(|object| std::mem::replace(object, LongString::default().into()))
+        let take = |object| std::mem::replace(object, LongString::default().into());
+        self.object_mut().map(take).or_else(|| self.inline_collection())
     }
 
     #[inline(always)]
@@ -404,6 +484,7 @@ impl Entry {
         match self.object() {
             Some(object) => object.kind(),
             None if self.is(State::STUB) => self.summary().kind,
+            None if self.has_inline_collection() => Inline::read(self.inline()).kind(),
             None => Kind::String,
         }
     }
@@ -421,9 +502,9 @@ impl Entry {
     #[inline]
     pub(crate) fn encode_value(&self, out: &mut Vec<u8>) {
         assert!(!self.is(State::STUB), "a stub has no value to encode");
-        match self.object() {
-            Some(object) => object.encode(out),
-            None => out.extend_from_slice(self.text().unwrap_or_default()),
+        match self.text() {
+            Some(text) => out.extend_from_slice(text),
+            None => self.value().iter().for_each(|value| value.encode(out)),
         }
     }
 
@@ -487,7 +568,7 @@ impl Drop for Entry {
     #[inline]
     fn drop(&mut self) {
         let bytes = self.allocated_bytes();
-        // SAFETY: the object is dropped once, and the size is the one that `new` asked for.
+        // SAFETY: the object is dropped once, and the size is the one that `allocate` asked for.
         unsafe {
             if let Some(object) = self.part::<Value>(Shape::OBJECT) {
                 object.drop_in_place();
@@ -521,6 +602,32 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_collection_stays_inline_while_it_is_short_and_keeps_its_elements() {
+        use crate::value::{End, List, Patch, Variant};
+        let (meta, mut model) = (Meta { deadline: Some(7), freshness: None }, List::default());
+        model.push(End::Right, b"first", &mut Patch::discarding());
+        let mut entry = Entry::new(b"key", Body::Object(model.clone().into()), Meta::default());
+        entry.set_meta(meta);
+        for step in 0..100 {
+            assert!(entry.has_inline_collection() || step > 30);
+            let change = |list: &mut List| match step % 3 {
+                2 => list.discard(End::Left, 1, &mut Patch::discarding()),
+                _ => list.push(End::Right, &[step; 20], &mut Patch::discarding()),
+            };
+            change(&mut model);
+            entry.edit(|value| change(List::of_mut(value).unwrap()));
+            let (mut expected, mut found) = (Vec::new(), Vec::new());
+            Value::from(model.clone()).encode(&mut expected);
+            entry.encode_value(&mut found);
+            assert_eq!((found, entry.kind(), entry.meta()), (expected, Kind::List, meta));
+            assert!(
+                entry.text().is_none() && !entry.overwrite(&vec![0; entry.inline().len()], meta)
+            );
+        }
+        assert!(!entry.has_inline_collection());
     }
 
     #[test]

@@ -54,12 +54,14 @@ pub(super) struct Usage {
 pub(super) struct Meter {
     pub(super) usage: Usage,
     published: Usage,
+    /// Changes that are expected to cancel out are being made.
+    is_paused: bool,
     totals: Arc<Totals>,
 }
 
 impl Meter {
     pub(super) fn new(totals: Arc<Totals>) -> Self {
-        Self { usage: Usage::default(), published: Usage::default(), totals }
+        Self { usage: Usage::default(), published: Usage::default(), is_paused: false, totals }
     }
 
     #[inline]
@@ -70,9 +72,21 @@ impl Meter {
         self.usage.bytes += after.bytes - before.bytes;
         self.usage.dirty_bytes += after.dirty_bytes - before.dirty_bytes;
         self.usage.entries += after.entries - before.entries;
+        self.publish_if_due();
+    }
+
+    /// While it is paused nothing is published, which spares threads the totals' cache line.
+    #[inline]
+    pub(super) fn pause(&mut self, is_paused: bool) {
+        self.is_paused = is_paused;
+        self.publish_if_due();
+    }
+
+    #[inline]
+    fn publish_if_due(&mut self) {
         let drift = (self.usage.bytes.abs_diff(self.published.bytes))
             .max(self.usage.dirty_bytes.abs_diff(self.published.dirty_bytes));
-        if drift >= self.totals.tolerance.load(Relaxed) {
+        if !self.is_paused && drift >= self.totals.tolerance.load(Relaxed) {
             self.publish();
         }
     }

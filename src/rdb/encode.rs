@@ -12,7 +12,7 @@ use crate::{
 };
 
 pub(super) fn tag_for(entry: &Entry, dialect: Dialect) -> u8 {
-    match entry.object() {
+    match entry.value().as_deref() {
         None | Some(Value::String(_) | Value::Rope(_)) => tag::STRING,
         Some(Value::List(_)) => tag::LIST,
         Some(Value::Set(_)) => tag::SET,
@@ -31,7 +31,7 @@ pub(super) type Drain<'a> = &'a mut dyn FnMut(&mut Vec<u8>);
 
 /// `tag` is from [`tag_for`]. `drain` is called between the elements of a collection.
 pub(super) fn value(out: &mut Vec<u8>, entry: &Entry, tag: u8, drain: Drain<'_>) {
-    match entry.object() {
+    match entry.value().as_deref() {
         None | Some(Value::String(_)) => out.string(entry.text().unwrap_or_default()),
         Some(Value::Rope(rope)) => {
             out.length(rope.len());

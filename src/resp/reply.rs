@@ -330,6 +330,12 @@ impl Reply {
         leading.chain([&self.encoded[last..]])
     }
 
+    /// The encoded replies, unless they have shared values.
+    #[inline]
+    pub(crate) fn only_chunk(&self) -> Option<&[u8]> {
+        self.shared.is_empty().then_some(&self.encoded)
+    }
+
     /// The encoded replies in one piece, which copies any shared values in.
     pub(crate) fn contiguous(&mut self) -> &[u8] {
         if !self.shared.is_empty() {

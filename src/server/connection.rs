@@ -341,14 +341,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     fn poll_write(&mut self, context: &mut Context<'_>, sent: &mut usize) -> Poll<io::Result<()>> {
         let mut stream = Pin::new(&mut self.stream);
         while *sent < self.reply.len() {
-            let mut chunks: SmallVec<[IoSlice<'_>; 8]> =
-                self.reply.chunks().map(IoSlice::new).collect();
-            let mut unsent = &mut chunks[..];
-            IoSlice::advance_slices(&mut unsent, *sent);
-            *sent += match ready!(match &*unsent {
-                [only] => stream.as_mut().poll_write(context, only),
-                several => stream.as_mut().poll_write_vectored(context, several),
-            })? {
+            let written = match self.reply.only_chunk() {
+                Some(only) => stream.as_mut().poll_write(context, &only[*sent..]),
+                None => {
+                    let mut chunks: SmallVec<[IoSlice<'_>; 8]> =
+                        self.reply.chunks().map(IoSlice::new).collect();
+                    let mut unsent = &mut chunks[..];
+                    IoSlice::advance_slices(&mut unsent, *sent);
+                    stream.as_mut().poll_write_vectored(context, unsent)
+                }
+            };
+            *sent += match ready!(written)? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 written => written,
             };

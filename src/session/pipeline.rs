@@ -13,6 +13,7 @@ use crate::{
     base::same_bytes,
     engine::{Engine, Tx, Waits},
     resp::{Limits, Parser, ProtocolError, Reply, Request},
+    value::Aim,
 };
 
 /// Enough requests to hide the latency of memory, and few enough that what was prefetched for the
@@ -54,8 +55,8 @@ struct Window {
     requests: Vec<Parsed>,
     /// Of their keys.
     hashes: Vec<u64>,
-    /// For each hash, the word that may name a member of its collection.
-    members: Vec<usize>,
+    /// For each hash, the word that may name a member of its collection, and [`Aim::goes_further`].
+    members: Vec<(usize, bool)>,
     /// Their values are worth prefetching too.
     opens_values: bool,
 }
@@ -197,7 +198,8 @@ impl Window {
             if let Some(key) = spec.only_key(words) {
                 hash = engine.hash(key);
                 self.hashes.push(hash);
-                self.members.push(if spec.ends_in_member { all.len() - 1 } else { first + 2 });
+                let member = if spec.ends_in_member { all.len() - 1 } else { first + 2 };
+                self.members.push((member, spec.goes_further));
             } else if spec.row.keys[0].is_some() {
                 self.add_keys(engine, spec, words);
             }
@@ -209,7 +211,7 @@ impl Window {
     fn add_keys(&mut self, engine: &Engine, spec: &Spec, words: &[&[u8]]) {
         if words.len() + self.hashes.len() < MAX_PREFETCHED {
             self.hashes.extend(spec.row.keys_in(words).iter().map(|key| engine.hash(key)));
-            self.members.resize(self.hashes.len(), usize::MAX);
+            self.members.resize(self.hashes.len(), (usize::MAX, false));
         }
     }
 }
@@ -228,8 +230,11 @@ fn execute(
         _ => tx.engine().shards.prefetch(session.db, hashes),
     }
     if *opens_values && hashes.len() > 1 {
-        let member = |at: &usize| words.get(*at).copied().unwrap_or_default();
-        let wanted = hashes.iter().copied().zip(members.iter().map(member));
+        let aim = |&(at, goes_further): &(usize, bool)| Aim {
+            member: words.get(at).copied().unwrap_or_default(),
+            goes_further,
+        };
+        let wanted = hashes.iter().copied().zip(members.iter().map(aim));
         tx.engine().shards.prefetch_values(session.db, wanted);
     }
     session.begin_window(window.len());

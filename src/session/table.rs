@@ -31,6 +31,8 @@ pub(crate) struct Spec {
     pub(crate) opens_value: bool,
     /// A member that it names is its last word, and not the one after its key. For prefetching.
     pub(crate) ends_in_member: bool,
+    /// See [`Aim::goes_further`](crate::value::Aim::goes_further).
+    pub(crate) goes_further: bool,
     /// It is expected to take well under a microsecond.
     pub(crate) is_quick: bool,
     /// It touches no key but those that its row declares, so their shards are all that it needs.
@@ -113,6 +115,7 @@ impl Spec {
         Self {
             id,
             is_confined,
+            goes_further: intent != Intent::Read || matches!(&*name, "zrank" | "zrevrank"),
             name,
             is_quick,
             pops: matches!(row.keys, [Some((_, Access::Take)), ..])

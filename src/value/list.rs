@@ -6,7 +6,7 @@
 use std::ops::{ControlFlow, Range};
 
 use super::{
-    Depth, Element, Object, Operand, Operation, Patch, Trees,
+    Element, Object, Operand, Operation, Patch, Trees,
     packed::{Packed, Position, encode_elements},
     paging::{Edit, PAGE_BYTES, Page, Pages, Rank, Tree},
 };
@@ -52,6 +52,16 @@ impl Default for List {
 }
 
 impl List {
+    #[inline]
+    pub(super) fn packed(&self) -> Option<&Elements> {
+        if let Form::One(page) = &self.0 { Some(page) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn from_packed(page: Elements) -> Self {
+        Self(Form::One(page))
+    }
+
     #[inline]
     pub(crate) fn len(&self) -> usize {
         match &self.0 {
@@ -407,7 +417,7 @@ impl Object for List {
         Ok(())
     }
 
-    fn prefetch(&self, _: &[u8], _: Depth) -> bool {
+    fn prefetch(&self) -> bool {
         if let Form::One(packed) = &self.0 {
             packed.prefetch();
         }

@@ -8,12 +8,14 @@ pub(crate) mod filter;
 pub(crate) mod geo;
 mod hash;
 pub(crate) mod hyperloglog;
+pub(crate) mod inline;
 pub(crate) mod json;
 mod list;
 mod order;
 pub(crate) mod packed;
 pub(crate) mod paging;
 mod patch;
+mod prefetch;
 mod rope;
 mod set;
 mod sorted_set;
@@ -33,18 +35,12 @@ pub(crate) use list::{End, List};
 pub(crate) use packed::Element;
 use paging::Pages;
 pub(crate) use patch::{Operand, Operands, Operation, Patch, operations};
+pub(crate) use prefetch::{Aim, prefetch_pages};
 pub(crate) use rope::{Rope, Text};
 pub(crate) use set::Set;
 pub(crate) use sorted_set::SortedSet;
 pub(crate) use stream::Stream;
 pub(crate) use string::LongString;
-
-/// A step of prefetching. The second reads what the first has loaded.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Depth {
-    First,
-    Second,
-}
 
 /// A type of value. Every method that changes one takes a [`Patch`] and records the outcome in it.
 pub(crate) trait Object: Sized + Clone + Send {
@@ -71,9 +67,8 @@ pub(crate) trait Object: Sized + Clone + Send {
     /// What `OBJECT ENCODING` answers.
     fn encoding(&self) -> &'static str;
 
-    /// Starts loading what a command on `member` will read, and says whether a second step would
-    /// load more.
-    fn prefetch(&self, _member: &[u8], _depth: Depth) -> bool {
+    /// Starts loading what its entry points to, and says whether [`prefetch_pages`] would load more.
+    fn prefetch(&self) -> bool {
         false
     }
 
@@ -98,17 +93,6 @@ pub(crate) trait Object: Sized + Clone + Send {
 pub(crate) type Trees<T> = [Option<T>; 2];
 
 impl Value {
-    /// Starts loading what commands on these members will read, if it is a table. Says whether it is.
-    pub(crate) fn prefetch_all<'a>(&self, members: impl Iterator<Item = &'a [u8]>) -> bool {
-        let table = match self {
-            Self::Hash(hash) => hash.table(),
-            Self::Set(set) => set.table(),
-            Self::SortedSet(set) => set.table(),
-            _ => None,
-        };
-        table.map(|table| table.prefetch_all(members)).is_some()
-    }
-
     /// Whether any of it may be on disk. Its encoding then only refers to that, and a clone is cheap.
     pub(crate) fn is_paged(&self) -> bool {
         self.trees().any(Pages::is_paged)
@@ -186,8 +170,8 @@ macro_rules! objects {
             }
 
             #[inline]
-            pub(crate) fn prefetch(&self, member: &[u8], depth: Depth) -> bool {
-                match self { $(Self::$variant(object) => object.prefetch(member, depth),)+ }
+            pub(crate) fn prefetch(&self) -> bool {
+                match self { $(Self::$variant(object) => object.prefetch(),)+ }
             }
 
             #[inline]

@@ -5,7 +5,7 @@ use std::ops::{ControlFlow, Range};
 
 use super::{
     Blob,
-    paging::{After, Fence, Page, Record, Slotted, SortKey, Tree},
+    paging::{After, Batch, Fence, Page, Record, Slotted, SortKey, Tree},
 };
 use crate::base::codec::{Corrupt, Reader, Write};
 
@@ -85,39 +85,58 @@ impl<N: Number> Default for Order<N> {
 /// Whether a fence is at or before this item.
 #[inline(always)]
 fn leads_to<N: Number>(number: N, name: &[u8]) -> impl Fn(&(N, Blob)) -> bool {
-    move |fence| if fence.0 == number { *fence.1 <= *name } else { fence.0 < number }
-}
-
-/// Where an item is in its page, or else where it belongs.
-#[inline(always)]
-fn index_in<N: Number>(page: &Slotted<N>, number: N, name: &[u8]) -> usize {
-    page.count(|other| (other != number).then_some(other < number), |other| other < name)
+    #[cold]
+    fn by_name(fence: &Blob, name: &[u8]) -> bool {
+        **fence <= *name
+    }
+    move |fence| if fence.0 == number { by_name(&fence.1, name) } else { fence.0 < number }
 }
 
 impl<N: Number> Order<N> {
     /// Moves `name` from one number to another, where `None` is nowhere.
     #[inline]
     pub(super) fn shift(&mut self, name: &[u8], from: Option<N>, to: Option<N>) {
-        if let Some(number) = to {
-            if let Some(old) = from.filter(|_| !self.tree.is_whole()) {
-                // So that the second step does not fault.
-                self.tree.page(&mut After(leads_to(old, name)));
-            }
+        let is_moved = from.zip(to).is_some_and(|(from, to)| self.shift_in_page(name, from, to));
+        if let Some(number) = to.filter(|_| !is_moved) {
             self.tree.edit(After(leads_to(number, name)), |page, _, edit| {
-                page.prefetch_slots();
+                page.prefetch();
                 let record = Record { name, word: None, value: &[] };
-                page.insert(index_in(page, number, name), number, record);
+                page.insert(page.index_of(number, name), number, record);
                 page.split_if_full(edit);
             });
         }
-        if let Some(number) = from {
+        if let Some(number) = from.filter(|_| !is_moved) {
             self.tree.edit(After(leads_to(number, name)), |page, _, _| {
-                page.prefetch_slots();
-                let index = index_in(page, number, name);
+                let index = page.index_of(number, name);
                 if index < page.len() {
                     page.remove(index);
                 }
             });
+        }
+    }
+
+    /// False if the item may have to leave its page. That page is then in memory, so that the second
+    /// step of a move does not fault.
+    #[inline]
+    fn shift_in_page(&mut self, name: &[u8], from: N, to: N) -> bool {
+        self.tree.edit(After(leads_to(from, name)), |page, _, edit| {
+            page.prefetch();
+            let is_inside = page.len() > 0 && page.key(0) < to && to < page.key(page.len() - 1);
+            let index = is_inside.then(|| page.index_of(from, name)).filter(|&at| at < page.len());
+            edit.is_unchanged = index.is_none();
+            index.map(|index| page.rekey(index, to, name)).is_some()
+        })
+    }
+
+    /// Prefetches the pages of these items.
+    pub(super) fn prefetch_all(wanted: &[(&Self, N, &[u8])]) {
+        let seeks =
+            wanted.iter().map(|&(it, number, name)| (&it.tree, After(leads_to(number, name))));
+        let pages = Tree::resident_pages(&mut Batch::from_iter(seeks));
+        pages.iter().for_each(|(_, page)| page.prefetch());
+        for &(at, page) in &pages {
+            page.prefetch_record(page.count_keys(|other| other < wanted[at].1));
+            page.prefetch_end();
         }
     }
 
@@ -128,7 +147,7 @@ impl<N: Number> Order<N> {
 
     pub(super) fn rank(&self, number: N, name: &[u8]) -> usize {
         let (page, rank) = self.tree.page_after(leads_to(number, name));
-        rank + index_in(page, number, name)
+        rank + page.index_of(number, name)
     }
 
     /// How many items have a number that `is_before` holds for. Those must be the first.
@@ -140,7 +159,7 @@ impl<N: Number> Order<N> {
     /// The same by name, which means something only if all numbers are equal.
     pub(super) fn count_names(&self, is_before: impl Fn(&[u8]) -> bool) -> usize {
         let (page, rank) = self.tree.page_after(|fence| is_before(&fence.1));
-        rank + page.count(|_| None, is_before)
+        rank + page.count_names(is_before)
     }
 
     #[inline]

@@ -27,6 +27,8 @@ const INTEGER: u8 = 247;
 const LONG: u8 = 255;
 const MAX_SHORT_BYTES: usize = (INTEGER - SHORT - 1) as usize;
 const MAX_DIGITS: usize = 20;
+/// A buffer of up to twice this is not worth shrinking.
+const MIN_SHRUNK_BYTES: usize = 96;
 
 /// The bytes of one element of a collection, which may have been held as an integer.
 #[derive(Clone, Copy)]
@@ -93,6 +95,27 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
 
     pub(crate) fn with_capacity(bytes: usize) -> Self {
         Self { buffer: vec![0; allocation_size(bytes)].into(), ..Self::default() }
+    }
+
+    /// The number of elements, and their bytes.
+    #[inline]
+    pub(super) fn parts(&self) -> (usize, &[u8]) {
+        (self.len(), &self.buffer[..self.used_bytes()])
+    }
+
+    /// The reverse of [`parts`](Self::parts), with room to grow by `more_bytes`.
+    #[inline]
+    pub(super) fn from_parts(count: u8, elements: &[u8], more_bytes: usize) -> Self {
+        let size = allocation_size(elements.len() + more_bytes);
+        let mut buffer = Vec::with_capacity(size);
+        buffer.extend_from_slice(elements);
+        buffer.resize(size, 0);
+        Self {
+            buffer: buffer.into(),
+            used: elements.len() as u32,
+            count: count.into(),
+            marked: false,
+        }
     }
 
     #[inline]
@@ -249,7 +272,7 @@ impl<const TWO_WAY: bool> Packed<TWO_WAY> {
         }
         self.used = u32::try_from(used).expect("owners keep a packed sequence short");
         self.count = (self.len() + N - removed) as u16;
-        if removed > 0 && used < self.buffer.len() / 2 {
+        if removed > 0 && used.max(MIN_SHRUNK_BYTES) < self.buffer.len() / 2 {
             self.reallocate(used);
         }
     }

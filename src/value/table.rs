@@ -7,12 +7,11 @@
 
 use std::{ops::ControlFlow, sync::LazyLock};
 
-use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
-    Blob, Depth,
-    paging::{After, Edit, Fence, Page, Rank, Record, Slotted, SortKey, Tree},
+    Blob,
+    paging::{After, Batch, Edit, Fence, Page, Rank, Record, Slotted, SortKey, Tree},
 };
 use crate::base::{
     codec::{Corrupt, Reader, Write},
@@ -23,9 +22,6 @@ use crate::base::{
 /// which is made again from its patches has the same order.
 static SEED: LazyLock<u64> =
     LazyLock::new(|| getrandom::u64().expect("the keyspace has read this source already"));
-
-/// A smaller table that a pipeline keeps coming back to is in the processor's cache.
-const MIN_PREFETCHED_RECORDS: usize = 2048;
 
 type Records = Slotted<u32>;
 
@@ -140,29 +136,21 @@ impl Table {
         page.record(index)
     }
 
-    /// First the slots of the page of `name`, and then its record.
-    #[inline]
-    pub(super) fn prefetch(&self, name: &[u8], depth: Depth) {
-        let hash = self.hash_of(name);
-        match (self.tree.resident_page(page_of(hash)), depth) {
-            (Some(page), Depth::First) => page.prefetch_slots(),
-            (Some(page), Depth::Second) => page.prefetch_record(page.count_keys(|it| it < hash)),
-            (None, _) => {}
-        }
-    }
-
-    /// Both steps for several names at once, which takes one way down for each instead of two.
-    pub(super) fn prefetch_all<'a>(&self, names: impl Iterator<Item = &'a [u8]>) {
-        if self.len() < MIN_PREFETCHED_RECORDS {
-            return;
-        }
-        let hashes: SmallVec<[u32; 32]> = names.map(|name| self.hash_of(name)).collect();
-        let mut seeks: SmallVec<[_; 32]> = hashes.iter().map(|&hash| page_of(hash)).collect();
-        let pages = self.tree.resident_pages(&mut seeks);
-        pages.iter().for_each(|(_, page)| page.prefetch_slots());
-        for (at, page) in pages {
-            page.prefetch_record(page.count_keys(|other| other < hashes[at]));
-        }
+    /// Prefetches the records of these names. Gives the page and index of each that is likely to be
+    /// there, with its place among `wanted`.
+    pub(super) fn prefetch_all<'t>(
+        wanted: &[(&'t Self, &[u8])],
+    ) -> Batch<(usize, &'t Records, usize)> {
+        let hashes = Batch::from_iter(wanted.iter().map(|(table, name)| table.hash_of(name)));
+        let seeks = wanted.iter().zip(&hashes).map(|((it, _), &hash)| (&it.tree, page_of(hash)));
+        let pages = Tree::resident_pages(&mut Batch::from_iter(seeks));
+        pages.iter().for_each(|(_, page)| page.prefetch());
+        let found = pages.iter().filter_map(|&(at, page)| {
+            let index = page.count_keys(|other| other < hashes[at]);
+            page.prefetch_record(index);
+            (index < page.len() && page.key(index) == hashes[at]).then_some((at, page, index))
+        });
+        found.collect()
     }
 
     #[inline(always)]

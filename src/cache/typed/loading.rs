@@ -134,6 +134,9 @@ impl<K, V, C: Codec<V>> Typed<K, V, C> {
         F: Future<Output = Result<Loaded<V>, E>>,
     {
         let key = self.write_key(key)?;
+        if let Some(Ok(Some(value))) = self.hit(&key).map(|found| found.decode(self)) {
+            return Ok(Some(value));
+        }
         let (lease, old) = match self.cache.claim(&key, self).await.map_err(own_error::<E>)? {
             Claim::Answer(value) => return Ok(value),
             Claim::Refresh(lease, old) => (lease, Some(old)),

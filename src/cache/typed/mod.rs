@@ -189,6 +189,11 @@ impl<K, V, C: Codec<V>> Typed<K, V, C> {
             .map_err(|cause| self.codec_error("cannot encode a value", cause))
     }
 
+    #[inline(always)]
+    fn hit(&self, key: &[u8]) -> Option<Found<V>> {
+        self.cache.engine().hit(self.cache.db, key, |entry| Found::in_entry(entry, self).ok())?
+    }
+
     /// The key's value: from memory, from disk, or from its namespace's source.
     #[inline]
     pub async fn get<Q: Serialize + ?Sized>(&self, key: &Q) -> Result<Option<V>, Error>
@@ -196,6 +201,9 @@ impl<K, V, C: Codec<V>> Typed<K, V, C> {
         K: Borrow<Q>,
     {
         let key = self.write_key(key)?;
+        if let Some(found) = self.hit(&key) {
+            return found.decode(self);
+        }
         let found = self.cache.on_key(Intent::Read, &key, |tx| {
             tx.get(&key)?.map(|entry| Found::in_entry(entry, self)).transpose()
         });

@@ -130,8 +130,27 @@ fn bitcount(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
     Ok(())
 }
 
+/// Harley and Seal's method, since a portable build has no instruction for it: carry-save adders
+/// leave one word in eight to be counted.
 fn count_ones(words: &[[u8; 8]]) -> usize {
-    words.iter().map(|&word| u64::from_ne_bytes(word).count_ones() as usize).sum()
+    /// Adds two bits to each of `sum`, and gives the carries.
+    fn add(sum: &mut u64, first: u64, second: u64) -> u64 {
+        let (partial, both) = (first ^ second, first & second);
+        let carries = both | (*sum & partial);
+        *sum ^= partial;
+        carries
+    }
+    let count = |word: u64| word.count_ones() as usize;
+    let (groups, rest) = words.as_chunks::<8>();
+    let (mut ones, mut twos, mut fours, mut eights) = (0, 0, 0, 0);
+    for group in groups {
+        let [a, b, c, d, e, f, g, h] = group.map(u64::from_ne_bytes);
+        let low = add(&mut twos, add(&mut ones, a, b), add(&mut ones, c, d));
+        let high = add(&mut twos, add(&mut ones, e, f), add(&mut ones, g, h));
+        eights += count(add(&mut fours, low, high));
+    }
+    let rest: usize = rest.iter().map(|&word| count(u64::from_ne_bytes(word))).sum();
+    8 * eights + 4 * count(fours) + 2 * count(twos) + count(ones) + rest
 }
 
 fn bitpos(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {

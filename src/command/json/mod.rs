@@ -132,7 +132,8 @@ fn with_document<R>(
 }
 
 fn row_as_document(entry: &Entry) -> Option<Document> {
-    let Some(Value::Hash(columns)) = entry.object() else {
+    let value = entry.value();
+    let Some(Value::Hash(columns)) = value.as_deref() else {
         return Document::parse(entry.text()?).ok();
     };
     let string = |bytes: &[u8]| quoted(&String::from_utf8_lossy(bytes));

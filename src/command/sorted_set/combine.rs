@@ -29,8 +29,8 @@ enum Members<'a> {
 }
 
 impl<'a> Members<'a> {
-    fn of(tx: &'a Tx<'_>, key: &[u8]) -> Result<Self, CommandError> {
-        match tx.found(key).map(|entry| entry.object()) {
+    fn of(found: Option<Option<&'a Value>>) -> Result<Self, CommandError> {
+        match found {
             None => Ok(Self::None),
             Some(Some(Value::Set(set))) => Ok(Self::Plain(set)),
             Some(Some(Value::SortedSet(set))) => Ok(Self::Sorted(set)),
@@ -145,9 +145,10 @@ impl<'a> Combination<'a> {
         };
         let keys = args.take(count as usize)?;
         keys.iter().try_for_each(|key| tx.get(key).map(drop))?;
-        let inputs = keys.iter().map(|key| Ok((Members::of(tx, key)?, 1.0)));
+        let is_replay = tx.origin.is_replay();
+        let inputs = tx.found_values(keys).map(|found| Ok((Members::of(found)?, 1.0)));
         let mut inputs = inputs.collect::<Result<Vec<_>, CommandError>>()?;
-        if !tx.origin.is_replay() {
+        if !is_replay {
             check_repeats(keys, &inputs)?;
         }
         let mut aggregate = Aggregate::Sum;

@@ -79,7 +79,7 @@ pub(super) const MAX_STRING_BYTES: usize = 512 << 20;
 pub(super) fn reply_string(entry: Option<&Entry>, reply: &mut Reply) -> Outcome {
     match entry.map(|entry| (entry.object(), entry)) {
         None => reply.null(),
-        Some((None, entry)) => reply.bulk(entry.text().unwrap_or_default()),
+        Some((None, entry)) => reply.bulk(entry.text().ok_or(CommandError::WrongType)?),
         Some((Some(Value::String(long)), _)) => reply.bulk_shared(long.shared()),
         Some(_) => return Err(CommandError::WrongType),
     }

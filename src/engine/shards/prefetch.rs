@@ -10,9 +10,10 @@ use smallvec::SmallVec;
 
 use super::{Shards, shard::Shard};
 use crate::{
-    base::{prefetch, prefetch_pair, prefetch_start, prefetch_to_write},
-    keyspace::{Db, DbShard, ShardLayout, TableAddress},
-    value::Depth,
+    base::{prefetch, prefetch_pair, prefetch_to_write},
+    keyspace::{Db, DbShard, Entry, ShardLayout, TableAddress},
+    sync::MutexGuard,
+    value::{Aim, prefetch_pages},
 };
 
 /// Databases that have hints of their own. Others share them, and only prefetch less well.
@@ -86,34 +87,26 @@ impl Shards {
         }
     }
 
-    /// Follows [`prefetch`](Self::prefetch). With each hash comes the member that is wanted.
-    pub(crate) fn prefetch_values<'a>(
-        &self,
-        db: Db,
-        wanted: impl Iterator<Item = (u64, &'a [u8])>,
-    ) {
-        let wanted: SmallVec<[_; 32]> = wanted.collect();
-        for depth in [Depth::First, Depth::Second] {
-            let mut goes_deeper = false;
-            for run in wanted.chunk_by(|first, second| first.0 == second.0) {
-                let (hash, member) = run[0];
-                if run.len() > 1 && depth == Depth::Second {
-                    continue;
-                }
-                self.in_db_shard(db, hash, |db_shard| {
-                    let Some(entry) = db_shard.candidate(hash).filter(|it| !it.is_stub()) else {
-                        return;
-                    };
-                    entry.text().inspect(|text| prefetch_start(text));
-                    let Some(value) = entry.object() else { return };
-                    if run.len() == 1 || !value.prefetch_all(run.iter().map(|it| it.1)) {
-                        goes_deeper |= value.prefetch(member, depth);
-                    }
-                });
+    /// Follows [`prefetch`](Self::prefetch). The shards of large collections are held until their
+    /// pages have been reached too. None is waited for, so their order does not matter.
+    pub(crate) fn prefetch_values<'a>(&self, db: Db, wanted: impl Iterator<Item = (u64, Aim<'a>)>) {
+        let mut held = SmallVec::<[(usize, MutexGuard<'_, Shard>); 32]>::new();
+        let mut large = SmallVec::<[_; 32]>::new();
+        for (hash, aim) in wanted {
+            let number = self.layout.shard(hash);
+            let at = held.iter().position(|(other, _)| *other == number);
+            let guard = if at.is_none() { self.locks[number].try_lock() } else { None };
+            let Some(shard) = guard.as_ref().or(at.map(|at| &held[at].1)) else { continue };
+            if shard.db_shards[db.index()].candidate(hash).is_some_and(Entry::prefetch_value) {
+                large.push((at.unwrap_or(held.len()), hash, aim));
+                held.extend(guard.map(|guard| (number, guard)));
             }
-            if !goes_deeper {
-                return;
-            }
+        }
+        if !large.is_empty() {
+            let values = large.iter().filter_map(|&(at, hash, aim)| {
+                Some((held[at].1.db_shards[db.index()].candidate(hash)?.object()?, aim))
+            });
+            prefetch_pages(&values.collect::<SmallVec<[_; 32]>>());
         }
     }
 

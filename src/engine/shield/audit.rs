@@ -104,7 +104,8 @@ fn in_order(mut row: Row) -> Row {
 
 fn row_of(entry: &Entry) -> Row {
     let copy = Bytes::copy_from_slice;
-    let Some(hash) = entry.object().and_then(Hash::of) else {
+    let value = entry.value();
+    let Some(hash) = value.as_deref().and_then(Hash::of) else {
         return Row::Value(copy(entry.text().unwrap_or_default()));
     };
     let mut fields = Vec::new();

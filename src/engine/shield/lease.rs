@@ -11,14 +11,14 @@ use super::{Age, LEASED_DEFINITION, Shielded, backoff::AT_ONCE};
 use crate::{
     base::{Error, Millis},
     engine::{
-        Counter, Event, Ttl,
+        Counter, Engine, Event, Ttl,
         tx::{
             Intent, TxError,
             lookup::{Place, Purpose},
         },
     },
     flight::{Answer, Flight, LoadGuard, Loader, Outcome},
-    keyspace::{Entry, Meta, Stamp, Tag},
+    keyspace::{Entry, Freshness, Meta, Stamp, Tag},
     namespace::{DEFAULT_LIFETIMES, Lifetimes},
     source::Row,
 };
@@ -81,6 +81,22 @@ pub(crate) struct FillOptions<'a> {
     pub(crate) fresh_for: Option<Duration>,
     pub(crate) stale_for: Option<Duration>,
     pub(crate) tags: &'a [Tag],
+}
+
+impl Engine {
+    /// For a key in no namespace: whether it holds a loaded value that is fresh until `moment`, and
+    /// whose reading nobody has to hear of.
+    #[inline]
+    pub(in crate::engine) fn is_fresh_lease(&self, entry: &Entry, moment: Millis) -> bool {
+        let meta = entry.meta();
+        let is_fresh =
+            |copy: Freshness| copy.until >= moment && !self.shield.tags.is_purged(&copy.provenance);
+        !entry.is_stub()
+            && meta.copy().is_some_and(is_fresh)
+            && meta.deadline.is_none_or(|deadline| deadline >= moment)
+            && super::is_of_definition(None, entry.key(), &meta)
+            && self.observer.get().is_none()
+    }
 }
 
 impl Shielded<'_, '_> {

@@ -52,6 +52,7 @@ pub(crate) struct Pager {
     resident_bytes: AtomicI64,
     budget: AtomicU64,
     pins: Mutex<Vec<Weak<AtomicU64>>>,
+    saves: Arc<()>,
     clock: Mutex<Clock>,
     /// How many keys are to leave memory before the clock moves again.
     keys_owed: AtomicI64,
@@ -109,6 +110,10 @@ impl Disk for Pager {
     fn is_memory_short(&self) -> bool {
         self.totals.bytes() > self.budget.load(Relaxed)
     }
+
+    fn saves(&self) -> &Arc<()> {
+        &self.saves
+    }
 }
 
 impl Pager {
@@ -123,6 +128,7 @@ impl Pager {
             resident_bytes: AtomicI64::new(0),
             budget: AtomicU64::new(u64::MAX),
             pins: Mutex::default(),
+            saves: Arc::default(),
             clock: Mutex::default(),
             keys_owed: AtomicI64::new(0),
             checkpointed_bytes: AtomicU64::new(0),
@@ -291,7 +297,10 @@ impl Engine {
         }
         let sweep = self.turn_clock(pager);
         self.after_eviction(sweep.freed);
-        if sweep.freed < sweep.visited / FRUITFUL_SHARE {
+        if sweep.freed == 0 && pager.is_saving() {
+            // Only the thread that saves can release more, and it may need this core.
+            std::thread::yield_now();
+        } else if sweep.freed < sweep.visited / FRUITFUL_SHARE {
             // Nodes are in demand, so the keys' clock turns as far as theirs has.
             let owed =
                 totals.entries() as f64 * sweep.visited as f64 / resident_bytes.max(1) as f64;

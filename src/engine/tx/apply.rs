@@ -51,13 +51,15 @@ impl Tx<'_> {
         let now = self.now();
         let Some(entry) = self.get(key)? else { return Ok(None) };
         let value =
-            entry.object().filter(|value| value.kind() == T::KIND).ok_or(TxError::WrongType)?;
-        if value.next_deadline().is_none_or(|deadline| deadline >= now) {
+            entry.value().filter(|value| value.kind() == T::KIND).ok_or(TxError::WrongType)?;
+        if !entry.has_inline_collection()
+            && value.next_deadline().is_none_or(|deadline| deadline >= now)
+        {
             return Ok(self.found(key).and_then(|entry| T::of(entry.object()?)));
         }
-        let mut unexpired = Box::new(value.clone());
+        let mut unexpired = value.into_owned();
         unexpired.expire_parts(now, usize::MAX, &mut Patch::discarding());
-        Ok(T::of(self.without_expired.insert(unexpired)).filter(|value| !value.ends_key()))
+        Ok(T::of(self.lend(unexpired)).filter(|value| !value.ends_key()))
     }
 
     /// Makes a key that this command has just written look idle for that long.

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{Intent, Tx, TxError};
 use crate::{
     base::{ErrorKind, Millis},
     engine::{Counter, Event, EventClass, shield::ActiveNamespace},
     flight::{Flight, Loader, Outcome},
     keyspace::{Entry, Need, Slot, State, Summary},
-    value::{Kind, Variant, paging::fault},
+    value::{Kind, Value, Variant, paging::fault},
 };
 
 const KEY_MISS: Event = EventClass::KeyMiss.event("keymiss");
@@ -445,8 +447,23 @@ impl Tx<'_> {
         if T::KIND == Kind::Hash && self.engine.keeps_owned_keys() && !self.origin.is_replay() {
             return self.read_unexpired(key);
         }
-        let typed = |entry| Entry::object(entry).and_then(T::of).ok_or(TxError::WrongType);
-        self.get_as_it_is(key)?.map(typed).transpose()
+        let place = self.locate_to_read(key)?;
+        let Some(entry) = self.use_entry(key, place, self.origin.touches()) else {
+            return Ok(None);
+        };
+        let value = match (entry.inline_collection(), place.live()) {
+            (Some(copy), _) => Some(self.lend(copy)),
+            (None, Some(slot)) => self.db_shard(place.lock).entry(slot).object(),
+            (None, None) => self.stand_ins.last().and_then(Entry::object),
+        };
+        value.and_then(T::of).map(Some).ok_or(TxError::WrongType)
+    }
+
+    #[inline]
+    pub(super) fn lend(&mut self, value: Value) -> &Value {
+        self.lent.clear();
+        self.lent.push((0, value));
+        &self.lent[0].1
     }
 
     /// Whether this command's lookup of `key` gave a fallback, or an answer that was not kept.
@@ -472,7 +489,34 @@ impl Tx<'_> {
         &mut self,
         keys: &[&[u8]],
     ) -> Result<Vec<Option<&T>>, TxError> {
-        keys.iter().try_for_each(|key| self.read::<T>(key).map(drop))?;
-        Ok(keys.iter().map(|key| T::of(self.found(key)?.object()?)).collect())
+        for key in keys {
+            if self.get_as_it_is(key)?.is_some_and(|entry| entry.kind() != T::KIND) {
+                return Err(TxError::WrongType);
+            }
+        }
+        Ok(self.found_values(keys).map(|found| T::of(found??)).collect())
+    }
+
+    /// [`found`](Self::found) for several keys, with the value of each unless that is a short string.
+    /// A key that is repeated gives the same reference.
+    pub(crate) fn found_values(
+        &mut self,
+        keys: &[&[u8]],
+    ) -> impl Iterator<Item = Option<Option<&Value>>> {
+        let mut lent = std::mem::take(&mut self.lent);
+        let mut inline: SmallVec<[_; 8]> = keys.iter().filter_map(|key| self.found(key)).collect();
+        inline.sort_unstable_by_key(|entry| entry.address());
+        inline.dedup_by_key(|entry| entry.address());
+        lent.clear();
+        lent.extend(
+            inline.into_iter().filter_map(|it| Some((it.address(), it.inline_collection()?))),
+        );
+        self.lent = lent;
+        let tx = &*self;
+        keys.iter().map(move |key| {
+            let entry = tx.found(key)?;
+            let at = tx.lent.binary_search_by_key(&entry.address(), |(address, _)| *address);
+            Some(at.map_or(entry.object(), |at| Some(&tx.lent[at].1)))
+        })
     }
 }

@@ -140,14 +140,17 @@ pub(crate) struct Tx<'e> {
     pub(super) intent: Intent,
     /// The current command has changed something, and so cannot be run again.
     changed: bool,
+    /// The command has evicted in place, and paused the meter of this database in its one shard.
+    paused_meter: Option<Db>,
     /// Read when first needed. 0 is not yet.
     now: Millis,
     /// A moment that `now` will not pass. Most deadlines are later, and so need no exact time.
     soon: Millis,
     /// The address and length of a key of the current command, and its hash.
     hashed: (usize, usize, u64),
-    /// A replica's hash without its expired fields.
-    without_expired: Option<Box<crate::value::Value>>,
+    /// What the latest read lent in place of entries' own values, by the entries' addresses: inline
+    /// collections, or a replica's hash without its expired fields.
+    lent: Vec<(usize, crate::value::Value)>,
     /// The ropes that the current command has read whole.
     flattened: Vec<(Db, Entry)>,
     effects: Vec<u8>,
@@ -176,10 +179,11 @@ impl<'e> Tx<'e> {
             may_block: false,
             intent: Intent::Read,
             changed: false,
+            paused_meter: None,
             now: 0,
             soon: engine.clock.soon(),
             hashed: (0, 0, 0),
-            without_expired: None,
+            lent: Vec::new(),
             flattened: Vec::new(),
             effects: Vec::new(),
             coalesce_at: coalesce::MIN_COALESCED_BYTES,
@@ -281,6 +285,8 @@ impl<'e> Tx<'e> {
             self.release();
             return Ok(false);
         };
+        self.db_shard(0).pause_meter(true);
+        self.paused_meter = Some(self.db);
         let bytes = self.evict_or_spill(hash, slot);
         engine.after_eviction(bytes);
         (self.intent, self.changed) = (Intent::Grow, false);
@@ -368,6 +374,10 @@ impl<'e> Tx<'e> {
 
     #[inline(always)]
     fn release(&mut self) {
+        if let Some(db) = self.paused_meter {
+            self.paused_meter = None;
+            self.shard(0).db_shards[db.index()].pause_meter(false);
+        }
         if !self.notices.is_empty() {
             self.deliver_notices();
         }

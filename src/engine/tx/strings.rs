@@ -24,6 +24,12 @@ impl Tx<'_> {
     /// Like [`get`](Self::get), but a rope stays one.
     #[inline(always)]
     pub(crate) fn get_as_it_is(&mut self, key: &[u8]) -> Result<Option<&Entry>, TxError> {
+        let place = self.locate_to_read(key)?;
+        Ok(self.use_entry(key, place, self.origin.touches()))
+    }
+
+    #[inline(always)]
+    pub(super) fn locate_to_read(&mut self, key: &[u8]) -> Result<Place, TxError> {
         let place = self.locate_needing(key, Purpose::Use, Need::Value)?;
         // A transaction that keeps its shards cannot turn the clock, so its values make room.
         if let Some(slot) = place.live()
@@ -32,7 +38,7 @@ impl Tx<'_> {
         {
             value.trees_mut().for_each(|tree| tree.give_back(bytes));
         }
-        Ok(self.use_entry(key, place, self.origin.touches()))
+        Ok(place)
     }
 
     /// Like [`use_entry`](Self::use_entry), but a rope is given as a plain string.

@@ -321,10 +321,7 @@ impl DbShard {
     /// the caller follows with [`record_patch`](Self::record_patch).
     #[inline]
     pub(crate) fn edit<R>(&mut self, slot: Slot, edit: impl FnOnce(&mut Value) -> R) -> R {
-        self.change(slot, |entry| {
-            entry.make_object();
-            edit(entry.object_mut().expect("the entry was just made an object"))
-        })
+        self.change(slot, |entry| entry.edit(edit))
     }
 
     /// Overwrites bytes within an inline string. The caller follows with a patch.
@@ -360,6 +357,12 @@ impl DbShard {
         self.resident = self.resident.wrapping_add_signed(after.entries - before.entries);
         self.stubs = self.stubs.wrapping_add_signed(after.stubs - before.stubs);
         self.meter.replace(before, after);
+    }
+
+    /// For a key that takes the place of another: the totals hear only of the difference.
+    #[inline]
+    pub(crate) fn pause_meter(&mut self, is_paused: bool) {
+        self.meter.pause(is_paused);
     }
 
     fn overhead(&self) -> usize {

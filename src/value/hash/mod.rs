@@ -12,14 +12,15 @@ mod large;
 mod small;
 
 use super::{
-    Blob, Depth, Element, Object, Operand, Operands, Operation, Patch, Trees,
-    packed::Position,
+    Blob, Element, Object, Operand, Operands, Operation, Patch, Trees,
+    packed::{Packed, Position},
     paging::{Pages, Record},
     table::Table,
 };
 use crate::base::{
     Millis,
     codec::{Corrupt, Reader, Write},
+    prefetch_whole,
 };
 use large::Large;
 use small::{MAX_SHORT_BYTES, Small};
@@ -65,6 +66,16 @@ impl Default for Hash {
 }
 
 impl Hash {
+    #[inline]
+    pub(super) fn packed(&self) -> Option<&Packed> {
+        if let Form::Small(Small(packed)) = &self.0 { Some(packed) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn from_packed(packed: Packed) -> Self {
+        Self(Form::Small(Small(packed)))
+    }
+
     pub(super) fn table(&self) -> Option<&Table> {
         if let Form::Large(large) = &self.0 { Some(&large.table) } else { None }
     }
@@ -296,10 +307,10 @@ impl Object for Hash {
         Ok(())
     }
 
-    fn prefetch(&self, member: &[u8], depth: Depth) -> bool {
+    fn prefetch(&self) -> bool {
         match &self.0 {
             Form::Small(Small(packed)) => packed.prefetch(),
-            Form::Large(large) => large.table.prefetch(member, depth),
+            Form::Large(large) => prefetch_whole(&large.table),
         }
         matches!(self.0, Form::Large(_))
     }

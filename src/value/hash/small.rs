@@ -102,7 +102,8 @@ impl Small {
 
     pub(super) fn set_deadline(&mut self, name: &[u8], deadline: Option<Millis>) {
         if !self.0.marked {
-            let mut timed = Self::default();
+            let room = self.0.used_bytes() + self.len() + size_of::<Millis>();
+            let mut timed = Self(Packed::with_capacity(room));
             timed.0.marked = true;
             self.0.pairs().for_each(|(name, value)| timed.push(&name, &value, None));
             *self = timed;

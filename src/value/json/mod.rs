@@ -28,7 +28,7 @@ pub(crate) use path::Path;
 pub(crate) use select::{Budget, Nodes};
 use splice::{Splice, spliced};
 
-use super::{Depth, Object, Operation};
+use super::{Object, Operation};
 use crate::base::{
     allocation_size,
     codec::{Corrupt, Reader},
@@ -190,7 +190,7 @@ impl Object for Document {
         }
     }
 
-    fn prefetch(&self, _path: &[u8], _depth: Depth) -> bool {
+    fn prefetch(&self) -> bool {
         if let Form::Small(text) = &self.0 {
             prefetch_start(text);
         }

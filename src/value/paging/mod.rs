@@ -32,7 +32,7 @@ use crate::base::{
 };
 pub(crate) use residence::{Pages, Sweep};
 pub(super) use slotted::{Record, Slotted, SortKey};
-pub(super) use tree::{After, Edit, Rank, Seek, Tree};
+pub(super) use tree::{After, Batch, Edit, Rank, Seek, Tree};
 
 /// A page is split beyond this weight, unless it holds one item.
 pub(super) const PAGE_BYTES: usize = 4096;
@@ -68,6 +68,13 @@ pub(crate) trait Disk: Send + Sync {
     fn charge(&self, bytes: isize);
 
     fn is_memory_short(&self) -> bool;
+
+    /// Each tree that is being saved holds a clone of this.
+    fn saves(&self) -> &Arc<()>;
+
+    fn is_saving(&self) -> bool {
+        Arc::strong_count(self.saves()) > 1
+    }
 }
 
 /// A leaf of a [`Tree`].
@@ -78,6 +85,9 @@ pub(super) trait Page: Clone + Default + Send + Sync {
     fn len(&self) -> usize;
 
     fn heap_bytes(&self) -> usize;
+
+    /// Starts loading what a search of it reads.
+    fn prefetch(&self) {}
 
     /// How full it is, out of [`PAGE_BYTES`]. Neighbours that are light enough are joined.
     fn weight(&self) -> usize;

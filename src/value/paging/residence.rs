@@ -173,7 +173,7 @@ impl<P: Page> Pages for Tree<P> {
             return Ok(());
         }
         self.residence.has_left_memory = true;
-        self.root.drop_saved();
+        let _saving = self.home.disk.as_ref().map(|disk| disk.saves().clone());
         evict(&mut [&mut self.root], &self.home)
     }
 
@@ -217,11 +217,17 @@ fn sweep_links<P: Page>(
     let has_resident_child = |link: &Link<P>| {
         link.node.get().is_some_and(|it| it.children().iter().any(|it| it.node.get().is_some()))
     };
+    // Dropping what a clone holds frees nothing, and one that is being saved soon lets go.
+    let spares_shared = home.disk.as_ref().is_some_and(|disk| disk.is_saving());
     let mut victims = SmallVec::<[_; 32]>::new();
     for (link, &len) in links.iter_mut().zip(lens) {
         let first = start;
         start += len;
         if start <= *hand {
+            continue;
+        }
+        if spares_shared && link.node.get().is_some_and(|node| !node.is_unique()) {
+            *hand = start;
             continue;
         }
         if has_resident_child(link)
@@ -252,11 +258,15 @@ fn evict<P: Page>(links: &mut [&mut Link<P>], home: &Home) -> Result<(), Error> 
     let (mut encoded, mut written) = (Vec::new(), Vec::new());
     for (at, link) in links.iter_mut().enumerate() {
         link.stored = link.stored();
+        if link.stored.is_some() {
+            link.node.take();
+        }
         let (None, Some(node)) = (link.stored, link.node.get()) else { continue };
         let receipt = node.receipt.get_or_init(|| Arc::new(OnceLock::new())).clone();
         if !node.children().is_empty()
             && let Some(Body::Branch(branch)) = link.resident_mut().map(|node| &mut node.body)
         {
+            // One branch at a time, since each that a clone shares is copied for this.
             evict(&mut branch.links.iter_mut().collect::<Vec<_>>(), home)?;
         }
         let (node, start) = (link.node.get().expect("only its children left"), encoded.len());
@@ -296,19 +306,6 @@ impl<P: Page> Link<P> {
         node.disk = Some(disk.clone());
         if let Body::Branch(branch) = &mut node.body {
             branch.links.iter_mut().for_each(|link| link.bind(disk));
-        }
-    }
-
-    fn drop_saved(&mut self) {
-        self.stored = self.stored();
-        if self.stored.is_some() {
-            self.node.take();
-        } else if let Some(node) = self.node.get().filter(|node| !node.children().is_empty()) {
-            // The copy that is about to be made must share it.
-            node.receipt.get_or_init(|| Arc::new(OnceLock::new()));
-            if let Some(Body::Branch(branch)) = self.resident_mut().map(|node| &mut node.body) {
-                branch.links.iter_mut().for_each(Self::drop_saved);
-            }
         }
     }
 

@@ -9,7 +9,7 @@ use super::{Edit, Fence, PAGE_BYTES, Page};
 use crate::base::{
     allocation_size,
     codec::{Corrupt, Reader, Write, varint_bytes},
-    prefetch_pair,
+    prefetch_pair, prefetch_whole,
 };
 
 /// A page with more is split, so that a search of its slots reads few cache lines.
@@ -97,34 +97,48 @@ impl<K: SortKey> Slotted<K> {
         Record::decode(input).expect("it was checked when it was written or decoded")
     }
 
+    #[inline(always)]
+    fn encoded(&self, slot: Slot<K>) -> &[u8] {
+        &self.records[slot.at as usize..][..self.record_in(slot).bytes()]
+    }
+
     /// How many records have a key that `is_before` holds for. Those must be the first.
     #[inline(always)]
     pub(in crate::value) fn count_keys(&self, is_before: impl Fn(K) -> bool) -> usize {
         self.slots.partition_point(|slot| is_before(slot.key))
     }
 
-    /// The same by key and name. The name is only read if `by_key` gives no answer.
-    #[inline(always)]
-    pub(in crate::value) fn count(
-        &self,
-        by_key: impl Fn(K) -> Option<bool>,
-        by_name: impl Fn(&[u8]) -> bool,
-    ) -> usize {
-        self.slots.partition_point(|slot| {
-            by_key(slot.key).unwrap_or_else(|| by_name(self.record_in(*slot).name))
-        })
+    /// The same by name.
+    pub(in crate::value) fn count_names(&self, is_before: impl Fn(&[u8]) -> bool) -> usize {
+        self.slots.partition_point(|slot| is_before(self.record_in(*slot).name))
     }
 
+    /// In a page that is in the order of keys and then names: where a record is, or belongs.
     #[inline(always)]
-    pub(in crate::value) fn prefetch_slots(&self) {
-        let start = self.slots.as_ptr().addr();
-        (start..start + size_of_val(&self.slots[..])).step_by(128).for_each(prefetch_pair);
+    pub(in crate::value) fn index_of(&self, key: K, name: &[u8]) -> usize {
+        let first = self.count_keys(|other| other < key);
+        let ties = self.slots[first..].iter().take_while(|slot| slot.key == key).count();
+        let ties = &self.slots[first..first + ties];
+        first + ties.partition_point(|slot| self.record_in(*slot).name < name)
+    }
+
+    /// In such a page, gives a record a key that is no other page's business, and leaves its bytes.
+    #[inline]
+    pub(in crate::value) fn rekey(&mut self, index: usize, key: K, name: &[u8]) {
+        let slot = self.slots.remove(index);
+        self.slots.insert(self.index_of(key, name), Slot { key, ..slot });
     }
 
     #[inline(always)]
     pub(in crate::value) fn prefetch_record(&self, index: usize) {
         let at = self.slots.get(index).map_or(self.records.len(), |slot| slot.at as usize);
         prefetch_pair(self.records.as_ptr().addr() + at);
+    }
+
+    /// Where an insertion would write.
+    #[inline(always)]
+    pub(in crate::value) fn prefetch_end(&self) {
+        self.prefetch_record(self.slots.len());
     }
 
     #[inline]
@@ -181,12 +195,15 @@ impl<K: SortKey> Slotted<K> {
     }
 
     fn part(&self, indexes: std::ops::Range<usize>, more_bytes: usize) -> Self {
-        let live_bytes = indexes.clone().map(|index| self.record(index).bytes()).sum();
+        let live_bytes = match indexes.len() == self.slots.len() {
+            true => self.live_bytes,
+            false => indexes.clone().map(|index| self.record(index).bytes()).sum(),
+        };
         let mut records = Vec::with_capacity(allocation_size(live_bytes + more_bytes));
         let mut slots = Vec::with_capacity((indexes.len() + 1).next_multiple_of(SLOT_STEP));
         for &slot in &self.slots[indexes] {
             slots.push(Slot { at: records.len() as u32, ..slot });
-            self.record_in(slot).encode(&mut records);
+            records.extend_from_slice(self.encoded(slot));
         }
         Self { slots, records, live_bytes }
     }
@@ -231,6 +248,11 @@ impl<K: SortKey> Page for Slotted<K> {
     }
 
     #[inline(always)]
+    fn prefetch(&self) {
+        prefetch_whole(&self.slots[..]);
+    }
+
+    #[inline(always)]
     fn weight(&self) -> usize {
         self.live_bytes.max(self.slots.len() * (PAGE_BYTES / MAX_RECORDS))
     }
@@ -244,7 +266,7 @@ impl<K: SortKey> Page for Slotted<K> {
         out.varint(self.slots.len() as u64);
         self.slots.iter().for_each(|slot| slot.key.encode(out));
         out.varint(self.live_bytes as u64);
-        self.slots.iter().for_each(|slot| self.record_in(*slot).encode(out));
+        self.slots.iter().for_each(|slot| out.extend_from_slice(self.encoded(*slot)));
     }
 
     fn decode(input: &mut Reader<'_>) -> Result<Self, Corrupt> {

@@ -24,9 +24,14 @@ pub(crate) struct MemoryDisk {
     reads: AtomicUsize,
     /// Nothing can be read without blocking.
     is_slow: AtomicBool,
+    saves: Arc<()>,
 }
 
 impl Disk for MemoryDisk {
+    fn saves(&self) -> &Arc<()> {
+        &self.saves
+    }
+
     fn read(&self, extent: Extent, may_block: bool) -> Result<Option<Vec<u8>>, Error> {
         self.reads.fetch_add(1, Relaxed);
         let bytes = self.log.lock()[extent.address as usize..][..extent.length as usize].to_vec();

@@ -10,15 +10,17 @@ use super::{
     residence::Residence,
 };
 use crate::base::{
-    LINE_BYTES,
     codec::{Corrupt, Reader, Write},
-    prefetch, prefetch_pair,
+    prefetch_whole,
 };
 
 /// A branch with more children is split.
 const MAX_WIDTH: usize = if cfg!(test) { 4 } else { 64 };
 /// A walk leaves so many of the nodes that it reads in memory. A long one would push out all else.
 const KEPT_PER_WALK: usize = 16;
+
+/// One item for each command that is prefetched with the others.
+pub(in crate::value) type Batch<T> = SmallVec<[T; 32]>;
 
 /// It has one empty page, or else none that is empty.
 pub(in crate::value) struct Tree<P: Page> {
@@ -76,8 +78,7 @@ fn search<F>(fences: &[F], is_before: &impl Fn(&F) -> bool) -> usize {
     if size_of::<F>() <= size_of::<u32>() {
         return fences.iter().map(|fence| u32::from(is_before(fence))).sum::<u32>() as usize;
     }
-    let start = fences.as_ptr().addr();
-    (start..start + size_of_val(fences)).step_by(LINE_BYTES).for_each(prefetch);
+    prefetch_whole(fences);
     fences.partition_point(|fence| is_before(fence))
 }
 
@@ -143,54 +144,39 @@ impl<P: Page> Tree<P> {
         }
     }
 
-    /// Like [`page`](Self::page), but it neither reads the disk nor counts as a use.
-    #[inline(always)]
-    pub(in crate::value) fn resident_page(&self, mut seek: impl Seek<P::Fence>) -> Option<&P> {
-        let (mut link, mut len) = (&self.root, self.len);
-        loop {
-            match &link.node.get()?.body {
-                Body::Leaf(page) => return Some(page),
-                Body::Branch(Branch { fences, lens, links }) => {
-                    let at = seek.child(fences, lens, len);
-                    (link, len) = (&links[at], lens[at]);
-                }
-            }
-        }
-    }
-
-    /// The same for several pages, a level at a time, so that their cache misses overlap. Those
-    /// that are in memory come with their place among `seeks`.
-    pub(in crate::value) fn resident_pages(
-        &self,
-        seeks: &mut [impl Seek<P::Fence>],
-    ) -> SmallVec<[(usize, &P); 32]> {
-        let mut ways: SmallVec<[_; 32]> =
-            (0..seeks.len()).map(|at| (at, &self.root, &self.len)).collect();
-        let (mut nodes, mut pages) = (SmallVec::<[_; 32]>::new(), SmallVec::new());
+    /// The pages that these seeks lead to, found a level at a time so that their cache misses overlap.
+    /// Those that are in memory come with their place among `seeks`. It counts as no use of them.
+    pub(in crate::value) fn resident_pages<'t>(
+        seeks: &mut [(&'t Self, impl Seek<P::Fence>)],
+    ) -> Batch<(usize, &'t P)> {
+        let roots = seeks.iter().enumerate().map(|(at, (tree, _))| (at, &tree.root, &tree.len));
+        let (mut ways, mut nodes, mut pages) =
+            (Batch::from_iter(roots), Batch::new(), Batch::new());
         while !ways.is_empty() {
-            for (at, link, len) in ways.drain(..) {
+            for &(at, link, len) in &ways {
                 if let Some(node) = link.node.get() {
-                    prefetch_pair(std::ptr::from_ref(&**node).addr());
+                    prefetch_whole(&**node);
                     nodes.push((at, &node.body, len));
                 }
             }
+            ways.clear();
             for (_, body, _) in &nodes {
                 if let Body::Branch(branch) = body {
-                    let start = branch.fences.as_ptr().addr();
-                    [start, start + 2 * LINE_BYTES].into_iter().for_each(prefetch_pair);
+                    prefetch_whole(&branch.fences[..]);
                 }
             }
-            for (at, body, len) in nodes.drain(..) {
+            for &(at, body, len) in &nodes {
                 match body {
                     Body::Leaf(page) => pages.push((at, page)),
                     Body::Branch(Branch { fences, lens, links }) => {
-                        let child = seeks[at].child(fences, lens, *len);
-                        prefetch_pair(std::ptr::from_ref(&links[child]).addr());
-                        prefetch(std::ptr::from_ref(&lens[child]).addr());
+                        let child = seeks[at].1.child(fences, lens, *len);
+                        prefetch_whole(&links[child]);
+                        prefetch_whole(&lens[child]);
                         ways.push((at, &links[child], &lens[child]));
                     }
                 }
             }
+            nodes.clear();
         }
         pages
     }

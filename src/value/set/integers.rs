@@ -5,7 +5,7 @@ use crate::{
 
 /// Integers in ascending order: a byte that gives their common width, then each in that width.
 #[derive(Clone, Default)]
-pub(super) struct Integers(Box<[u8]>);
+pub(super) struct Integers(pub(super) Box<[u8]>);
 
 impl Integers {
     #[inline]

@@ -8,7 +8,7 @@ mod integers;
 use std::ops::ControlFlow;
 
 use super::{
-    Blob, Depth, Element, Object, Operand, Operation, Patch, Trees,
+    Blob, Element, Object, Operand, Operation, Patch, Trees,
     packed::{Packed, Position, encode_elements},
     paging::Pages,
     table::Table,
@@ -16,6 +16,7 @@ use super::{
 use crate::base::{
     codec::{Corrupt, Reader},
     number::parse_int,
+    prefetch_whole,
 };
 use integers::Integers;
 
@@ -44,6 +45,26 @@ impl Default for Set {
 }
 
 impl Set {
+    #[inline]
+    pub(super) fn packed(&self) -> Option<&Packed> {
+        if let Form::Packed(packed) = &self.0 { Some(packed) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn from_packed(packed: Packed) -> Self {
+        Self(Form::Packed(packed))
+    }
+
+    #[inline]
+    pub(super) fn integers(&self) -> Option<&[u8]> {
+        if let Form::Integers(Integers(bytes)) = &self.0 { Some(bytes) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn from_integers(bytes: &[u8]) -> Self {
+        Self(Form::Integers(Integers(bytes.into())))
+    }
+
     pub(super) fn table(&self) -> Option<&Table> {
         if let Form::Table(table) = &self.0 { Some(table) } else { None }
     }
@@ -224,11 +245,11 @@ impl Object for Set {
         Ok(())
     }
 
-    fn prefetch(&self, member: &[u8], depth: Depth) -> bool {
+    fn prefetch(&self) -> bool {
         match &self.0 {
             Form::Integers(_) => {}
             Form::Packed(packed) => packed.prefetch(),
-            Form::Table(table) => table.prefetch(member, depth),
+            Form::Table(table) => prefetch_whole(&**table),
         }
         matches!(self.0, Form::Table(_))
     }

@@ -15,14 +15,18 @@ mod tests;
 use std::ops::{ControlFlow, Range};
 
 use super::{
-    Blob, Depth, Object,
+    Blob, Object,
     Operand::{Bytes, Float, Int},
     Operation, Patch, Trees,
     order::Order,
+    packed::Packed,
     paging::{Pages, Record},
     table::Table,
 };
-use crate::base::codec::{Corrupt, Reader, Write};
+use crate::base::{
+    codec::{Corrupt, Reader, Write},
+    prefetch_whole,
+};
 use small::Small;
 
 const MAX_SMALL_MEMBERS: usize = 128;
@@ -90,6 +94,20 @@ impl Default for SortedSet {
 }
 
 impl SortedSet {
+    #[inline]
+    pub(super) fn packed(&self) -> Option<&Packed> {
+        if let Form::Small(Small(packed)) = &self.0 { Some(packed) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn from_packed(packed: Packed) -> Self {
+        Self(Form::Small(Small(packed)))
+    }
+
+    pub(super) fn order(&self) -> Option<&Order<f64>> {
+        if let Form::Large(large) = &self.0 { Some(&large.order) } else { None }
+    }
+
     pub(super) fn table(&self) -> Option<&Table> {
         if let Form::Large(large) = &self.0 { Some(&large.table) } else { None }
     }
@@ -361,10 +379,10 @@ impl Object for SortedSet {
         Ok(())
     }
 
-    fn prefetch(&self, member: &[u8], depth: Depth) -> bool {
+    fn prefetch(&self) -> bool {
         match &self.0 {
             Form::Small(Small(packed)) => packed.prefetch(),
-            Form::Large(large) => large.table.prefetch(member, depth),
+            Form::Large(large) => prefetch_whole(&**large),
         }
         matches!(self.0, Form::Large(_))
     }

@@ -9,7 +9,10 @@
 
 use super::StreamId;
 use crate::{
-    base::codec::{Corrupt, Reader, Write, varint_bytes},
+    base::{
+        codec::{Corrupt, Reader, Write, varint_bytes},
+        prefetch_pair,
+    },
     value::paging::{Fence, PAGE_BYTES, Page},
 };
 
@@ -37,7 +40,7 @@ impl<'a> Entry<'a> {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Block {
+pub(in crate::value) struct Block {
     bytes: Vec<u8>,
     base_ms: u64,
     last: StreamId,
@@ -176,6 +179,13 @@ impl Page for Block {
     #[inline]
     fn heap_bytes(&self) -> usize {
         self.bytes.capacity()
+    }
+
+    /// The shared names and first entries, and the place for the next.
+    #[inline]
+    fn prefetch(&self) {
+        let range = self.bytes.as_ptr_range();
+        [range.start.addr(), range.end.addr()].into_iter().for_each(prefetch_pair);
     }
 
     /// Blocks end where Redis's nodes do, and so none is ever light enough to be joined.

@@ -18,7 +18,7 @@ const PAGED: u64 = u64::MAX;
 
 #[derive(Clone, Default)]
 pub(crate) struct Entries {
-    pub(super) tree: Tree<Block>,
+    pub(in crate::value) tree: Tree<Block>,
 }
 
 impl Entries {

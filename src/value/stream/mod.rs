@@ -26,7 +26,10 @@ use super::{
     Operation, Patch, Trees,
     paging::{Pages, Rank},
 };
-use crate::base::codec::{Corrupt, Reader, Write};
+use crate::base::{
+    codec::{Corrupt, Reader, Write},
+    prefetch_whole,
+};
 pub(crate) use block::{Entry, Field};
 pub(crate) use entries::Entries;
 pub(crate) use group::{Group, Pending};
@@ -299,6 +302,11 @@ impl Object for Stream {
 
     fn replay(&mut self, operation: Operation<'_>) -> Result<(), Corrupt> {
         replay::replay(self, operation)
+    }
+
+    fn prefetch(&self) -> bool {
+        prefetch_whole(&*self.0);
+        true
     }
 
     fn heap_bytes(&self) -> usize {
