@@ -2,6 +2,8 @@
 //!
 //! The order gives `SCAN` its cursors and matches the store's pages. A full bucket spills into
 //! the next and counts what passed it, so a lookup knows when to stop and removal leaves no mark.
+//! But an entry stays where it spilled to, so under churn nearly every bucket would come to have been
+//! passed, and a miss would read hundreds. The table is therefore built again now and then.
 
 use std::{
     num::NonZeroUsize,
@@ -132,6 +134,8 @@ pub(super) struct Table {
     len: usize,
     /// The length at which it grows.
     capacity: usize,
+    /// Removals from buckets that others have passed, since it was built.
+    gaps: usize,
     /// For each zone, a moment before which nothing in it expires.
     next_expiries: Box<[Millis]>,
     earliest_expiry: Millis,
@@ -146,6 +150,7 @@ impl Table {
             layout,
             len: 0,
             capacity: 0,
+            gaps: 0,
             next_expiries,
             earliest_expiry: Millis::MAX,
             hasher,
@@ -224,6 +229,9 @@ impl Table {
     pub(super) fn insert(&mut self, hash: u64, entry: Entry) -> Slot {
         if self.len >= self.capacity {
             self.resize(self.buckets.len() + 1);
+        } else if self.gaps > self.buckets.len() * SLOTS - self.len {
+            // The fuller it is, the sooner gaps lengthen its searches.
+            self.resize(self.buckets.len());
         }
         self.len += 1;
         self.place(hash, entry)
@@ -255,6 +263,7 @@ impl Table {
         }
         self.len -= 1;
         let bucket = &mut self.buckets[at];
+        self.gaps += usize::from(bucket.overflowed());
         bucket.tags[slot.index()] = 0;
         bucket.entries[slot.index()].take().expect("a slot holds an entry")
     }
@@ -270,6 +279,7 @@ impl Table {
         let fresh = std::iter::repeat_with(Bucket::default).take(buckets).collect();
         let mut old = std::mem::replace(&mut self.buckets, fresh);
         self.next_expiries = vec![Millis::MAX; buckets.div_ceil(BUCKETS_PER_ZONE)].into();
+        self.gaps = 0;
         // At random, so that shards do not all grow at once.
         self.capacity = buckets * MAX_MEAN_LOAD + fastrand::usize(..=buckets / 4);
         for at in 0..old.len() {
@@ -361,6 +371,24 @@ mod tests {
 
     use super::*;
     use crate::keyspace::{Body, Meta};
+
+    #[test]
+    #[cfg_attr(miri, ignore)]
+    fn churn_in_a_full_table_leaves_searches_short() {
+        const KEYS: u32 = 6000;
+        let hasher = Arc::new(KeyHasher::with_secret(std::array::from_fn(|at| (at * 37) as u8)));
+        let mut table = Table::new(ShardLayout { shard_bits: 0 }, hasher.clone());
+        for number in 0..10 * KEYS {
+            if let Some(old) = number.checked_sub(KEYS).map(u32::to_le_bytes) {
+                let (slot, _) = table.find(hasher.hash(&old), |entry| entry.key() == old).unwrap();
+                table.remove(hasher.hash(&old), slot);
+            }
+            let key = number.to_le_bytes();
+            table.insert(hasher.hash(&key), Entry::new(&key, Body::Text(b""), Meta::default()));
+        }
+        let passed = table.buckets.iter().filter(|bucket| bucket.overflowed()).count();
+        assert!(passed < table.bucket_count() * 3 / 4, "{passed} of {}", table.bucket_count());
+    }
 
     #[test]
     fn agrees_with_a_set_through_growth_removal_and_shrinking() {
