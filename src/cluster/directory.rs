@@ -1,7 +1,7 @@
 //! The map as etcd holds it: following it, changing it, and this node's presence beside it.
 //!
 //! Each node, shard and move is one key, so a change sends only what differs. Every change also
-//! swaps the key `head` for one with the next epoch, which puts all changes in one order.
+//! swaps the key `epoch` for the next, which puts all changes in one order.
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
@@ -9,12 +9,12 @@ use arc_swap::ArcSwap;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
     sync::{Mutex, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
     etcd::{Etcd, Failure, Record},
-    map::{Id, Map, Presence, Presences, Refusal},
+    map::{Head, Id, Map, Presence, Presences, Refusal},
     node_timeout,
 };
 use crate::{
@@ -138,15 +138,18 @@ impl Directory {
     /// Says whether `old` was still what etcd had.
     async fn swap(&self, old: &Map, new: &Map) -> Result<bool, Failure> {
         let key = |name: &str| format!("{}{name}", self.prefix);
-        let head = |map: &Map| (key("head"), (map.head.epoch > 0).then(|| encode(&map.head)));
+        // Unlike the head, this is the same text whichever version has written it.
+        let epoch = |Head { cluster, epoch, .. }: &Head| {
+            (key("epoch"), (*epoch > 0).then(|| format!("{cluster} {epoch}").into()))
+        };
         let records: Vec<_> = differences(key("nodes"), &old.nodes, &new.nodes)
             .chain(differences(key("shards"), &old.shards, &new.shards))
             .chain(differences(key("moves"), &old.moves, &new.moves))
-            .chain([head(new)])
+            .chain([(key("head"), Some(encode(&new.head))), epoch(&new.head)])
             .collect();
         // Only the writing back of a whole map takes more than one.
-        for records in records.chunks(MAX_OPERATIONS) {
-            if !self.etcd.swap(&head(old), records).await? {
+        for records in records.rchunks(MAX_OPERATIONS).rev() {
+            if !self.etcd.swap(&epoch(&old.head), records).await? {
                 return Ok(false);
             }
         }
@@ -205,18 +208,26 @@ impl Directory {
                         self.offer(&new);
                         return Ok(());
                     }
-                    // It may be our own earlier swap that has moved the head.
-                    Ok(false) => self.read().await.err(),
-                    Err(failure @ Failure::Unanswered(_)) => {
-                        is_in_doubt = true;
-                        Some(failure)
-                    }
+                    Ok(false) => None,
                     Err(failure) => Some(failure),
                 };
-                match failure {
-                    Some(failure) if !is_in_doubt => return Err(failure.into()),
-                    Some(_) => sleep(RETRY).await,
-                    None => {}
+                // It may be our own swap that has moved the head.
+                let unread = match failure {
+                    None | Some(Failure::Refused(_)) => self.read().await.err(),
+                    Some(_) => None,
+                };
+                is_in_doubt |= match (&failure, &unread) {
+                    (Some(Failure::Unanswered(_)), _) => true,
+                    (Some(Failure::Refused(_)), Some(unread)) => {
+                        !matches!(unread, Failure::Refused(_))
+                    }
+                    _ => false,
+                };
+                if self.view.borrow().map.head.epoch == old.head.epoch {
+                    match failure.or(unread) {
+                        Some(failure) if !is_in_doubt => return Err(failure.into()),
+                        _ => sleep(RETRY).await,
+                    }
                 }
             }
         }
@@ -259,7 +270,10 @@ impl Directory {
                 *registration.lease.insert((self.etcd.grant(seconds).await?, seconds))
             }
         };
-        self.etcd.put(&format!("{}alive/{node}", self.prefix), &encode(presence), lease).await?;
+        let put =
+            self.etcd.put(&format!("{}alive/{node}", self.prefix), &encode(presence), lease).await;
+        // The lease may have ended.
+        put.inspect_err(|_| registration.lease = None)?;
         registration.is_published = true;
         Ok(())
     }
@@ -319,16 +333,20 @@ impl Directory {
     pub(super) async fn follow(&self) -> Infallible {
         let mut pause = RETRY;
         loop {
+            let began = Instant::now();
             let Err(failure) = tokio::try_join!(self.watch(), self.keep_lease());
             self.view.send_modify(|view| {
                 if view.trouble.replace(failure.clone().into()).is_none() {
                     tracing::warn!("Going on with the map as it is, since {failure}");
-                    pause = Duration::ZERO;
                 }
             });
             self.etcd.rotate();
+            pause = if began.elapsed() > MAX_RETRY {
+                Duration::ZERO
+            } else {
+                (pause + RETRY).min(MAX_RETRY)
+            };
             sleep(pause).await;
-            pause = (pause + RETRY).min(MAX_RETRY);
         }
     }
 }

@@ -14,7 +14,11 @@ use std::{
 use arc_swap::ArcSwap;
 use base64::{Engine as _, engine::general_purpose::STANDARD};
 use parking_lot::Mutex;
-use reqwest::{Client, Response, header::AUTHORIZATION, redirect};
+use reqwest::{
+    Client, Response,
+    header::{AUTHORIZATION, CONTENT_TYPE},
+    redirect,
+};
 use serde_json::{Value, json};
 use url::Url;
 
@@ -25,9 +29,10 @@ use crate::{
 
 /// A watch is silent for long, so the kernel has to notice a path that is gone.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(5);
-/// gRPC's codes for a wrong request or password, for a lack of permission, and for a bad token.
+/// gRPC's codes for a wrong request or password, a lack of permission, a full store and a bad token.
 const INVALID_ARGUMENT: i64 = 3;
 const PERMISSION_DENIED: i64 = 7;
+const RESOURCE_EXHAUSTED: i64 = 8;
 const UNAUTHENTICATED: i64 = 16;
 
 /// A key and its value, or `None` for its deletion.
@@ -35,7 +40,7 @@ pub(super) type Record = (String, Option<Vec<u8>>);
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub(super) enum Failure {
-    /// Trying again will not help.
+    /// The call has ended. One that fills etcd up may have taken effect all the same.
     #[error("etcd refuses: {0}")]
     Refused(String),
     #[error("cannot reach etcd: {0}")]
@@ -103,17 +108,17 @@ fn broken(error: reqwest::Error) -> Failure {
     kind(format!("{member}: {cause}").trim_start_matches(": ").into())
 }
 
+fn excerpt(text: &[u8]) -> impl std::fmt::Display {
+    text[..text.len().min(200)].trim_ascii().escape_ascii()
+}
+
 fn parse(line: &[u8]) -> Result<Value, Failure> {
-    let mut answer: Value = serde_json::from_slice(line).map_err(|_| {
-        Failure::Unanswered(format!(
-            "it says \"{}\"",
-            line[..line.len().min(200)].trim_ascii().escape_ascii()
-        ))
-    })?;
+    let garbled = |_| Failure::Unanswered(format!("it says \"{}\"", excerpt(line)));
+    let mut answer: Value = serde_json::from_slice(line).map_err(garbled)?;
     let error = if answer["error"].is_object() { &answer["error"] } else { &answer };
     match (error["message"].as_str(), number(&error["grpc_code"]).max(number(&error["code"]))) {
         (None, _) => Ok(answer.get_mut("result").map(Value::take).unwrap_or(answer)),
-        (Some(message), INVALID_ARGUMENT | PERMISSION_DENIED) => {
+        (Some(message), INVALID_ARGUMENT | PERMISSION_DENIED | RESOURCE_EXHAUSTED) => {
             Err(Failure::Refused(message.into()))
         }
         (Some(message), UNAUTHENTICATED) => Err(Failure::Unsent(message.into())),
@@ -182,7 +187,14 @@ impl Etcd {
         if let Some(token) = token {
             request = request.header(AUTHORIZATION, token);
         }
-        request.send().await.map_err(broken)
+        let response = request.send().await.map_err(broken)?;
+        let is_json =
+            response.headers().get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().ends_with(b"json"));
+        if response.status().is_client_error() && !is_json {
+            let (status, text) = (response.status(), response.bytes().await.map_err(broken)?);
+            return Err(Failure::Refused(format!("{status}: {}", excerpt(&text))));
+        }
+        Ok(response)
     }
 
     async fn open(&self, path: &str, body: &Value) -> Result<Response, Failure> {

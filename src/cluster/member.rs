@@ -63,6 +63,8 @@ pub(super) struct Member {
     /// How far its data was at the start.
     restarted_at: Option<Offset>,
     presence: Presence,
+    /// etcd is known to have that presence.
+    is_announced: bool,
     progress_at: Instant,
     /// For each run of a replica.
     heartbeats: BTreeMap<(Id, Endpoint), Task>,
@@ -88,6 +90,7 @@ impl Member {
             followed,
             data_of,
             presence,
+            is_announced: true,
             progress_at: Instant::now(),
             heartbeats,
             exports,
@@ -173,8 +176,7 @@ impl Member {
             Standing::Restarted
         } else {
             // On a newer map the primary may be dropping slots that this one still gives it.
-            let is_current = cluster.promise.lock().primary_epoch <= map.head.epoch
-                || self.context.directory.view().trouble.is_none();
+            let is_current = cluster.promise.lock().primary_epoch <= map.head.epoch;
             Standing::Replica { is_readable: self.data_of.as_ref() == Some(id) && is_current }
         }
     }
@@ -240,11 +242,15 @@ impl Member {
     }
 
     async fn announce(&mut self, change: impl FnOnce(&mut Presence)) -> Result<(), Error> {
-        let mut presence = self.presence.clone();
-        change(&mut presence);
-        if presence != self.presence {
-            self.context.directory.announce(&self.context.cluster.id, presence.clone()).await?;
-            self.presence = presence;
+        let before = self.presence.clone();
+        change(&mut self.presence);
+        if self.presence != before || !self.is_announced {
+            self.is_announced = false;
+            self.context
+                .directory
+                .announce(&self.context.cluster.id, self.presence.clone())
+                .await?;
+            self.is_announced = true;
         }
         Ok(())
     }

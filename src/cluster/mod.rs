@@ -6,9 +6,10 @@
 //! - `promises`: why two primaries never serve one slot.
 //! - `moves` and `rebalance`: carrying moves out, and planning them.
 //! - `routing`: what sessions go by.
-//! - `peers`: messages and commands for other nodes.
+//! - `peers` and `broadcast`: messages and commands for other nodes.
 //! - `identity`: this node's id and address.
 
+mod broadcast;
 mod directory;
 mod etcd;
 mod identity;
@@ -66,12 +67,22 @@ pub(crate) struct Cluster {
     authority: promises::Authority,
     promise: Mutex<promises::Promise>,
     peers: peers::Peers,
+    owed_purges: broadcast::OwedPurges,
     /// `CLUSTER FAILOVER FORCE` has told this replica to take over.
     is_forced: AtomicBool,
     /// Has the member take a step.
     attention: Notify,
     stop: CancellationToken,
     task: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// The forms of `CLUSTER FAILOVER`.
+#[derive(Clone, Copy)]
+pub(crate) enum Urgency {
+    Planned,
+    Force,
+    /// The operator vouches that the primary has stopped.
+    Takeover,
 }
 
 /// A node that is in the map, and has yet to take up its role.
@@ -172,7 +183,7 @@ impl Cluster {
         (directory, cluster): (Option<Arc<Directory>>, Id),
         config: Arc<ArcSwap<Config>>,
     ) -> Arc<Self> {
-        let (promise, is_forced, attention, stop, task) = Default::default();
+        let (promise, owed_purges, is_forced, attention, stop, task) = Default::default();
         Arc::new(Self {
             id,
             run,
@@ -181,6 +192,7 @@ impl Cluster {
             authority: promises::Authority::new(),
             promise,
             peers: peers::Peers::new(cluster, config),
+            owed_purges,
             is_forced,
             attention,
             stop,
@@ -223,25 +235,32 @@ impl Cluster {
     pub(crate) async fn fail_over(
         &self,
         directory: &Directory,
-        is_forced: bool,
+        urgency: Urgency,
     ) -> Result<(), Error> {
         let ask = |map: &mut Map, presences: &Presences| {
             let id = map.node(&self.id)?.shard.clone();
             let shard = map.shards.get_mut(&id).filter(|shard| shard.primary != self.id);
             let shard = shard.ok_or("You should send CLUSTER FAILOVER to a replica")?;
-            match (shard.is_up(presences), is_forced) {
-                (true, _) if shard.successors.get(&self.id) == Some(&self.run) => {
-                    shard.handover = Some(self.id.clone())
-                }
+            let is_successor = shard.successors.get(&self.id) == Some(&self.run);
+            match (shard.is_up(presences), urgency) {
+                (true, _) if is_successor => shard.handover = Some(self.id.clone()),
                 (true, _) => {
                     return Err("This replica has not caught up with its master yet".into());
                 }
-                (false, true) => self.is_forced.store(true, Relaxed),
-                (false, false) => {
+                (false, Urgency::Planned) => {
                     return Err(
                         "Master is down or failed, please use CLUSTER FAILOVER FORCE".into()
                     );
                 }
+                (false, Urgency::Force) if !is_successor => {
+                    return Err(
+                        "This replica may lack writes, and its master may only be cut off \
+                                from etcd. Make sure that it has stopped, and then use CLUSTER \
+                                FAILOVER TAKEOVER"
+                            .into(),
+                    );
+                }
+                (false, _) => self.is_forced.store(true, Relaxed),
             }
             Ok(())
         };

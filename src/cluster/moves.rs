@@ -128,6 +128,11 @@ impl Context {
     }
 
     pub(super) async fn drop_strays(self, strays: SlotSet, unwanted: CancellationToken) {
+        // A replica must have stopped answering for the slots before it is sent the deletes.
+        let epoch = self.cluster.router.current().map.head.epoch;
+        while !self.cluster.authority.has_told(epoch) && !unwanted.is_cancelled() {
+            sleep(POLL).await;
+        }
         let (slots, token) = (strays.clone(), unwanted.clone());
         let dropped = self
             .engine

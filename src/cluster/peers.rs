@@ -1,15 +1,14 @@
 //! Talks to other nodes, as a client on their ordinary port.
 
-use std::{collections::HashMap, io, sync::Arc, time::Duration};
+use std::{collections::HashMap, io, sync::Arc};
 
 use arc_swap::ArcSwap;
-use futures_util::future::join_all;
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     net::TcpStream,
-    time::{Instant, sleep, timeout},
+    time::timeout,
 };
 use tokio_rustls::TlsConnector;
 
@@ -18,18 +17,12 @@ use super::{
     map::{Endpoint, Id},
     node_timeout,
 };
-use crate::{
-    base::{Error, ErrorKind},
-    config::Config,
-    engine::Engine,
-    resp::Reply,
-};
+use crate::{config::Config, engine::Engine, resp::Reply};
 
 const MAX_IDLE_LINKS: usize = 8;
 const MAX_LINE_BYTES: u64 = 4096;
 /// Messages for a node beyond this are dropped, as they would be for a subscriber that lags.
 const MAX_QUEUED_BYTES: usize = 32 << 20;
-const RETRY: Duration = Duration::from_millis(50);
 
 trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Duplex for S {}
@@ -41,17 +34,18 @@ type Answer = Result<String, String>;
 
 impl Link {
     /// Sends `count` requests, each of which is answered by one line. Returns the first error or
-    /// else the last reply.
-    async fn exchange(&mut self, requests: &[u8], count: usize) -> io::Result<Answer> {
+    /// else the last reply. `count` goes down as they are answered.
+    async fn exchange(&mut self, requests: &[u8], count: &mut usize) -> io::Result<Answer> {
         let (input, mut output) = tokio::io::split(&mut self.0);
         let send = async { output.write_all(requests).await.and(output.flush().await) };
         let receive = async {
             let (mut input, mut answer) = (BufReader::new(input), Ok(String::new()));
-            for _ in 0..count {
+            while *count > 0 {
                 let mut line = String::new();
                 if (&mut input).take(MAX_LINE_BYTES).read_line(&mut line).await? == 0 {
                     return Err(io::Error::other("it closed the connection"));
                 }
+                *count -= 1;
                 let text = line.get(1..).unwrap_or_default().trim_end().to_owned();
                 answer = answer.and(if line.starts_with('-') { Err(text) } else { Ok(text) });
             }
@@ -63,7 +57,7 @@ impl Link {
 
 pub(super) struct Peers {
     cluster: Id,
-    config: Arc<ArcSwap<Config>>,
+    pub(super) config: Arc<ArcSwap<Config>>,
     idle: Mutex<HashMap<Endpoint, Vec<Link>>>,
     /// Messages and their number. A node has an entry while a task is sending to it.
     outboxes: Mutex<HashMap<Endpoint, (Vec<u8>, usize)>>,
@@ -89,7 +83,7 @@ impl Peers {
         let mut greeting = Reply::default();
         let logins = config.login().iter().map(|login| greeting.bulks(login)).count();
         greeting.bulks(["SW.NODE", "HELLO", &self.cluster]);
-        link.exchange(greeting.contiguous(), logins + 1).await?.map_err(io::Error::other)?;
+        link.exchange(greeting.contiguous(), &mut (logins + 1)).await?.map_err(io::Error::other)?;
         Ok(link)
     }
 
@@ -106,14 +100,15 @@ impl Peers {
                 Some(link) => link,
                 None => self.connect(endpoint).await?,
             };
-            match link.exchange(requests, count).await {
+            let mut unanswered = count;
+            match link.exchange(requests, &mut unanswered).await {
                 Ok(answer) => {
                     let mut idle = self.idle.lock();
                     let links = idle.entry(endpoint.clone()).or_default();
                     links.extend((links.len() < MAX_IDLE_LINKS).then_some(link));
                     return Ok(answer);
                 }
-                Err(error) if is_new => return Err(error),
+                Err(error) if is_new || unanswered < count => return Err(error),
                 // The node has closed its idle links, or has restarted.
                 Err(_) => drop(self.idle.lock().remove(endpoint)),
             }
@@ -181,54 +176,5 @@ impl Cluster {
                 *count += 1;
             }
         }
-    }
-
-    /// Has the primary of every other shard that may hold keys run a command, which must bear
-    /// repeating. A shard is tried for as long as a failover may take.
-    pub(crate) async fn broadcast(&self, words: &[Vec<u8>]) -> Result<(), Error> {
-        let Some(directory) = &self.directory else { return Ok(()) };
-        let period = node_timeout(&self.peers.config.load());
-        let deadline = Instant::now() + 2 * period;
-        let tell = async |shard: &Id| loop {
-            let map = directory.view().map;
-            let Some(primary) = map.shards.get(shard).and_then(|it| map.nodes.get(&it.primary))
-            else {
-                return Ok(());
-            };
-            let is_replaced = |it: &super::View| {
-                it.map.shards.get(shard).map(|it| &it.run) != Some(&map.shards[shard].run)
-            };
-            let is_lost = |it: &super::View| {
-                Instant::now() > deadline && !map.shards[shard].is_up(&it.presences)
-            };
-            let gives_up = async {
-                while !is_replaced(&directory.view()) && !is_lost(&directory.view()) {
-                    sleep(RETRY).await;
-                }
-            };
-            let reason = tokio::select! {
-                answer = self.peers.ask(&primary.endpoint, words) => match answer {
-                    Ok(_) => return Ok(()),
-                    Err(reason) => reason,
-                },
-                () = gives_up => "it does not answer".into(),
-            };
-            if Instant::now() > deadline
-                || ["ERR", "NOPERM", "UNAVAILABLE"].iter().any(|it| reason.starts_with(it))
-            {
-                let Endpoint { ip, port, .. } = &primary.endpoint;
-                return Err(Error::new(
-                    ErrorKind::Unavailable,
-                    format!("the node {ip}:{port} has not done it: {reason}"),
-                ));
-            }
-            sleep(RETRY).await;
-        };
-        let view = directory.view();
-        let others = view.map.shards.iter().filter(|(id, shard)| {
-            shard.run != self.run && (view.map.is_in_use(id) || shard.is_up(&view.presences))
-        });
-        // One that fails must not keep it from the others.
-        join_all(others.map(|(id, _)| tell(id))).await.into_iter().collect()
     }
 }

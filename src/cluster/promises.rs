@@ -29,6 +29,7 @@ const BEATS_PER_TIMEOUT: u32 = 10;
 const MAX_BEAT: Duration = Duration::from_millis(500);
 /// For a replica that is about to become a successor.
 const QUICK_BEAT: Duration = Duration::from_millis(50);
+const GOAL_LIFE: Duration = Duration::from_secs(1);
 const FOR_EVER: u64 = u64::MAX;
 
 /// The primary's side.
@@ -54,6 +55,8 @@ struct Contact {
     /// Beats since then. After our own pause the time alone would prove nothing.
     missed: u32,
     has_caught_up: bool,
+    /// Of the latest map that it knows us to have.
+    told_epoch: u64,
 }
 
 impl Authority {
@@ -89,6 +92,15 @@ impl Authority {
         });
     }
 
+    /// Whether every successor has heard that there is a map of this epoch.
+    pub(super) fn has_told(&self, epoch: u64) -> bool {
+        let state = self.state.lock();
+        state
+            .required
+            .iter()
+            .all(|run| state.by_run.get(run).is_some_and(|it| it.told_epoch >= epoch))
+    }
+
     /// Whether this run of a replica should be a successor.
     pub(super) fn is_fit(&self, run: &Id, node_timeout: Duration) -> bool {
         let state = self.state.lock();
@@ -117,8 +129,10 @@ pub(super) async fn keep_in_touch(
         let answer = timeout(period / 5, cluster.peers.ask(&endpoint, &request)).await;
         let has_promised = matches!(answer, Ok(Ok(_)));
         let acknowledged = replication.acknowledged(&purpose);
-        goal = acknowledged.map(|_| goal.unwrap_or_else(|| replication.last_change()));
-        let has_caught_up = acknowledged.is_some() && acknowledged >= goal;
+        // Only a recent offset shows that it has caught up.
+        goal = goal.filter(|(_, set_at): &(_, Instant)| set_at.elapsed() < GOAL_LIFE);
+        let (offset, _) = *goal.get_or_insert_with(|| (replication.last_change(), asked));
+        let has_caught_up = acknowledged >= Some(offset);
         let mut is_successor = false;
         cluster.authority.update(|state| {
             is_successor = state.required.contains(&run);
@@ -126,6 +140,7 @@ pub(super) async fn keep_in_touch(
             (contact.has_caught_up, contact.missed) = (has_caught_up, contact.missed + 1);
             if has_promised {
                 contact.promised_until = Some(asked + period.mul_f64(RELIED_ON));
+                contact.told_epoch = epoch;
             }
             if has_promised && acknowledged.is_some() {
                 (contact.well_at, contact.missed) = (Some(asked), 0);

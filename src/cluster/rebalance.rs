@@ -5,7 +5,7 @@
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{
-    Directory,
+    Directory, View,
     map::{Id, Map, MoveState, Presences, Refusal},
 };
 use crate::{
@@ -90,11 +90,9 @@ impl Directory {
             });
             let shard = shard.transpose().map_err(refused)?;
             let transfers = plan(map, presences, shard).map_err(refused)?;
-            let is_tidy =
-                map.shards.values().all(|it| it.strays.is_empty() || !it.is_up(presences));
             if map.running_moves().next().is_none() {
-                if transfers.is_empty() && is_tidy {
-                    return Ok(());
+                if transfers.is_empty() {
+                    break;
                 }
                 let ids = [(); MOVES_PER_ROUND].map(|()| random_id());
                 asked.extend(ids.iter().take(transfers.len()).cloned());
@@ -114,6 +112,11 @@ impl Directory {
             }
             let _the_sender_is_ours = views.changed().await;
         }
+        let is_tidy = |view: &View| {
+            view.map.shards.values().all(|it| it.strays.is_empty() || !it.is_up(&view.presences))
+        };
+        let _the_sender_is_ours = views.wait_for(is_tidy).await;
+        Ok(())
     }
 }
 

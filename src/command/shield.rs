@@ -150,12 +150,14 @@ fn fill(tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
 }
 
 fn purge(session: &mut Session, tx: &mut Tx, mut args: Args, reply: &mut Reply) -> Outcome {
-    let elsewhere = on_other_shards(session, args);
-    tx.shield().purge(&args.rest().iter().map(Tag::of).collect::<Vec<_>>())?;
-    match elsewhere.map(tokio::spawn) {
-        Some(elsewhere) if !tx.is_nested() => session.next = Some(Next::ok_after(elsewhere)),
-        // A transaction or a script cannot wait for them.
-        _ => reply.ok(),
+    let (elsewhere, tags) = (on_other_shards(session, args), args.rest());
+    if let Some(cluster) = session.shared.cluster.get().filter(|_| tx.is_nested()) {
+        cluster.purge_soon(tags)?;
+    }
+    tx.shield().purge(&tags.iter().map(Tag::of).collect::<Vec<_>>())?;
+    match elsewhere.filter(|_| !tx.is_nested()) {
+        Some(elsewhere) => session.next = Some(Next::ok_after(tokio::spawn(elsewhere))),
+        None => reply.ok(),
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use std::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    Safety,
     backlog::{Backlog, Home, Offset},
     resume::Saved,
 };
@@ -182,9 +183,17 @@ impl History {
         self.replicas.iter().filter(|replica| !replica.is_for_move())
     }
 
-    pub(super) fn counts_for_wait(&self, replica: &Replica) -> bool {
-        let is_its = |run: &String| matches!(&replica.purpose, Purpose::Member(own) if own == run);
-        self.successors.as_ref().is_none_or(|runs| runs.iter().any(is_its))
+    /// How many replicas have confirmed `offset`. In a cluster any successor may be the only one
+    /// left to take over, so none counts until all have.
+    pub(super) fn confirmations(&self, offset: Offset, safety: Safety) -> usize {
+        let confirming = self.full_replicas().filter(|replica| match safety {
+            Safety::Received => replica.acknowledged >= Some(offset),
+            Safety::OnDisk => replica.synced_to_disk >= Some(offset),
+        });
+        let Some(runs) = &self.successors else { return confirming.count() };
+        let is_successor =
+            |it: &&Replica| matches!(&it.purpose, Purpose::Member(run) if runs.contains(run));
+        if confirming.filter(is_successor).count() == runs.len() { runs.len() } else { 0 }
     }
 
     pub(super) fn admit(&mut self, replica: Replica) {

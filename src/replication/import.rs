@@ -32,6 +32,7 @@ use crate::{
 };
 
 const ACK_INTERVAL: Duration = Duration::from_secs(1);
+const SNAPSHOT_RETRY: Duration = Duration::from_millis(50);
 /// How long the other node may take to catch up with its feeds.
 const SYNC_MILLIS: &str = "2000";
 
@@ -63,7 +64,12 @@ impl SlotImport {
         if link.ask(&["SW.SYNC", "TIMEOUT", SYNC_MILLIS])? != "+OK" {
             arriving.doubt_copies();
         }
-        let answer = link.insist(&["PSYNC", "?", "-1"])?;
+        let mut answer = link.ask(&["PSYNC", "?", "-1"])?;
+        // It sends only a few snapshots at once.
+        while answer.starts_with("-LOADING") {
+            std::thread::sleep(SNAPSHOT_RETRY);
+            answer = link.ask(&["PSYNC", "?", "-1"])?;
+        }
         let offset = answer.strip_prefix("+FULLRESYNC ").and_then(|rest| rest.split_once(' '));
         let offset = offset.and_then(|(_, offset)| offset.parse().ok());
         let offset = offset.ok_or(io::Error::other(format!("it answers PSYNC with {answer}")))?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Host, Offset, Purpose, Replication, Safety};
+use super::{Host, Offset, Purpose, Replication, Safety, history::History};
 use crate::engine::{Mode, Tx, TxError};
 
 impl Replication {
@@ -28,13 +28,13 @@ impl Replication {
 
     /// Resolves when a failover could lose no change so far, or this is no longer a primary.
     pub(crate) async fn deliver_to_successors(&self) {
-        let successors = || self.history.lock().successors.as_ref().map_or(0, Vec::len);
-        if successors() > 0 {
+        if self.history.lock().successors.as_ref().is_some_and(|runs| !runs.is_empty()) {
             let offset = self.last_change();
-            self.until_acknowledged(|| {
-                self.confirmations(offset, Safety::Received) >= successors()
-            })
-            .await;
+            let has_all = |history: &History| {
+                history.confirmations(offset, Safety::Received)
+                    >= history.successors.as_ref().map_or(0, Vec::len)
+            };
+            self.until_acknowledged(|| has_all(&self.history.lock())).await;
         }
     }
 
@@ -44,11 +44,11 @@ impl Replication {
         self.history.lock().disconnect(|replica| is_over(&replica.purpose));
     }
 
-    /// How far the data is in its history. `None` while it is incomplete.
+    /// How far the data is in its history: 0 without one, and `None` while it is incomplete.
     pub(crate) fn position(&self) -> Option<Offset> {
         let history = self.history.lock();
         let is_whole = !self.engine.role.mode().contains(Mode::LOADING);
-        is_whole.then(|| if history.recording { history.end() } else { 0 })
+        is_whole.then(|| if history.recording { history.end() + 1 } else { 0 })
     }
 
     /// Has a replica take and confirm nothing more, until [`set_primary`](Self::set_primary). One

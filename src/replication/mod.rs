@@ -341,13 +341,7 @@ impl Replication {
 
     /// How many replicas have confirmed the stream up to `offset`.
     pub(crate) fn confirmations(&self, offset: Offset, safety: Safety) -> usize {
-        let history = self.history.lock();
-        let counted = history.replicas.iter().filter(|replica| history.counts_for_wait(replica));
-        let confirmed = counted.map(|replica| match safety {
-            Safety::Received => replica.acknowledged,
-            Safety::OnDisk => replica.synced_to_disk,
-        });
-        confirmed.filter(|&confirmed| confirmed >= Some(offset)).count()
+        self.history.lock().confirmations(offset, safety)
     }
 
     /// Resolves when `wanted` replicas have confirmed `offset`, or this is no longer a primary.

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::{cluster, keys::valid_slot};
 use crate::{
     base::{Error, slots::SlotSet},
-    cluster::{Cluster, Directory, Id, Map, MoveState, Presences},
+    cluster::{Cluster, Directory, Id, Map, MoveState, Presences, Urgency},
     engine::Tx,
     replication::random_id,
     resp::Reply,
@@ -84,10 +84,10 @@ pub(super) fn failover(
     mut args: Args,
     _: &mut Reply,
 ) -> Outcome {
-    let is_forced = args.eat("force") || args.eat("takeover");
+    let urgency = args.choice(&[("force", Urgency::Force), ("takeover", Urgency::Takeover)]);
     args.end()?;
     in_background(session, |cluster, directory| async move {
-        cluster.fail_over(&directory, is_forced).await
+        cluster.fail_over(&directory, urgency.unwrap_or(Urgency::Planned)).await
     })
 }
 

@@ -19,7 +19,7 @@ fn the_most_current_replica_takes_over_and_the_old_primary_follows_it() {
     cluster.nodes[behind].client().ok("CONFIG SET masterauth wrong");
     cluster.nodes[behind].client().ok("CLIENT KILL TYPE master");
     cluster.nodes[0].client().check("SET a v", "+OK");
-    cluster.nodes[0].client().check("WAIT 1 0", "1");
+    wait_until("one has it", || super::key_count(&cluster.nodes[ahead]) == 1);
     cluster.nodes[0].kill();
     cluster.nodes[behind].client().ok("CONFIG SET masterauth ''");
     wait_until("one takes over", || replicas.iter().any(|&node| is_primary(&cluster.nodes[node])));
@@ -56,9 +56,9 @@ fn a_primary_that_wakes_up_deposed_acknowledges_nothing() {
 fn a_primary_that_restarts_keeps_its_slots_unless_it_has_lost_data() {
     for (args, keeps_them) in [(&[][..], true), (&["--save", ""], false)] {
         let Some(mut cluster) = Cluster::start(1, args) else { return };
-        let replica = cluster.add_replica(0);
+        // The replica then has all of it at offset 0, which must not count as nothing.
         fill(&cluster.nodes[0], 500, 10);
-        cluster.nodes[0].client().check("WAIT 1 0", "1");
+        let replica = cluster.add_replica(0);
         cluster.nodes[0].restart();
         let (primary, other) = if keeps_them { (0, replica) } else { (replica, 0) };
         assert_eq!(cluster.owner("a"), primary);
@@ -107,6 +107,21 @@ fn a_replica_that_may_lack_writes_takes_over_only_when_forced() {
         "-ERR Master is down or failed, please use CLUSTER FAILOVER FORCE",
     );
     assert!(client.run("GET a").is_error("MOVED"));
-    client.ok("CLUSTER FAILOVER FORCE");
+    assert!(client.run("CLUSTER FAILOVER FORCE").to_string().contains("TAKEOVER"));
+    client.ok("CLUSTER FAILOVER TAKEOVER");
     wait_until("it has taken over", || client.run("GET a") == "v");
+}
+
+#[test]
+fn wait_confirms_nothing_that_a_replica_which_may_take_over_lacks() {
+    let Some(mut cluster) = Cluster::start(1, &["--cluster-node-timeout", "600000"]) else {
+        return;
+    };
+    let [_, stopped] = [(); 2].map(|()| cluster.add_replica(0));
+    let mut client = cluster.nodes[0].client();
+    cluster.nodes[stopped].signal(Signal::STOP);
+    client.ok("SET a v");
+    client.check("WAIT 1 300", "0");
+    cluster.nodes[stopped].signal(Signal::CONT);
+    client.check("WAIT 1 0", "2");
 }

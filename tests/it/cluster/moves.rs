@@ -235,3 +235,14 @@ fn a_key_does_not_expire_on_the_target_while_the_source_may_extend_it() {
     assert_eq!(await_moves(&cluster.nodes[target]).field("state"), "success");
     assert_eq!(cluster.client().run("GET a"), "v");
 }
+
+#[test]
+fn one_node_can_feed_more_targets_than_it_makes_snapshots_at_once() {
+    let Some(mut cluster) = Cluster::start(1, &["--save", ""]) else { return };
+    fill(&cluster.nodes[0], 20_000, 10);
+    (0..7).for_each(|_| _ = cluster.add());
+    cluster.nodes[3].client().check("SW.REBALANCE", "+OK");
+    let counts: Vec<_> = cluster.nodes.iter().map(key_count).collect();
+    assert!(counts.iter().all(|&keys| keys > 2000), "{counts:?}");
+    assert_eq!(counts.iter().sum::<i64>(), 20_000);
+}
