@@ -17,10 +17,11 @@ use super::{
     Cluster, Directory, Standing, View, identity,
     map::{Candidacy, Endpoint, Id, Map, Presence, Presences, Progress, Shard},
     node_timeout, promises,
+    turns::Borrower,
 };
 use crate::{
     base::{Error, slots::SlotSet},
-    engine::{Engine, Tx},
+    engine::{Engine, Sharing, Tx},
     keyspace::Db,
     replication::{Address, Host, Offset, Replication},
 };
@@ -205,7 +206,11 @@ impl Member {
         loaders.sort_by_key(|(id, node)| map.shards[&node.shard].primary != **id);
         let place = loaders.iter().position(|(id, _)| **id == cluster.id).unwrap_or(loaders.len());
         let slots = own.map(|shard| shard.slots.clone()).unwrap_or_default();
-        engine.set_ownership(&slots, (place, loaders.len().max(1)));
+        let nodes: Vec<_> =
+            loaders.iter().map(|(id, node)| ((*id).clone(), node.endpoint.clone())).collect();
+        let (count, turns) =
+            (nodes.len().max(1), Box::new(Borrower { cluster: Arc::downgrade(&cluster), nodes }));
+        engine.set_ownership(&slots, Some(Sharing { place, nodes: count, turns }));
         let before = cluster.router.current().slots.clone();
         cluster.router.install(map, &cluster.id, standing);
         cluster.peers.retain(|endpoint| map.nodes.values().any(|node| node.endpoint == *endpoint));

@@ -7,6 +7,7 @@
 //! - `moves` and `rebalance`: carrying moves out, and planning them.
 //! - `routing`: what sessions go by.
 //! - `peers` and `broadcast`: messages and commands for other nodes.
+//! - `turns`: a source's bounds, when there are more nodes than it allows queries.
 //! - `identity`: this node's id and address.
 
 mod broadcast;
@@ -20,6 +21,7 @@ mod peers;
 mod promises;
 mod rebalance;
 mod routing;
+mod turns;
 
 use std::{
     sync::{
@@ -67,6 +69,7 @@ pub(crate) struct Cluster {
     authority: promises::Authority,
     promise: Mutex<promises::Promise>,
     peers: peers::Peers,
+    pub(crate) lender: turns::Lender,
     owed_purges: broadcast::OwedPurges,
     /// `CLUSTER FAILOVER FORCE` has told this replica to take over.
     is_forced: AtomicBool,
@@ -133,7 +136,7 @@ impl Cluster {
             map.join((&run, &presence("")), true, &new_id).map_err(Error::config)?;
             map.head.epoch = 1;
             let cluster = Self::new(run.clone(), run, (None, new_id), config);
-            engine.set_ownership(&SlotSet::all(), (0, 1));
+            engine.set_ownership(&SlotSet::all(), None);
             cluster.router.install(&map.into(), &cluster.id, Standing::Primary);
             return Ok(Joined { cluster, membership: None });
         }
@@ -192,6 +195,7 @@ impl Cluster {
             authority: promises::Authority::new(),
             promise,
             peers: peers::Peers::new(cluster, config),
+            lender: turns::Lender::default(),
             owed_purges,
             is_forced,
             attention,

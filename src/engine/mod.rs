@@ -58,7 +58,7 @@ pub(crate) use shards::{
 };
 pub(crate) use shield::{
     BreakerState, Fill, FillOptions, Histogram, LEASE_MILLIS, Lease, Leased, NamespaceReport,
-    Timings, Verified,
+    Sharing, Timings, Turn, TurnRequest, Turns, Verified,
 };
 pub(crate) use snapshot::Snapshot;
 #[cfg(feature = "server")]

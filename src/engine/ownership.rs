@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 
-use super::{Counter, Engine, Event, Intent, Origin, Tx, TxError};
+use super::{Counter, Engine, Event, Intent, Origin, Sharing, Tx, TxError};
 use crate::{
     base::{
         Error, Throttle,
@@ -25,8 +25,7 @@ pub(crate) struct Ownership {
     pub(super) generation: u32,
     /// For each slot, the generation since which it has been held.
     held_since: Box<[u32]>,
-    /// This node's place among those that share each source's bounds, and their number.
-    rank: (usize, usize),
+    pub(super) sharing: Option<Sharing>,
     /// Tools ask for the count of each slot in turn, which must not take a pass each.
     census: Mutex<Option<Census>>,
 }
@@ -44,12 +43,6 @@ impl Ownership {
     pub(super) fn has_held_since(&self, key: &[u8], generation: u32) -> bool {
         let slot = slot_of(key);
         self.slots.contains(slot) && self.held_since[usize::from(slot)] <= generation
-    }
-
-    /// This node's part of a bound on the whole cluster. No node can do with less than 1.
-    pub(super) fn share_of(&self, bound: usize) -> usize {
-        let (place, nodes) = self.rank;
-        (bound / nodes + usize::from(place < bound % nodes)).max(1)
     }
 }
 
@@ -73,18 +66,22 @@ impl Engine {
     }
 
     /// Call it before gained slots are served.
-    pub(crate) fn set_ownership(&self, slots: &SlotSet, rank: (usize, usize)) {
+    pub(crate) fn set_ownership(&self, slots: &SlotSet, sharing: Option<Sharing>) {
         let old = self.ownership();
         let (old_slots, mut generation, mut held_since) = match &old {
-            Some(old) if old.slots == *slots && old.rank == rank => return,
             Some(old) => (old.slots.clone(), old.generation, old.held_since.clone()),
             None => (SlotSet::default(), 0, vec![0; SLOTS].into()),
         };
         let (gained, lost) = (slots.without(&old_slots), old_slots.without(slots));
         generation += u32::from(!gained.is_empty());
         gained.iter().for_each(|slot| held_since[usize::from(slot)] = generation);
-        let new =
-            Ownership { slots: slots.clone(), generation, held_since, rank, census: None.into() };
+        let new = Ownership {
+            slots: slots.clone(),
+            generation,
+            held_since,
+            sharing,
+            census: None.into(),
+        };
         self.ownership.0.store(Some(Arc::new(new)));
         if !gained.is_empty() {
             self.shield_gained_slots();

@@ -79,11 +79,15 @@ pub(super) static FAMILY: Family = Family::new("cluster", Acl::empty(), &[
     Command::session("sw.drain", Exactly(2), operate::rebalance).flags(OPERATOR)
         .docs("0.2.0", "O(all keys)", "node-id", "Moves a primary's slots to the others, and answers when that is done."),
     Command::container("sw.node", &[
+        Command::session("borrow", Exactly(6), nodes::borrow).flags(ADMIN).flags(&[Flags::ALLOW_BUSY, Flags::SKIP_MONITOR])
+            .docs("0.2.0", "O(1)", "source turn shortest-milliseconds longest-milliseconds", "Waits for a turn to ask a source."),
         Command::session("hello", Exactly(3), nodes::hello).flags(ADMIN).flags(&[Flags::ALLOW_BUSY, Flags::SKIP_MONITOR])
             .docs("0.2.0", "O(1)", "cluster-id", "Makes the connection another node's."),
         help::ROW,
         Command::session("promise", Exactly(6), nodes::promise).flags(ADMIN).flags(&[Flags::ALLOW_BUSY, Flags::SKIP_MONITOR])
             .docs("0.2.0", "O(1)", "primary-run replica-run milliseconds epoch", "Has a replica promise not to take over for that long."),
+        Command::session("return", Exactly(3), nodes::give_back).flags(ADMIN).flags(&[Flags::ALLOW_BUSY, Flags::SKIP_MONITOR])
+            .docs("0.2.0", "O(1)", "turn", "Ends a turn."),
     ]).docs("0.2.0", "O(1)", "", "What nodes say to each other."),
     Command::session("sw.rebalance", Exactly(1), operate::rebalance).flags(OPERATOR)
         .docs("0.2.0", "O(all keys)", "", "Spreads the slots evenly over the primaries, and answers when that is done."),

@@ -13,7 +13,34 @@ use crate::{
     session::{Args, CommandError, Next, Outcome, Session},
 };
 
-const MAX_PROMISE_MILLIS: i64 = 86_400_000;
+/// Anything longer counts as a day.
+fn period(args: &mut Args) -> Result<Duration, CommandError> {
+    let millis = args.int_in(0.., "milliseconds must not be negative")?;
+    Ok(Duration::from_millis(millis.min(86_400_000).cast_unsigned()))
+}
+
+pub(super) fn borrow(session: &mut Session, _: &mut Tx, mut args: Args, _: &mut Reply) -> Outcome {
+    let (cluster, source, id) = (cluster(session)?, args.bytes()?.to_vec(), args.bytes()?.to_vec());
+    let times = [period(&mut args)?, period(&mut args)?];
+    session.next = Some(Next::Await(Box::pin(async move {
+        cluster.lender.lend(&source, &id, times).await;
+        let mut reply = Reply::default();
+        reply.ok();
+        reply
+    })));
+    Ok(())
+}
+
+pub(super) fn give_back(
+    session: &mut Session,
+    _: &mut Tx,
+    mut args: Args,
+    reply: &mut Reply,
+) -> Outcome {
+    cluster(session)?.lender.take_back(args.bytes()?);
+    reply.ok();
+    Ok(())
+}
 
 pub(super) fn hello(
     session: &mut Session,
@@ -36,9 +63,7 @@ pub(super) fn promise(
     reply: &mut Reply,
 ) -> Outcome {
     let runs = [args.bytes()?, args.bytes()?];
-    let period = Duration::from_millis(
-        args.int_in(0..=MAX_PROMISE_MILLIS, "a promise lasts up to a day")? as u64,
-    );
+    let period = period(&mut args)?;
     if !cluster(session)?.promise(runs, period, args.int()?.cast_unsigned()) {
         return Err(CommandError::err("this node makes no promise to that primary"));
     }

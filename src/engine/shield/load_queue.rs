@@ -11,6 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
@@ -307,46 +308,56 @@ impl LoadQueue {
 
     async fn dispatch(self: &Arc<Self>, engine: &Arc<Engine>) {
         let bounds = self.server.bounds;
-        let share = |bound| engine.ownership().map_or(bound, |it| it.share_of(bound));
-        let mut max_qps = bounds.max_qps;
+        let (mut max_qps, mut next_turn) = (bounds.max_qps, None);
         let mut limiter = pace(max_qps, Instant::now());
         // It ends when the last namespace of its source has gone, and only the task holds it.
         while Arc::strong_count(self) > 2 {
             let any_wait = self.shed_late_loads(engine);
-            let own_qps = share(bounds.max_qps as usize) as u32;
+            let ownership = engine.ownership();
+            let sharing = ownership.as_ref().and_then(|it| it.sharing.as_ref());
+            let part = |bound| sharing.map_or(bound, |it| it.part_of(bound));
+            let (own_qps, max_concurrency) =
+                (part(bounds.max_qps as usize) as u32, part(bounds.max_concurrency));
             if std::mem::replace(&mut max_qps, own_qps) != own_qps {
                 limiter = pace(own_qps, Instant::now());
             }
-            match self.next_batch(&mut limiter, share(bounds.max_concurrency)) {
-                Some(Ok(batch)) if batch.is_empty() => {}
-                Some(Ok(batch)) => {
-                    drop(tokio::spawn(Query::new(self.clone(), batch).run(engine.clone())))
-                }
-                Some(Err(early)) => sleep(early.min(PATROL)).await,
-                None => {
-                    let pause = if any_wait { PATROL } else { IDLE_CHECK };
-                    let _checks_again = timeout(pause, self.changed.notified()).await;
-                }
+            if self.state.lock().next(max_concurrency).is_none() {
+                next_turn = None;
+                let pause = if any_wait { PATROL } else { IDLE_CHECK };
+                let _checks_again = timeout(pause, self.changed.notified()).await;
+                continue;
+            } else if let Err(early) = { limiter }.check(Instant::now()) {
+                sleep(early.min(PATROL)).await;
+                continue;
+            }
+            // A turn is asked for only when it can be used at once.
+            next_turn = next_turn.or_else(|| sharing?.turn_for(&self.server));
+            let turn = match &mut next_turn {
+                Some(awaited) => match timeout(PATROL, awaited).await {
+                    Ok(turn) => next_turn.take().map(|_| turn),
+                    Err(_) => continue,
+                },
+                None => None,
+            };
+            let batch = self.next_batch(max_concurrency);
+            if !batch.is_empty() {
+                let _found_free_above = limiter.check(Instant::now());
+                let query = Query::new(self.clone(), batch).run(engine.clone());
+                tokio::spawn(query.map(|()| drop(turn)));
             }
         }
     }
 
-    /// `None` if no lane may start a query, and an error for how long `limiter` holds it back.
-    fn next_batch(
-        &self,
-        limiter: &mut RateLimit,
-        max_concurrency: usize,
-    ) -> Option<Result<Vec<Load>, Duration>> {
+    /// Empty if no lane may start a query.
+    fn next_batch(&self, max_concurrency: usize) -> Vec<Load> {
         let state = &mut *self.state.lock();
-        let (at, order) = state.next(max_concurrency)?;
-        Some(limiter.check(Instant::now()).map(|()| {
-            state.turn += 1;
-            let mut lane = state.lanes.remove(at).expect("it was just found");
-            let batch = lane.take_batch(order);
-            lane.running += usize::from(!batch.is_empty());
-            state.lanes.push_back(lane);
-            batch
-        }))
+        let Some((at, order)) = state.next(max_concurrency) else { return Vec::new() };
+        state.turn += 1;
+        let mut lane = state.lanes.remove(at).expect("it was just found");
+        let batch = lane.take_batch(order);
+        lane.running += usize::from(!batch.is_empty());
+        state.lanes.push_back(lane);
+        batch
     }
 
     /// Says whether any load is left.

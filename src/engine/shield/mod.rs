@@ -13,7 +13,7 @@
 //! - `warm`: pins, warm-up and the remembered hot set.
 //! - `quota`: a namespace's `max_memory`.
 //! - `replica`: what differs on a replica.
-//! - `arrival`: what differs while slots arrive from another node.
+//! - `sharing` and `arrival`: in a cluster, a node's part of the bounds, and copies from other nodes.
 //! - `report` and `timings`: what operators are shown.
 
 mod active;
@@ -38,6 +38,7 @@ mod query;
 mod quota;
 mod replica;
 mod report;
+mod sharing;
 mod tags;
 mod timings;
 mod warm;
@@ -68,6 +69,7 @@ pub(crate) use lease::{Fill, FillOptions, LEASE_MILLIS, Lease, Leased};
 use load_queue::{Load, Priority};
 use policy::Age;
 pub(crate) use report::NamespaceReport;
+pub(crate) use sharing::{Sharing, Turn, TurnRequest, Turns};
 pub(crate) use timings::{Histogram, Timings};
 
 use super::{Engine, Event, Intent, Listed, Ttl, Tx, TxError};

@@ -6,6 +6,8 @@ mod faults;
 mod membership;
 mod moves;
 mod protocol;
+#[cfg(feature = "http-source")]
+mod turns;
 
 use crate::support::{Server, Value, wait_for};
 
