@@ -82,7 +82,6 @@ impl Options {
     }
 
     /// Whether a row of a suite that has no scenes is to be measured.
-    #[cfg(feature = "bench-peers")]
     pub fn wants(&self, suite: &str, row: &str) -> bool {
         let names =
             |(own, part): &(String, String)| own == suite && row.to_lowercase().contains(part);

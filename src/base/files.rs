@@ -36,6 +36,23 @@ pub(crate) fn sync_handle(handle: &File) -> io::Result<()> {
     }
 }
 
+/// Whether the kernel had all the bytes at hand, if it can tell.
+#[cfg(target_os = "linux")]
+pub(crate) fn read_if_cached(file: &File, bytes: &mut [u8], offset: u64) -> Option<bool> {
+    use rustix::io::{Errno, ReadWriteFlags, preadv2};
+    let length = bytes.len();
+    match preadv2(file, &mut [io::IoSliceMut::new(bytes)], offset, ReadWriteFlags::NOWAIT) {
+        Ok(read) => Some(read == length),
+        Err(Errno::AGAIN) => Some(false),
+        Err(_) => None,
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn read_if_cached(_: &File, _: &mut [u8], _: u64) -> Option<bool> {
+    None
+}
+
 #[cfg(unix)]
 pub(crate) use std::os::unix::fs::FileExt;
 #[cfg(windows)]

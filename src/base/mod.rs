@@ -21,7 +21,9 @@ pub(crate) mod words;
 pub(crate) use allocation::{allocation_size, fills};
 pub(crate) use compare::same_bytes;
 pub use error::{BoxError, Error, ErrorKind};
-pub(crate) use files::{FileExt, open_to_sync, replace_by_draft, sync_handle, sync_parent};
+pub(crate) use files::{
+    FileExt, open_to_sync, read_if_cached, replace_by_draft, sync_handle, sync_parent,
+};
 pub(crate) use hash::KeyHasher;
 pub(crate) use prefetch::{
     LINE_BYTES, prefetch, prefetch_pair, prefetch_start, prefetch_to_write, prefetch_whole,

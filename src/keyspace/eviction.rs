@@ -12,6 +12,7 @@
 use std::{collections::VecDeque, ops::ControlFlow};
 
 use super::{Entry, Meta, Slot, State, table::Table};
+use crate::base::prefetch;
 
 /// The shares of the table that the queue of newcomers stays within. It starts at the first.
 const PROBATION_SHARES: [f64; 2] = [0.002, 0.9];
@@ -183,6 +184,11 @@ impl Policy {
     /// Takes the oldest newcomer off the queue, and returns it if it is still in the table.
     fn oldest_newcomer(&mut self, table: &Table) -> Option<(u64, Slot)> {
         let hash = self.probation.pop_front()?;
+        // Several leave in a row, and those of a long queue have left the processor's cache.
+        self.probation.get(2).inspect(|&&later| table.prefetch_bucket(later));
+        if let Some((_, next)) = self.probation.front().and_then(|&it| table.find(it, |_| true)) {
+            prefetch(next.address());
+        }
         let (slot, _) =
             table.find(hash, |entry| entry.is(State::PROBATION) && table.hash_of(entry) == hash)?;
         Some((hash, slot))

@@ -342,6 +342,10 @@ impl Table {
         (0..SLOTS).filter(move |&index| tags[index] != 0).map(move |index| Slot::new(at, index))
     }
 
+    pub(super) fn prefetch_bucket(&self, hash: u64) {
+        prefetch_pair(self.address().of_bucket(self.layout, hash));
+    }
+
     pub(super) fn prefetch_entries_in(&self, at: usize) {
         self.buckets.get(at).inspect(|bucket| bucket.prefetch_entries());
     }

@@ -3,7 +3,7 @@
 
 use smallvec::SmallVec;
 
-use super::data_file::{Appender, DataFile, Extent, decode_size};
+use super::data_file::{Appender, DataFile, Extent, ReadFile, decode_size};
 use crate::base::{
     Error,
     codec::{Corrupt, Reader, Write},
@@ -74,6 +74,10 @@ impl Chain {
         })
     }
 
+    pub(super) fn has_patches(self) -> bool {
+        self.patches > 0
+    }
+
     pub(super) fn needs_fold(self, patches: &[u8]) -> bool {
         let value_bytes = self.bytes.saturating_sub(self.patch_bytes);
         self.patch_bytes + patches.len() as u64 > value_bytes
@@ -84,11 +88,12 @@ impl Chain {
     pub(super) fn read(
         self,
         file: Option<&DataFile>,
+        read: ReadFile,
     ) -> Result<(Link, SmallVec<[Link; 1]>), Error> {
         let (mut patches, mut extent) = (SmallVec::<[Link; 1]>::new(), self.last);
         while let Some(file) = file.filter(|_| extent.bytes > 0) {
             let mut frame = Vec::new();
-            file.read(extent, &mut frame)?;
+            read(file, extent, &mut frame)?;
             let input = &mut Reader::new(file.verify(extent.offset, &frame)?);
             extent = Extent::decode(input)?;
             patches.push(Link { start: frame.len() - input.rest().len(), frame });

@@ -23,6 +23,8 @@ pub(super) const EVERYTHING: RangeInclusive<Position> = 0..=END - 1;
 pub(super) enum Source {
     /// Records with their inline values. Those of a damaged block come from the directory.
     Blocks,
+    /// The same, or an error if that takes the device or the directory.
+    CachedBlocks,
     /// Records without them.
     Directory,
 }
@@ -116,6 +118,7 @@ impl<'a> Cursor<'a> {
         self.place = self.next;
         let (records, has_values) = match self.source {
             Source::Directory => (self.read_entry()?, false),
+            Source::CachedBlocks => (self.read_block()?, true),
             Source::Blocks => match self.read_block() {
                 Err(error) if error.kind() == ErrorKind::Corrupt => (self.read_instead()?, false),
                 block => (block?, true),
@@ -128,7 +131,7 @@ impl<'a> Cursor<'a> {
     /// Has the window cover `wanted` of the source, and returns that part of it.
     fn fetch(&mut self, wanted: Extent) -> Result<Range<usize>, Error> {
         let end = match self.source {
-            Source::Blocks => self.layer.blocks.end(),
+            Source::Blocks | Source::CachedBlocks => self.layer.blocks.end(),
             Source::Directory => self.layer.directory.bytes,
         };
         if wanted.end() > end {
@@ -142,7 +145,8 @@ impl<'a> Cursor<'a> {
             (self.window_offset, self.read_bytes) = (part.offset, 2 * bytes);
             let read = match (self.source, &self.partition.blocks) {
                 (Source::Blocks, Some(file)) => file.read(part, &mut self.window),
-                (Source::Blocks, None) => Err(WRONG_CHECKSUM.into()),
+                (Source::CachedBlocks, Some(file)) => file.read_cached(part, &mut self.window),
+                (Source::Blocks | Source::CachedBlocks, None) => Err(WRONG_CHECKSUM.into()),
                 (Source::Directory, _) => {
                     self.partition.tree.read(self.layer.directory, part, &mut self.window)
                 }

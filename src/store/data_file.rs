@@ -14,8 +14,9 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use super::{Folder, folder::at};
 use crate::base::{
-    Error, FileExt,
+    Error, ErrorKind, FileExt,
     codec::{Corrupt, Reader, Write},
+    read_if_cached,
 };
 
 /// A frame's checksum, and the length of its body.
@@ -52,6 +53,12 @@ impl Extent {
         Ok(Self { offset: decode_size(input)?, bytes: decode_size(input)? })
     }
 }
+
+/// A longer read is left to a thread that holds no lock.
+const MAX_CACHED_READ_BYTES: u64 = 64 << 10;
+
+/// [`DataFile::read`] or [`DataFile::read_cached`].
+pub(super) type ReadFile = fn(&DataFile, Extent, &mut Vec<u8>) -> Result<(), Error>;
 
 pub(super) struct DataFile {
     pub(super) id: u64,
@@ -92,6 +99,17 @@ impl DataFile {
             Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Err(CUT_SHORT.into()),
             read => read.map_err(at("read", &self.path)),
         }
+    }
+
+    /// Like [`read`](Self::read), but it fails unless the kernel has the bytes at hand.
+    pub(super) fn read_cached(&self, extent: Extent, out: &mut Vec<u8>) -> Result<(), Error> {
+        if extent.bytes <= MAX_CACHED_READ_BYTES && extent.end() <= self.bytes() {
+            out.resize(extent.bytes as usize, 0);
+            if read_if_cached(&self.file, out, extent.offset) == Some(true) {
+                return Ok(());
+            }
+        }
+        Err(Error::new(ErrorKind::Unavailable, "the read would have to wait"))
     }
 
     /// A checksum is bound to its place, so that no frame passes for another.

@@ -25,7 +25,7 @@ use super::{
     folder::{at, numbered},
 };
 use crate::{
-    base::{Error, FileExt, codec::Corrupt},
+    base::{Error, FileExt, codec::Corrupt, read_if_cached},
     value::paging::{Address, Extent},
 };
 
@@ -194,21 +194,4 @@ impl PageLog {
 
 fn path_of(folder: &Folder, start: Address) -> PathBuf {
     folder.pages().join(format!("{:016x}", start >> OFFSET_BITS))
-}
-
-/// Whether the kernel had all the bytes at hand, if it can tell.
-#[cfg(target_os = "linux")]
-fn read_if_cached(file: &File, bytes: &mut [u8], offset: u64) -> Option<bool> {
-    use rustix::io::{Errno, ReadWriteFlags, preadv2};
-    let length = bytes.len();
-    match preadv2(file, &mut [io::IoSliceMut::new(bytes)], offset, ReadWriteFlags::NOWAIT) {
-        Ok(read) => Some(read == length),
-        Err(Errno::AGAIN) => Some(false),
-        Err(_) => None,
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn read_if_cached(_: &File, _: &mut [u8], _: u64) -> Option<bool> {
-    None
 }

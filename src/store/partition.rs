@@ -13,7 +13,7 @@ use std::{
 use super::{
     Folder,
     cursor::{Cursor, Source, merge},
-    data_file::{DataFile, Extent, WRONG_CHECKSUM, decode_size},
+    data_file::{DataFile, Extent, ReadFile, WRONG_CHECKSUM, decode_size},
     index::{Allowance, Index, Size, Sizing},
     layer::Layer,
     record::{Loaded, Payload, Record, position},
@@ -189,6 +189,7 @@ impl Partition {
         &self,
         db_id: DbId,
         (hash, key): (u64, &[u8]),
+        source: Source,
         visit: impl FnOnce(&Record<'_>) -> Result<R, Error>,
     ) -> Result<Option<R>, Error> {
         if !self.usage.contains_key(&db_id) {
@@ -196,7 +197,7 @@ impl Partition {
         }
         let position = position(db_id, hash);
         for layer in self.layers.iter().rev().filter(|layer| layer.may_hold(position)) {
-            let mut cursor = Cursor::new(self, layer, Source::Blocks);
+            let mut cursor = Cursor::new(self, layer, source);
             if cursor.find(position, key)? {
                 let record = cursor.record();
                 return (!record.is_deletion()).then(|| visit(&record)).transpose();
@@ -223,10 +224,19 @@ impl Partition {
 
     /// Builds the entry of one of its records, with `more_patches` applied after its own.
     pub(super) fn load(&self, record: &Record<'_>, more_patches: &[u8]) -> Result<Loaded, Error> {
+        self.load_by(DataFile::read, record, more_patches)
+    }
+
+    pub(super) fn load_by(
+        &self,
+        read: ReadFile,
+        record: &Record<'_>,
+        more_patches: &[u8],
+    ) -> Result<Loaded, Error> {
         let entry = guarded(|| match record.payload {
             Payload::Inline(value) => Ok(record.entry(value, more_patches)?),
             Payload::Chain(chain) => {
-                let (value, links) = chain.read(self.chains.as_deref())?;
+                let (value, links) = chain.read(self.chains.as_deref(), read)?;
                 let mut patches = Vec::new();
                 links.into_iter().for_each(|link| patches.extend_from_slice(link.bytes()));
                 patches.extend_from_slice(more_patches);

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use super::{
     Applied, Batch, DbShardId, Folder, Loaded, Manifest, Record,
     cursor::Source,
+    data_file::DataFile,
     folder::at,
     index::{Allowance, BLOCK_BYTES},
     memory::MemoryShares,
@@ -178,13 +179,37 @@ impl Records {
         need: Need,
     ) -> Result<Option<Loaded>, Error> {
         let partition = self.indexed(self.number_of(hash))?;
-        partition.find(db_id, (hash, key), |record| match (need, record.payload) {
+        partition.find(db_id, (hash, key), Source::Blocks, |record| match (need, record.payload) {
             (Need::Value, _) => partition.load(record, &[]),
             (Need::Summary, Payload::Inline(_)) => {
                 Ok(partition.load(record, &[]).unwrap_or_else(|_| record.stub()))
             }
             (Need::Summary, _) => Ok(record.stub()),
         })
+    }
+
+    /// What [`read`](Self::read) would give, if that is quick: it needs neither the device nor sled,
+    /// meets no damage, and has no patches to apply.
+    pub(crate) fn read_cached(
+        &self,
+        db_id: DbId,
+        hash: u64,
+        key: &[u8],
+        need: Need,
+    ) -> Option<Option<Loaded>> {
+        let partition = self.slots[self.number_of(hash)].current.load();
+        if partition.damage.is_some() || !partition.is_indexed() {
+            return None;
+        }
+        let load = |record: &Record<'_>| {
+            Ok(match record.payload {
+                Payload::Chain(_) if need == Need::Summary => Some(record.stub()),
+                Payload::Chain(chain) if chain.has_patches() => None,
+                _ => partition.load_by(DataFile::read_cached, record, &[]).ok(),
+            })
+        };
+        let found = partition.find(db_id, (hash, key), Source::CachedBlocks, load).ok()?;
+        found.map_or(Some(None), |loaded| loaded.map(Some))
     }
 
     /// Visits, in hash order, the records within `hashes`, which lie in one shard. The visitor

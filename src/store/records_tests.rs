@@ -213,7 +213,8 @@ fn patches_are_appended_until_they_are_many_and_survive_a_move() {
         assert!(store.text(DB, key) == Ok(Some(value.to_vec())), "round {round}");
         let count =
             |it: &Record<'_>| Ok(if let Payload::Chain(it) = it.payload { it.patches } else { 99 });
-        patches.extend(store.partition().find(DB, key, count).unwrap());
+        patches
+            .extend(store.partition().find(DB, key, super::cursor::Source::Blocks, count).unwrap());
         files.insert(store.partition().chains.as_ref().unwrap().id);
     }
     assert!(patches.into_iter().eq((1..=68).chain(0..12)) && files.len() > 4);

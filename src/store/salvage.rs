@@ -79,7 +79,8 @@ impl Records {
                 {
                     // Any file may have a sound frame at that place, so a doubt leaves it unread.
                     let mut candidates = chains.iter().filter(|file| {
-                        Self::owner_of(file.id) == found.number && chain.read(Some(file)).is_ok()
+                        Self::owner_of(file.id) == found.number
+                            && chain.read(Some(file), DataFile::read).is_ok()
                     });
                     match (candidates.next(), candidates.next()) {
                         (_, Some(_)) => is_in_doubt = true,

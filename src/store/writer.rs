@@ -187,7 +187,7 @@ fn resolve<'a>(
 
 /// A damaged chain becomes a lost one, since no later try would do better.
 fn copy_chain(from: &Partition, chain: Chain, to: &mut Appender<'_>) -> Result<Chain, Error> {
-    match chain.read(from.chains.as_deref()) {
+    match chain.read(from.chains.as_deref(), DataFile::read) {
         Ok((value, patches)) => {
             let start = Chain::start(to, value.bytes())?;
             patches.iter().try_fold(start, |chain, link| chain.extend(to, link.bytes()))

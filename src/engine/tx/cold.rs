@@ -10,6 +10,7 @@ use crate::{
     engine::{Counter, storage::cold_reads::ColdRead},
     flight::{Loader, Outcome},
     keyspace::{Need, Slot},
+    value::paging::fault,
 };
 
 impl Tx<'_> {
@@ -85,7 +86,14 @@ impl Tx<'_> {
             return Ok(None);
         }
         let id = db_shard.id;
-        if can_wait {
+        let engine = self.engine;
+        // Handing it to a reader would cost several times as much.
+        let cached = engine
+            .storage
+            .as_ref()
+            .and_then(|it| it.records.read_cached(id, place.hash, key, place.need));
+        let db_shard = self.db_shard(place.lock);
+        if can_wait && cached.is_none() {
             let (flight, guard) = db_shard.flights.start(key, Loader::Store);
             let read =
                 ColdRead { db_id: id, hash: place.hash, key: key.into(), need: place.need, guard };
@@ -94,13 +102,17 @@ impl Tx<'_> {
                 return Err(TxError::Wait);
             }
         }
-        // The command cannot start again, or the readers' queue is full.
-        let engine = self.engine;
+        // It is read already, the command cannot start again, or the readers' queue is full.
         let flights = &mut self.db_shard(place.lock).flights;
         if flights.get(key).is_some_and(|flight| flight.loader == Loader::Store) {
             flights.void(key);
         }
-        let found = engine.read_stored(id, place.hash, key, place.need)?;
+        let found = match cached {
+            Some(found) => found.map(|loaded| loaded.entry),
+            None => engine.read_stored(id, place.hash, key, place.need)?,
+        };
+        // So that room is made once the command has let go of its shards.
+        fault::note_growth(1);
         Ok(engine.keep_stored(self.shard(place.lock), id, (place.hash, key), found))
     }
 }

@@ -85,7 +85,7 @@ pub(crate) fn has_unrecorded_change() -> bool {
     PROGRESS.get() == Progress::Unrecorded
 }
 
-pub(super) fn note_growth(bytes: usize) {
+pub(crate) fn note_growth(bytes: usize) {
     GROWTH.set(GROWTH.get().saturating_add(bytes));
 }
 
