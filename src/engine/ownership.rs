@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use super::{Counter, Engine, Event, Intent, Origin, Sharing, Tx, TxError};
 use crate::{
@@ -37,7 +38,11 @@ struct Census {
 }
 
 #[derive(Default)]
-pub(super) struct OwnershipCell(ArcSwapOption<Ownership>);
+pub(super) struct OwnershipCell {
+    current: ArcSwapOption<Ownership>,
+    /// This is a node that has had no slots since its start.
+    is_awaited: watch::Sender<bool>,
+}
 
 impl Ownership {
     pub(super) fn has_held_since(&self, key: &[u8], generation: u32) -> bool {
@@ -49,20 +54,34 @@ impl Ownership {
 impl Engine {
     /// `None` outside a cluster.
     pub(crate) fn ownership(&self) -> Option<Arc<Ownership>> {
-        self.ownership.0.load_full()
+        self.ownership.current.load_full()
+    }
+
+    /// Puts off pins, warm-up and scans of ids until there are slots, as they are only for those.
+    pub(crate) fn expect_slots(&self) {
+        self.ownership.is_awaited.send_replace(true);
+    }
+
+    pub(super) fn awaits_slots(&self) -> bool {
+        *self.ownership.is_awaited.borrow()
+    }
+
+    pub(super) async fn until_slots(&self) {
+        let mut is_awaited = self.ownership.is_awaited.subscribe();
+        let _the_sender_is_ours = is_awaited.wait_for(|it| !it).await;
     }
 
     pub(crate) fn is_clustered(&self) -> bool {
-        self.ownership.0.load().is_some()
+        self.ownership.current.load().is_some()
     }
 
     pub(crate) fn owns(&self, key: &[u8]) -> bool {
-        self.ownership.0.load().as_ref().is_none_or(|it| it.slots.has_key(key))
+        self.ownership.current.load().as_ref().is_none_or(|it| it.slots.has_key(key))
     }
 
     /// Whether its slot has been ours throughout, since that generation of the ownership.
     pub(super) fn has_owned_since(&self, key: &[u8], generation: u32) -> bool {
-        self.ownership.0.load().as_ref().is_none_or(|it| it.has_held_since(key, generation))
+        self.ownership.current.load().as_ref().is_none_or(|it| it.has_held_since(key, generation))
     }
 
     /// Call it before gained slots are served.
@@ -82,9 +101,10 @@ impl Engine {
             sharing,
             census: None.into(),
         };
-        self.ownership.0.store(Some(Arc::new(new)));
+        self.ownership.current.store(Some(Arc::new(new)));
         if !gained.is_empty() {
             self.shield_gained_slots();
+            self.ownership.is_awaited.send_replace(false);
         }
         if !lost.is_empty() {
             // Nothing here will tell tracking clients when those keys change.

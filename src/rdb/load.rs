@@ -9,7 +9,7 @@ use super::{
 use crate::{
     base::{Error, number::parse_int},
     engine::{Engine, Event, Intent, Origin, Tx, TxError},
-    keyspace::{Db, Entry},
+    keyspace::{Db, Entry, Meta},
     store::KeyChange,
 };
 
@@ -84,7 +84,9 @@ pub(crate) fn load_slots(
     let (_, libraries) = read_keys(engine, input, Expired::Kept, |batch| {
         store(engine, Intent::Grow, batch, |tx, key, entry| {
             admit()?;
+            // Under the other node's epoch a copy could be void here before it is adopted.
             let meta = entry.meta();
+            entry.set_meta(Meta { freshness: None, ..meta });
             tx.put_entry(key, entry, Event::SILENT)?;
             meta.copy().map_or(Ok(()), |_| tx.repeat(key, KeyChange::SetMeta(meta)))
         })

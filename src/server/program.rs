@@ -195,6 +195,9 @@ fn start_and_serve(mut config: Config, process: &mut Process) -> Result<(), Erro
     let mode = if may_follow { Mode::FOLLOWING } else { Mode::empty() };
     let options = Options { folder, databases, limits, resident_bytes, ..Options::default() };
     let engine = Engine::open_in_mode(options, mode)?;
+    if config.cluster_enabled != ClusterMode::No {
+        engine.expect_slots();
+    }
     let served = runtime.block_on(async {
         let (file, runtime) = (config.namespaces.as_deref(), tokio::runtime::Handle::current());
         engine.start_shield(Vec::new(), file, &runtime)?;

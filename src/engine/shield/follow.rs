@@ -67,6 +67,8 @@ struct FeedConsumer {
     scan_began: Instant,
     /// Of the slots whose ids the latest scan was for.
     scan_generation: u32,
+    /// How many slots that ownership had.
+    scan_slots: usize,
     next_scan: Option<Instant>,
     rested: Instant,
     retry: Duration,
@@ -106,6 +108,7 @@ pub(super) async fn keep_in_step(engine: Arc<Engine>, namespace: Arc<ActiveNames
         scan: Fuse::terminated(),
         scan_began: now,
         scan_generation: 0,
+        scan_slots: 0,
         rested: now,
         retry: FIRST_RETRY,
         recorded: now,
@@ -309,6 +312,7 @@ impl FeedConsumer {
 
     fn start_scan_if_due(&mut self) {
         if !self.scan.is_terminated()
+            || self.engine.awaits_slots()
             || self.next_scan.take_if(|due| *due <= Instant::now()).is_none()
         {
             return;
@@ -321,6 +325,7 @@ impl FeedConsumer {
         self.scan_began = Instant::now();
         let ownership = engine.ownership();
         self.scan_generation = ownership.as_ref().map_or(0, |it| it.generation);
+        self.scan_slots = ownership.as_ref().map_or(0, |it| it.slots.len());
         if wants_filter {
             self.filter.begin_scan();
         }
@@ -409,10 +414,11 @@ impl FeedConsumer {
         };
         let drifted = filter.false_positives >= DRIFT_FALSE_POSITIVES
             && filter.false_positive_rate > self.namespace.policy.false_positive * DRIFT_FACTOR;
-        let has_gained_slots =
-            self.engine.ownership().is_some_and(|it| it.generation > self.scan_generation);
-        if (drifted || has_gained_slots || filter.ids > filter.capacity)
-            && self.retry == FIRST_RETRY
+        // The ids of lost slots only take room, so a few are not worth a scan of the source.
+        let has_other_slots = self.engine.ownership().is_some_and(|it| {
+            it.generation > self.scan_generation || self.scan_slots >= (2 * it.slots.len()).max(1)
+        });
+        if (drifted || has_other_slots || filter.ids > filter.capacity) && self.retry == FIRST_RETRY
         {
             self.next_scan = Some(self.next_scan.map_or(self.rested, |due| due.min(self.rested)));
         }

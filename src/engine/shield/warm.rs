@@ -28,6 +28,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const MAX_RETRY: Duration = Duration::from_secs(600);
 
 pub(super) async fn keep_warm(engine: Arc<Engine>, namespace: Arc<ActiveNamespace>) {
+    engine.until_slots().await;
     tokio::join!(
         keep_pins(&engine, &namespace),
         async {
