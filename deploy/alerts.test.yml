@@ -23,6 +23,15 @@ tests:
       - {series: 'seawall_store_live_bytes', values: 80x9 95x20}
       - {series: 'seawall_store_limit_bytes', values: 100x30}
       - {series: 'seawall_replication_link_up', values: 0 1x8 0x20}
+      - {series: 'seawall_cluster_etcd_up', values: 0 1x8 0x20}
+      - {series: 'seawall_cluster_slots{state="up",instance="a"}', values: 16384x9 8192x20}
+      - {series: 'seawall_cluster_slots{state="down",instance="a"}', values: 8192 0x8 8192x20}
+      - {series: 'seawall_cluster_slots{state="down",instance="b"}', values: 0x9 8192x20}
+      - {series: 'seawall_cluster_serving{instance="a"}', values: 0 1x8 0x20}
+      - {series: 'seawall_cluster_node_info{instance="a",role="primary"}', values: 1x30}
+      - {series: 'seawall_cluster_serving{instance="b"}', values: 0x30}
+      - {series: 'seawall_cluster_node_info{instance="b",role="replica"}', values: 1x30}
+      - {series: 'seawall_cluster_failed_moves_total', values: 0x19 1x10}
     promql_expr_test:
       - expr: count_over_time(ALERTS{alertstate="firing"}[10m])
         eval_time: 9m
@@ -90,3 +99,23 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: "This replica is not following its primary."}
+      - alertname: SeawallEtcdUnreachable
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "etcd does not answer, so no replica can take over."}
+      - alertname: SeawallSlotsDown
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: critical, state: down}
+            exp_annotations: {summary: "8192 slots are down."}
+      - alertname: SeawallNodeNotServing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: "This primary reaches neither its replicas nor etcd, and refuses commands."}
+      - alertname: SeawallMoveFailed
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A move of slots failed; CLUSTER GETSLOTMIGRATIONS says why."}

@@ -77,3 +77,27 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "This replica is not following its primary."}
+
+      - alert: SeawallEtcdUnreachable
+        expr: seawall_cluster_etcd_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "etcd does not answer, so no replica can take over."}
+
+      - alert: SeawallSlotsDown
+        # Every node reports it, and one alert is enough. Give each cluster a job of its own.
+        expr: max by (job, state) (seawall_cluster_slots{state!="up"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $value }} slots are {{ $labels.state }}."}
+
+      - alert: SeawallNodeNotServing
+        expr: seawall_cluster_serving == 0 and on (job, instance) seawall_cluster_node_info{role="primary"}
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "This primary reaches neither its replicas nor etcd, and refuses commands."}
+
+      - alert: SeawallMoveFailed
+        expr: max by (job) (increase(seawall_cluster_failed_moves_total[15m])) > 0
+        labels: {severity: warning}
+        annotations: {summary: "A move of slots failed; CLUSTER GETSLOTMIGRATIONS says why."}

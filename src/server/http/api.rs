@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     Watch,
+    cluster::Picture,
     history::{Scope, Tick, Trail},
     incidents::Incident,
     layers::{LAYERS, reads},
@@ -46,6 +47,7 @@ fn describe(watch: &Watch, visitor: &Visitor, focus: Focus) -> Value {
         "version": env!("CARGO_PKG_VERSION"),
         "uptime": shared.vitals.started.elapsed().as_secs(),
         "topology": judge.topology,
+        "cluster": shared.cluster.get().map(|cluster| Picture::of(cluster)),
         "connect": connect(&shared.config.load()),
         "needs_password": shared.users.default.needs_password(),
         "is_unused": !judge.service.has_had_commands() && history.keys == 0,

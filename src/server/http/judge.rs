@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::{
+    cluster::Failures,
     history::{History, Scope},
     incidents::Incidents,
     notices::{self, Notice, State, Tone},
@@ -24,6 +25,7 @@ pub(super) struct Judge {
     pub(super) service: Service,
     pub(super) topology: Topology,
     pub(super) incidents: Incidents,
+    pub(super) failed_moves: Failures,
 }
 
 type Fields = BTreeMap<String, String>;
@@ -37,7 +39,8 @@ fn fields(describe: impl FnOnce(&mut dyn FnMut(&str, &dyn std::fmt::Display))) -
 impl Judge {
     pub(super) fn begin(shared: &Shared) -> Self {
         let service = Service::begin(&shared.observed.statistics);
-        Self { service, topology: Topology::default(), incidents: Incidents::default() }
+        let (topology, incidents, failed_moves) = Default::default();
+        Self { service, topology, incidents, failed_moves }
     }
 
     pub(super) fn advance(&mut self, shared: &Shared, history: &History) {
@@ -72,6 +75,9 @@ impl Judge {
             backup_failed: history.backup_failed,
             ..state(shared)
         };
+        if let Some(cluster) = shared.cluster.get() {
+            all.extend(self.failed_moves.advance(cluster, now));
+        }
         all.extend(notices::of_clients(&served, &state));
         all.extend(notices::of_replication(&self.topology, config.repl_ping_replica_period));
         all.extend(traffic);

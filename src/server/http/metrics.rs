@@ -12,12 +12,14 @@ use prometheus_client::{
 
 use super::{
     Failure, Watch,
+    cluster::Picture,
     history::{Scope, scopes},
     layers::{LAYERS, reads},
     unavailable,
     verdict::Pattern,
 };
 use crate::{
+    base::slots::SLOTS,
     engine::{BreakerState, Counter, Histogram, NamespaceReport, Statistics, Timings},
     session::{Event, SPECS, Shared},
 };
@@ -55,6 +57,7 @@ impl Collector for Scrape {
         sources(out, &reports)?;
         traffic(out, &self.0)?;
         server(out, shared, &totals)?;
+        cluster(out, &self.0)?;
         commands(out, shared)
     }
 }
@@ -256,6 +259,41 @@ fn server(out: &mut Output, shared: &Shared, totals: &Statistics) -> fmt::Result
     out.one("replication_offset_bytes", "The position in the replication stream.", replication.offset as f64)?;
     out.one("replication_replicas", "Connected replicas.", replication.replicas as f64)?;
     out.one("replication_lag_bytes", "What the slowest replica has not acknowledged.", replication.lag_bytes as f64)
+}
+
+/// Only this node has series of its own, so that a cluster's series grow in step with its nodes.
+#[rustfmt::skip]
+fn cluster(out: &mut Output, watch: &Watch) -> fmt::Result {
+    let Some(picture) = watch.shared.cluster.get().map(|cluster| Picture::of(cluster)) else { return Ok(()) };
+    let label = |name, value: &str| and(Labels::new(), name, value);
+    let role = |is_primary| label("role", if is_primary { "primary" } else { "replica" });
+    let own = picture.own();
+    out.family("cluster_node_info", "This node's id, shard and role.",
+        own.map(|it| (and(and(role(it.is_primary), "node", &it.id), "shard", &it.shard), 1.0)))?;
+    out.one("cluster_serving", "Whether this node answers for its shard's slots.", flag(picture.hindrance.is_none()))?;
+    out.one("cluster_shard_slots", "The slots of this node's shard.", own.map_or(0, |it| it.slots) as f64)?;
+    out.one("cluster_shard_successors", "The replicas of this node's shard that could take over.",
+        own.map_or(0, |it| picture.successors(&it.shard)) as f64)?;
+    out.family("cluster_etcd_up", "Whether etcd answers this node.", picture.etcd_is_up.map(|it| (Labels::new(), flag(it))))?;
+    out.one("cluster_epoch", "The changes in this node's map.", picture.epoch as f64)?;
+
+    let nodes = [true, false].into_iter().flat_map(|is_primary| [(is_primary, true, "up"), (is_primary, false, "down")]);
+    out.family("cluster_nodes", "The cluster's nodes, as this one sees them.", nodes.map(|(is_primary, is_up, state)| {
+        let such = picture.members.iter().filter(|it| (it.is_primary, it.is_up) == (is_primary, is_up));
+        (and(role(is_primary), "state", state), such.count() as f64)
+    }))?;
+    let (down, unassigned) = (picture.lost_primaries().map(|it| it.slots).sum(), picture.unassigned_slots);
+    let slots = [("up", SLOTS - down - unassigned), ("down", down), ("unassigned", unassigned)];
+    out.family("cluster_slots", "The cluster's slots, by the state of their primary.",
+        slots.map(|(state, count)| (label("state", state), count as f64)))?;
+
+    out.one("cluster_moves", "Moves of slots that are running in the cluster.", picture.moves.len() as f64)?;
+    let progress = |pick: fn((u64, u64)) -> u64| picture.moves.iter().filter_map(move |it| {
+        Some((and(and(label("move", &it.id), "from", &it.from), "to", &it.to), pick(it.progress?) as f64))
+    });
+    out.family("cluster_move_keys", "Keys that a running move has copied.", progress(|(keys, _)| keys))?;
+    out.family("cluster_move_expected_keys", "An estimate of all that it has to copy.", progress(|(_, all)| all))?;
+    out.one("cluster_failed_moves", "Moves of slots that this node has seen fail.", Count(watch.judge.lock().failed_moves.count))
 }
 
 fn commands(out: &mut Output, shared: &Shared) -> fmt::Result {

@@ -6,6 +6,7 @@
 //! the page's overview, so both go on while a script holds one.
 
 mod api;
+mod cluster;
 mod explain;
 mod guard;
 mod history;
@@ -33,6 +34,7 @@ use axum::{
     middleware,
     routing::get,
 };
+use cluster::Hindrance;
 use history::{History, Reading};
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
@@ -195,13 +197,17 @@ async fn serve(listener: TcpListener, routes: Router, config: Config) {
     }
 }
 
-/// A failing source or a full disk leaves the server ready: it still answers what it can.
+/// A failing source, a full disk, or the loss of etcd or of another shard leaves the server ready: it
+/// still answers what it can.
 async fn readiness(State(site): State<Site>) -> Result<&'static str, Failure> {
     let shared = &site.watch()?.shared;
     match shared.engine.role.mode() {
         _ if shared.shutdown.is_cancelled() => Err(unavailable("stopping")),
         mode if mode.contains(Mode::LOADING) => Err(unavailable("loading")),
         mode if mode.contains(Mode::CUT_OFF) => Err(unavailable("cut off from the primary")),
-        _ => Ok("ready\n"),
+        _ => match shared.cluster.get().and_then(|cluster| Hindrance::of(cluster)) {
+            Some(hindrance) => Err(unavailable(hindrance.reason())),
+            None => Ok("ready\n"),
+        },
     }
 }

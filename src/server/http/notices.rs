@@ -150,6 +150,10 @@ fn refusal(code: &str, text: &str) -> Option<(&'static str, &'static str)> {
             "Reads are refused by replica-serve-stale-data",
             "This replica is cut off from its primary.",
         ),
+        "CLUSTERDOWN" => (
+            "Commands are refused while their slots are down",
+            "CLUSTER INFO and CLUSTER NODES show what this node knows.",
+        ),
         "LOADING" => ("The data is still loading", "Clients are served once it has ended."),
         "IOERR" | "MISCONF" => ("The disk is failing", "INFO persistence and the log say more."),
         "UNAVAILABLE" => (

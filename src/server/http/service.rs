@@ -33,7 +33,7 @@ pub(super) struct Served {
     /// Also those that were refused.
     pub(super) commands: u64,
     writes: u64,
-    /// By their code.
+    /// By their code. `MOVED` is none: it is how a cluster's clients find their way.
     pub(super) errors: BTreeMap<String, ErrorCount>,
     /// Of commands' runs, and of their waits.
     p99_nanos: Option<u64>,
@@ -80,7 +80,7 @@ impl Served {
             times += command;
         }
         served.p99_nanos = (times.calls() > 0).then(|| times.percentile_nanos(99.0));
-        for (code, now) in &later.errors {
+        for (code, now) in later.errors.iter().filter(|(code, _)| *code != "MOVED") {
             // `CONFIG RESETSTAT` starts these counts again.
             let before = earlier.errors.get(code).map_or(0, |it| it.count);
             if let count @ 1.. = now.count.checked_sub(before).unwrap_or(now.count) {

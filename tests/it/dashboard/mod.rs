@@ -1,6 +1,7 @@
 //! What `http-port` serves, seen by an HTTP client, by promtool and by Chromium.
 
 mod browser;
+mod cluster;
 mod page;
 mod trouble;
 
@@ -144,6 +145,10 @@ fn metrics_count_each_layer_and_satisfy_promtool() {
         wait_until(layer, || site.metric(&series) == reads);
     }
 
+    assert_promtool_accepts(&site);
+}
+
+fn assert_promtool_accepts(site: &Site) {
     let Some(promtool) = system_program("promtool") else { return };
     let (dir, mut check) = (site.server.dir(), Command::new(promtool));
     fs::write(dir.join("metrics"), site.get("/metrics").body).unwrap();
@@ -159,6 +164,8 @@ fn alerts_pass_their_tests_and_what_is_shipped_names_real_metrics() {
     let metrics = wait_for("the disk is measured", || {
         Some(site.get("/metrics").body).filter(|text| text.contains("store_limit_bytes"))
     });
+    let node = Site::start(Builder::seawall().args(&["--cluster-enabled", "emulated"]));
+    let metrics = metrics + &node.get("/metrics").body;
     let names = regex::Regex::new("(seawall_[a-z_]+?)(?:_bucket|_count|_sum)?\\b").unwrap();
     for file in ["alerts.yml", "grafana.json", "../docs/monitoring.md"] {
         let text = fs::read_to_string(Path::new(DEPLOY).join(file)).unwrap();

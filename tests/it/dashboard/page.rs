@@ -141,3 +141,52 @@ fn a_dead_database_is_one_notice_that_gives_the_reason_also_on_a_phone() {
     }
     assert_eq!(browser.faults, [""; 0]);
 }
+
+#[cfg(all(feature = "postgres", feature = "mysql"))]
+#[test]
+#[ignore = "takes docs/dashboard.png, in two minutes"]
+fn the_picture_in_the_manual() {
+    use std::time::{Duration, Instant};
+
+    use crate::support::database::{Database, Engine, PASSWORD};
+
+    let (mut browser, database) =
+        (Browser::start().unwrap(), Database::with_feed(Engine::Postgres).unwrap());
+    let mut namespaces = format!("[sources.shop]\nurl = '{}'\n", database.url());
+    for (name, rows) in [("user", 5000), ("product", 300)] {
+        database.run(&format!("CREATE TABLE {name}s (id bigint PRIMARY KEY, name text)"));
+        database.fill(&format!("{name}s"), "n, md5(n::text)", rows);
+        namespaces += &format!(
+            "[[namespaces]]\nprefix = '{name}:'\nsource = 'shop'\ntable = '{name}s'\n\
+             warm = 'SELECT id FROM {name}s WHERE id <= 1000'\n"
+        );
+    }
+    let builder = Builder::seawall().env("SHOP_PASSWORD", PASSWORD).file("n.toml", namespaces);
+    let site = Site::start(builder.args(&["--namespaces", "n.toml", "--maxmemory", "512mb"]));
+    let dark =
+        serde_json::json!({ "features": [{ "name": "prefers-color-scheme", "value": "dark" }] });
+    browser.call("Emulation.setEmulatedMedia", dark);
+    browser.open(&format!("http://127.0.0.1:{}/", site.port));
+
+    let (mut client, began) = (site.server.client(), Instant::now());
+    let popular = |count: f64| count.powf(fastrand::f64().powi(2)) as u64;
+    for tenth in 0..1230 {
+        let flood = if tenth < 700 { 0 } else { (tenth - 700).min(60) * 6 };
+        let usual = 200 + (20.0 * (f64::from(tenth) / 70.0).sin()) as u32;
+        let requests = (0..usual + flood).map(|number| match (number < usual, number % 10) {
+            (true, 0) => format!("SET session:{} active EX 60", fastrand::u16(..)),
+            (true, 1 | 2) => format!("GET product:{}", popular(300.0)),
+            (true, _) => format!("GET user:{}", popular(5000.0)),
+            (false, 0) => {
+                format!("GET user:{}", ["admin", "null", "<script>"][popular(4.0) as usize - 1])
+            }
+            (false, _) => format!("GET user:{}", fastrand::u32(10_000..10_000_000)),
+        });
+        client.pipeline(requests.map(|line| crate::support::split_words(&line)));
+        if tenth == 1200 {
+            browser.run("key.value = 'user:7654321'; explain.requestSubmit()");
+        }
+        std::thread::sleep((Duration::from_millis(100) * tenth).saturating_sub(began.elapsed()));
+    }
+    browser.screenshot("dashboard");
+}

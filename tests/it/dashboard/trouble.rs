@@ -14,14 +14,19 @@ use crate::support::{Builder, PATIENCE, Server, http_mock::HttpMock};
 
 impl Site {
     /// Those that are current, or else those that have ended.
-    fn notices(&self, are_current: bool) -> Vec<Json> {
+    pub(super) fn notices(&self, are_current: bool) -> Vec<Json> {
         let all = self.overview("")["findings"].as_array().unwrap().clone();
         all.into_iter().filter(|it| it["is_current"] == are_current).collect()
     }
 
     /// Repeats `traffic` until such a notice has `words`.
     #[track_caller]
-    fn await_notice(&self, is_current: bool, words: &str, mut traffic: impl FnMut()) -> Json {
+    pub(super) fn await_notice(
+        &self,
+        is_current: bool,
+        words: &str,
+        mut traffic: impl FnMut(),
+    ) -> Json {
         let start = Instant::now();
         loop {
             traffic();

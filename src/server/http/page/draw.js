@@ -71,6 +71,17 @@ export function bar(parts) {
   return element("div", "bar", ...pieces);
 }
 
+/** Marks `ranges`, each a first and a last of `size` places.
+ * @type {(colour: string, ranges: number[][], size: number) => HTMLElement} */
+export function strip(colour, ranges, size) {
+  const pieces = ranges.map(([first, last]) => {
+    const piece = tinted(colour, element("i", ""));
+    Object.assign(piece.style, { left: `${(100 * first) / size}%`, width: `max(1px, ${(100 * (last + 1 - first)) / size}%)` });
+    return piece;
+  });
+  return element("div", "bar strip", ...pieces);
+}
+
 /** The seconds that a chart spans. */
 const SPAN = 120;
 

@@ -1,6 +1,6 @@
 // Asks the server for its overview each second, and shows it. `api.rs` makes what is read here.
 
-import { badge, bar, bytes, count, duration, element, identified, millis, percent, smallPercent, sparkline, stack, tinted } from "./draw.js";
+import { badge, bar, bytes, count, duration, element, identified, millis, percent, smallPercent, sparkline, stack, strip, tinted } from "./draw.js";
 import { morph } from "./morph.js";
 import { incidents, outage, verdict } from "./verdict.js";
 
@@ -8,6 +8,7 @@ import { incidents, outage, verdict } from "./verdict.js";
 
 const POLL_MILLIS = 1000;
 const PATIENCE_MILLIS = 4000;
+const SLOTS = 16384;
 
 /** @type {(id: string) => HTMLElement} */
 const byId = (id) => document.getElementById(id);
@@ -54,12 +55,12 @@ function showVerdict(overview) {
 }
 
 /** @type {(overview: Json) => void} */
-function showGuide({ connect: { port, tls_port, socket }, needs_password, namespaces, is_unused }) {
+function showGuide({ connect: { port, tls_port, socket }, needs_password, namespaces, is_unused, cluster }) {
   const host = location.hostname.replace(/[[\]]/g, "");
   const place = port ? `-h ${host} -p ${port}` : tls_port ? `--tls -h ${host} -p ${tls_port}` : `-s ${socket}`;
   const login = needs_password ? "USER:PASSWORD@" : "";
   const url = port || tls_port ? `redis${port ? "" : "s"}://${login}${location.hostname}:${port || tls_port}` : `unix://${login}${socket}`;
-  fill("cli", [new Text(`redis-cli ${place}${needs_password ? " --askpass" : ""}`)]);
+  fill("cli", [new Text(`redis-cli ${cluster ? "-c " : ""}${place}${needs_password ? " --askpass" : ""}`)]);
   fill("url", [new Text(url)]);
   byId("unshielded").hidden = namespaces.some((it) => it.source);
   if (!latest) byId("guide").open = is_unused;
@@ -164,6 +165,39 @@ function showReplication({ topology: { primary, replicas } }) {
   byId("replication").hidden = !rows.length;
 }
 
+/** @type {(member: Json) => HTMLElement} */
+function memberRow({ id, address, is_self, is_primary, is_up, is_successor, slots, ranges }) {
+  const state = !is_up ? badge("bad", "down") : is_primary ? badge("good", "up") : is_successor ? badge("good", "can take over") : badge("warn", "catching up");
+  const listed = ranges.map(([first, last]) => (first === last ? first : `${first}–${last}`)).join(", ");
+  return identified(id, element("li", is_primary ? "" : "replica",
+    Object.assign(element("span", "", is_primary ? "Primary " : "Replica ", element("code", "", address), is_self && element("small", "", " this node")), { title: id }),
+    element("span", "", state),
+    is_primary && Object.assign(strip(is_up ? "accent" : "bad", ranges, SLOTS), { title: listed }),
+    is_primary && element("span", "soft", `${slots.toLocaleString("en")} slots`)));
+}
+
+/** @type {(move: Json) => HTMLElement} */
+function moveRow({ id, from, to, slots, progress }) {
+  const [keys, expected] = progress ?? [0, 0];
+  return identified(id, element("li", "",
+    element("span", "", `Moving ${slots.toLocaleString("en")} slots from `, element("code", "", from), " to ", element("code", "", to)),
+    bar([["source", Math.min(keys / expected, 1)]]),
+    element("span", "soft", progress ? `${count(keys)} of about ${count(Math.max(keys, expected))} keys` : "waiting")));
+}
+
+/** @type {(overview: Json) => void} */
+function showCluster({ cluster }) {
+  byId("cluster").hidden = !cluster;
+  if (!cluster) return;
+  const { members, moves, epoch, etcd_is_up } = cluster;
+  fill("cluster_state", etcd_is_up === null ? [new Text("emulated by this one server")] : [
+    new Text(`${members.length} ${members.length === 1 ? "node" : "nodes"}, epoch ${epoch} `),
+    etcd_is_up ? badge("good", "etcd answers") : badge("bad", "etcd does not answer"),
+  ]);
+  fill("moves", moves.map(moveRow));
+  fill("nodes", members.map(memberRow));
+}
+
 /** @type {(id: string, keys: Json[] | null) => void} */
 function showKeys(id, keys) {
   const rows = (keys ?? []).map(({ db, key, cut, rate }) => {
@@ -205,7 +239,7 @@ function show(overview) {
   const { version, topology, uptime, clients } = overview;
   fill("about", [version, topology.primary ? "replica" : "primary", `up ${duration(uptime)}`,
     `${count(clients)} ${clients === 1 ? "client" : "clients"}`].map((text, at) => new Text(at ? ` · ${text}` : text)));
-  [showVerdict, showTiles, showLayers, showNamespaces, showReplication].forEach((part) => part(overview));
+  [showVerdict, showTiles, showLayers, showNamespaces, showCluster, showReplication].forEach((part) => part(overview));
   ["hottest", "most_missed"].forEach((id) => showKeys(id, overview[id]));
 }
 

@@ -7,8 +7,8 @@ import { badge, duration, element, identified } from "./draw.js";
 /** The colour and the label of each tone. @type {Record<string, string[]>} */
 const TONES = { held: ["warn", "good", "held off"], warn: ["warn", "warn", "worth a look"], bad: ["bad", "bad", "needs attention"] };
 
-/** Long counts in the server's sentences, with separators. @type {(text: string) => string} */
-const grouped = (text) => text.replace(/\b\d{4,}\b/g, (digits) => Number(digits).toLocaleString("en"));
+/** Long counts in the server's sentences, with separators. A port is no count. @type {(text: string) => string} */
+const grouped = (text) => text.replace(/(?<!:)\b\d{4,}\b/g, (digits) => Number(digits).toLocaleString("en"));
 
 /** @type {(colour: string, heading: (Node | string)[], ...lines: (Node | string | null | false)[]) => HTMLElement} */
 const card = (colour, heading, ...lines) =>
