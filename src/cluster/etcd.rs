@@ -118,6 +118,9 @@ fn parse(line: &[u8]) -> Result<Value, Failure> {
     let error = if answer["error"].is_object() { &answer["error"] } else { &answer };
     match (error["message"].as_str(), number(&error["grpc_code"]).max(number(&error["code"]))) {
         (None, _) => Ok(answer.get_mut("result").map(Value::take).unwrap_or(answer)),
+        (Some(message), INVALID_ARGUMENT) if message.ends_with("user name is empty") => {
+            Err(Failure::Refused("it needs cluster-etcd-user and cluster-etcd-password".into()))
+        }
         (Some(message), INVALID_ARGUMENT | PERMISSION_DENIED | RESOURCE_EXHAUSTED) => {
             Err(Failure::Refused(message.into()))
         }

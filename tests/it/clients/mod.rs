@@ -19,13 +19,13 @@ fn subject() -> Server {
     }
 }
 
-fn script(name: &str) -> PathBuf {
+pub fn script(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/it/clients").join(name)
 }
 
 /// Runs a program to its successful end, and returns what it printed.
 #[track_caller]
-fn output_of(command: Command, input: &[u8]) -> String {
+pub fn output_of(command: Command, input: &[u8]) -> String {
     let folder = tempfile::tempdir().unwrap();
     let input_file = folder.path().join("input");
     fs::write(&input_file, input).unwrap();

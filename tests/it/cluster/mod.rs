@@ -1,11 +1,15 @@
 //! Cluster mode, on a real etcd.
 
+mod clients;
 mod failover;
 #[cfg(target_os = "linux")]
 mod faults;
 mod membership;
 mod moves;
 mod protocol;
+mod security;
+#[cfg(all(feature = "postgres", feature = "mysql"))]
+mod shield;
 #[cfg(feature = "http-source")]
 mod turns;
 
