@@ -52,6 +52,18 @@ impl Context {
         self.cluster.router.until(|routing| routing.map.head.epoch >= epoch).await;
     }
 
+    /// Call it before held commands are sent to a shard's primary, which would send them back until
+    /// it has our map. Clients give up after a few such rounds.
+    async fn until_installed_at(&self, primary: impl FnOnce(&Map) -> Option<&Id>) {
+        let map = self.directory.view().map;
+        let Some(node) = primary(&map).filter(|it| **it != self.cluster.id) else { return };
+        let Some(node) = map.nodes.get(node) else { return };
+        let request = ["SW.NODE", "AWAIT", &map.head.epoch.to_string()];
+        let patience = super::node_timeout(&self.host.config()) / 4;
+        let _sent_there_anyway =
+            timeout(patience, self.cluster.peers.ask(&node.endpoint, &request)).await;
+    }
+
     /// The source's side.
     pub(super) async fn export(self, id: Id, slots: SlotSet) {
         let (replication, purpose) = (self.host.replication(), Purpose::Move(id.clone()));
@@ -76,7 +88,12 @@ impl Context {
                             Ok(())
                         };
                         let _tried_again_if_it_failed = self.directory.change(switch).await;
-                        self.until_installed().await;
+                        let at_target = self.until_installed_at(|map| {
+                            let done =
+                                map.moves.get(&id).filter(|it| it.state == MoveState::Done)?;
+                            Some(&map.shards.get(&done.to)?.primary)
+                        });
+                        tokio::join!(self.until_installed(), at_target);
                     }
                 }
                 sleep(BETWEEN_PAUSES).await;
@@ -171,7 +188,9 @@ impl Context {
                 _ => Ok(()),
             };
             let _given_up_below = self.directory.change(promote).await;
-            self.until_installed().await;
+            let at_successor =
+                self.until_installed_at(|map| Some(&map.shard_of(&self.cluster.id)?.1.primary));
+            tokio::join!(self.until_installed(), at_successor);
         }
         self.host.hold_writes(false);
         drop(frozen);

@@ -2,7 +2,9 @@
 //!
 //! The primaries carry the moves out, so those that have begun go on if this node stops.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
+
+use tokio::time::timeout;
 
 use super::{
     Directory, View,
@@ -18,6 +20,7 @@ use crate::{
 
 /// So many are asked for at once, which keeps a change within etcd's bound on a transaction.
 const MOVES_PER_ROUND: usize = 16;
+const WATCH_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Some slots, their shard if they have one, and the shard that is to have them.
 type Transfer = (SlotSet, Option<Id>, Id);
@@ -71,7 +74,10 @@ impl Directory {
     pub(crate) async fn rebalance(&self, drained: Option<Id>) -> Result<(), Error> {
         let refused = |reason: String| Error::new(ErrorKind::Refused, reason);
         let (mut views, mut asked) = (self.subscribe(), BTreeSet::new());
-        self.refresh().await?;
+        // A node that has just joined must get its part, though the watch has not told of it yet.
+        let present = self.refresh().await?;
+        let has_heard = |view: &View| present.keys().all(|id| view.presences.contains_key(id));
+        let _or_one_has_left = timeout(WATCH_PATIENCE, views.wait_for(has_heard)).await.map(drop);
         loop {
             let view = views.borrow_and_update().clone();
             let (map, presences) = (&view.map, &view.presences);

@@ -186,7 +186,10 @@ fn decide(
     may_touch_any: bool,
 ) -> Outcome {
     let Some(routing) = session.route.routing.clone() else { return Ok(()) };
-    if let Some(slot) = slot.filter(|&slot| !session.route.serves(&routing, slot, kind)) {
+    // A slot that has just left is held below until its new owner knows.
+    let is_frozen = |slot| routing.frozen.as_ref().is_some_and(|(frozen, _)| frozen.contains(slot));
+    let is_elsewhere = |&slot: &_| !session.route.serves(&routing, slot, kind) && !is_frozen(slot);
+    if let Some(slot) = slot.filter(is_elsewhere) {
         let owner =
             routing.owner(slot).ok_or(CommandError::coded("CLUSTERDOWN Hash slot not served"))?;
         let (host, port) = session.address_of(&owner.endpoint);

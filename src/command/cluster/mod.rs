@@ -79,6 +79,8 @@ pub(super) static FAMILY: Family = Family::new("cluster", Acl::empty(), &[
     Command::session("sw.drain", Exactly(2), operate::rebalance).flags(OPERATOR)
         .docs("0.2.0", "O(all keys)", "node-id", "Moves a primary's slots to the others, and answers when that is done."),
     Command::container("sw.node", &[
+        Command::session("await", Exactly(3), nodes::await_epoch).flags(ADMIN).flags(&[Flags::ALLOW_BUSY, Flags::SKIP_MONITOR])
+            .docs("0.2.0", "O(1)", "epoch", "Answers once this node routes by a map that is so new."),
         Command::session("borrow", Exactly(6), nodes::borrow).flags(ADMIN).flags(&[Flags::ALLOW_BUSY, Flags::SKIP_MONITOR])
             .docs("0.2.0", "O(1)", "source turn shortest-milliseconds longest-milliseconds", "Waits for a turn to ask a source."),
         Command::session("hello", Exactly(3), nodes::hello).flags(ADMIN).flags(&[Flags::ALLOW_BUSY, Flags::SKIP_MONITOR])

@@ -19,6 +19,22 @@ fn period(args: &mut Args) -> Result<Duration, CommandError> {
     Ok(Duration::from_millis(millis.min(86_400_000).cast_unsigned()))
 }
 
+pub(super) fn await_epoch(
+    session: &mut Session,
+    _: &mut Tx,
+    mut args: Args,
+    _: &mut Reply,
+) -> Outcome {
+    let (cluster, epoch) = (cluster(session)?, args.int()?.cast_unsigned());
+    session.next = Some(Next::Await(Box::pin(async move {
+        cluster.router.until(|routing| routing.map.head.epoch >= epoch).await;
+        let mut reply = Reply::default();
+        reply.ok();
+        reply
+    })));
+    Ok(())
+}
+
 pub(super) fn borrow(session: &mut Session, _: &mut Tx, mut args: Args, _: &mut Reply) -> Outcome {
     let (cluster, source, id) = (cluster(session)?, args.bytes()?.to_vec(), args.bytes()?.to_vec());
     let times = [period(&mut args)?, period(&mut args)?];

@@ -4,7 +4,7 @@ use std::{
     net::{SocketAddr, TcpStream},
     process::Command,
     thread::{self, JoinHandle},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use redis::{Commands, RedisResult, Script, cluster::ClusterClientBuilder};
@@ -132,6 +132,34 @@ fn libraries_lose_and_double_nothing_from_three_nodes_to_four_and_back() {
     libraries.await_rounds();
     libraries.finish();
     assert_eq!(key_count(&cluster.nodes[fourth]), 0);
+}
+
+/// Libraries give up after a few redirections, however short the time that they took.
+#[test]
+fn the_node_that_moved_names_does_not_send_the_client_back() {
+    let Some(mut cluster) = Cluster::start(1, &["--cluster-node-timeout", "240000"]) else {
+        return;
+    };
+    let (target, mut from) = (cluster.add(), 0);
+    let replica = cluster.add_replica(0);
+    for to in [target, 0, target, 0, replica, 0] {
+        let [mut old, mut new] = [from, to].map(|node| cluster.nodes[node].client());
+        let mut operator =
+            cluster.nodes[if target == from || target == to { from } else { to }].client();
+        if target == from || target == to {
+            let id = node_id(&cluster.nodes[to]);
+            operator.send(&format!("CLUSTER MIGRATESLOTS SLOTSRANGE 15495 15495 NODE {id}"));
+        } else {
+            cluster.await_successor(from, to);
+            operator.send("CLUSTER FAILOVER");
+        }
+        let began = Instant::now();
+        while !old.run("GET a").is_error("MOVED") {
+            assert!(began.elapsed() < PATIENCE, "{}", operator.read());
+        }
+        new.check("GET a", "nil");
+        from = to;
+    }
 }
 
 #[test]
