@@ -368,6 +368,12 @@ impl Tx<'_> {
         Ok(place.live().map(|slot| self.db_shard(place.lock).entry(slot)))
     }
 
+    /// [`inspect`](Self::inspect) that reads no value from the disk.
+    pub(crate) fn inspect_summary(&mut self, key: &[u8]) -> Result<Option<Summary>, TxError> {
+        let place = self.locate(key, Purpose::Upkeep)?;
+        Ok(place.live().map(|slot| self.db_shard(place.lock).entry(slot).summary()))
+    }
+
     /// Counts a use of the key even for a client whose reads do not. Says whether it exists.
     pub(crate) fn touch(&mut self, key: &[u8]) -> Result<bool, TxError> {
         Ok(self.fetch((key, Need::Summary), true)?.is_some())

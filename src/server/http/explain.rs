@@ -49,10 +49,11 @@ pub(super) async fn answer(
 fn explain(engine: &Engine, db: Db, key: &[u8]) -> Value {
     let (layers, is_in_memory) = (engine.explain(db, key), engine.shards.has_value(db, key));
     let said = |layer| layers.iter().find(|(name, _)| *name == layer).map_or("", |(_, text)| text);
-    // As a write, it counts as neither a hit nor a miss. A blocking transaction asks no source.
-    let found = engine
-        .run_blocking(db, |tx| tx.begin(Intent::Write, &[key]).and_then(|()| tx.summary(key)));
+    let found = engine.run_blocking(db, |tx| {
+        tx.begin_one(Intent::Read, key, engine.hash(key)).and_then(|()| tx.inspect_summary(key))
+    });
     let conclusion = match (found, said("answered_by")) {
+        _ if !engine.owns(key) => "Elsewhere: its slot belongs to another shard.".into(),
         (Ok(Some(summary)), _) => present(summary, is_in_memory, engine.now()),
         (_, "validation") => {
             "Absent: its id breaks the namespace's rules, so it cannot exist.".into()

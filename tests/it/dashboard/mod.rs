@@ -251,6 +251,23 @@ fn a_visitor_sees_what_their_user_could() {
 }
 
 #[test]
+fn a_key_of_a_source_is_explained_without_asking_it() {
+    let mock = users();
+    let site = Site::shielding(&mock);
+    site.server.client().ok("MGET user:1 user:no");
+    for (id, conclusion) in [
+        ("1", "It is a copy, fresh for"),
+        ("no", "Absent: a recent lookup found nothing"),
+        ("2", "A read would ask the source"),
+        ("toolong", "Absent: its id breaks"),
+    ] {
+        let page = site.get(&format!("/api/explain?key=user:{id}"));
+        assert!(page.body.contains(conclusion), "{id}: {}", page.body);
+    }
+    assert_eq!(mock.paths().len(), 2);
+}
+
+#[test]
 fn foreign_hosts_and_writes_are_refused() {
     let site = Site::start(Builder::seawall().args(&["--http-hosts", "cache.test"]));
     let status = |request, host| site.request(request, host, "").status;

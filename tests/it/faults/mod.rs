@@ -1,4 +1,4 @@
-//! Crashes, power cuts, failing disks and overload. `docs/durability.md` lists the settings that
+//! Crashes, power cuts, failing disks and overload. `docs/testing.md` lists the settings that
 //! make each of these run long.
 
 mod bounds;
