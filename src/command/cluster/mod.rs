@@ -18,7 +18,9 @@ use crate::{
     engine::Tx,
     resp::Reply,
     session::{
-        Acl, Args, Arity::*, Command, CommandError, Family, Flags, Outcome, Session, Shared,
+        Acl, Args,
+        Arity::{self, *},
+        Command, CommandError, Family, Flags, Outcome, Session, Shared,
     },
 };
 
@@ -29,16 +31,17 @@ pub(super) static FAMILY: Family = Family::new("cluster", Acl::empty(), &[
     Command::session("asking", Exactly(1), asking).fast().acl(Acl::CONNECTION)
         .docs("3.0.0", "O(1)", "", "Has no effect, since slots move whole and no client is sent ASK."),
     Command::container("cluster", &[
-        bus("addslots"), bus("addslotsrange"), bus("bumpepoch"),
+        bus("addslots", AtLeast(3)).flags(ADMIN), bus("addslotsrange", AtLeast(4)).flags(ADMIN),
+        bus("bumpepoch", Exactly(2)).flags(ADMIN),
         Command::session("cancelslotmigrations", AtLeast(2), operate::cancel_moves).flags(OPERATOR)
             .docs("9.0.0", "O(moves)", "[ALL]", "Ends the moves of slots out of this node."),
-        bus("count-failure-reports"),
+        bus("count-failure-reports", Exactly(3)).flags(ADMIN),
         Command::new("countkeysinslot", Exactly(3), keys::count).flags(&[Flags::STALE])
             .docs("3.0.0", "O(all keys)", "slot", "Counts a slot's keys, in memory and on disk."),
-        bus("delslots"), bus("delslotsrange"),
+        bus("delslots", AtLeast(3)).flags(ADMIN), bus("delslotsrange", AtLeast(4)).flags(ADMIN),
         Command::session("failover", AtLeast(2), operate::failover).flags(OPERATOR)
             .docs("3.0.0", "O(1)", "[FORCE|TAKEOVER]", "Has this replica take its primary's place."),
-        bus("flushslots"),
+        bus("flushslots", Exactly(2)).flags(ADMIN),
         Command::session("forget", Exactly(3), operate::forget).flags(OPERATOR)
             .docs("3.0.0", "O(1)", "node-id", "Removes a node from the whole cluster."),
         Command::new("getkeysinslot", Exactly(4), keys::list).flags(&[Flags::STALE])
@@ -50,10 +53,10 @@ pub(super) static FAMILY: Family = Family::new("cluster", Acl::empty(), &[
             .docs("3.0.0", "O(nodes)", "", "Tells the cluster's state as this node sees it."),
         Command::new("keyslot", Exactly(3), keys::slot).flags(ANY_STATE)
             .docs("3.0.0", "O(N) in the key's length", "key", "Gives a key's hash slot."),
-        bus("links"), bus("meet"),
+        bus("links", Exactly(2)), bus("meet", AtLeast(4)).flags(ADMIN),
         Command::session("migrateslots", AtLeast(7), operate::migrate_slots).flags(OPERATOR)
             .docs("9.0.0", "O(slots)", "SLOTSRANGE start end [start end ...] NODE node-id [SLOTSRANGE start end [start end ...] NODE node-id ...]", "Starts moving slots from this node to others."),
-        bus("migration"),
+        bus("migration", AtLeast(4)).flags(ADMIN),
         Command::session("myid", Exactly(2), topology::my_id).flags(ANY_STATE)
             .docs("3.0.0", "O(1)", "", "Gives this node's id."),
         Command::session("myshardid", Exactly(2), topology::my_shard_id).flags(ANY_STATE)
@@ -64,7 +67,8 @@ pub(super) static FAMILY: Family = Family::new("cluster", Acl::empty(), &[
             .docs("5.0.0", "O(nodes)", "node-id", "Lists a primary's replicas."),
         Command::session("replicate", Exactly(3), operate::replicate).flags(OPERATOR)
             .docs("3.0.0", "O(1)", "node-id", "Makes this node a replica of a primary."),
-        bus("reset"), bus("saveconfig"), bus("set-config-epoch"), bus("setslot"),
+        bus("reset", AtLeast(2)).flags(ADMIN), bus("saveconfig", Exactly(2)).flags(ADMIN),
+        bus("set-config-epoch", Exactly(3)).flags(ADMIN), bus("setslot", AtLeast(4)).flags(ADMIN),
         Command::session("shards", Exactly(2), topology::shards).flags(ANY_STATE)
             .docs("7.0.0", "O(nodes)", "", "Lists the shards with their slots and nodes."),
         Command::session("slaves", Exactly(3), topology::replicas).flags(&[Flags::ADMIN, Flags::STALE])
@@ -96,8 +100,8 @@ pub(super) static FAMILY: Family = Family::new("cluster", Acl::empty(), &[
 ]);
 
 /// A subcommand that belongs to Redis's own bus.
-const fn bus(name: &'static str) -> Command {
-    Command::session(name, AtLeast(2), refuse_bus).flags(ADMIN).docs(
+const fn bus(name: &'static str, arity: Arity) -> Command {
+    Command::session(name, arity, refuse_bus).docs(
         "3.0.0",
         "O(1)",
         "",

@@ -60,14 +60,17 @@ def work(worker: int) -> None:
 
 
 observer = redis.Redis(port=int(CACHE_PORT))
-kept = 0
 with ThreadPoolExecutor(6) as workers:
     for _ in range(12):
         observer.execute_command("SW.SYNC", "TIMEOUT", 60000)
         list(workers.map(work, range(6)))
         observer.execute_command("SW.SYNC", "TIMEOUT", 60000)
         for user in User.objects.all():
-            assert by_hand(user.pk).name == user.name, f"user {user.pk} is old"
-            kept += observer.exists(f":1:user:{user.pk}")
-assert kept > 0, "nothing was ever cached"
+            # Each miss of get_or_set that no write has answered costs one later write.
+            for _ in range(500):
+                is_cached = observer.exists(f":1:user:{user.pk}")
+                assert by_hand(user.pk).name == user.name, f"user {user.pk} is old"
+                if is_cached:
+                    break
+            assert is_cached, f"user {user.pk} is never cached"
 print("finished")

@@ -18,6 +18,9 @@ fn the_most_current_replica_takes_over_and_the_old_primary_follows_it() {
     };
     cluster.nodes[behind].client().ok("CONFIG SET masterauth wrong");
     cluster.nodes[behind].client().ok("CLIENT KILL TYPE master");
+    wait_until("its link is down", || {
+        cluster.nodes[behind].client().info("replication").0["master_link_status"] == "down"
+    });
     cluster.nodes[0].client().check("SET a v", "+OK");
     wait_until("one has it", || super::key_count(&cluster.nodes[ahead]) == 1);
     cluster.nodes[0].kill();
