@@ -90,9 +90,10 @@ fn maxdisk_defaults_to_ten_times_maxmemory_under_a_policy_and_can_be_lowered() {
     let server = Server::seawall(&["--maxmemory", "4mb"]);
     let mut client = server.client();
     assert_eq!(stored(&mut client, "maxdisk"), 0);
+    // Under a policy, a fill that outruns the disk would lose keys already.
+    fill(&mut client, 0..2 * FITTING, VALUE_BYTES, &[]);
     client.ok("CONFIG SET maxmemory-policy allkeys-lru");
     assert_eq!(stored(&mut client, "maxdisk"), 40 * MIB);
-    fill(&mut client, 0..2 * FITTING, VALUE_BYTES, &[]);
     client.ok("CONFIG SET maxdisk 8mb");
     assert_settles_near_the_bound(&mut client);
 }
