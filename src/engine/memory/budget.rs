@@ -10,7 +10,7 @@ const WHOLE_PROCESS_BYTES: u64 = 256 << 20;
 const ALLOWANCE_BYTES: u64 = 24 << 20;
 /// One part in this many is left for what grows between two measurements.
 const MARGIN_SHARE: u64 = 16;
-const LEAST_MARGIN_SHARE: u64 = 32;
+const LEAST_MARGIN_SHARE: u64 = 20;
 /// The measured overhead forgets one part in this many of its peak with each tick.
 const DECAY_SHARE: u64 = 32;
 
@@ -76,8 +76,8 @@ fn entries_get_what_the_process_leaves_and_as_a_rule_three_quarters() {
         (96, 30, 84),
         (240, 20, 221),
         (256, 20, 220),
-        (256, 54, 192),
-        (256, 100, 148),
+        (256, 50, 192),
+        (256, 100, 143),
         (256, 300, 128),
         (1024, 40, 920),
     ] {

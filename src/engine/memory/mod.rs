@@ -30,6 +30,8 @@ const MIN_DIRTY_BYTES_TO_WAIT: u64 = 1 << 20;
 /// The process is measured this often while all entries are replaced, but not for fewer bytes.
 const REVIEWS_PER_TURNOVER: u64 = 256;
 const MIN_REVIEW_BYTES: u64 = 256 << 10;
+/// When eviction begins, the overhead rises by up to one part in this many of the budget.
+const RISE_SHARE: u64 = 24;
 /// Memory is barely over its budget by less than one part in this many.
 const BARELY_SHARE: u64 = 256;
 
@@ -92,7 +94,11 @@ impl Memory {
         // Far from the bound, the overhead is mostly memory that was just freed.
         if let Some(resident_bytes) = self.resident_bytes.filter(|_| used_bytes > self.budget() / 2)
         {
-            let overhead = resident_bytes().saturating_sub(used_bytes);
+            // What eviction first frees is slow to be reused, so the overhead rises when it begins.
+            let rise = self.budget() / RISE_SHARE;
+            let is_to_come = used_bytes + 2 * rise < self.budget();
+            let overhead =
+                resident_bytes().saturating_sub(used_bytes) + if is_to_come { rise } else { 0 };
             let mut inputs = self.inputs.lock();
             inputs.measured_overhead = inputs.measured_overhead.max(overhead);
             self.budget.store(inputs.budget(), Relaxed);
